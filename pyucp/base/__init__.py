@@ -1,0 +1,1 @@
+"""What every layer stands on: statuses, errors, settings, trace events and drivers."""

@@ -1,0 +1,215 @@
+"""What a transport is. It moves frames between workers, and knows nothing of UCP's protocols.
+
+    Transport   one kind, such as tcp; lists the devices       uct_component
+    Interface   one device, opened for one worker; receives    uct_iface
+    Channel     one direction to one peer; sends               uct_ep
+    Origin      the connection on which a frame came
+
+Rules that every transport keeps:
+
+- A channel is reliable and ordered.
+- It calls up only from the driver, never from inside a call made to it. So a protocol is never re-entered.
+- A send answers `OK` (gone; no completion is called), `INPROGRESS` (taken; the completion will be called,
+  unless the channel fails or is closed first) or `NO_RESOURCE` (not taken). After `NO_RESOURCE` it refuses
+  every send until it has called its owner's `on_room`.
+- A frame with no completion is one that nobody will wait for, so it must not be held back for company.
+- A lost peer is reported once to the channel's owner, and once for each origin to the receiver.
+"""
+
+import abc
+import enum
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Protocol
+
+import attrs
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import UcpError, Unsupported
+from pyucp.base.settings import Settings
+from pyucp.base.status import Status
+
+AM_ID_COUNT = 32
+
+Payload = bytes | memoryview
+Completion = Callable[[], object]
+
+
+class Capability(enum.IntFlag):
+    """What an interface can do. The values are the bits of a version 1 worker address."""
+
+    AM_BCOPY = 1 << 8
+    PENDING = 1 << 9
+    PUT_SHORT = 1 << 10
+    PUT_BCOPY = 1 << 11
+    PUT_ZCOPY = 1 << 12
+    GET_SHORT = 1 << 13
+    GET_BCOPY = 1 << 14
+    GET_ZCOPY = 1 << 15
+    CONNECT_TO_IFACE = 1 << 16
+    CB_SYNC = 1 << 17
+    CB_ASYNC = 1 << 18
+    TAG_EAGER = 1 << 19
+    TAG_RNDV = 1 << 20
+    EVENT_RECV = 1 << 21
+    ATOMIC32 = 1 << 30
+    ATOMIC64 = 1 << 31
+
+    ACTIVE_MESSAGES = AM_BCOPY | PENDING | CB_SYNC
+
+
+class DeviceKind(enum.Enum):
+    """Says which `UCX_*_DEVICES` setting chooses among a transport's devices."""
+
+    NETWORK = "network"
+    SHARED_MEMORY = "intra-node"
+    SELF = "loopback"
+
+
+@attrs.frozen(kw_only=True)
+class Device:
+    """One device of a transport, with its limits (bytes of header plus payload) and its costs."""
+
+    transport: str
+    name: str
+    kind: DeviceKind
+    capabilities: Capability
+    max_short: int
+    max_bcopy: int
+    max_zcopy: int = 0  # 0: it cannot send from the user's buffer
+    overhead: float  # seconds of CPU for one frame, at each end
+    zcopy_overhead: float = 0.0  # seconds more for a frame sent from the user's buffer
+    latency: float  # seconds
+    bandwidth: float  # bytes a second
+    priority: int = 0
+    exposed: bool = False  # other hosts can reach it, so it is opened only when the user asks
+
+    def __str__(self) -> str:
+        return f"{self.transport}/{self.name}"
+
+
+class Origin(Protocol):
+    """The connection on which a frame came. Compared by identity."""
+
+    @property
+    def name(self) -> str:
+        """The `name` of the channel at its other end."""
+
+    @property
+    def peer(self) -> str:
+        """The sender, in words for an error message."""
+
+
+@attrs.define(eq=False)
+class Placement:
+    """Where the payload of a frame that is still arriving should land."""
+
+    header_size: int
+    view: memoryview | None  # set to None if the buffer is taken back; the rest is then dropped
+    on_landed: Completion  # called in place of the frame's handler
+
+
+Handler = Callable[[memoryview, Origin], object]
+"""Takes a frame, which is lent until it returns. `ProtocolError` tells the transport to drop that origin."""
+
+MAX_HEADER_SIZE = 48
+"""How much of a frame `Receiver.place` is shown, at least."""
+
+
+class Receiver(Protocol):
+    """The layer above, as an interface sees it."""
+
+    @property
+    def handlers(self) -> Sequence[Handler]:
+        """One for each of the `AM_ID_COUNT` ids; fixed before any interface opens."""
+
+    def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> Placement | None:
+        """Shown the start of a frame of `length` bytes, perhaps name a destination. Asking is optional."""
+
+    def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
+        """No more frames will come from `origin`."""
+
+
+class ChannelOwner(Protocol):
+    """The layer above, as a channel sees it."""
+
+    def on_room(self) -> None:
+        """The channel has connected, or takes sends again after `NO_RESOURCE`."""
+
+    def fail(self, error: UcpError) -> None:
+        """The channel is lost. `PeerClosed` says that the peer's worker closed in good order."""
+
+
+class Channel(abc.ABC):
+    """Sends to one peer."""
+
+    name: str  # unique among the channels of all workers that talk to each other
+    connected: bool  # False until the peer has answered, where the transport has a handshake
+
+    @abc.abstractmethod
+    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        """Send header and payload as one frame, of at most `max_bcopy` bytes, by copy."""
+
+    def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
+        """The same, up to `max_zcopy` bytes, borrowing the payload until the completion."""
+        return self.am_send(am_id, header, payload, completion)
+
+    @abc.abstractmethod
+    def flush(self, completion: Completion) -> Status:
+        """Complete when the peer has handled all that was sent before. Answers as a send does."""
+
+    @abc.abstractmethod
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        """Give back every borrowed buffer and call up no more.
+
+        Frames already taken still go out if they can, and after them the `farewell` (id, frame), room or not.
+        """
+
+    @property
+    def address(self) -> bytes:
+        """What the peer passes to `connect_to`. Only for channels from `Interface.create_channel`."""
+        raise Unsupported(f"channel {self.name} has no address of its own")
+
+    def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
+        """Pair with the peer's channel. A malformed address raises `ProtocolError`."""
+        raise Unsupported(f"channel {self.name} does not connect to another channel")
+
+
+class Interface(abc.ABC):
+    """One device, opened for one worker."""
+
+    device: Device
+    device_address: bytes
+    address: bytes
+
+    @abc.abstractmethod
+    def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        """Why a peer's interface of the same transport cannot be reached from here; None if it can."""
+
+    def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        """With `CONNECT_TO_IFACE`: a channel to a reachable interface. A failure goes to the owner, later."""
+        raise Unsupported(f"{self.device} does not connect to an interface")
+
+    def create_channel(self, owner: ChannelOwner) -> Channel:
+        """A channel that refuses sends until `connect_to` has paired it with one of the peer's."""
+        raise Unsupported(f"{self.device} does not connect channel to channel")
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Drop every connection and release the device. Nothing is called up afterwards."""
+
+
+class Transport(abc.ABC):
+    """One kind of transport. Named in the `pyucp.transports` entry-point group; made once for a context."""
+
+    name: ClassVar[str]
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abc.abstractmethod
+    def devices(self) -> Sequence[Device]:
+        """The devices of this machine. Raises `Unsupported`, with the reason, where the transport cannot work."""
+
+    @abc.abstractmethod
+    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
+        """Start receiving on one of `devices`."""
