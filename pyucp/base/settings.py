@@ -1,0 +1,191 @@
+"""Every setting, defined once: its variable, default, syntax and help.
+
+To add one, add a field. Its variable is its name in capitals, after `UCX_` if libucp has the same setting,
+and otherwise after `PYUCP_`. `config.py` finds the values that the user gave.
+"""
+
+# ruff: noqa: RUF009 (`_setting` returns an attrs field, not a default)
+
+import math
+from collections.abc import Mapping
+from typing import Final, Self, TypeVar
+
+import attrs
+
+from pyucp.base import allowlist, syntax
+from pyucp.base.allowlist import AllowList
+from pyucp.base.errors import ConfigError
+from pyucp.base.syntax import INF, ByLocality, Syntax
+
+T = TypeVar("T")
+
+_SEGMENT_SIZE = syntax.SIZE.where("from 256 to 1g", lambda size: 256 <= size <= 2**30)
+_TIME_OR_INF = syntax.TIME.or_word("inf", math.inf)
+
+
+@attrs.frozen
+class Definition:
+    prefix: str
+    default: str
+    syntax: Syntax[object]
+    help: str
+
+
+@attrs.frozen
+class Assignment:
+    """A value as the user wrote it, and where."""
+
+    variable: str
+    text: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.variable}={self.text}, from {self.source}"
+
+
+@attrs.frozen
+class Entry:
+    """One setting in effect, as `pyucp info -c` shows it."""
+
+    variable: str
+    text: str
+    source: str
+    default: str
+    syntax: str
+    help: str
+
+
+def _setting(default: str, kind: Syntax[T], help: str, *, prefix: str = "UCX_") -> T:
+    definition = Definition(prefix, default, Syntax[object](kind.forms, kind.parse), help)
+    return attrs.field(default=kind.parse(default), metadata={Definition: definition})
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """The settings of one context. Sizes are bytes and times seconds; None is `auto`."""
+
+    tls: AllowList = _setting(
+        "all",
+        allowlist.TRANSPORTS,
+        "The transports to use. sm and shm stand for the shared-memory ones; a backslash before a name makes it exact.",
+    )
+    net_devices: AllowList = _setting(
+        "all",
+        allowlist.DEVICES,
+        "The network devices to use. While this is unset, a worker listens on loopback only; "
+        "setting it to all opens every device to other hosts.",
+    )
+    shm_devices: AllowList = _setting("all", allowlist.DEVICES, "The shared-memory devices to use.")
+    self_devices: AllowList = _setting("all", allowlist.DEVICES, "The devices by which a worker reaches itself.")
+    protos: AllowList = _setting("all", allowlist.PROTOCOLS, "The protocols that may be selected.")
+
+    rndv_thresh: ByLocality[int | None] = _setting(
+        "auto",
+        syntax.by_locality(syntax.THRESHOLD),
+        "Messages of this size and up go by rendezvous. auto leaves it to the cost model, and inf means never.",
+    )
+    zcopy_thresh: int | None = _setting(
+        "auto", syntax.THRESHOLD, "Messages of this size and up are sent from the user's buffer, with no copy."
+    )
+    bcopy_thresh: int | None = _setting(
+        "auto", syntax.THRESHOLD, "Messages of this size and up are copied to a buffer rather than sent short."
+    )
+    rndv_perf_diff: float = _setting(
+        "1",
+        syntax.NUMBER.where("at most 100", lambda percent: percent <= 100),
+        "The percentage taken off the cost of rendezvous when it competes with eager protocols.",
+    )
+    bcopy_bw: float = _setting(
+        "auto",
+        syntax.BANDWIDTH.where("above zero", lambda rate: 0 < rate < math.inf).or_word("auto", 7000.0 * 2**20),
+        "How fast the cost model takes a memory copy to be. auto is 7000MBps.",
+    )
+
+    address_version: int = _setting(
+        "v1", syntax.one_of(v1=1, v2=2), "The format of this side's worker addresses. Both formats are always read."
+    )
+    address_debug_info: bool = _setting("n", syntax.BOOLEAN, "Whether a worker's address carries its name.")
+
+    tcp_tx_seg_size: int = _setting("8k", _SEGMENT_SIZE, "The largest frame that tcp sends by copy.")
+    tcp_rx_seg_size: int = _setting("64k", _SEGMENT_SIZE, "The size of tcp's receive segment.")
+    tcp_af_prio: tuple[str, ...] = _setting(
+        "inet,inet6",
+        syntax.list_of(syntax.one_of(inet="inet", inet6="inet6")),
+        "The address families that tcp may use. A device takes the first one in which it has an address.",
+    )
+    tcp_port_range: range = _setting("0", syntax.PORTS, "The ports on which tcp may listen. 0 means any free port.")
+    tcp_max_conn_retries: int = _setting(
+        "25", syntax.COUNT.or_word("inf", INF), "How often tcp tries again when a connection drops while being made."
+    )
+    tcp_keepidle: float | None = _setting(
+        "10s",
+        _TIME_OR_INF.or_word("auto", None),
+        "How long a connection is idle before the first keepalive probe. inf turns probes off; auto is the system's.",
+    )
+    tcp_keepintvl: float | None = _setting(
+        "2s",
+        _TIME_OR_INF.or_word("auto", None),
+        "The time between keepalive probes. inf turns probes off; auto is the system's.",
+    )
+    tcp_keepcnt: int | None = _setting(
+        "auto",
+        syntax.COUNT.or_word("inf", INF).or_word("auto", None),
+        "How many unanswered keepalive probes mean a lost peer. inf turns probes off; auto is the system's.",
+    )
+
+    warn_unused_env_vars: bool = _setting(
+        "y", syntax.BOOLEAN, "Whether to warn of variables that neither pyucp nor UCX knows."
+    )
+
+    spin_time: float = _setting("100us", _TIME_OR_INF, "How long a wait polls before it sleeps.", prefix="PYUCP_")
+    handshake_timeout: float = _setting(
+        "10s",
+        syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
+        "How long an accepted socket may stay silent before it is dropped.",
+        prefix="PYUCP_",
+    )
+
+    _assignments: Mapping[str, Assignment] = attrs.field(factory=dict, eq=False, repr=False)  # by field
+
+    @classmethod
+    def parse(cls, assignments: Mapping[str, Assignment]) -> Self:
+        """The settings with some fields assigned, and the defaults for the rest."""
+        values = {field: _parse(DEFINITIONS[field], assignment) for field, assignment in assignments.items()}
+        return cls(assignments=dict(assignments), **values)  # type: ignore[arg-type]
+
+    def is_default(self, field: str) -> bool:
+        """Whether the user left a setting unset, which is not the same as giving it its default value."""
+        return field not in self._assignments
+
+    def source(self, field: str) -> str:
+        """Where a value came from, such as "the environment"."""
+        return self._assignment(field).source
+
+    def describe(self, field: str) -> str:
+        """A setting for a message, such as "UCX_RNDV_THRESH=8k, from the environment"."""
+        return str(self._assignment(field))
+
+    def entries(self) -> list[Entry]:
+        """Every setting, with the text that is in effect."""
+        entries = []
+        for field, definition in DEFINITIONS.items():
+            variable, text, source = attrs.astuple(self._assignment(field))
+            entries.append(Entry(variable, text, source, definition.default, definition.syntax.forms, definition.help))
+        return entries
+
+    def _assignment(self, field: str) -> Assignment:
+        return self._assignments.get(field) or Assignment(VARIABLES[field], DEFINITIONS[field].default, "the default")
+
+
+DEFINITIONS: Final[Mapping[str, Definition]] = {
+    field.name: field.metadata[Definition] for field in attrs.fields(Settings) if field.metadata
+}
+VARIABLES: Final = {field: definition.prefix + field.upper() for field, definition in DEFINITIONS.items()}
+
+
+def _parse(definition: Definition, assignment: Assignment) -> object:
+    try:
+        return definition.syntax.parse(assignment.text)
+    except ValueError as error:
+        reason = f": {error}" if error.args else ""
+        raise ConfigError(f"{assignment}, is not valid{reason}. It takes {definition.syntax.forms}.") from None

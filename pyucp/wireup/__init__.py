@@ -1,0 +1,1 @@
+"""How two workers find each other: addresses, the choice of lanes, and the wireup messages."""
