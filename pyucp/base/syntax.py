@@ -87,7 +87,7 @@ def _time(text: str) -> float:
 
 
 def _bandwidth(text: str) -> float:
-    decimal, scale, unit = _groups(f"({_DECIMAL})([kmgtKMGT]?)([bB])[p/]?s", text)
+    decimal, scale, unit = _groups(f"({_DECIMAL})([KMGT]?)([bB])[p/]?s", text)
     return _number(decimal) * _SCALES[scale.lower()] / (8 if unit == "b" else 1)
 
 
@@ -138,8 +138,8 @@ def by_locality(item: Syntax[T]) -> Syntax[ByLocality[T]]:
     def parse(text: str) -> ByLocality[T]:
         values: dict[str, T] = {}
         for part in text.split(","):
-            key, _, value = part.rpartition(":")
-            if key not in ("", "intra", "inter"):
+            key, colon, value = part.rpartition(":")
+            if colon and key not in ("intra", "inter"):
                 raise ValueError(f"{key!r} is neither intra nor inter")
             values[key] = item.parse(value)
         for key in ("intra", "inter"):

@@ -112,8 +112,11 @@ class _Writer:
             return bytes([*self.out, _NO_DEVICES])
         # Version 1 had no room for a release, so it follows as an empty device, which old readers pass over.
         has_trailer = worker.version == 1 and worker.release is not None
+        start = len(self.out)
         for number, device in enumerate(worker.devices, start=1):
             self.device(device, last=number == len(worker.devices) and not has_trailer)
+        if self.out[start] == _NO_DEVICES:
+            raise ValueError("its first device has no interfaces and the highest md index, which reads as no devices")
         if has_trailer:
             self.out.extend([_NO_INTERFACES | (worker.release or 0) % 16, _LAST])
         return bytes(self.out)
@@ -211,7 +214,7 @@ class _Reader:
         )
 
     def devices(self) -> list[DeviceEntry]:
-        if self.data[self.offset :] == bytes([_NO_DEVICES]):
+        if self.data.startswith(bytes([_NO_DEVICES]), self.offset):
             self.offset += 1
             return []
         devices: list[DeviceEntry] = []
