@@ -1,0 +1,15 @@
+"""Real libucp as a test peer: one worker in a subprocess, driven through ctypes.
+
+    with LibucpPeer() as peer, pyucp.Context() as context:
+        worker = context.create_worker()
+        worker.connect(peer.address).tag_send(b"hello", tag=7)
+        assert peer.wait(peer.tag_recv(5, tag=7), progress=worker.progress).data == b"hello"
+
+libucp trusts its peers, so one wrong id can crash it. In a subprocess, that fails one test.
+"""
+
+from pyucp.testing.libucp.installs import Install, find_installs
+from pyucp.testing.libucp.peer import LibucpPeer
+from pyucp.testing.libucp.process import LibucpError
+
+__all__ = ["Install", "LibucpError", "LibucpPeer", "find_installs"]
