@@ -5,8 +5,9 @@ import os
 
 import pytest
 
+import pyucp
 from pyucp.testing.libucp import LibucpPeer
-from tests.interop.peers import install_params
+from tests.interop.peers import Pair, install_params
 
 
 @pytest.fixture(scope="session", params=install_params())
@@ -35,3 +36,20 @@ def start_peer(install):
         yield start
     for peer, tolerate in started:
         assert [line for line in peer.complaints() if not any(piece in line for piece in tolerate)] == []
+
+
+@pytest.fixture
+def start_worker(start_peer):
+    """Starts pyucp workers on loopback tcp. They close before the libucp peers do, whose logs then show the effect."""
+
+    def start(**settings):
+        return stack.enter_context(pyucp.Context({"TLS": "tcp", "NET_DEVICES": "lo", **settings})).create_worker()
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def pair(start_worker, start_peer):
+    """A worker and a peer with default settings, not yet connected."""
+    return Pair(start_worker(), start_peer())

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import random
 import re
 import signal
 import subprocess
@@ -17,16 +16,11 @@ from pyucp.base.status import Status
 from pyucp.testing.libucp import LibucpError, LibucpPeer, find_installs
 from pyucp.testing.libucp.child import abi
 from tests.interop.conftest import install, start_peer  # noqa: F401
-from tests.interop.peers import require_ipv6
+from tests.interop.peers import LOST, noise, require_ipv6
 
 # ruff: noqa: F811 (the fixtures above are used by name)
 
 SIZES = [0, 1, 9000, 1 << 20]
-LOST = (Status.CONNECTION_RESET, Status.ENDPOINT_TIMEOUT)
-
-
-def noise(length):
-    return random.Random(length).randbytes(length)
 
 
 @pytest.fixture

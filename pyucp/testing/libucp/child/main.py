@@ -24,7 +24,7 @@ def identify(library: str) -> None:
         sys.exit(str(error))
     symbol_info = (ctypes.c_char_p * 4)()  # Dl_info, which opens with the file's name
     ucp.dladdr(abi.function_pointer(ucp.ucp_get_version_string), symbol_info)
-    print(ucp.ucp_get_version_string().decode(), os.fsdecode(symbol_info[0]), sep="\n")
+    print(ucp.ucp_get_version_string().decode(), os.fsdecode(symbol_info[0] or library), sep="\n")
 
 
 def serve(library: str, incoming: str, outgoing: str) -> None:

@@ -66,7 +66,7 @@ class Buffer:
         self.address, self.count, self.datatype = abi.address_of(self.contents), sum(sizes), abi.contiguous(1)
         if isinstance(layout, list):
             starts = itertools.accumulate(sizes, initial=self.address)
-            self._iov = (abi.Iov * len(sizes))(*zip(starts, sizes, strict=False))
+            self._iov = (abi.Iov * len(sizes))(*map(abi.Iov, starts, sizes))
             self.address, self.count, self.datatype = ctypes.addressof(self._iov), len(sizes), abi.DATATYPE_IOV
 
     def received(self, fields: Fields) -> tuple[Fields, Payload]:
