@@ -1,0 +1,36 @@
+"""The interface that a transport implements. Name its `Transport` class in the `pyucp.transports` entry-point group."""
+
+from pyucp.base.driver import Driver, Timer
+from pyucp.base.settings import Settings
+from pyucp.transports.base import (
+    AM_ID_COUNT,
+    MAX_HEADER_SIZE,
+    Capability,
+    Channel,
+    ChannelOwner,
+    Device,
+    DeviceKind,
+    Interface,
+    Origin,
+    Placement,
+    Receiver,
+    Transport,
+)
+
+__all__ = [
+    "AM_ID_COUNT",
+    "MAX_HEADER_SIZE",
+    "Capability",
+    "Channel",
+    "ChannelOwner",
+    "Device",
+    "DeviceKind",
+    "Driver",
+    "Interface",
+    "Origin",
+    "Placement",
+    "Receiver",
+    "Settings",
+    "Timer",
+    "Transport",
+]

@@ -78,6 +78,7 @@ class Device:
     max_zcopy: int = 0  # 0: it cannot send from the user's buffer
     overhead: float  # seconds of CPU for one frame, at each end
     zcopy_overhead: float = 0.0  # seconds more for a frame sent from the user's buffer
+    unexpected_copies: float = 0.0  # extra copies charged to data that may arrive before its receive
     latency: float  # seconds
     bandwidth: float  # bytes a second
     priority: int = 0
@@ -139,6 +140,15 @@ class ChannelOwner(Protocol):
         """The channel is lost. `PeerClosed` says that the peer's worker closed in good order."""
 
 
+@attrs.frozen
+class Region:
+    """Memory that peers may reach by `put` and `get`, given its address and key."""
+
+    address: int
+    key: bytes
+    deregister: Callable[[], object]  # the memory is not touched after this
+
+
 class Channel(abc.ABC):
     """Sends to one peer."""
 
@@ -152,6 +162,17 @@ class Channel(abc.ABC):
     def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
         """The same, up to `max_zcopy` bytes, borrowing the payload until the completion."""
         return self.am_send(am_id, header, payload, completion)
+
+    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        """With `PUT_ZCOPY`: write to a peer's region, borrowing the payload. It is there once a flush completes.
+
+        Answers as a send does. A range or right that the region lacks changes nothing, and fails the channel.
+        """
+        raise Unsupported(f"channel {self.name} cannot put")
+
+    def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        """With `GET_ZCOPY`: fill `view` from a peer's region by the completion. Answers and fails as `put` does."""
+        raise Unsupported(f"channel {self.name} cannot get")
 
     @abc.abstractmethod
     def flush(self, completion: Completion) -> Status:
@@ -192,6 +213,10 @@ class Interface(abc.ABC):
     def create_channel(self, owner: ChannelOwner) -> Channel:
         """A channel that refuses sends until `connect_to` has paired it with one of the peer's."""
         raise Unsupported(f"{self.device} does not connect channel to channel")
+
+    def register(self, view: memoryview, *, writable: bool) -> Region:
+        """Let peers `get` from a flat view of bytes, and `put` to it if `writable`."""
+        raise Unsupported(f"{self.device} has no put or get")
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -1,0 +1,47 @@
+"""Workers and links in words."""
+
+from collections.abc import Callable, Collection
+from itertools import islice
+from typing import Any, Final, TypeVar
+
+from pyucp.base.syntax import INF
+from pyucp.proto.link import Link
+from pyucp.proto.protocol import Operation
+from pyucp.proto.request import Request
+from pyucp.tag.arrivals import Arrival
+
+T = TypeVar("T")
+
+_MOST_LISTED: Final = 10
+
+
+def listing(title: str, items: Collection[T], describe: Callable[[T], str] = str) -> list[str]:
+    """A heading with a count, and the first few items. Nothing if there are none."""
+    if not items:
+        return []
+    lines = [f"  {title}: {len(items)}", *(f"    {describe(item)}" for item in islice(items, _MOST_LISTED))]
+    if len(items) > _MOST_LISTED:
+        lines.append(f"    and {len(items) - _MOST_LISTED} more")
+    return lines
+
+
+def explain_worker(name: str, requests: Collection[Request[Any]], unexpected: Collection[Arrival]) -> str:
+    lines = listing("pending requests", requests, lambda request: request.explain())
+    lines += listing("unexpected messages", unexpected)
+    return "\n".join([f"{name}:", *lines]) if lines else f"{name}: nothing is pending or unexpected"
+
+
+def explain_link(link: Link) -> str:
+    lines = [f"endpoint from {link.engine.name} to {link.peer}: {link.state}"]
+    if link.error is not None:
+        return f"{lines[0]}: {link.error}"
+    lines += (f"  lane {index}: {lane.config.device}" for index, lane in enumerate(link.lanes))
+    if link.config is None:
+        return f"{lines[0]}; {link.why_blocked()}"
+    for operation in Operation:
+        if not operation.answers_peer:
+            lines.append(f"  {operation}:")
+            for first, last, protocol in link.tables[operation, memoryview].ranges():
+                sizes = f"{first}..{'inf' if last == INF else last}"
+                lines.append(f"    {sizes:>16}  {protocol.name:<20}  {protocol.description}")
+    return "\n".join(lines)

@@ -1,0 +1,18 @@
+"""The datatype iterator: all that a protocol knows of a buffer.
+
+It is spelt as slicing, so a flat `memoryview` of bytes is the iterator for contiguous data, and the
+common case pays for no wrapper. The class of an iterator is its datatype class in protocol selection.
+"""
+
+from typing import Protocol
+
+
+class DataIterator(Protocol):
+    def __len__(self) -> int:
+        """The packed size in bytes."""
+
+    def __getitem__(self, span: slice, /) -> memoryview:
+        """Pack the bytes of `span`. Contiguous data gives a view, not a copy."""
+
+    def __setitem__(self, span: slice, payload: bytes | memoryview, /) -> None:
+        """Unpack `payload` into the bytes of `span`."""

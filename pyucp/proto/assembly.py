@@ -1,0 +1,82 @@
+"""Puts the fragments of one message together. They may come in any order, and before their buffer is known."""
+
+from collections.abc import Callable
+
+from pyucp.base.errors import ProtocolError
+from pyucp.dt.iterator import DataIterator
+from pyucp.transports.base import Placement
+
+
+class Assembly:
+    """Calls `on_whole` when each of `length` bytes has come, once. Nothing is allocated on the peer's word."""
+
+    __slots__ = ("_destination", "_early", "_islands", "_on_whole", "_placements", "_prefix", "length", "received")
+
+    def __init__(self, length: int, on_whole: Callable[[], object]) -> None:
+        self.length = length
+        self.received = 0
+        self._on_whole = on_whole
+        self._destination: DataIterator | None = None
+        self._early: list[tuple[int, bytes]] | None = []  # None once the destination is decided
+        self._prefix = 0  # every byte below this has come
+        self._islands: dict[int, int] = {}  # start and end of each fragment beyond the prefix
+        self._placements: list[Placement] = []
+
+    @property
+    def whole(self) -> bool:
+        return self._prefix == self.length
+
+    def aim(self, destination: DataIterator | None) -> None:
+        """Unpack into `destination` from now on, starting with what has come. None drops the data."""
+        early, self._early = self._early, None
+        self._destination = destination
+        if destination is None:
+            for placement in self._placements:
+                placement.view = None
+        else:
+            for offset, payload in early or ():
+                destination[offset : offset + len(payload)] = payload
+
+    def add(self, offset: int, payload: bytes | memoryview) -> None:
+        end = self._check(offset, len(payload))
+        if self._destination is not None:
+            self._destination[offset:end] = payload
+        elif self._early is not None:
+            self._early.append((offset, bytes(payload)))
+        self._count(offset, end)
+
+    def place(self, offset: int, size: int, header_size: int) -> Placement | None:
+        """Let the transport write a fragment straight into the destination, if that is plain memory."""
+        destination = self._destination
+        if not isinstance(destination, memoryview):
+            return None
+        end = self._check(offset, size)
+
+        def on_landed() -> None:
+            self._placements.remove(placement)
+            if placement.view is not None:
+                self._count(offset, end)
+
+        placement = Placement(header_size, destination[offset:end], on_landed)
+        self._placements.append(placement)
+        return placement
+
+    def _check(self, offset: int, size: int) -> int:
+        if offset + size > self.length:
+            raise ProtocolError(f"a fragment has bytes {offset} to {offset + size} of a {self.length}-byte message")
+        if size and (offset < self._prefix or offset in self._islands):
+            raise ProtocolError(f"the fragment at offset {offset} of a message came twice")
+        return offset + size
+
+    def _count(self, offset: int, end: int) -> None:
+        self.received += end - offset
+        if offset == self._prefix:
+            while end in self._islands:
+                end = self._islands.pop(end)
+            self._prefix = end
+        elif end > offset:
+            self._islands[offset] = end
+        if self._prefix == self.length:
+            self._on_whole()
+        elif self.received >= self.length:
+            raise ProtocolError(f"the fragments of a {self.length}-byte message overlap and leave a hole")

@@ -1,0 +1,107 @@
+"""What the operation families of one worker share: its driver, its ids and its table of frame handlers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import ProtocolError, UcpError
+from pyucp.base.header import Header
+from pyucp.base.settings import Settings
+from pyucp.base.trace import FrameReceived, OriginLost, Tracer
+from pyucp.proto.ids import IdTable
+from pyucp.proto.request import Request
+from pyucp.proto.select import Selector
+from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, Placement
+
+if TYPE_CHECKING:
+    from pyucp.proto.link import Link
+    from pyucp.proto.transfer import Transfer
+
+Placer = Callable[[memoryview, int, Origin], Placement | None]
+
+
+class Abortable(Protocol):
+    """Unfinished work that depends on a peer."""
+
+    def abort(self, error: UcpError) -> None: ...
+
+
+class Engine:
+    """The receiver of every interface of a worker."""
+
+    def __init__(
+        self, name: str, uuid: int, settings: Settings, driver: Driver, selector: Selector, trace: Tracer | None
+    ) -> None:
+        random_bits = driver.random.getrandbits
+        self.name = name
+        self.settings = settings
+        self.driver = driver
+        self.selector = selector
+        self.trace = trace
+        self.uuid = uuid
+        self.links: IdTable[Link] = IdTable("endpoint", random_bits(62))
+        self.transfers: IdTable[Transfer] = IdTable("request", random_bits(62))
+        self.unattached: dict[Request[Any], None] = {}  # pending requests that no link or queue holds
+        self.failures = 0  # requests that have ended badly; lets a wait for many notice one without a scan
+        self.handlers: list[Handler] = [functools.partial(_refuse, am_id) for am_id in range(AM_ID_COUNT)]
+        self._placers: dict[int, tuple[Header, Placer]] = {}
+        self._inbound: dict[Origin, dict[Abortable, None]] = {}
+        # libucp reassembles on the message id alone, across all senders, so ours must not start at a fixed value.
+        self._message_id = random_bits(63)
+
+    def handle(self, header: Header, handler: Handler, placer: Placer | None = None) -> None:
+        """Route the frames that start with `header`. A placer may name a destination for a large one."""
+        self.handlers[header.am_id] = handler if self.trace is None else self._traced(header, handler)
+        if placer is not None:
+            self._placers[header.am_id] = header, placer
+
+    def new_message_id(self) -> int:
+        self._message_id += 1
+        return self._message_id
+
+    def depend(self, work: Abortable, origin: Origin) -> None:
+        """Abort `work` if `origin` is lost. For half-received messages that name no endpoint."""
+        self._inbound.setdefault(origin, {})[work] = None
+
+    def undepend(self, work: Abortable, origin: Origin) -> None:
+        self._inbound.get(origin, {}).pop(work, None)
+
+    def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> Placement | None:
+        if am_id not in self._placers:
+            return None
+        header, placer = self._placers[am_id]
+        placement = placer(head, length, origin)
+        if placement is not None and self.trace is not None:
+            self.trace.emit(FrameReceived, origin.name, am_id, bytes(head[: header.size]), length)
+        return placement
+
+    def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
+        if self.trace is not None:
+            self.trace.emit(OriginLost, origin.name, str(error))
+        for work in self._inbound.pop(origin, ()):
+            work.abort(error)
+
+    def abort_all(self, error: UcpError) -> None:
+        """End all that waits on any peer."""
+        for link in list(self.links.values()):
+            link.close(error)
+        while self._inbound:
+            for work in self._inbound.popitem()[1]:
+                work.abort(error)
+        while self.unattached:
+            self.unattached.popitem()[0]._finish(None, error)
+
+    def _traced(self, header: Header, handler: Handler) -> Handler:
+        def trace_and_handle(frame: memoryview, origin: Origin) -> None:
+            assert self.trace is not None
+            self.trace.emit(FrameReceived, origin.name, header.am_id, bytes(frame[: header.size]), len(frame))
+            handler(frame, origin)
+
+        return trace_and_handle
+
+
+def _refuse(am_id: int, frame: memoryview, origin: Origin) -> None:
+    raise ProtocolError(f"a frame has id {am_id}, which this worker has no handler for")

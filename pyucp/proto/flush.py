@@ -1,0 +1,141 @@
+"""The requests that wait on a link itself: until it is connected, flushed, or closed."""
+
+from pyucp.base.errors import PeerClosed, UcpError
+from pyucp.base.status import INPROGRESS, NO_RESOURCE
+from pyucp.base.trace import FlushPosted
+from pyucp.proto.engine import Engine
+from pyucp.proto.link import Link
+from pyucp.proto.request import Request
+
+
+class _LinkRequest(Request[None]):
+    __slots__ = ("link",)
+
+    verb: str
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.engine)
+        self.link = link
+
+    def abort(self, error: UcpError) -> None:
+        self._end(error)
+
+    def _end(self, error: UcpError | None = None) -> None:
+        if not self.done:
+            self._finish(None, error)
+            self.link.operations.pop(self, None)
+
+    def _describe(self) -> str:
+        return f"{self.verb} of the endpoint from {self._engine.name} to {self.link.peer}"
+
+    def _stage(self) -> str:
+        return self.link.why_blocked()
+
+
+class Ready(_LinkRequest):
+    __slots__ = ()
+
+    verb = "connect"
+
+    def start(self) -> None:
+        if not self.advance():
+            self.link.enqueue(self)
+
+    def advance(self) -> bool:
+        if self.link.am.connected:
+            self._end()
+        return self.done
+
+
+class Flush(_LinkRequest):
+    """Ends when the peer has handled all that was posted before it. An unmatched rendezvous is not waited for."""
+
+    __slots__ = ("_covers", "_holds", "_next_lane")
+
+    verb = "flush"
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._covers = link.posted
+        self._next_lane = 0
+        self._holds = 1
+
+    def start(self) -> None:
+        trace = self._engine.trace
+        if trace is not None:
+            trace.emit(FlushPosted, trace.number(self), self.link.id)
+        self.link.enqueue(self)
+
+    def advance(self) -> bool:
+        link = self.link
+        if link.config is None:
+            return False
+        while self._next_lane < len(link.lanes):
+            status = link.lanes[self._next_lane].channel.flush(self._release)
+            if status is NO_RESOURCE:
+                return False
+            self._holds += status is INPROGRESS
+            self._next_lane += 1
+        self._release()
+        return True
+
+    def _release(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self.link.confirmed = max(self.link.confirmed, self._covers)
+            self._flushed()
+
+    def _flushed(self) -> None:
+        self._end()
+
+
+class Close(Flush):
+    """A flush, and then the disconnect."""
+
+    __slots__ = ()
+
+    verb = "close"
+
+    def advance(self) -> bool:
+        if self.link.confirmed < self._covers:
+            return super().advance()
+        self._flushed()  # with nothing to confirm, the peer need not even be listening
+        return True
+
+    def abort(self, error: UcpError) -> None:
+        # A worker that chose to close has no more use for what we sent. Were that an error, peers that all
+        # close at once would fail or not by the luck of who is first.
+        forgiven = isinstance(error, PeerClosed) and not self.link.cut_short
+        self._end(None if forgiven else error)
+
+    def _flushed(self) -> None:
+        self.link.wiring.disconnect(self._end)
+
+
+class WorkerFlush(Request[None]):
+    """A flush of each link that has sends to confirm. It ends when all have, with the first error if any failed."""
+
+    __slots__ = ("_first_error", "_flushes")
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._first_error: UcpError | None = None
+        self._flushes = {Flush(link): None for link in engine.links.values() if link.confirmed < link.posted}
+        if not self._flushes:
+            self._finish(None, None)
+        for flush in list(self._flushes):
+            flush.add_done_callback(self._on_flushed)
+            flush.start()
+        engine.driver.settle()
+
+    def _on_flushed(self, flush: Flush) -> None:
+        del self._flushes[flush]
+        self._first_error = self._first_error or flush._error
+        if not self._flushes:
+            self._finish(None, self._first_error)
+
+    def _describe(self) -> str:
+        return f"flush of {self._engine.name}"
+
+    def _stage(self) -> str:
+        return f"{len(self._flushes)} endpoints to go, such as the {next(iter(self._flushes)).explain()}"

@@ -1,0 +1,39 @@
+"""The ids by which a peer names our links and requests. libucp may use pointers; ours are always looked up."""
+
+from collections.abc import ValuesView
+from typing import Generic, TypeVar
+
+from pyucp.base.errors import ProtocolError
+
+T = TypeVar("T")
+
+
+class IdTable(Generic[T]):
+    """Ids count up from a random start and are never reused, so a late id can be told from a false one."""
+
+    def __init__(self, noun: str, random_start: int) -> None:
+        self._noun = noun
+        self._first = self._next = 1 + random_start
+        self._live: dict[int, T] = {}
+
+    def add(self, subject: T) -> int:
+        new_id = self._next
+        self._next += 1
+        self._live[new_id] = subject
+        return new_id
+
+    def remove(self, old_id: int) -> None:
+        self._live.pop(old_id, None)
+
+    def get(self, any_id: int) -> T | None:
+        return self._live.get(any_id)
+
+    def find(self, peers_word: int) -> T | None:
+        """What a peer's frame names, or None if that has ended while the frame was on its way."""
+        subject = self._live.get(peers_word)
+        if subject is None and not self._first <= peers_word < self._next:
+            raise ProtocolError(f"a frame names {self._noun} {peers_word:#x}, an id that this worker never gave out")
+        return subject
+
+    def values(self) -> ValuesView[T]:
+        return self._live.values()

@@ -1,0 +1,233 @@
+"""The link: an endpoint as protocols see it.
+
+A link exists as soon as either side needs it, with or without a user's `Endpoint` on top.
+
+- Operations leave in the order posted. One that is blocked holds back those behind it.
+- Control frames, which answer the peer, go ahead of them: the peer may be what they are blocked on.
+- Every unfinished operation is in `operations`, and the link's end aborts them all. No family has a failure
+  path of its own.
+"""
+
+from __future__ import annotations
+
+import enum
+import typing
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from pyucp.base.errors import UcpError, interruption
+from pyucp.base.status import NO_RESOURCE
+from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
+from pyucp.proto.engine import Abortable, Engine
+from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, NoChannel, TracedChannel
+from pyucp.proto.protocol import Protocol
+from pyucp.proto.transfer import Transfer
+from pyucp.transports.base import Channel, Completion
+
+_NO_CHANNEL: Final = NoChannel()
+
+
+class State(enum.StrEnum):
+    WIRING = "wiring"  # no lane can be used yet
+    OPEN = "open"
+    FAILED = "failed"  # by the peer or the network
+    CLOSED = "closed"  # by this side
+
+
+class Queued(Abortable, typing.Protocol):
+    def advance(self) -> bool:
+        """Go as far as the link allows. True once it no longer needs its place in the queue."""
+
+
+class Wiring(typing.Protocol):
+    """How a link finds and leaves its peer. Installed by wireup."""
+
+    def request_remote_id(self) -> None:
+        """Find out the peer's id for this link, if that is not under way."""
+
+    def disconnect(self, completion: Completion) -> None:
+        """The user has closed the endpoint, and nothing is left unconfirmed. May complete at once."""
+
+    def abandon(self, error: UcpError) -> None:
+        """The user has closed the endpoint by force. Whatever is unfinished ends with `error`."""
+
+    def on_end(self) -> tuple[int, bytes] | None:
+        """The link has ended. Gives a last frame that tells the peer so, if there is one."""
+
+
+class Link:
+    wiring: Wiring
+
+    def __init__(self, engine: Engine, peer: str) -> None:
+        self.engine = engine
+        self.peer = peer  # in words, for messages
+        self.id = engine.links.add(self)
+        self.remote_id = 0
+        self.state = State.WIRING
+        self.error: UcpError | None = None
+        self.on_failure: Callable[[UcpError], object] | None = None
+
+        self.lanes: Sequence[Lane] = ()
+        self.config: LinkConfig | None = None
+        self.am: Channel = _NO_CHANNEL
+        self.tables = engine.selector.tables(None)
+
+        self.operations: dict[Abortable, None] = {}
+        self.pending: deque[Queued] = deque()
+        self.control: deque[tuple[int, bytes]] = deque()
+        self.posted = 0  # transfers that carried data to the peer
+        self.confirmed = 0  # how many of them a flush has covered
+        self.cut_short = False  # its end aborted a transfer
+        if engine.trace is not None:
+            engine.trace.emit(LinkOpened, self.id, peer)
+
+    # Set-up, by wireup.
+
+    def make_lane(self, config: LaneConfig, channel: Channel) -> Lane:
+        trace = self.engine.trace
+        if trace is None:
+            return Lane(config, channel)
+        trace.emit(LaneOpened, self.id, str(config.device), channel.name)
+        return Lane(config, TracedChannel(channel, trace))
+
+    def open(self, am: Lane) -> None:
+        """Start using the lanes. What was posted meanwhile selects its protocol now."""
+        self.lanes = (am,)
+        self.config = LinkConfig(am.config)
+        self.am = am.channel
+        self.tables = self.engine.selector.tables(self.config)
+        self._move(State.OPEN, str(am.config.device))
+        self.on_room()
+
+    def learn_remote_id(self, remote_id: int) -> None:
+        self.remote_id = remote_id
+        if self.engine.trace is not None:
+            self.engine.trace.emit(RemoteIdLearnt, self.id, remote_id)
+        self.on_room()
+
+    # Sending.
+
+    def has_remote_id(self) -> bool:
+        """For a protocol that needs an answer. If not, the id is asked for, and the protocol is blocked."""
+        if not self.remote_id:
+            self.wiring.request_remote_id()
+        return bool(self.remote_id)
+
+    def select(self, transfer: Transfer) -> Protocol:
+        table = self.tables[transfer.operation, type(transfer.data)]
+        transfer.protocol = protocol = table.protocols[bisect_left(table.ends, transfer.length)]
+        trace = self.engine.trace
+        if trace is not None and self.config is not None:
+            trace.emit(ProtocolChosen, trace.number(transfer), protocol.name)
+        return protocol
+
+    def submit(self, transfer: Transfer) -> None:
+        """Send a transfer, after all that were posted before it."""
+        if self.engine.trace is not None:
+            self._trace_posted(transfer)
+        try:
+            self.posted += 1
+            self.operations[transfer] = None
+            protocol = self.select(transfer)
+            if self.pending or not protocol.progress(transfer):
+                self.pending.append(transfer)
+        except BaseException as exception:
+            self.fail(interruption(exception))
+            raise
+
+    def start(self, transfer: Transfer) -> None:
+        """Begin a transfer that fetches from the peer, and so has no place in the order of sends."""
+        if self.engine.trace is not None:
+            self._trace_posted(transfer)
+        self.operations[transfer] = None
+        if not self.select(transfer).progress(transfer):
+            self.pending.append(transfer)
+
+    def enqueue(self, operation: Queued) -> None:
+        """Give its turn in the order of sends to an operation that carries no data, such as a flush."""
+        if self.error is not None:
+            operation.abort(self.error)
+            return
+        self.operations[operation] = None
+        if self.pending or not operation.advance():
+            self.pending.append(operation)
+
+    def send_control(self, am_id: int, frame: bytes) -> None:
+        if self.error is None and (self.control or self.am.am_send(am_id, frame, b"", None) is NO_RESOURCE):
+            self.control.append((am_id, frame))
+
+    def on_room(self) -> None:
+        control, pending = self.control, self.pending
+        try:
+            while control:
+                if self.am.am_send(*control[0], b"", None) is NO_RESOURCE:
+                    return
+                control.popleft()
+            while pending and pending[0].advance():
+                if pending:  # else advancing has ended the link
+                    pending.popleft()
+        except BaseException as exception:
+            self.fail(interruption(exception))
+            raise
+
+    # The end.
+
+    def fail(self, error: UcpError) -> None:
+        """The peer is lost, or can no longer be trusted to be in step with us."""
+        if self.error is None:
+            self._end(State.FAILED, error)
+            if self.on_failure is not None:
+                self.on_failure(error)
+
+    def close(self, error: UcpError) -> None:
+        """End the link from this side. Whatever is unfinished ends with `error`."""
+        if self.error is None:
+            self._end(State.CLOSED, error)
+
+    def _end(self, state: State, error: UcpError) -> None:
+        self.error = error
+        self.cut_short = any(isinstance(operation, Transfer) for operation in self.operations)
+        self._move(state, str(error))
+        self.engine.links.remove(self.id)
+        self.am, self.tables = _NO_CHANNEL, self.engine.selector.tables(None)
+        self.pending.clear()
+        self.control.clear()
+        # The channels go first: a request must not end while one of them still reads its buffer.
+        farewell = self.wiring.on_end()
+        for lane in self.lanes:
+            lane.channel.close(farewell)
+            farewell = None
+        for operation in list(self.operations):
+            operation.abort(error)
+        self.operations.clear()
+
+    # For explanations and traces.
+
+    @property
+    def route(self) -> str:
+        return " and ".join(str(lane.config.device) for lane in self.lanes) or "no lane"
+
+    def why_blocked(self) -> str:
+        if self.state is State.WIRING:
+            reason = "for wireup to connect a lane"
+        elif not self.am.connected:
+            reason = "for the peer to accept the connection"
+        elif not self.remote_id:
+            reason = "for the peer to answer wireup, or to read what was sent before"
+        else:
+            reason = "for the peer to read what was sent before"
+        return f"waiting {reason}, which it does only while its worker makes progress"
+
+    def _move(self, state: State, reason: str) -> None:
+        before, self.state = self.state, state
+        if self.engine.trace is not None:
+            self.engine.trace.emit(LinkMoved, self.id, before.value, state.value, reason)
+
+    def _trace_posted(self, transfer: Transfer) -> None:
+        trace = self.engine.trace
+        assert trace is not None
+        trace.emit(
+            TransferPosted, trace.number(transfer), self.id, transfer.operation.value, transfer.length, transfer.tag
+        )

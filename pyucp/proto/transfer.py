@@ -1,0 +1,74 @@
+"""A transfer: a request whose data moves over one link, under the protocol that selection gave it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+from pyucp.base.errors import UcpError
+from pyucp.dt.iterator import DataIterator
+from pyucp.proto.protocol import Operation, Protocol
+from pyucp.proto.request import Request
+
+if TYPE_CHECKING:
+    from pyucp.proto.link import Link
+
+NO_DATA: Final = memoryview(b"")
+
+
+class Transfer(Request[None]):
+    """It ends when its last hold is released.
+
+    It starts with one, which the protocol releases once it has handed everything over. Each frame that a
+    channel has yet to send, and each answer that is due, is one more.
+    """
+
+    __slots__ = ("data", "holds", "id", "length", "link", "offset", "operation", "protocol", "tag")
+
+    internal = False  # a step of some other request, which the user never sees
+    protocol: Protocol
+
+    def __init__(self, link: Link, operation: Operation, data: DataIterator, tag: int | None = None) -> None:
+        Request.__init__(self, link.engine)
+        self.link = link
+        self.operation = operation
+        self.data = data
+        self.tag = tag
+        self.length = len(data)
+        self.offset = 0  # bytes handed over so far
+        self.holds = 1
+        self.id = 0  # by which the peer names it, once it needs to
+
+    def expose(self) -> int:
+        """The id for the peer's answer to name."""
+        if not self.id:
+            self.id = self._engine.transfers.add(self)
+        return self.id
+
+    def advance(self) -> bool:
+        return self.done or self.protocol.progress(self)
+
+    def release(self) -> None:
+        self.holds -= 1
+        if not self.holds:
+            self.end(None)
+
+    def abort(self, error: UcpError) -> None:
+        self.end(error)
+
+    def end(self, error: UcpError | None) -> None:
+        if self.done:
+            return
+        self.data = NO_DATA  # a bytearray cannot be resized while a view of it lives
+        if self.id:
+            self._engine.transfers.remove(self.id)
+        self._finish(None, error)
+        self.link.operations.pop(self, None)
+
+    def _describe(self) -> str:
+        tag = "" if self.tag is None else f" with tag {self.tag:#x}"
+        return f"{self.operation} of {self.length} bytes{tag} from {self._engine.name} to {self.link.peer}"
+
+    def _stage(self) -> str:
+        if self in self.link.pending:
+            return f"{self.offset} bytes sent; {self.link.why_blocked()}"
+        return self.protocol.stage(self)

@@ -1,0 +1,155 @@
+"""The sender's half of a rendezvous.
+
+    sender                          receiver
+      RTS(size, send id)   ------>    waits for a receive, then chooses the scheme:
+                           <------    RTR: send me the data      (a `Delivery` starts here)
+                           <------    ATS: I need no more from you
+
+The send ends when deliveries and ATS frames have accounted for every byte.
+"""
+
+from collections.abc import Iterator
+from typing import ClassVar, Final
+
+from pyucp.base.errors import ProtocolError, UcpError, error_for
+from pyucp.base.status import NO_RESOURCE
+from pyucp.base.syntax import INF
+from pyucp.dt.iterator import DataIterator
+from pyucp.proto.cost import control_cost
+from pyucp.proto.engine import Engine
+from pyucp.proto.protocol import RENDEZVOUS_PRIORITY, Candidate, Operation, Protocol, Query
+from pyucp.proto.transfer import Transfer
+from pyucp.rndv.wire import ATS, RTR, RTS, SHORT_ATS, Opcode
+from pyucp.transports.base import Origin
+
+_RTS_OVERHEAD: Final = 275e-9
+
+
+class Offer(Protocol):
+    """Sends the RTS. A family subclasses it. There is one for each scheme that the receiver might choose.
+
+    `transfer.offset` counts the bytes that the receiver has asked for or declined.
+    """
+
+    opcode: ClassVar[Opcode]
+
+    def __init__(self, expected_scheme: Protocol) -> None:
+        self.description = f"(?) rendezvous {expected_scheme.description}"
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        settings = query.settings
+        threshold = settings.rndv_thresh.intra if query.lanes.intra_node else settings.rndv_thresh.inter
+        rts = control_cost(query.lanes.am.device, _RTS_OVERHEAD, _RTS_OVERHEAD)
+        for scheme in query.nested(Operation.RNDV_RECV):
+            # The discount settles near-ties for rendezvous, which never makes the receiver hold data.
+            cost = (rts + scheme.cost.mirrored()) * (1 - settings.rndv_perf_diff / 100)
+            yield Candidate(
+                cls(scheme.protocol), cost, INF if scheme.threshold == INF else threshold, RENDEZVOUS_PRIORITY
+            )
+
+    def word_and_trailer(self, transfer: Transfer) -> tuple[int, bytes]:
+        """The family's part of the RTS: its first field, and what follows the key."""
+        assert transfer.tag is not None
+        return transfer.tag, b""
+
+    def progress(self, transfer: Transfer) -> bool:
+        link = transfer.link
+        if not link.has_remote_id():
+            return False
+        word, trailer = self.word_and_trailer(transfer)
+        rts = RTS.pack(word, link.remote_id, transfer.expose(), 0, transfer.length, self.opcode)
+        return link.am.am_send(RTS.am_id, rts, trailer, None) is not NO_RESOURCE
+
+    def stage(self, transfer: Transfer) -> str:
+        link = transfer.link
+        if transfer.offset:
+            return f"a rendezvous whose data is on its way; {link.why_blocked()}"
+        threshold = transfer.length
+        for first, _, protocol in reversed(list(link.tables[transfer.operation, type(transfer.data)].ranges())):
+            if first <= transfer.length:
+                if not isinstance(protocol, Offer):
+                    break
+                threshold = first
+        settings = link.engine.settings
+        chooser = ", so the cost model chose" if settings.is_default("rndv_thresh") else ""
+        return (
+            "a rendezvous, waiting for the peer to post a matching receive. Sends from "
+            f"{threshold} bytes up wait like this ({settings.describe('rndv_thresh')}{chooser}); "
+            "post receives before waiting for sends"
+        )
+
+
+class Delivery(Transfer):
+    """The data that one RTR asked for. It holds the send until it has gone."""
+
+    __slots__ = ("receive_id", "send")
+
+    internal = True
+
+    def __init__(self, send: Transfer, data: DataIterator, receive_id: int) -> None:
+        super().__init__(send.link, Operation.RNDV_SEND, data)
+        self.send = send
+        self.receive_id = receive_id
+        send.holds += 1
+
+    def end(self, error: UcpError | None) -> None:
+        if self.done:
+            return
+        super().end(error)
+        if error is None:
+            self.send.release()
+        else:
+            self.send.abort(error)
+
+
+class Offers:
+    """Handles the answers to this worker's RTS frames."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        engine.handle(RTR, self._on_rtr)
+        engine.handle(ATS, self._on_ats)
+
+    def _on_rtr(self, frame: memoryview, origin: Origin) -> None:
+        send_id, receive_id, _address, size, offset = RTR.parse(frame)
+        if (send := self._find(send_id, "RTR")) is None:
+            return
+        size = size or send.length  # libucp 1.13 says 0 when its buffer is not contiguous
+        if offset + size > send.length:
+            raise ProtocolError(f"an RTR asks for bytes {offset} to {offset + size} of a {send.length}-byte message")
+        _check_unclaimed(send, size)
+        data = send.data if size == send.length else send.data[offset : offset + size]
+        send.link.submit(Delivery(send, data, receive_id))
+        _claim(send, size)
+
+    def _on_ats(self, frame: memoryview, origin: Origin) -> None:
+        send_id, status, *sized = (ATS if len(frame) > SHORT_ATS.size else SHORT_ATS).parse(frame)
+        if (send := self._find(send_id, "ATS")) is None:
+            return
+        size = sized[0] if sized else send.length
+        if status:
+            if send.offset:
+                raise ProtocolError("an ATS refuses a message whose data has been asked for")
+            send.abort(error_for(status, f"{send.link.peer} refused the message"))
+        else:
+            _check_unclaimed(send, size)
+            _claim(send, size)
+
+    def _find(self, send_id: int, frame_name: str) -> Transfer | None:
+        send = self._engine.transfers.find(send_id)
+        if send is not None and not isinstance(send.protocol, Offer):
+            raise ProtocolError(f"an {frame_name} names a request that is not a rendezvous send")
+        return send
+
+
+def _check_unclaimed(send: Transfer, size: int) -> None:
+    if send.offset + size > send.length:
+        raise ProtocolError(f"the answers to an RTS add up to more than its {send.length} bytes")
+
+
+def _claim(send: Transfer, size: int) -> None:
+    send.offset += size
+    if send.offset == send.length:
+        send.link.engine.transfers.remove(send.id)  # no further answer is due
+        send.release()

@@ -1,0 +1,1 @@
+"""Tagged messages: the matcher, the eager protocols, and the receiving side."""

@@ -1,0 +1,121 @@
+"""Tag matching, as a pure data structure.
+
+A message matches a receive when their tags agree on every bit of the receive's mask. A new message takes the
+earliest posted receive that it matches; a new receive takes the earliest arrived message.
+
+Under one mask that is equality of `tag & mask`, so both queues are hashed once for each mask in use, and the
+cost of a look-up does not depend on how many wait.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from typing import Final, Generic, TypeVar
+
+TAG_MASK_FULL: Final = 2**64 - 1
+
+MAX_INDEXED_MASKS: Final = 16
+"""Every arrival joins every index, so their number is bounded. A further mask scans the unexpected queue."""
+
+T = TypeVar("T", bound=Hashable)
+
+# For one mask: the entries with each value of `tag & mask`, oldest first. A plain dict would not do for a
+# bucket, since finding its first entry slows as entries are deleted from the front.
+Index = dict[int, OrderedDict[T, int]]
+
+
+class PostedQueue(Generic[T]):
+    """The receives that wait for a message. A look-up costs one hash for each mask among them."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[int, Index[T]] = {}  # by mask; an entry's value is its sequence number
+        self._sequence = 0
+
+    def __iter__(self) -> Iterator[T]:
+        entries = [entry for index in self._indexes.values() for bucket in index.values() for entry in bucket.items()]
+        return (receive for receive, _ in sorted(entries, key=lambda entry: entry[1]))
+
+    def add(self, receive: T, tag: int, mask: int) -> None:
+        self._sequence += 1
+        index = self._indexes.get(mask)
+        if index is None:
+            index = self._indexes[mask] = {}
+        _insert(index, tag & mask, receive, self._sequence)
+
+    def take(self, tag: int) -> T | None:
+        """Remove and give the earliest receive that a message with this tag matches."""
+        best, best_mask, best_sequence = None, 0, self._sequence
+        for mask, index in self._indexes.items():
+            if bucket := index.get(tag & mask):
+                receive = next(iter(bucket))
+                if bucket[receive] <= best_sequence:
+                    best, best_mask, best_sequence = receive, mask, bucket[receive]
+        if best is not None:
+            self.remove(best, tag, best_mask)
+        return best
+
+    def remove(self, receive: T, tag: int, mask: int) -> bool:
+        index = self._indexes.get(mask)
+        if index is None or not _delete(index, tag & mask, receive):
+            return False
+        if not index:
+            del self._indexes[mask]
+        return True
+
+
+class UnexpectedQueue(Generic[T]):
+    """The messages that wait for a receive.
+
+    An index is built when a mask first has to look past the oldest message, and dropped when the queue
+    empties. So a program that receives in order of arrival never pays for one.
+    """
+
+    def __init__(self) -> None:
+        self.tags: OrderedDict[T, int] = OrderedDict()  # oldest first; not to be changed from outside
+        self._indexes: dict[int, Index[T]] = {}
+
+    def add(self, message: T, tag: int) -> None:
+        self.tags[message] = tag
+        for mask, index in self._indexes.items():
+            _insert(index, tag & mask, message, tag)
+
+    def find(self, tag: int, mask: int) -> T | None:
+        """The earliest message that a receive with this tag and mask matches."""
+        tags, key = self.tags, tag & mask
+        if not tags:
+            return None
+        oldest = next(iter(tags))
+        if tags[oldest] & mask == key:
+            return oldest
+        index = self._indexes.get(mask)
+        if index is None:
+            if len(self._indexes) == MAX_INDEXED_MASKS:
+                return next((message for message, its_tag in tags.items() if its_tag & mask == key), None)
+            index = {}
+            for message, its_tag in tags.items():
+                _insert(index, its_tag & mask, message, its_tag)
+            self._indexes[mask] = index
+        bucket = index.get(key)
+        return next(iter(bucket)) if bucket else None
+
+    def remove(self, message: T) -> None:
+        tag = self.tags.pop(message)
+        if not self.tags:
+            self._indexes.clear()
+        for mask, index in self._indexes.items():
+            _delete(index, tag & mask, message)
+
+
+def _insert(index: Index[T], key: int, entry: T, value: int) -> None:
+    bucket = index.get(key)
+    if bucket is None:
+        bucket = index[key] = OrderedDict()
+    bucket[entry] = value
+
+
+def _delete(index: Index[T], key: int, entry: T) -> bool:
+    bucket = index.get(key)
+    if bucket is None or bucket.pop(entry, None) is None:
+        return False
+    if not bucket:
+        del index[key]
+    return True

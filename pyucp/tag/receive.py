@@ -1,0 +1,107 @@
+"""A posted receive, and what it reports."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+import attrs
+
+from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError, interruption
+from pyucp.base.trace import MessageMatched
+from pyucp.dt.iterator import DataIterator
+from pyucp.proto.request import Request
+from pyucp.proto.transfer import NO_DATA
+from pyucp.tag.match import TAG_MASK_FULL
+
+if TYPE_CHECKING:
+    from pyucp.tag.receiver import TagReceiver
+
+
+@attrs.define(unsafe_hash=True)  # not frozen: one is built for every message, and that costs four times as much
+class TagInfo:
+    """A message's tag, all 64 bits of it, and its length in bytes."""
+
+    sender_tag: int
+    length: int
+
+
+def checked_tag(value: int, noun: str = "tag") -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"a {noun} must be an integer, not {type(value).__name__}") from None
+    if not 0 <= number <= TAG_MASK_FULL:
+        raise InvalidParam(f"a {noun} must be from 0 to 2**64 - 1, not {number}")
+    return number
+
+
+class TagReceive(Request[TagInfo]):
+    __slots__ = ("data", "info", "mask", "receiver", "tag")
+
+    def __init__(self, receiver: TagReceiver, data: DataIterator, tag: int, mask: int) -> None:
+        Request.__init__(self, receiver.engine)
+        self.receiver = receiver
+        self.data = data
+        self.tag = tag
+        self.mask = mask
+        self.info: TagInfo | None = None  # set by the match
+
+    def accept(self, tag: int, length: int) -> DataIterator | None:
+        """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""
+        self.info = TagInfo(tag, length)
+        trace = self._engine.trace
+        if trace is not None:
+            trace.emit(MessageMatched, trace.number(self), tag, length)
+        if length <= len(self.data):
+            return self.data
+        self.end(
+            MessageTruncated(
+                f"the message with tag {tag:#x} has {length} bytes, and the buffer holds {len(self.data)};"
+                " the message is consumed. Probe first to learn its length",
+                tag,
+                length,
+            )
+        )
+        return None
+
+    def take(self, tag: int, payload: bytes | memoryview) -> None:
+        """Receive a message that is all here."""
+        try:
+            length = len(payload)
+            data = self.accept(tag, length)
+            if data is not None:
+                data[:length] = payload
+                self.data = NO_DATA
+                self._finish(self.info, None)
+        except BaseException as exception:
+            self.end(interruption(exception))  # it is in no queue now, so nothing else would end it
+            raise
+
+    def end(self, error: UcpError | None) -> None:
+        if not self.done:
+            self.data = NO_DATA
+            self.receiver.receiving.pop(self, None)
+            self._finish(self.info, error)
+
+    def cancel(self) -> bool:
+        if self.done or not self.receiver.posted.remove(self, self.tag, self.mask):
+            return False
+        self.end(Canceled(f"the {self._describe()} was canceled"))
+        self._engine.driver.settle()
+        return True
+
+    def _describe(self) -> str:
+        mask = "" if self.mask == TAG_MASK_FULL else f" under mask {self.mask:#x}"
+        return f"tag_recv of tag {self.tag:#x}{mask} on {self._engine.name}"
+
+    def _stage(self) -> str:
+        if (arrival := self.receiver.receiving.get(self)) is not None:
+            return f"matched {arrival}, and waiting for its data, which moves only while the sender makes progress"
+        waiting = self.receiver.unexpected.tags
+        if not waiting:
+            return "waiting for a message; none is queued"
+        nearest = min(waiting, key=lambda arrival: ((arrival.tag ^ self.tag) & self.mask).bit_count())
+        differing = (nearest.tag ^ self.tag) & self.mask
+        bits = ", ".join(str(bit) for bit in range(64) if differing >> bit & 1)
+        return f"waiting for a message; of {len(waiting)} queued the nearest is {nearest}, which differs in bit {bits}"

@@ -1,0 +1,118 @@
+"""The protocols that send a tagged message. Eager ones send the data at once, wanted or not.
+
+short, single     EAGER_ONLY(tag, payload) -->
+multi             EAGER_FIRST(tag, total length, id, payload) -->   EAGER_MIDDLE(id, offset, payload) --> ...
+sync              SYNC_FIRST(..., send id) -->  EAGER_MIDDLE --> ...      <-- SYNC_ACK, once a receive has it
+rendezvous        RTS(tag, size) -->  and on as in `rndv/offer.py`
+"""
+
+from pyucp.base.errors import ProtocolError, error_for
+from pyucp.proto.engine import Engine
+from pyucp.proto.protocol import Operation
+from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
+from pyucp.proto.transfer import Transfer
+from pyucp.rndv.offer import Offer
+from pyucp.rndv.wire import Opcode
+from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_ACK, SYNC_FIRST
+from pyucp.transports.base import Origin
+
+
+class TagSend(Transfer):
+    __slots__ = ("message_id",)
+
+    message_id: int  # set with the first fragment
+
+
+class _EagerSingle(SingleFragment):
+    operations = (Operation.TAG_SEND,)
+    am_id = EAGER_ONLY.am_id
+    header_size = EAGER_ONLY.size
+
+    def header(self, send: TagSend) -> bytes:
+        return EAGER_ONLY.pack(send.tag)
+
+
+class EagerShort(_EagerSingle):
+    name = "egr/short"
+    description = "eager short"
+    copying = Copying.SHORT
+
+
+class EagerSingleBcopy(_EagerSingle):
+    name = "egr/single/bcopy"
+    description = "eager copy-in copy-out"
+    copying = Copying.BCOPY
+
+
+class EagerSingleZcopy(_EagerSingle):
+    name = "egr/single/zcopy"
+    description = "eager zero-copy copy-out"
+    copying = Copying.ZCOPY
+
+
+class _EagerMulti(MultiFragment):
+    operations = (Operation.TAG_SEND,)
+    header_size = EAGER_FIRST.size
+
+    def header(self, send: TagSend) -> tuple[int, bytes]:
+        if send.offset:
+            return EAGER_MIDDLE.am_id, EAGER_MIDDLE.pack(send.message_id, send.offset)
+        send.message_id = send.link.engine.new_message_id()
+        return self.first_header(send)
+
+    def first_header(self, send: TagSend) -> tuple[int, bytes]:
+        return EAGER_FIRST.am_id, EAGER_FIRST.pack(send.tag, send.length, send.message_id)
+
+
+class EagerMultiBcopy(_EagerMulti):
+    name = "egr/multi/bcopy"
+    description = "multi-frag eager copy-in copy-out"
+    copying = Copying.BCOPY
+
+
+class EagerMultiZcopy(_EagerMulti):
+    name = "egr/multi/zcopy"
+    description = "multi-frag eager zero-copy copy-out"
+    copying = Copying.ZCOPY
+
+
+class EagerSync(_EagerMulti):
+    name = "egrsnc/multi/bcopy"
+    description = "multi-frag eager copy-in copy-out"
+    operations = (Operation.TAG_SEND_SYNC,)
+    copying = Copying.BCOPY
+    header_size = SYNC_FIRST.size
+    needs_remote_id = True
+
+    def first_header(self, send: TagSend) -> tuple[int, bytes]:
+        if not send.id:
+            send.holds += 1  # for the ack
+        header = SYNC_FIRST.pack(send.tag, send.length, send.message_id, send.link.remote_id, send.expose())
+        return SYNC_FIRST.am_id, header
+
+    def stage(self, transfer: Transfer) -> str:
+        return "a sync send, waiting for the peer to post a matching receive"
+
+
+class TagRendezvous(Offer):
+    """Serves sync sends too: its data moves only after a match, so it needs no ack."""
+
+    name = "tag/rndv"
+    operations = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC)
+    opcode = Opcode.TAG
+
+
+def handle_sync_acks(engine: Engine) -> None:
+    def on_sync_ack(frame: memoryview, origin: Origin) -> None:
+        send_id, status = SYNC_ACK.parse(frame)
+        if (send := engine.transfers.find(send_id)) is None:
+            return
+        if not isinstance(send.protocol, EagerSync):
+            raise ProtocolError("an EAGER_SYNC_ACK names a request that is not a sync send")
+        engine.transfers.remove(send_id)  # so that a second ack cannot release a fragment's hold
+        if status:
+            send.abort(error_for(status, f"{send.link.peer} refused the message"))
+        else:
+            send.release()
+
+    engine.handle(SYNC_ACK, on_sync_ack)

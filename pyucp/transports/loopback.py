@@ -1,0 +1,151 @@
+"""The `self` transport, by which a worker reaches itself.
+
+Frames are delivered when the driver settles, at the end of the call that sent them. So a posted receive
+completes inside the send call, as in libucp, and yet no protocol is re-entered.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Final
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import Canceled, UcpError, interruption
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.transports.base import (
+    Capability,
+    Channel,
+    ChannelOwner,
+    Completion,
+    Device,
+    DeviceKind,
+    Interface,
+    Payload,
+    Receiver,
+    Transport,
+)
+
+_MOST_QUEUED: Final = 16  # frames; a large message is then never held twice over
+
+_DEVICE: Final = Device(
+    transport="self",
+    name="memory",
+    kind=DeviceKind.SELF,
+    capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV,
+    max_short=8192,
+    max_bcopy=65536,
+    overhead=1e-6,
+    unexpected_copies=1,
+    latency=0.0,
+    bandwidth=10e9,
+)
+
+
+class SelfTransport(Transport):
+    name = "self"
+
+    def devices(self) -> Sequence[Device]:
+        return [_DEVICE]
+
+    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
+        return SelfInterface(device, driver, receiver)
+
+
+class SelfInterface(Interface):
+    def __init__(self, device: Device, driver: Driver, receiver: Receiver) -> None:
+        self.device = device
+        self.device_address = b""
+        self.address = driver.random.randbytes(8)
+        self.driver = driver
+        self.receiver = receiver
+        self.closed = False
+        self._numbers = itertools.count()
+
+    def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        return None if interface_address == self.address else "it is another worker"
+
+    def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        return SelfChannel(self, owner, f"self {self.address.hex()}#{next(self._numbers)}")
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class SelfChannel(Channel):
+    """It is also the origin of its frames."""
+
+    connected = True
+    peer = "this worker"
+
+    def __init__(self, interface: SelfInterface, owner: ChannelOwner, name: str) -> None:
+        self.name = name
+        self._interface = interface
+        self._owner: ChannelOwner | None = owner
+        self._frames: deque[tuple[int, bytes]] = deque()
+        self._flushes: list[Completion] = []
+        self._refusing = False
+        self._scheduled = False
+
+    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        if self._refusing or len(self._frames) >= _MOST_QUEUED:
+            self._refusing = True
+            return NO_RESOURCE
+        self._frames.append((am_id, header + payload))
+        self._schedule()
+        return OK
+
+    def flush(self, completion: Completion) -> Status:
+        if self._refusing:
+            return NO_RESOURCE
+        if not self._frames:
+            return OK
+        self._flushes.append(completion)
+        return INPROGRESS
+
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        if self._owner is not None:
+            self._owner = None
+            self._flushes.clear()
+            if farewell is not None:
+                self._frames.append(farewell)
+            self._schedule()
+
+    def _schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self._interface.driver.deferred.append(self._deliver)
+
+    def _deliver(self) -> None:
+        if self._interface.closed:
+            return
+        try:
+            self._drain()
+        except UcpError as error:
+            self._fail(error)
+        except BaseException as exception:
+            self._fail(interruption(exception))
+            raise
+
+    def _drain(self) -> None:
+        receiver, frames = self._interface.receiver, self._frames
+        while frames:
+            am_id, frame = frames.popleft()
+            receiver.handlers[am_id](memoryview(frame), self)
+        self._scheduled = False
+        if self._owner is None:
+            self._scheduled = True  # for good: nothing more can come
+            receiver.on_origin_lost(self, Canceled("the endpoint that was sending the message has been closed"))
+            return
+        flushes, self._flushes = self._flushes, []
+        for completion in flushes:
+            completion()
+        if self._refusing and self._owner is not None:
+            self._refusing = False
+            self._owner.on_room()
+
+    def _fail(self, error: UcpError) -> None:
+        owner, self._owner, self._scheduled = self._owner, None, True
+        self._frames.clear()
+        self._interface.receiver.on_origin_lost(self, error)
+        if owner is not None:
+            owner.fail(error)

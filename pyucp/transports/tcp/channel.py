@@ -1,0 +1,121 @@
+"""The sending direction of a connection. Until the peer has acknowledged it, its socket may still be replaced."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Final
+
+from pyucp.base.errors import ProtocolError, UcpError, Unreachable
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.transports.base import Channel, ChannelOwner, Completion, Payload
+from pyucp.transports.tcp import wire
+from pyucp.transports.tcp.connection import Connection, Name
+from pyucp.transports.tcp.writer import FrameWriter
+
+if TYPE_CHECKING:
+    from pyucp.transports.tcp.interface import TcpInterface
+
+_pack_frame: Final = wire.FRAME.pack
+
+
+class TcpChannel(Channel):
+    def __init__(self, interface: TcpInterface, key: Name, owner: ChannelOwner) -> None:
+        self.name = f"tcp {interface.listening}>{key.peer}#{key.number}"
+        self.connected = False
+        self.key = key
+        self.connection: Connection | None = None
+        self._interface = interface
+        self._owner: ChannelOwner | None = owner
+        self._writer: FrameWriter | None = None  # only while connected
+        self._refused = False
+        self._unflushed = False
+        self._puts_sent = 0
+        self._flushes: deque[tuple[int, Completion]] = deque()  # each waits for the ack of so many PUTs
+        self._retries = 0
+
+    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        writer = self._writer
+        if writer is None or writer.full:
+            self._refused = True
+            return NO_RESOURCE
+        self._unflushed = True
+        return writer.send(_pack_frame(am_id, len(header) + len(payload)) + header + payload, completion)
+
+    def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
+        writer = self._writer
+        if writer is None or writer.full:
+            self._refused = True
+            return NO_RESOURCE
+        self._unflushed = True
+        return writer.send_borrowed(_pack_frame(am_id, len(header) + len(payload)) + header, payload, completion)
+
+    def flush(self, completion: Completion) -> Status:
+        """The peer acknowledges an empty PUT when it reads it, and so after all that went before."""
+        writer = self._writer
+        if writer is None or writer.full:
+            self._refused = True
+            return NO_RESOURCE
+        if self._unflushed:
+            self._unflushed = False
+            writer.send(wire.frame(wire.PUT_REQUEST.am_id, wire.PUT_REQUEST.pack(0, 0, self._puts_sent & wire.SN_MASK)))
+            self._puts_sent += 1
+        elif not self._flushes:
+            return OK
+        self._flushes.append((self._puts_sent, completion))
+        return INPROGRESS
+
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        connection, writer = self.connection, self._writer
+        self._let_go()
+        if connection is None or connection.closed:
+            return
+        if writer is not None:
+            writer.disown()
+            if farewell is not None:
+                writer.send(wire.frame(*farewell))
+        connection.release_channel()
+
+    # From the connection.
+
+    def on_connected(self, connection: Connection) -> None:
+        self.connection, self._writer, self.connected = connection, connection.writer, True
+        self._refused = True  # the owner hears of the connection even if it has not tried to send
+        self.on_drained()
+
+    def on_drained(self) -> None:
+        if self._refused and self._writer is not None and self._owner is not None:
+            self._refused = False
+            self._owner.on_room()
+
+    def on_put_ack(self, sn: int) -> None:
+        behind = (self._puts_sent - 1 - sn) & wire.SN_MASK
+        if behind >= self._puts_sent:
+            raise ProtocolError(f"PUT {sn} was acknowledged, but not sent")
+        acknowledged = self._puts_sent - behind
+        while self._flushes and self._flushes[0][0] <= acknowledged:
+            self._flushes.popleft()[1]()
+
+    def on_no_answer(self, cause: BaseException) -> None:
+        """The socket was lost before the ack. The peer may only have closed it as we asked to share it."""
+        self.connection = None
+        self._retries += 1
+        reset = isinstance(cause, EOFError | ConnectionResetError | ConnectionAbortedError | BrokenPipeError)
+        if reset and self._retries <= self._interface.settings.tcp_max_conn_retries:
+            self._interface.attach(self)
+            return
+        if isinstance(cause, OSError) and not reset:
+            reason = f"{cause.strerror}; is that worker still open?"
+        else:
+            reason = f"the socket was closed {self._retries} times with no answer; is that a UCX worker's port?"
+        self.fail(Unreachable(f"cannot connect to the worker at {self.key.peer}: {reason}"))
+
+    def fail(self, error: UcpError) -> None:
+        owner = self._owner
+        self._let_go()
+        if owner is not None:
+            owner.fail(error)
+
+    def _let_go(self) -> None:
+        self._owner = self._writer = self.connection = None
+        self.connected = False
+        self._flushes.clear()

@@ -1,0 +1,286 @@
+"""One socket between two workers. It carries at most one channel each way.
+
+    dialler:   MAGIC  CONN_REQ -->          <-- CONN_ACK     the dialler's channel is open
+    acceptor:             <-- CONN_REQ      CONN_ACK -->     later, if the acceptor makes a channel too
+
+A connection is named by the peer's listening address and a number: both sides' n-th channels to each other
+share the n-th connection. The socket is closed when neither side has a channel on it.
+"""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Final, NamedTuple, cast
+
+from pyucp.base.driver import Timer
+from pyucp.base.errors import ConnectionReset, PeerClosed, ProtocolError, UcpError, interruption
+from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
+from pyucp.transports.tcp import wire
+from pyucp.transports.tcp.reader import FrameReader
+from pyucp.transports.tcp.sockets import is_from_system
+from pyucp.transports.tcp.wire import Event, SocketAddress
+from pyucp.transports.tcp.writer import FrameWriter
+
+if TYPE_CHECKING:
+    from pyucp.transports.tcp.channel import TcpChannel
+    from pyucp.transports.tcp.interface import TcpInterface
+
+logger = logging.getLogger("pyucp")
+
+_ID_COUNT: Final = 256
+
+
+class Name(NamedTuple):
+    peer: SocketAddress
+    number: int
+
+
+class Connection:
+    """It is the origin of the frames that it receives."""
+
+    def __init__(self, interface: TcpInterface, sock: socket.socket, dialled: Name | None) -> None:
+        self.interface = interface
+        self.key = dialled  # an accepted socket learns it from CONN_REQ
+        self.name = self.peer = "a tcp client"
+        self.channel: TcpChannel | None = None
+        self.awaiting_ack = False
+        self.peer_sends = False
+        self.rival: Connection | None = None  # the loser of a simultaneous connect, held until the peer knows
+        self.closed = False
+        self.writer = FrameWriter(sock, interface.driver, self)
+        self._reader = FrameReader(sock, interface.ring, interface.receiver, self, _HANDSHAKE_HANDLERS)
+        self._socket = sock
+        self._missing_magic = b"" if dialled else wire.MAGIC
+        self._timer: Timer | None = None
+        self._broken_by: BaseException | None = None
+        self._retiring = False  # to be closed once the writer has drained
+        if dialled:
+            self.identify(dialled)
+        else:
+            deadline = interface.driver.now() + interface.settings.handshake_timeout
+            self._timer = interface.driver.call_at(deadline, self.close)
+        self.watch_writable(None)
+
+    # The handshake.
+
+    def identify(self, key: Name) -> None:
+        self.key = key
+        self.name = f"tcp {key.peer}>{self.interface.listening}#{key.number}"
+        self.peer = f"the worker at {key.peer}"
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def request(self, channel: TcpChannel, dialling: bool) -> None:
+        """Ask to send on this socket."""
+        assert self.key is not None
+        self.channel, self.awaiting_ack = channel, True
+        body = wire.CONNECTION_REQUEST.pack(Event.REQUEST, 0, self.key.number) + self.interface.listening.pack()
+        self.writer.send((wire.MAGIC if dialling else b"") + wire.frame(wire.CONNECTION_REQUEST.am_id, body))
+
+    def acknowledge(self, event: Event = Event.ACK) -> None:
+        """Let the peer send on this socket."""
+        self.peer_sends = True
+        self._retiring = False
+        self._trust()
+        self._send_event(event)
+
+    def on_acknowledged(self) -> None:
+        self.awaiting_ack = False
+        self._trust()
+        if self.rival is not None:
+            self.rival.close()
+            self.rival = None
+        if self.channel is None:
+            self.release_channel()
+        else:
+            self.channel.on_connected(self)
+
+    def release_channel(self) -> None:
+        """We send no more. With no answer yet we must wait for one: it may say that the peer sends here too."""
+        self.channel = None
+        if self.awaiting_ack:
+            return
+        if self.peer_sends:
+            self._send_event(Event.FIN)
+        else:
+            self._retire()
+
+    def _trust(self) -> None:
+        self._reader.handlers = self.interface.handlers
+        self._reader.may_place = True
+
+    def _send_event(self, event: Event) -> None:
+        self.writer.send(wire.frame(wire.CONNECTION_EVENT.am_id, wire.CONNECTION_EVENT.pack(event)))
+
+    # The transport's own frames.
+
+    def on_event(self, frame: memoryview) -> None:
+        (event,) = wire.CONNECTION_EVENT.parse(frame)
+        if event == Event.REQUEST:
+            _, flags, number = wire.CONNECTION_REQUEST.parse(frame)
+            peer = SocketAddress.parse(frame[wire.CONNECTION_REQUEST.size :])
+            if flags:
+                raise ProtocolError(f"a CONN_REQ has flags {flags:#x}, which this worker does not serve")
+            if self.key is None:
+                self.interface.on_request(self, Name(peer, number))
+            else:
+                self.acknowledge()
+        elif event in (Event.ACK, Event.ACK_AND_REQUEST) and self.awaiting_ack:
+            self.peer_sends |= event == Event.ACK_AND_REQUEST
+            self.on_acknowledged()
+        elif event == Event.FIN and self.key is not None:
+            self._on_fin()
+        else:
+            raise ProtocolError(f"connection event {event} came out of turn")
+
+    def on_put_request(self, frame: memoryview) -> None:
+        _address, length, sn = wire.PUT_REQUEST.parse(frame)
+        if length:
+            raise ProtocolError(f"a PUT of {length} bytes came, but this worker has offered no memory to write to")
+        self.writer.send(wire.frame(wire.PUT_ACK.am_id, wire.PUT_ACK.pack(sn)))
+
+    def on_put_ack(self, frame: memoryview) -> None:
+        (sn,) = wire.PUT_ACK.parse(frame)
+        if self.channel is not None:
+            self.channel.on_put_ack(sn)
+
+    def on_keepalive(self, frame: memoryview) -> None:
+        if bytes(frame) == wire.GOODBYE:
+            self.fail(PeerClosed(f"{self.peer} has closed"))
+
+    def _on_fin(self) -> None:
+        if self.peer_sends:
+            self.peer_sends = False
+            self.interface.receiver.on_origin_lost(self, ConnectionReset(f"{self.peer} closed its endpoint"))
+        if self.channel is None and not self.awaiting_ack:
+            self._retire()
+
+    # Reading and writing.
+
+    def watch_writable(self, on_writable: Callable[[], object] | None) -> None:
+        self.interface.driver.watch(self._socket.fileno(), self._read, on_writable)
+
+    def on_drained(self) -> None:
+        if self._retiring:
+            self.close()
+        elif self.channel is not None:
+            self.channel.on_drained()
+
+    def on_broken(self, cause: BaseException) -> None:
+        self._broken_by = cause
+        try:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+        self.interface.driver.call_soon(self._wind_up)
+
+    def _wind_up(self) -> None:
+        """What the peer sent before it went is still ours to deliver."""
+        while not self.closed and self._read():
+            pass
+        self._lose(EOFError())
+
+    def _read(self) -> bool:
+        try:
+            if self._missing_magic:
+                self._read_magic()
+            else:
+                self._reader.read()
+        except BlockingIOError:
+            return False
+        except ProtocolError as error:
+            self._reject(error)
+        except BaseException as exception:
+            if not isinstance(exception, EOFError) and not is_from_system(exception):
+                self.fail(interruption(exception))
+                raise
+            self._lose(exception)
+        return True
+
+    def _read_magic(self) -> None:
+        start = self._socket.recv(len(self._missing_magic))
+        if not start or not self._missing_magic.startswith(start):
+            raise EOFError  # a stranger, who is owed no answer
+        self._missing_magic = self._missing_magic[len(start) :]
+
+    # The end.
+
+    def _reject(self, error: ProtocolError) -> None:
+        error = ProtocolError(f"dropped the connection with {self.peer}, which broke the protocol: {error}")
+        logger.log(logging.DEBUG if self.key is None else logging.WARNING, "%s", error)
+        self.fail(error)
+
+    def _lose(self, cause: BaseException) -> None:
+        if self.closed:
+            return
+        cause = self._broken_by or cause
+        if not isinstance(cause, EOFError) and not is_from_system(cause):
+            self.fail(interruption(cause))
+        elif self.awaiting_ack and self.channel is not None:
+            channel, self.channel = self.channel, None
+            self.fail(self._reset(cause))
+            channel.on_no_answer(cause)
+        else:
+            self.fail(self._reset(cause))
+
+    def _reset(self, cause: BaseException) -> UcpError:
+        how = cause.strerror if isinstance(cause, OSError) else "it closed the socket"
+        return ConnectionReset(f"lost the connection to {self.peer} ({how}); its process may have ended")
+
+    def fail(self, error: UcpError) -> None:
+        if self.closed:
+            return
+        channel, peer_sent = self.channel, self.peer_sends
+        self.close()
+        if peer_sent:
+            self.interface.receiver.on_origin_lost(self, error)
+        if channel is not None:
+            channel.fail(error)
+
+    def say_goodbye(self) -> None:
+        self.writer.send(wire.frame(wire.KEEPALIVE.am_id, wire.GOODBYE))
+
+    def _retire(self) -> None:
+        self._retiring = True
+        if not self.writer.queue:
+            self.close()
+
+    def close(self) -> None:
+        """Drop the socket, and tell nobody."""
+        if self.closed:
+            return
+        self.closed = True
+        self.channel = None
+        self.writer.stop()
+        self._reader.stop(_IGNORING_HANDLERS)
+        if self._timer is not None:
+            self._timer.cancel()
+        if self.rival is not None:
+            self.rival.close()
+        self.interface.forget(self)
+        self.interface.driver.watch(self._socket.fileno(), None)
+        self._socket.close()
+
+
+def _own(method: Callable[[Connection, memoryview], None]) -> Handler:
+    return lambda frame, origin: method(cast(Connection, origin), frame)
+
+
+def _refuse(frame: memoryview, origin: Origin) -> None:
+    raise ProtocolError("a frame has an unknown id, or came before the handshake")
+
+
+def handler_table(upper: Sequence[Handler]) -> list[Handler]:
+    """For an established connection: the handlers of the layer above, then tcp's own."""
+    table = [*upper, *_HANDSHAKE_HANDLERS[AM_ID_COUNT:]]
+    table[wire.PUT_REQUEST.am_id] = _own(Connection.on_put_request)
+    table[wire.PUT_ACK.am_id] = _own(Connection.on_put_ack)
+    return table
+
+
+_IGNORING_HANDLERS: Final[list[Handler]] = [lambda frame, origin: None] * _ID_COUNT
+_HANDSHAKE_HANDLERS: Final[list[Handler]] = [_refuse] * _ID_COUNT
+_HANDSHAKE_HANDLERS[wire.CONNECTION_EVENT.am_id] = _own(Connection.on_event)
+_HANDSHAKE_HANDLERS[wire.KEEPALIVE.am_id] = _own(Connection.on_keepalive)

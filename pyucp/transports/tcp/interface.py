@@ -1,0 +1,169 @@
+"""tcp on one device: the listening socket, and which connection each channel gets."""
+
+import errno
+import logging
+import os
+import socket
+from collections import Counter
+from typing import Final
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import ProtocolError
+from pyucp.base.settings import Settings
+from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver
+from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.channel import TcpChannel
+from pyucp.transports.tcp.connection import Connection, Name, handler_table
+from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
+
+logger = logging.getLogger("pyucp")
+
+_RING_SIZE: Final = 2**18
+_ACCEPTS_PER_ROUND: Final = 64
+_ACCEPT_PAUSE: Final = 1.0  # seconds
+_CONNECTING: Final = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
+
+
+class TcpInterface(Interface):
+    def __init__(
+        self, device: Device, address: DeviceAddress, settings: Settings, driver: Driver, receiver: Receiver
+    ) -> None:
+        self.device = device
+        self.settings = settings
+        self.driver = driver
+        self.receiver = receiver
+        self.handlers = handler_table(receiver.handlers)
+        self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
+        self._own = address
+        self._listener, self.listening = sockets.listen(address.ip, settings)
+        self.device_address = address.pack()
+        self.address = self.listening.port.to_bytes(2, "big")
+        self._connections: dict[Connection, None] = {}
+        self._named: dict[Name, Connection] = {}
+        self._channels_made: Counter[SocketAddress] = Counter()
+        self._closed = False
+        self._watch_listener()
+
+    def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        try:
+            ours, theirs = self._own, DeviceAddress.parse(device_address)
+        except ProtocolError as error:
+            return str(error)
+        if len(interface_address) != 2:
+            return f"its port has {len(interface_address)} bytes"
+        if theirs.family != ours.family:
+            return "one is IPv4 and the other IPv6; see UCX_TCP_AF_PRIO"
+        if (theirs.host is None) != (ours.host is None):
+            return "only one of the two is a loopback device; name a network device in UCX_NET_DEVICES on both sides"
+        if theirs.host != ours.host:
+            return (
+                "it is the loopback device of another host or network namespace;"
+                " name a network device in UCX_NET_DEVICES on both sides"
+            )
+        return None
+
+    def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        peer = SocketAddress(DeviceAddress.parse(device_address).ip, int.from_bytes(interface_address, "big"))
+        channel = TcpChannel(self, Name(peer, self._channels_made[peer]), owner)
+        self._channels_made[peer] += 1
+        self.attach(channel)
+        return channel
+
+    def attach(self, channel: TcpChannel) -> None:
+        """Give a channel its connection. If the peer has opened it, it must be shared: libucp refuses a second."""
+        connection = self._named.get(channel.key)
+        dialling = connection is None
+        if connection is None:
+            try:
+                connection = self._named[channel.key] = self._dial(channel.key)
+            except OSError as error:
+                self._fail_soon(channel, error)
+                return
+        channel.connection = connection
+        connection.request(channel, dialling)
+
+    def on_request(self, accepted: Connection, key: Name) -> None:
+        """The first CONN_REQ on an accepted socket."""
+        accepted.identify(key)
+        ours = self._named.get(key)
+        if key.peer == self.listening:  # we dialled ourselves, and this is the other end
+            accepted.acknowledge()
+        elif ours is None:
+            self._named[key] = accepted
+            accepted.acknowledge()
+        elif not ours.awaiting_ack or ours.peer_sends or ours.rival is not None:
+            accepted.close()
+        elif self.listening < key.peer:
+            # Both dialled, and the lower address wins. To close the loser now would make libucp dial again.
+            ours.rival = accepted
+        else:
+            accepted.channel = ours.channel
+            ours.close()
+            self._named[key] = accepted
+            accepted.acknowledge(Event.ACK_AND_REQUEST)
+            accepted.on_acknowledged()
+
+    def forget(self, connection: Connection) -> None:
+        self._connections.pop(connection, None)
+        if connection.key is not None and self._named.get(connection.key) is connection:
+            del self._named[connection.key]
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._accept()  # those who wait to be accepted are owed a goodbye too
+        self._closed = True
+        self.driver.watch(self._listener.fileno(), None)
+        self._listener.close()
+        for connection in list(self._connections):
+            if not connection.closed:
+                connection.say_goodbye()
+                connection.close()
+
+    def _dial(self, key: Name) -> Connection:
+        sock = socket.socket(sockets.family_of(key.peer.ip), socket.SOCK_STREAM)
+        try:
+            sockets.configure(sock, self.settings)
+            if (code := sock.connect_ex((key.peer.host, key.peer.port))) not in _CONNECTING:
+                raise OSError(code, os.strerror(code))
+        except BaseException:
+            sock.close()
+            raise
+        return self._adopt(sock, key)
+
+    def _fail_soon(self, channel: TcpChannel, error: OSError) -> None:
+        def report() -> None:
+            if not self._closed:
+                channel.on_no_answer(error)
+
+        self.driver.call_soon(report)
+
+    def _adopt(self, sock: socket.socket, dialled: Name | None) -> Connection:
+        connection = Connection(self, sock, dialled)
+        self._connections[connection] = None
+        return connection
+
+    def _watch_listener(self) -> None:
+        if not self._closed:
+            self.driver.watch(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_ROUND):
+            try:
+                sock, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                if not sockets.is_from_system(error):
+                    raise
+                # Most likely no descriptor is free. The listener stays readable, so watching it would spin.
+                logger.warning("cannot accept on %s: %s; trying again shortly", self.listening, error.strerror)
+                self.driver.watch(self._listener.fileno(), None)
+                self.driver.call_at(self.driver.now() + _ACCEPT_PAUSE, self._watch_listener)
+                return
+            try:
+                sockets.configure(sock, self.settings)
+            except OSError:  # some systems refuse options on a socket that has been reset already
+                sock.close()
+            else:
+                self._adopt(sock, None)

@@ -1,0 +1,110 @@
+"""Cuts what a socket delivers into frames.
+
+One read fills a ring, and every whole frame in it is handled. When it ends in the middle of a large frame, the
+layer above may name a destination, and the rest of that payload is read straight there.
+
+The ring belongs to the interface, so an idle connection holds no buffer: only an unfinished frame is kept.
+"""
+
+import socket
+from collections.abc import Sequence
+from typing import Final
+
+from pyucp.base.errors import ProtocolError
+from pyucp.transports.base import AM_ID_COUNT, MAX_HEADER_SIZE, Handler, Origin, Placement, Receiver
+from pyucp.transports.tcp.wire import FRAME
+
+_HEAD_SIZE: Final = FRAME.size + MAX_HEADER_SIZE
+_SMALLEST_PLACED: Final = 16384  # below this, copying from the ring costs less than one more system call
+_MOST_READS: Final = 64  # in one round, so that one large message does not starve the other connections
+
+_unpack_frame: Final = FRAME.unpack_from
+
+
+class FrameReader:
+    """`handlers` has an entry for every id. Its owner may replace it between two frames."""
+
+    def __init__(
+        self, sock: socket.socket, ring: memoryview, receiver: Receiver, origin: Origin, handlers: Sequence[Handler]
+    ) -> None:
+        self.handlers = handlers
+        self.may_place = False
+        self._socket = sock
+        self._ring = ring
+        self._receiver = receiver
+        self._origin = origin
+        self._kept = b""
+        self._placement: Placement | None = None
+        self._placed = 0
+        self._to_place = 0
+
+    def read(self) -> None:
+        """Raises `EOFError` at the end of the stream, and whatever the socket or a handler raises."""
+        if self._placement is None:
+            ring, kept = self._ring, len(self._kept)
+            if kept:
+                ring[:kept] = self._kept
+            count = self._socket.recv_into(ring[kept:] if kept else ring)
+            if not count:
+                raise EOFError
+            self._handle_frames(kept + count)
+        else:
+            for _ in range(_MOST_READS):
+                if self._placement is None or not self._read_in_place(self._placement):
+                    break
+
+    def stop(self, ignore: Sequence[Handler]) -> None:
+        self.handlers = ignore
+        self.may_place = False
+        self._placement = None
+
+    def _handle_frames(self, end: int) -> None:
+        ring, start = self._ring, 0
+        while end - start >= 5:
+            am_id, length = _unpack_frame(ring, start)
+            stop = start + 5 + length
+            if stop > end:
+                self._begin_frame(am_id, length, start, end)
+                return
+            self.handlers[am_id](ring[start + 5 : stop], self._origin)
+            start = stop
+        self._kept = bytes(ring[start:end]) if start < end else b""
+
+    def _begin_frame(self, am_id: int, length: int, start: int, end: int) -> None:
+        ring = self._ring
+        if length > len(ring) - FRAME.size:
+            raise ProtocolError(
+                f"a frame of {length} bytes is over the limit of {len(ring) - FRAME.size};"
+                " if the peer's segments are that large, raise UCX_TCP_RX_SEG_SIZE here too"
+            )
+        head = ring[start + FRAME.size : end]
+        placement = None
+        if self.may_place and am_id < AM_ID_COUNT and end - start >= _HEAD_SIZE and length >= _SMALLEST_PLACED:
+            placement = self._receiver.place(am_id, head, length, self._origin)
+        if placement is None:
+            self._kept = bytes(ring[start:end])
+            return
+        self._kept = b""
+        self._placement, self._placed, self._to_place = placement, len(head) - placement.header_size, length - len(head)
+        if placement.view is not None:
+            placement.view[: self._placed] = head[placement.header_size :]
+
+    def _read_in_place(self, placement: Placement) -> bool:
+        """True if the payload is complete. The same call fetches the head of the next frame, where it can."""
+        ring, wanted = self._ring, self._to_place
+        if placement.view is None:
+            count = self._socket.recv_into(ring[:wanted])
+        elif hasattr(self._socket, "recvmsg_into"):
+            count = self._socket.recvmsg_into((placement.view[self._placed :], ring[:_HEAD_SIZE]))[0]
+        else:
+            count = self._socket.recv_into(placement.view[self._placed :])
+        if not count:
+            raise EOFError
+        if count < wanted:
+            self._placed += count
+            self._to_place -= count
+            return False
+        self._placement = None
+        placement.on_landed()
+        self._handle_frames(count - wanted)
+        return True

@@ -1,0 +1,91 @@
+"""Finds this machine's network devices, and says what tcp costs on each."""
+
+import hashlib
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+import psutil
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import Unsupported
+from pyucp.base.settings import Settings
+from pyucp.transports.base import Capability, Device, DeviceKind, Interface, Receiver, Transport
+from pyucp.transports.tcp.interface import TcpInterface
+from pyucp.transports.tcp.wire import DeviceAddress, Host
+
+_FAMILIES: Final = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
+_DEFAULT_NAMESPACE: Final = 0xF0000080
+
+_LOOPBACK_BANDWIDTH: Final = 4e9
+_UNKNOWN_SPEED: Final = 1000  # Mbit/s, for a device that does not say
+
+
+class TcpTransport(Transport):
+    name = "tcp"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._addresses: dict[str, DeviceAddress] = {}
+
+    def devices(self) -> Sequence[Device]:
+        statistics, devices = psutil.net_if_stats(), []
+        for name, address in self._usable_addresses():
+            if name in statistics and statistics[name].isup:
+                self._addresses[name] = address
+                devices.append(self._device(name, address.host is not None, statistics[name].speed))
+        if not devices:
+            raise Unsupported(f"no network device is up with an address ({self.settings.describe('tcp_af_prio')})")
+        return devices
+
+    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
+        return TcpInterface(device, self._addresses[device.name], self.settings, driver, receiver)
+
+    def _usable_addresses(self) -> Iterator[tuple[str, DeviceAddress]]:
+        """For each device, its first address in the most preferred family."""
+        for name, entries in psutil.net_if_addrs().items():
+            ips = (
+                ipaddress.ip_address(entry.address)
+                for family in self.settings.tcp_af_prio
+                for entry in entries
+                if entry.family == _FAMILIES[family]
+            )
+            # An IPv6 link-local address is nothing without its scope, which a worker address cannot carry.
+            ip = next((ip for ip in ips if not (ip.version == 6 and ip.is_link_local)), None)
+            if ip is not None:
+                yield name, DeviceAddress(ip.packed, this_host() if ip.is_loopback else None)
+
+    def _device(self, name: str, loopback: bool, megabits: int) -> Device:
+        # These are the costs of this implementation, in which a frame takes microseconds of interpreter time.
+        return Device(
+            transport=self.name,
+            name=name,
+            kind=DeviceKind.NETWORK,
+            capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV,
+            max_short=self.settings.tcp_tx_seg_size,
+            max_bcopy=self.settings.tcp_tx_seg_size,
+            max_zcopy=self.settings.tcp_rx_seg_size,
+            overhead=3e-6,
+            zcopy_overhead=1.2e-6,
+            unexpected_copies=1,
+            latency=5e-6 if loopback else 50e-6,
+            bandwidth=_LOOPBACK_BANDWIDTH if loopback else (megabits if megabits > 0 else _UNKNOWN_SPEED) * 1e6 / 8,
+            priority=1,
+            exposed=not loopback,
+        )
+
+
+def this_host() -> Host:
+    """As libucp works it out on Linux (`ucs_get_system_id`), since each side compares the other's with its own."""
+    try:
+        a, b, c, d, e = Path("/proc/sys/kernel/random/boot_id").read_text().strip().split("-")
+        namespace = os.stat("/proc/self/ns/net").st_ino
+    except OSError:
+        digest = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
+        return Host(int.from_bytes(digest, "little"), None)
+    low = int(a, 16) | int(b, 16) << 32 | int(c, 16) << 48
+    high = int(d, 16) | int.from_bytes(bytes.fromhex(e), "little") << 16
+    return Host((low ^ high) & (2**63 - 1), None if namespace == _DEFAULT_NAMESPACE else namespace)

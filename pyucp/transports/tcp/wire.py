@@ -1,0 +1,117 @@
+"""What tcp puts on a socket: the dialler's magic number, then frames both ways.
+
+Ids below 32 belong to the layer above. Address families and socket addresses are Linux's on every system.
+"""
+
+import enum
+import ipaddress
+import struct
+from typing import Final, NamedTuple, Self
+
+from pyucp.base.errors import ProtocolError
+from pyucp.base.header import Header
+
+MAGIC: Final = struct.pack("<Q", 0xCAFEBABE12345678)
+
+FRAME: Final = struct.Struct("<BI")  # id, and the length of the body that follows
+
+CONNECTION_EVENT = Header(32, "CM", event="I")
+# An event with REQUEST alone goes on like this, and then has the sender's listening address.
+CONNECTION_REQUEST = Header(32, "CONN_REQ", event="I", flags="B", conn_sn="Q")
+
+# `length` raw bytes follow a PUT_REQ, outside its frame. An empty one is how a sender flushes.
+PUT_REQUEST = Header(33, "PUT_REQ", address="Q", length="Q", sn="I")
+PUT_ACK = Header(34, "PUT_ACK", sn="I")  # covers every PUT up to `sn`
+SN_MASK: Final = 0xFFFFFFFF
+
+KEEPALIVE = Header(35, "KEEPALIVE")
+
+GOODBYE: Final = b"bye"
+"""A keepalive with this body says that the worker is closing in good order. libucp reads no keepalive's body."""
+
+AF_INET: Final = 2
+AF_INET6: Final = 10
+
+
+class Event(enum.IntEnum):
+    """Each direction of a socket is opened by its own REQUEST and ACK."""
+
+    REQUEST = 1
+    ACK = 2
+    ACK_AND_REQUEST = 3  # settles a simultaneous connect: both directions are open
+    FIN = 4  # "I send no more on this socket"
+
+
+def frame(am_id: int, body: bytes) -> bytes:
+    return FRAME.pack(am_id, len(body)) + body
+
+
+class SocketAddress(NamedTuple):
+    """Ordered as libucp orders them to settle a simultaneous connect: by address bytes, then by port."""
+
+    ip: bytes
+    port: int
+
+    @property
+    def host(self) -> str:
+        return str(ipaddress.ip_address(self.ip))
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}" if len(self.ip) == 4 else f"[{self.host}]:{self.port}"
+
+    def pack(self) -> bytes:
+        port = self.port.to_bytes(2, "big")
+        if len(self.ip) == 4:
+            return struct.pack("<H2s4s8x", AF_INET, port, self.ip)
+        return struct.pack("<H2s4x16s4x", AF_INET6, port, self.ip)
+
+    @classmethod
+    def parse(cls, data: bytes | memoryview) -> Self:
+        family, port = int.from_bytes(data[:2], "little"), int.from_bytes(data[2:4], "big")
+        if family == AF_INET and len(data) >= 8:
+            return cls(bytes(data[4:8]), port)
+        if family == AF_INET6 and len(data) >= 24:
+            return cls(bytes(data[8:24]), port)
+        raise ProtocolError(f"a socket address of {len(data)} bytes has family {family}")
+
+
+_LOOPBACK_FLAG: Final = 1
+_LOOPBACK_IPS: Final = {AF_INET: bytes([127, 0, 0, 1]), AF_INET6: bytes(15) + b"\1"}
+_OWN_NAMESPACE: Final = 1 << 63
+
+
+class Host(NamedTuple):
+    """Who shares a loopback device: one boot of one machine, and on it one network namespace."""
+
+    id: int
+    namespace: int | None  # None for the default one
+
+
+class DeviceAddress(NamedTuple):
+    """An IP address; or for loopback, which has the same one everywhere, the host."""
+
+    ip: bytes
+    host: Host | None = None
+
+    @property
+    def family(self) -> int:
+        return AF_INET if len(self.ip) == 4 else AF_INET6
+
+    def pack(self) -> bytes:
+        if self.host is None:
+            return bytes([0, self.family]) + self.ip
+        host_id = self.host.id | (0 if self.host.namespace is None else _OWN_NAMESPACE)
+        # libucp 1.22 writes 4 bytes of namespace, which older releases refuse. All take 8.
+        return struct.pack("<BBQQ", _LOOPBACK_FLAG, self.family, host_id, self.host.namespace or 0)
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        if len(data) < 2 or data[1] not in _LOOPBACK_IPS:
+            raise ProtocolError(f"the tcp device address {data.hex() or '(empty)'} has no known address family")
+        loopback_ip = _LOOPBACK_IPS[data[1]]
+        if not data[0] & _LOOPBACK_FLAG and len(data) == 2 + len(loopback_ip):
+            return cls(data[2:])
+        if data[0] & _LOOPBACK_FLAG and len(data) >= 10:
+            host_id, namespace = int.from_bytes(data[2:10], "little"), int.from_bytes(data[10:14], "little")
+            return cls(loopback_ip, Host(host_id & ~_OWN_NAMESPACE, namespace if host_id & _OWN_NAMESPACE else None))
+        raise ProtocolError(f"the tcp device address {data.hex()} has the wrong length")

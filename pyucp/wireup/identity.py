@@ -1,0 +1,58 @@
+"""How a worker describes itself to its peers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from pyucp.proto.engine import Engine
+from pyucp.transports.base import Interface
+from pyucp.wireup.address import ChannelAddress, DeviceEntry, InterfaceEntry, WorkerAddress, transport_checksum
+
+
+def default_name(uuid: int) -> str:
+    """What both sides call a worker that nobody has named."""
+    return f"worker-{uuid >> 32:08x}"
+
+
+def peer_name(address: WorkerAddress) -> str:
+    # A peer chose its name, so it is escaped before it can reach a terminal.
+    return default_name(address.uuid or 0) if address.name is None else ascii(address.name)[1:-1]
+
+
+class Identity:
+    """libucp selects lanes from a wireup message as from the published address, and aborts if they differ.
+
+    So both come from here. No release is stated: that would promise the newer formats of that release.
+    """
+
+    def __init__(self, engine: Engine, interfaces: Sequence[Interface]) -> None:
+        self._engine = engine
+        self.interfaces = interfaces
+
+    def address(
+        self, interfaces: Iterable[Interface], channels: Mapping[Interface, ChannelAddress] | None = None
+    ) -> WorkerAddress:
+        engine = self._engine
+        return WorkerAddress(
+            version=engine.settings.address_version,
+            uuid=engine.uuid,
+            name=engine.name if engine.settings.address_debug_info else None,
+            devices=tuple(self._entry(interface, (channels or {}).get(interface)) for interface in interfaces),
+        )
+
+    def _entry(self, interface: Interface, channel: ChannelAddress | None) -> DeviceEntry:
+        device = interface.device
+        transports = list(dict.fromkeys(each.device.transport for each in self.interfaces))
+        entry = InterfaceEntry(
+            checksum=transport_checksum(device.transport),
+            capabilities=device.capabilities,
+            overhead=device.overhead,
+            bandwidth=device.bandwidth,
+            latency=device.latency,
+            priority=device.priority,
+            segment_size=max(device.max_bcopy, device.max_zcopy),
+            address=interface.address,
+            resource_index=self.interfaces.index(interface),
+            channels=() if channel is None else (channel,),
+        )
+        return DeviceEntry(
+            md_index=transports.index(device.transport), address=interface.device_address, interfaces=(entry,)
+        )

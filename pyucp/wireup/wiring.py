@@ -1,0 +1,196 @@
+"""Connects one link that was made from a worker address.
+
+A lane that connects to an interface works at once, and wireup is lazy: it happens only when a protocol needs
+an answer, and so the peer's id for the link.
+
+    REQUEST(our id, our interfaces) -->        <-- REPLY(its id)
+
+A lane that connects channel to channel needs wireup first, over an auxiliary lane.
+
+    REQUEST(our id, our channel) -->           <-- REPLY(its id, its channel)        ACK, on the new lane -->
+
+When two REQUESTs cross, only the worker with the larger uuid replies.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from pyucp.base.errors import Canceled, ProtocolError, UcpError, Unreachable
+from pyucp.base.status import NO_RESOURCE
+from pyucp.proto.lane import Lane
+from pyucp.proto.link import Link, State
+from pyucp.transports.base import ChannelOwner, Completion
+from pyucp.wireup.address import ChannelAddress, WorkerAddress
+from pyucp.wireup.identity import Identity, peer_name
+from pyucp.wireup.lanes import Pair, Route, pairs
+from pyucp.wireup.wire import WIREUP, ErrorMode, Kind
+
+
+def _connect(link: Link, pair: Pair, owner: ChannelOwner) -> Lane:
+    return link.make_lane(pair.config, pair.interface.connect(pair.device.address, pair.entry.address, owner))
+
+
+class _Auxiliary:
+    """The lane that carries wireup messages while the link has no other."""
+
+    def __init__(self, link: Link, pair: Pair) -> None:
+        self._link = link
+        self._frames: deque[bytes] = deque()
+        self.lane = _connect(link, pair, self)
+
+    def send(self, frame: bytes) -> None:
+        self._frames.append(frame)
+        self._drain()
+
+    def on_room(self) -> None:
+        self._drain()
+        self._link.on_room()  # the link may have fallen back on this lane
+
+    def fail(self, error: UcpError) -> None:
+        self._link.fail(error)
+
+    def _drain(self) -> None:
+        frames = self._frames
+        while frames and self.lane.channel.am_send(WIREUP.am_id, frames[0], b"", None) is not NO_RESOURCE:
+            frames.popleft()
+
+
+class AddressWiring:
+    def __init__(
+        self,
+        identity: Identity,
+        link: Link,
+        route: Route,
+        peer_uuid: int,
+        conn_sn: int,
+        error_mode: ErrorMode,
+        on_end: Callable[["AddressWiring"], object],
+    ) -> None:
+        self.link = link
+        self.peer_uuid = peer_uuid
+        self.conn_sn = conn_sn
+        self.error_mode = error_mode
+        self._identity = identity
+        self._route = route
+        self._on_end = on_end
+        self._requested = False
+        self._peer_lane = 0  # the requester's number for the lane, which a REPLY echoes
+        self._auxiliary: _Auxiliary | None = None
+        link.wiring = self
+        if route.auxiliary is None:
+            self._lane = _connect(link, route.am, link)
+            link.open(self._lane)
+        else:
+            self._lane = link.make_lane(route.am.config, route.am.interface.create_channel(link))
+            self._auxiliary = _Auxiliary(link, route.auxiliary)
+
+    # For the link.
+
+    def request_remote_id(self) -> None:
+        if not self._requested:
+            self._requested = True
+            self._send(Kind.REQUEST, self._own_address())
+
+    def disconnect(self, completion: Completion) -> None:
+        completion()
+        self._close_unless_needed()
+
+    def abandon(self, error: UcpError) -> None:
+        self.link.confirmed = self.link.posted
+        if self.link.operations or self.link.state is State.WIRING:
+            self.link.close(error)
+        else:
+            self._close_unless_needed()
+
+    def on_end(self) -> tuple[int, bytes] | None:
+        link = self.link
+        self._on_end(self)
+        farewell = None
+        if link.remote_id not in (0, link.id):
+            # libucp says this only when a keepalive asks. Said now, it ends the peer's half-done transfers at once.
+            farewell = WIREUP.am_id, self._message(Kind.EP_REMOVED, self._identity.address(()))
+        if not link.lanes:
+            self._lane.channel.close()
+        if self._auxiliary is not None and self._auxiliary.lane not in link.lanes:
+            self._auxiliary.lane.channel.close(None if link.lanes else farewell)
+        return farewell
+
+    def _close_unless_needed(self) -> None:
+        """A peer that knows our id may go on sending with it, so then the link outlives the user's endpoint."""
+        link = self.link
+        if not link.operations and not self._requested and link.remote_id in (0, link.id):
+            link.close(Canceled(f"the endpoint to {link.peer} was closed"))
+
+    # From the peer.
+
+    def on_request(self, source_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
+        link = self.link
+        if not self._requested:
+            self.error_mode = error_mode  # libucp fails if the two differ, and to us it makes no difference
+        elif self.peer_uuid > link.engine.uuid and not link.remote_id:
+            return
+        link.remote_id = source_id
+        if link.state is State.WIRING and self._pair_channels(address):
+            self._send(Kind.REPLY, self._own_address())
+        else:
+            self._send(Kind.REPLY, self._identity.address(()))
+            if link.state is State.WIRING:
+                self._fall_back()
+        link.learn_remote_id(source_id)
+
+    def on_reply(self, source_id: int, address: WorkerAddress, wants_ack: bool) -> None:
+        link = self.link
+        if not self._requested:
+            raise ProtocolError("a wireup REPLY came, but no REQUEST was sent")
+        if address.uuid != self.peer_uuid:
+            link.fail(Unreachable(f"the address of {link.peer} now leads to another worker, {peer_name(address)}"))
+            return
+        link.remote_id = source_id
+        paired = link.state is State.WIRING and self._pair_channels(address)
+        if paired or wants_ack:
+            link.send_control(WIREUP.am_id, self._message(Kind.ACK, self._identity.address(())))
+        if paired:
+            link.open(self._lane)
+        elif link.state is State.WIRING:
+            self._fall_back()
+        link.learn_remote_id(source_id)
+
+    def on_ack(self) -> None:
+        if self.link.state is State.WIRING:
+            if not self.link.remote_id:
+                raise ProtocolError("a wireup ACK came before its REQUEST")
+            self.link.open(self._lane)
+
+    def _pair_channels(self, address: WorkerAddress) -> bool:
+        for pair in pairs([self._route.am.interface], address):
+            if pair.entry.channels and pair.why_unusable() is None:
+                theirs = pair.entry.channels[0]
+                self._peer_lane = theirs.lane
+                self._lane.channel.connect_to(pair.device.address, theirs.address)
+                return True
+        return False
+
+    def _fall_back(self) -> None:
+        """The peer chose otherwise, and has no channel to pair with ours. The auxiliary lane serves."""
+        assert self._auxiliary is not None
+        self._lane.channel.close()
+        self.link.open(self._auxiliary.lane)
+
+    # To the peer.
+
+    def _own_address(self) -> WorkerAddress:
+        am, auxiliary = self._route.am, self._route.auxiliary
+        if auxiliary is None:
+            return self._identity.address([am.interface])
+        channel = ChannelAddress(self._peer_lane, self._lane.channel.address)
+        return self._identity.address([am.interface, auxiliary.interface], {am.interface: channel})
+
+    def _message(self, kind: Kind, address: WorkerAddress) -> bytes:
+        link = self.link
+        return WIREUP.pack(kind, self.error_mode, self.conn_sn, link.id, link.remote_id) + address.pack(in_wireup=True)
+
+    def _send(self, kind: Kind, address: WorkerAddress) -> None:
+        if self._auxiliary is None:
+            self.link.send_control(WIREUP.am_id, self._message(kind, address))
+        else:
+            self._auxiliary.send(self._message(kind, address))

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import pyucp
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+# Tests, and every process that they start, stay on loopback and see none of the user's settings.
+for name in [name for name in os.environ if name.startswith(("UCX_", "PYUCP_")) and name != "UCX_PREFIX"]:
+    del os.environ[name]
+os.environ["UCX_NET_DEVICES"] = "lo"
+
+
+@pytest.fixture
+def make_context():
+    """Makes contexts over tcp, from settings given as keywords, and drops them after the test."""
+    contexts = []
+
+    def make(**config):
+        contexts.append(pyucp.Context({"TLS": "tcp", **config}))
+        return contexts[-1]
+
+    yield make
+    for context in contexts:
+        try:
+            context.close(timeout=0)
+        except TimeoutError:
+            pass
+
+
+@pytest.fixture
+def pair(make_context):
+    """Two workers of one context, so that a wait on either progresses both."""
+    context = make_context()
+    return context.create_worker(name="a"), context.create_worker(name="b")
