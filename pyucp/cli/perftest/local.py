@@ -1,0 +1,60 @@
+"""Both sides on this machine: the server in a child process, joined to us by a socket pair."""
+
+import contextlib
+import multiprocessing
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+
+import click
+import psutil
+
+from pyucp import UcpError
+from pyucp.cli.perftest.channel import Channel, PeerSilent, PerftestError
+from pyucp.cli.perftest.report import Report
+from pyucp.cli.perftest.session import run_server
+
+GRACE = 5  # seconds for the server to end by itself
+
+
+def pin(cpus: Sequence[int]) -> None:
+    """Keep this process on these CPUs; on any, if none is given."""
+    if not cpus:
+        return
+    if not hasattr(psutil.Process, "cpu_affinity"):
+        raise PerftestError("-c: this operating system cannot pin a process to a CPU")
+    try:
+        psutil.Process().cpu_affinity(list(cpus))
+    except (ValueError, OverflowError, OSError) as error:
+        raise PerftestError(f"-c: {error}") from None
+
+
+@contextlib.contextmanager
+def local_server(timeout: float) -> Iterator[Channel]:
+    """Start a server, and yield the channel to it. It ends when the channel closes, so it cannot outlive us."""
+    ours, theirs = socket.socketpair()
+    server = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, timeout))
+    with theirs:
+        server.start()
+    try:
+        with Channel(ours, "the local server", timeout) as channel:
+            yield channel
+    except BaseException:
+        server.kill()  # before it can add a complaint about us to our own
+        raise
+    finally:
+        server.join(GRACE)
+        server.kill()
+
+
+def _serve(sock: socket.socket, timeout: float) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the client's to handle
+    with Channel(sock, "the local client", timeout) as channel:
+        try:
+            run_server(channel, Report(bar=False))
+        except PeerSilent:
+            sys.exit(1)
+        except (PerftestError, UcpError) as error:
+            click.echo(f"Error in the local server: {error}", err=True)
+            sys.exit(1)

@@ -1,0 +1,73 @@
+"""The figures of a run, defined as `ucx_perftest` defines them."""
+
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Final
+
+import attrs
+import numpy as np
+
+RECENT: Final = 2048  # the percentile is that of the last so many iterations
+PULSE: Final = 0.1  # seconds between calls of the listener
+MIB: Final = 1 << 20
+
+
+@attrs.frozen
+class Figures:
+    """One row of the table. An average covers the time since the row before; an overall, the whole run."""
+
+    iterations: int
+    percentile_us: float
+    average_us: float
+    overall_us: float
+    average_mib_per_s: float
+    overall_mib_per_s: float
+    average_msg_per_s: float
+    overall_msg_per_s: float
+
+
+class Meter:
+    """Times the iterations of one run."""
+
+    def __init__(
+        self, size: int, legs: int, percentile: float, listener: Callable[["Meter"], None] | None = None
+    ) -> None:
+        self.size = size
+        self.legs = legs  # messages in an iteration: two for a round trip
+        self.percentile = percentile
+        self.listener = listener
+        self.iterations = 0
+        self.started = self.now = self.row_time = perf_counter()
+        self._row_iterations = 0
+        self._next_pulse = self.started + PULSE
+        self._recent: deque[float] = deque(maxlen=RECENT)
+
+    def tick(self) -> None:
+        """An iteration has ended."""
+        now = perf_counter()
+        self._recent.append(now - self.now)
+        self.now = now
+        self.iterations += 1
+        if now >= self._next_pulse and self.listener is not None:
+            self._next_pulse = now + PULSE
+            self.listener(self)
+
+    def stop(self) -> None:
+        """Count the time that the last messages took to drain."""
+        self.now = perf_counter()
+
+    def take_row(self) -> Figures:
+        average = (self.now - self.row_time) / (self.iterations - self._row_iterations) / self.legs
+        overall = (self.now - self.started) / self.iterations / self.legs
+        self.row_time, self._row_iterations = self.now, self.iterations
+        return Figures(
+            iterations=self.iterations,
+            percentile_us=float(np.percentile(self._recent, self.percentile)) / self.legs * 1e6,
+            average_us=average * 1e6,
+            overall_us=overall * 1e6,
+            average_mib_per_s=self.size / average / MIB,
+            overall_mib_per_s=self.size / overall / MIB,
+            average_msg_per_s=1 / average,
+            overall_msg_per_s=1 / overall,
+        )

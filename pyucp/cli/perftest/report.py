@@ -1,0 +1,131 @@
+"""What a test prints: `ucx_perftest`'s columns as a table, CSV or JSON, and a progress bar on a terminal."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+import attrs
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from pyucp.cli.perftest.block import REPORT_SECONDS
+from pyucp.cli.perftest.catalog import Plan
+from pyucp.cli.perftest.meter import Figures, Meter
+
+WIDTHS: Final = (14, 14, 10, 9, 9, 10, 10, 11, 11)  # the stage, then the fields of `Figures`
+DECIMALS: Final = (0, 3, 3, 3, 2, 2, 0, 0)
+
+
+class Report:
+    """Prints nothing but the progress bar. Subclasses add a header, a row each second, and the result."""
+
+    def __init__(self, *, rows: bool = False, bar: bool = True) -> None:
+        self.rows = rows
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            console=Console(stderr=True),
+            disable=not (bar and sys.stderr.isatty()),
+            auto_refresh=False,  # a drawing thread would take the interpreter from the test at random moments
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    def header(self) -> None:
+        pass
+
+    def row(self, figures: Figures) -> None:
+        pass
+
+    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def running(self, plan: Plan) -> Iterator[None]:
+        self.plan = plan
+        self.header()
+        self._task = self._bar.add_task(f"{plan.test.name}, {plan.size} bytes", total=plan.iterations or None)
+        with self._showing_bar():
+            yield
+
+    def pulse(self, meter: Meter) -> None:
+        due = meter.now - meter.row_time >= REPORT_SECONDS and meter.iterations != self.plan.iterations
+        if self.rows and due:
+            self._bar.live.stop()  # the row may go to the same terminal
+            self.row(meter.take_row())
+            self._bar.start()
+        self._bar.update(self._task, completed=meter.iterations, refresh=True)
+
+    @contextlib.contextmanager
+    def _showing_bar(self) -> Iterator[None]:
+        self._bar.start()
+        try:
+            yield
+        finally:
+            self._bar.live.stop()  # `Progress.stop` would print a blank line where there is no terminal
+
+
+class Banner(Report):
+    """What a server prints: the test that its client chose."""
+
+    def header(self) -> None:
+        click.echo(f"Test:         {self.plan.test.description}")
+        click.echo(f"Message size: {self.plan.size}")
+        click.echo(f"Window size:  {self.plan.window}")
+
+
+class Table(Report):
+    def __init__(self, *, rows: bool, separators: bool) -> None:
+        super().__init__(rows=rows)
+        self.grouping = "," if separators else ""
+
+    def header(self) -> None:
+        groups = (14, 14, 30, 21, 23)
+        titles = ("", "", f"{self.plan.test.pattern.heading} (usec)", "bandwidth (MB/s)", "message rate (msg/s)")
+        first = "Stage" if self.rows else "Test", "# iterations", f"{self.plan.percentile:.1f}%ile"
+        click.echo(_rule(groups))
+        click.echo(_titles(titles, groups))
+        click.echo(_rule(WIDTHS))
+        click.echo(_titles(first + ("average", "overall") * 3, WIDTHS))
+        click.echo(_rule(WIDTHS))
+
+    def row(self, figures: Figures, stage: str = "") -> None:
+        cells = zip(attrs.astuple(figures), WIDTHS[1:], DECIMALS, strict=True)
+        numbers = " ".join(f"{value:{width}{self.grouping}.{decimals}f}" for value, width, decimals in cells)
+        click.echo(f"{stage:{WIDTHS[0]}} {numbers}")
+
+    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+        self.row(figures, "Final:" if self.rows else "")
+
+
+class Csv(Report):
+    def header(self) -> None:
+        percentile = f"{self.plan.percentile:.1f}_percentile_lat"
+        click.echo(f"iterations,{percentile},avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr")
+
+    def row(self, figures: Figures) -> None:
+        cells = zip(attrs.astuple(figures), DECIMALS, strict=True)
+        click.echo(",".join(f"{value:.{decimals}f}" for value, decimals in cells))
+
+    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+        self.row(figures)
+
+
+class Json(Report):
+    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+        plan = self.plan
+        test = {"test": plan.test.name, "size": plan.size, "window": plan.window, "percentile": plan.percentile}
+        click.echo(json.dumps(test | {"transports": list(transports)} | attrs.asdict(figures), indent=2))
+
+
+def _rule(widths: Sequence[int]) -> str:
+    return "+" + "+".join("-" * width for width in widths) + "+"
+
+
+def _titles(titles: Sequence[str], widths: Sequence[int]) -> str:
+    return "|" + "|".join(title.center(width) for title, width in zip(titles, widths, strict=True)) + "|"
