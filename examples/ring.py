@@ -10,7 +10,7 @@ import numpy as np
 import pyucp
 
 # The first is sent eagerly. The second goes by rendezvous: it waits at the sender until its receive is posted.
-LENGTHS = (128, 1024 * 1024)
+LENGTHS = (128, 256 * 1024)
 
 
 def array_of(rank: int, length: int) -> np.ndarray:

@@ -29,7 +29,7 @@ TICK = 0.1
 STDOUT, STDERR = 1, 2
 
 
-def launch(script: str, arguments: Sequence[str], size: int) -> Failure | None:
+def launch(script: str, arguments: Sequence[str], size: int, python_options: Sequence[str] = ()) -> Failure | None:
     """Run the job to its end, from the main thread. Returns the first cause if it failed."""
     with contextlib.ExitStack() as stack:
         try:
@@ -39,12 +39,12 @@ def launch(script: str, arguments: Sequence[str], size: int) -> Failure | None:
             return Failure(f"the job could not be started: {error}", 1)
         job = Job(coordinator, guardian)
         with job.catching_signals():
-            return job.run(_python("runner.py", script, *arguments))
+            return job.run([*_python("runner.py", python_options), script, *arguments])
 
 
-def _python(program: str, *arguments: str) -> list[str]:
+def _python(program: str, options: Sequence[str] = ()) -> list[str]:
     # -u: a pipe would make Python hold lines back. -P: this folder's modules must not shadow the script's.
-    return [sys.executable, "-u", "-P", str(Path(__file__).with_name(program)), *arguments]
+    return [sys.executable, "-u", "-P", *options, str(Path(__file__).with_name(program))]
 
 
 class Guardian:

@@ -145,7 +145,7 @@ def test_the_job_ends_when_nobody_reads_its_output(tmp_path):
     [
         (["-n", "2", "absent.py"], "'absent.py' does not exist"),
         (["-n", "2", "."], "is a directory"),
-        (["-n", "0", __file__], "0 is not in the range"),
+        (["-n", "0", __file__], "-n is 0, but a job has 1 to"),
         (["-n", "four", __file__], "'four' is not a valid integer"),
         ([__file__], "Missing option '-n'"),
         (["-n", "2"], "Missing argument 'SCRIPT'"),
@@ -162,3 +162,10 @@ def test_a_bad_setting_is_one_line_and_starts_no_rank(tmp_path):
     assert (result.returncode, result.stdout) == (1, "")
     (line,) = result.stderr.splitlines()
     assert "UCX_RNDV_THRESH=8KiB" in line
+
+
+def test_a_misspelt_setting_is_one_warning_for_the_whole_job(tmp_path):
+    result = run(tmp_path, 2, "join().close()", env={"UCX_RNDV_TRESH": "8k"})
+    assert result.returncode == 0
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("Warning: UCX_RNDV_TRESH")

@@ -1,5 +1,6 @@
 """Worlds in real processes, under `pyucp run`."""
 
+import runpy
 import subprocess
 import sys
 
@@ -15,6 +16,14 @@ def test_the_ring(size):
     (line,) = result.stdout.splitlines()
     assert line.startswith("[0] ring ok")
     assert f"round {size} rank" in line
+
+
+def test_the_rings_arrays_go_one_eagerly_and_one_by_rendezvous(pair):
+    sender, receiver = pair
+    endpoint = sender.connect(receiver.address)
+    small, large = (endpoint.tag_send(bytes(8 * length), 0) for length in runpy.run_path(str(RING))["LENGTHS"])
+    endpoint.flush().wait(LIMIT)
+    assert (small.done, large.done) == (True, False)
 
 
 def test_the_ring_with_no_launcher():
