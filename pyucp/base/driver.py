@@ -8,15 +8,24 @@ end of a progress round or a public call, when nothing is half done.
 """
 
 import abc
+import contextlib
 import logging
+import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from random import Random
-from typing import Protocol
+from typing import Any, Final, Protocol
+
+from pyucp.base.errors import Unsupported
 
 Callback = Callable[[], object]
 
+this_thread: Final = threading.get_ident
+
 logger = logging.getLogger("pyucp")
+
+_CANNOT_SLEEP: Final = "a simulated worker has nothing to sleep on; wait on a request, or run the simulation"
 
 
 class Goal(Protocol):
@@ -40,8 +49,40 @@ class Timer:
         self.callback = None
 
 
+class Watcher:
+    """Something that sleeps on a driver's descriptors, and must hear of what they do not show."""
+
+    def nudge(self) -> None:
+        """There is new work, or an earlier timer."""
+
+    def on_watch(self, fd: int, events: int) -> None:
+        """A watch has changed. Only where no one descriptor stands for them all."""
+        self.nudge()
+
+    def on_finished(self) -> None:
+        """Some thread has finished something. Only where threads share the driver."""
+
+    def on_close(self) -> None:
+        self.nudge()
+
+
+class Suspension(abc.ABC):
+    """A task that awaits `future`. Calling this resumes it."""
+
+    __slots__ = ()
+
+    future: Any
+
+    @abc.abstractmethod
+    def __call__(self) -> None: ...
+
+    @abc.abstractmethod
+    def withdraw(self) -> bool:
+        """Forget the task if it waits no longer, and say so."""
+
+
 def log_callback_exception(exception: Exception) -> None:
-    logger.error("a callback raised an exception; the worker carries on", exc_info=exception)
+    logger.error("an exception has no caller to go to; the worker carries on: %s", exception, exc_info=exception)
 
 
 class Driver(abc.ABC):
@@ -51,8 +92,11 @@ class Driver(abc.ABC):
         self.random = random
         self.round = 0  # counts calls of `progress`, so that a transport can tell a burst from a lone send
         self.deferred: deque[Callback] = deque()
-        self.in_callback = False
+        self.in_callback = False  # or in a round, which is made of the stack's own callbacks
         self.on_exception: Callable[[Exception], object] = log_callback_exception
+        self.thread: int | None = this_thread()  # that used the worker last; None if it serves them all
+        self.pollers: tuple[tuple[Callable[[], int], Callable[[], bool]], ...] = ()
+        self._last_reports: dict[object, Callback] = {}
 
     @abc.abstractmethod
     def now(self) -> float:
@@ -78,12 +122,84 @@ class Driver(abc.ABC):
     def run_until(self, goal: Goal, timeout: float | None, others: Sequence["Driver"] = ()) -> bool:
         """Progress this driver, `others` and their siblings until the goal is done. False if time ran out."""
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Release what the driver holds. Its worker has closed every interface."""
+        while self._last_reports:
+            self._last_reports.popitem()[1]()
+
+    def add_poller(self, poll: Callable[[], int], arm: Callable[[], bool]) -> Callable[[], None]:
+        """Add a source of work that no descriptor shows. Gives the function that removes it.
+
+        `poll` is called in every round, and says how much it did. `arm` is called before any sleep. It answers
+        False if there is work; otherwise it sees to it that new work makes some watched descriptor ready, and that
+        must hold until a round has found work. If a call from the user changes its answer, use `call_soon`.
+        """
+        entry = poll, arm
+        self.pollers += (entry,)
+
+        def remove() -> None:
+            self.pollers = tuple(other for other in self.pollers if other is not entry)
+
+        return remove
+
+    def claim(self, made: object = None) -> None:
+        """The calling thread is about to use the worker. `made` is a new object that it may hand to the user."""
+        self.thread = this_thread()
+
+    def suspend(self, goal: Goal) -> Suspension | None:
+        """Begin an `await`: give what the task must wait on, or None if the goal is done."""
+        self.run_until(goal, None)
+        return None
+
+    def serve(self) -> None:
+        """Have the running event loop run this driver."""
+        raise Unsupported("no event loop can run a simulated worker; await its requests, or run the simulation")
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.serve()
+        yield
+
+    def fileno(self) -> int:
+        """A descriptor that, after `arm`, becomes readable when there is work."""
+        raise Unsupported(_CANNOT_SLEEP)
+
+    def arm(self) -> bool:
+        """Whether it is safe to sleep on `fileno`. If not, make progress and ask again."""
+        raise Unsupported(_CANNOT_SLEEP)
+
+    def signal(self) -> None:
+        """Make `fileno` readable, and end `wait`. Safe from any thread, and from a signal handler."""
+        raise Unsupported(_CANNOT_SLEEP)
+
+    def wait(self, timeout: float | None) -> bool:
+        """Sleep until there may be work or there is a signal, and make no progress. False if time ran out."""
+        raise Unsupported(_CANNOT_SLEEP)
+
+    def report(self, exception: Exception) -> None:
+        """Hand over an exception that has no caller to go to."""
+        try:
+            self.on_exception(exception)
+        except Exception as failure:
+            log_callback_exception(failure)
+
+    def report_when_dropped(self, holder: object, exception: Exception) -> Callback:
+        """Report once `holder` is collected or the driver closes. Gives the function that calls this off."""
+        key = object()
+
+        def report() -> None:
+            self._last_reports.pop(key, None)
+            self.report(exception)
+
+        def call_off() -> None:
+            self._last_reports.pop(key, None)
+            finalizer.detach()
+
+        self._last_reports[key] = finalizer = weakref.finalize(holder, report)
+        return call_off
 
     def settle(self) -> None:
-        """Run the deferred callbacks, and those that they defer. Inside one of them this does nothing."""
+        """Run the deferred callbacks, and those that they defer. Inside one, or a round, this does nothing."""
         if self.in_callback:
             return
         deferred = self.deferred
@@ -93,12 +209,13 @@ class Driver(abc.ABC):
                 try:
                     deferred.popleft()()
                 except Exception as exception:
-                    self.on_exception(exception)
+                    self.report(exception)
         finally:
             self.in_callback = False
 
     def refuse_reentry(self) -> None:
         if self.in_callback:
             raise RuntimeError(
-                "a callback cannot wait or make progress; post the operation and use add_done_callback instead"
+                "a callback cannot wait or make progress, nor can other code that runs during progress;"
+                " post the operation and use add_done_callback instead"
             )

@@ -75,11 +75,12 @@ def open_poller() -> tuple[Poller, int | None]:
     return SelectorPoller(selector), fileno() if fileno else None
 
 
-def sleep_on(watches: Iterable[tuple[int, int]], timeout: float) -> None:
-    """Block until one of (descriptor, events) is ready, or for `timeout` seconds."""
+def sleep_on(watches: Iterable[tuple[int, int]], timeout: float) -> bool:
+    """Block until one of (descriptor, events) is ready, or for `timeout` seconds. Says whether one is."""
     # These two need no descriptor of their own, so they are cheap to make for one use.
     poller = SelectorPoller(getattr(selectors, "PollSelector", selectors.SelectSelector)())
-    for fd, events in watches:
+    for fd, events in dict(watches).items():  # another thread may have closed one, and its number be in use again
         poller.register(fd, events)
-    poller.poll(timeout, 1)
+    ready = poller.poll(timeout, 1)
     poller.close()
+    return bool(ready)

@@ -2,39 +2,61 @@
 
 A wait polls for a short while, since a reply on loopback comes sooner than a sleeping process wakes.
 Then it sleeps on the descriptors, so an idle worker uses no CPU.
+
+A driver belongs to the thread that used it last, which runs it with no lock. Only a round that is run on the
+side, by a wait on a sibling or by an event loop, takes the lock; and so does the thread that takes the driver over.
 """
+
+from __future__ import annotations
 
 import heapq
 import itertools
 import math
+import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from random import Random
-from threading import get_ident
+from threading import RLock, get_ident
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from pyucp.base.driver import Callback, Driver, Goal, Timer
-from pyucp.base.errors import InvalidParam
-from pyucp.base.poller import LONGEST_SLEEP, READABLE, WRITABLE, open_poller, sleep_on
+from pyucp.base.bell import Bell
+from pyucp.base.driver import Callback, Driver, Goal, Suspension, Timer, Watcher
+from pyucp.base.errors import InvalidParam, Unsupported
+from pyucp.base.poller import READABLE, WRITABLE, open_poller
+from pyucp.base.waiting import seconds_until, wait_together
+from pyucp.base.wakeup import Wakeup
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from pyucp.base.event_loop import LoopService
 
 _EVENTS_PER_POLL = 32
+_TAKEN = "another thread used the worker while this one waited on it; create it with thread_mode='multi'"
 
 
 class SelectorDriver(Driver):
     """`siblings` is shared by the drivers of one context. A wait also progresses those of its own thread."""
 
-    def __init__(self, siblings: list["SelectorDriver"], spin_time: float) -> None:
+    def __init__(self, siblings: list[SelectorDriver], spin_time: float) -> None:
         super().__init__(Random())
-        self._poller, self._poller_fd = open_poller()
+        self.spin_time = spin_time
+        self.closed = False
+        self.lock = RLock()
+        self.watchers: tuple[Watcher, ...] = ()
+        self.spare_bells: list[Bell] = []
+        self._poller, self.poller_fd = open_poller()
         self._watches: dict[int, tuple[Callback | None, Callback | None]] = {}
         self._soon: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_order = itertools.count()
-        self._spin_time = spin_time
-        self._thread = get_ident()  # the thread that made the worker, or last ran it
-        self._closed = False
+        self._wakeup = Wakeup(self)
+        self._services: dict[AbstractEventLoop, LoopService] = {}
         self._siblings = siblings
-        siblings.append(self)
+        self._join_siblings()
+
+    # For the stack.
 
     def now(self) -> float:
         return monotonic()
@@ -42,10 +64,16 @@ class SelectorDriver(Driver):
     def call_at(self, when: float, callback: Callback) -> Timer:
         timer = Timer(callback)
         heapq.heappush(self._timers, (when, next(self._timer_order), timer))
+        if self.watchers and self._timers[0][2] is timer:
+            self._nudge()
         return timer
 
     def call_soon(self, callback: Callback) -> None:
         self._soon.append(callback)
+        if self.watchers:
+            self._nudge()
+        if not self._services and (loop := _running_loop()) is not None:
+            self._offer(loop)  # the task may next await something that is not ours
 
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
         if events := _events(on_readable, on_writable):
@@ -53,55 +81,122 @@ class SelectorDriver(Driver):
             self._watches[fd] = on_readable, on_writable
         elif self._watches.pop(fd, None):
             self._poller.unregister(fd)
+        if self.poller_fd is None:
+            for watcher in self.watchers:
+                watcher.on_watch(fd, events)
+
+    def add_poller(self, poll: Callable[[], int], arm: Callable[[], bool]) -> Callable[[], None]:
+        remove = super().add_poller(poll, arm)
+        self._nudge()  # whoever sleeps has not armed it
+        return remove
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            self._siblings.remove(self)
+            for watcher in self.watchers:
+                watcher.on_close()
+            self._soon.clear()
+            self._timers.clear()
+            self.pollers = ()
+            self._wakeup.close()
+            self._poller.close()
+            while self.spare_bells:
+                self.spare_bells.pop().close()
+        super().close()
+
+    # Progress and blocking waits.
 
     def progress(self) -> int:
-        self.refuse_reentry()
-        self._thread = get_ident()
+        if self.thread != get_ident() or self.in_callback:
+            self._enter()
         return self._run_round()
 
     def run_until(self, goal: Goal, timeout: float | None, others: Sequence[Driver] = ()) -> bool:
-        self.refuse_reentry()
-        self._thread = get_ident()
-        company = self._company(others) if others or len(self._siblings) > 1 else ()
+        if self.thread != get_ident() or self.in_callback:
+            self._enter()
         deadline = math.inf if timeout is None else monotonic() + timeout
+        if others or len(self._siblings) > 1 or self.thread is None:
+            return self._run_in_company(goal, deadline, others)
         spin_until = 0.0
         while True:
             busy = self._run_round()
-            for driver in company:
-                if driver._thread == self._thread:
-                    busy += driver._run_round()
             if goal.done:
                 return True
             now = monotonic()
             if now >= deadline:
                 return False
             if busy or not spin_until:
-                spin_until = now + self._spin_time
+                spin_until = now + self.spin_time
             elif now >= spin_until:
-                self._sleep(company, deadline)
+                self.refuse_if_taken()
+                self._poller.poll(seconds_until(min(deadline, self.prepare_sleep())), 1)
 
-    def close(self) -> None:
-        self._closed = True
-        self._siblings.remove(self)
-        self._soon.clear()
-        self._timers.clear()
-        self._poller.close()
+    def visit(self) -> int:
+        """A round on the side: none if the driver is another thread's, or is in the middle of one."""
+        with self.lock:
+            return self._run_round() if self.is_ours() and not self.in_callback else 0
+
+    def company(self) -> Sequence[SelectorDriver]:
+        """The drivers of the context that this thread may run."""
+        if len(self._siblings) == 1:
+            return (self,)
+        ours = (None, get_ident())
+        return [driver for driver in self._siblings.copy() if driver.thread in ours]
+
+    def prepare_sleep(self) -> float:
+        """Arm the pollers, and say when there will be work even if no descriptor stirs. Zero means now."""
+        if self._soon or self.deferred:
+            return 0.0
+        for _, arm in self.pollers:
+            if not arm():
+                return 0.0
+        return self._timers[0][0] if self._timers else math.inf
+
+    def descriptors(self) -> list[tuple[int, int]]:
+        """What to sleep on, as (descriptor, events)."""
+        if self.poller_fd is not None:
+            return [(self.poller_fd, READABLE)]
+        return [(fd, _events(*watch)) for fd, watch in self._watches.items()]
+
+    def _run_in_company(self, goal: Goal, deadline: float, others: Sequence[Driver]) -> bool:
+        needed, company = [self], self.company()
+        for other in others:
+            if not isinstance(other, SelectorDriver):
+                raise InvalidParam("one wait cannot cover both real and simulated workers")
+            other.claim()
+            needed.append(other)
+            if other not in company:
+                company = list(dict.fromkeys([*company, *other.company()]))
+        for driver in company:
+            if driver.in_callback:
+                driver.refuse_reentry()
+        return wait_together(company, needed, goal, deadline, self.spin_time)
 
     def _run_round(self) -> int:
-        if self._closed:
+        if self.closed:
             return 0
         self.round += 1
-        count = self._run_soon() if self._soon else 0
-        watches = self._watches
-        for fd, events in self._poller.poll(0, _EVENTS_PER_POLL):
-            count += 1
-            # Each callback may end any watch, so look again before each.
-            if events & ~WRITABLE and (watch := watches.get(fd)) and watch[0]:
-                watch[0]()
-            if events & ~READABLE and (watch := watches.get(fd)) and watch[1]:
-                watch[1]()
-        if self._timers:
-            count += self._run_timers()
+        try:
+            self.in_callback = True
+            count = self._run_soon() if self._soon else 0
+            watches = self._watches
+            for fd, events in self._poller.poll(0, _EVENTS_PER_POLL):
+                count += 1
+                # Each callback may end any watch, so look again before each.
+                if events & ~WRITABLE and (watch := watches.get(fd)) and watch[0]:
+                    watch[0]()
+                if events & ~READABLE and (watch := watches.get(fd)) and watch[1]:
+                    watch[1]()
+            if self.pollers:
+                for poll, _ in self.pollers:
+                    count += poll()
+                if count and self.watchers:
+                    self._nudge()  # work may have used up the arming on which they sleep
+            if self._timers:
+                count += self._run_timers()
+        finally:
+            self.in_callback = False
         if self.deferred:
             count += 1
             self.settle()
@@ -123,38 +218,134 @@ class SelectorDriver(Driver):
                 callback()
         return count
 
-    def _company(self, others: Sequence[Driver]) -> list["SelectorDriver"]:
-        """The other drivers that a wait on this one and on `others` runs."""
-        company = dict.fromkeys(self._siblings)
-        for other in others:
-            if not isinstance(other, SelectorDriver):
-                raise InvalidParam("one wait cannot cover both real and simulated workers")
-            other._thread = self._thread
-            company.update(dict.fromkeys(other._siblings))
-        ours = [driver for driver in company if driver is not self and driver._thread == self._thread]
-        for driver in ours:
-            driver.refuse_reentry()
-        return ours
+    # Threads.
 
-    def _wake_time(self) -> float:
-        """When there will be work even if no descriptor stirs."""
-        if self._soon or self.deferred:
-            return 0.0
-        return self._timers[0][0] if self._timers else math.inf
+    def claim(self, made: object = None) -> None:
+        if self.thread != get_ident():
+            with self.lock:
+                self.thread = get_ident()
+                for service in list(self._services.values()):
+                    service.detach(RuntimeError(_TAKEN))
+            self._follow_siblings()
 
-    def _descriptors(self) -> Iterable[tuple[int, int]]:
-        if self._poller_fd is not None:
-            return [(self._poller_fd, READABLE)]
-        return [(fd, _events(*watch)) for fd, watch in self._watches.items()]
+    def is_ours(self) -> bool:
+        return self.thread == get_ident() or self.thread is None
 
-    def _sleep(self, company: Sequence["SelectorDriver"], deadline: float) -> None:
-        drivers = [driver for driver in (self, *company) if not driver._closed and driver._thread == self._thread]
-        wake = min([deadline, *(driver._wake_time() for driver in drivers)])
-        timeout = min(max(wake - monotonic(), 0.0), LONGEST_SLEEP)
-        if drivers == [self]:
-            self._poller.poll(timeout, 1)
-        else:
-            sleep_on((watch for driver in drivers for watch in driver._descriptors()), timeout)
+    def refuse_if_taken(self) -> None:
+        if not self.is_ours():
+            raise RuntimeError(_TAKEN)
+
+    def refuse_reentry(self) -> None:
+        with self.lock:  # a round that another thread runs on the side is waited for
+            super().refuse_reentry()
+
+    def take_missed_work(self) -> bool:
+        """Whether other threads have finished anything since this one last asked."""
+        return False
+
+    def _enter(self) -> None:
+        self.claim()
+        self.refuse_reentry()
+
+    def _join_siblings(self) -> None:
+        self._siblings.append(self)
+        self._follow_siblings()
+
+    # Those who sleep elsewhere.
+
+    def add_watcher(self, watcher: Watcher) -> None:
+        with self.lock:
+            if watcher not in self.watchers:
+                self.watchers += (watcher,)
+
+    def remove_watcher(self, watcher: Watcher) -> None:
+        with self.lock:
+            self.watchers = tuple(other for other in self.watchers if other is not watcher)
+
+    def _nudge(self) -> None:
+        for watcher in self.watchers:
+            watcher.nudge()
+
+    def fileno(self) -> int:
+        self._refuse_if_closed()
+        return self._wakeup.fileno()
+
+    def arm(self) -> bool:
+        self._refuse_if_closed()
+        self.claim()
+        return self._wakeup.arm()
+
+    def signal(self) -> None:
+        self._wakeup.signal()
+
+    def wait(self, timeout: float | None) -> bool:
+        self._refuse_if_closed()
+        self._enter()
+        return self._wakeup.wait(math.inf if timeout is None else monotonic() + timeout)
+
+    def _refuse_if_closed(self) -> None:
+        if self.closed:
+            raise InvalidParam("the worker is closed")
+
+    # asyncio.
+
+    def suspend(self, goal: Goal) -> Suspension | None:
+        return self._service().suspend(goal)
+
+    def serve(self) -> None:
+        self._service()
+
+    def forget_service(self, service: LoopService) -> None:
+        self._services.pop(service.loop, None)
+        self.remove_watcher(service)
+
+    def _service(self) -> LoopService:
+        loop = _running_loop()
+        if loop is None:
+            raise RuntimeError("no asyncio loop is running in this thread; without one, use request.wait()")
+        if self.thread != get_ident():
+            self.claim()
+        service = self._services.get(loop)
+        if service is None:
+            self._refuse_if_closed()
+            service = self._attach(loop)
+        if len(self._siblings) > 1:
+            for driver in self.company():
+                if loop not in driver._services:
+                    driver._offer(loop)
+        return service
+
+    def _attach(self, loop: AbstractEventLoop) -> LoopService:
+        from pyucp.base.event_loop import LoopService  # only now, since it imports asyncio
+
+        with self.lock:
+            for stale in [service for service in self._services.values() if service.loop.is_closed()]:
+                stale.on_close()
+            service = self._services[loop] = LoopService(self, loop)
+            self.add_watcher(service)
+        service.plan()
+        return service
+
+    def _offer(self, loop: AbstractEventLoop) -> None:
+        """Attach, though nobody awaits this driver. So a loop that cannot run it is no error."""
+        with self.lock:
+            if self.is_ours() and not self.closed and loop not in self._services:
+                try:
+                    self._attach(loop)
+                except Unsupported:
+                    pass
+
+    def _follow_siblings(self) -> None:
+        """A driver that is new to this thread joins the loop that runs the others."""
+        loop = _running_loop()
+        if loop is not None and any(loop in driver._services for driver in self._siblings.copy()):
+            self._offer(loop)
+
+
+def _running_loop() -> AbstractEventLoop | None:
+    """A program that has not imported asyncio has no loop, and is not made to import it."""
+    get_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    return None if get_loop is None else get_loop()
 
 
 def _events(on_readable: Callback | None, on_writable: Callback | None) -> int:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
+from pyucp.base.driver import Callback, Suspension, this_thread
 from pyucp.base.errors import InvalidParam, UcpError
 from pyucp.base.status import INPROGRESS, OK, Status
 from pyucp.base.trace import RequestCompleted
@@ -22,7 +23,9 @@ _NUMBERS = (int, float, numbers.Real)  # the abstract class is slow to test, so 
 class Request(Generic[T]):
     """An operation that may not have finished. It finishes, and keeps its buffer alive, even if it is dropped."""
 
-    __slots__ = ("__weakref__", "_callbacks", "_engine", "_error", "_value", "done", "status")
+    __slots__ = ("__weakref__", "_callbacks", "_engine", "_error", "_on_taken", "_taken", "_value", "done", "status")
+
+    _result_is_message: ClassVar[bool] = True  # a result other than None is a loss if nobody takes it
 
     done: bool
     """Whether the operation has ended, well or badly."""
@@ -36,9 +39,16 @@ class Request(Generic[T]):
         self._value: T | None = None
         self._error: UcpError | None = None
         self._callbacks: list[Callable[[], object]] | None = None
+        self._taken = False
+        self._on_taken: Callback | None = None
+        if engine.driver.thread != this_thread():
+            engine.driver.claim(self)
 
     def result(self) -> T:
         """The operation's value. Raises its error if it failed, and `RuntimeError` while it is pending."""
+        self._taken = self.done
+        if self._on_taken is not None:
+            self._on_taken()
         if self.status is OK:
             return self._value  # type: ignore[return-value]
         if self._error is None:
@@ -57,6 +67,35 @@ class Request(Generic[T]):
         if not self.done and not self._engine.driver.run_until(self, timeout):
             raise TimeoutError(f"after {timeout:g} s, still pending: {self.explain()}")
         return self.result()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """As `wait`, under asyncio. Cancelling the task calls `cancel()`; if that is too late, await it again."""
+        while not self.done and (future := self._suspend()) is not None:
+            try:
+                yield future
+            except GeneratorExit:
+                raise  # from the collector, at a moment when the worker may not be touched
+            except BaseException as exception:
+                self._stop_awaiting(exception)
+                raise
+        return self.result()
+
+    # With the next three a request is a coroutine, and a task runs it directly. In a wrapper, it would not hear of a
+    # task that is cancelled before its first step, and would stay posted and swallow a message.
+
+    def send(self, value: None, /) -> Any:
+        """For asyncio: a task's next step."""
+        if not self.done and (future := self._suspend()) is not None:
+            return future
+        raise StopIteration(self.result())
+
+    def throw(self, exception: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        """For asyncio: the task is cancelled."""
+        self._stop_awaiting(exception() if isinstance(exception, type) else exception)
+        raise exception
+
+    def close(self) -> None:
+        """For asyncio. It does nothing; see `cancel`."""
 
     def cancel(self) -> bool:
         """Give up a receive that has taken nothing yet. Says whether that took effect."""
@@ -86,16 +125,53 @@ class Request(Generic[T]):
     def _stage(self) -> str:
         return "in progress"
 
+    def _suspend(self) -> Any:
+        """The future that a task must yield, or None if the request is done."""
+        if self.done or (suspension := self._engine.driver.suspend(self)) is None:
+            return None
+        if self._callbacks is None:
+            self._callbacks = []
+        self._callbacks.append(suspension)
+        suspension.future._asyncio_future_blocking = True  # as awaiting it would
+        return suspension.future
+
+    def _stop_awaiting(self, exception: BaseException) -> None:
+        if isinstance(exception, Exception):
+            return  # the worker's own complaint. A cancellation is no `Exception`
+        if self._callbacks is not None:
+            self._callbacks = [
+                each for each in self._callbacks if not (isinstance(each, Suspension) and each.withdraw())
+            ]
+        if self.cancel() or not self._result_is_message:
+            return
+        if self.done:
+            self._watch_for_loss()
+        elif self._callbacks is None or self._watch_for_loss not in self._callbacks:
+            self._callbacks = [*(self._callbacks or ()), self._watch_for_loss]
+
+    def _watch_for_loss(self) -> None:
+        """The task that awaited this has gone. A message that it received must not go unseen with it."""
+        if self._taken or self._on_taken is not None:
+            return
+        if self._value is not None or self.status is Status.MESSAGE_TRUNCATED:
+            loss = UcpError(
+                f"a task was cancelled too late to stop the {self._describe()}, and nobody took its result,"
+                f" {self._error or self._value!r}; keep the request, and await it again",
+                Status.CANCELED,
+            )
+            self._on_taken = self._engine.driver.report_when_dropped(self, loss)
+
     def _finish(self, value: T | None, error: UcpError | None) -> None:
         engine = self._engine
         if error is None:
             self._value = value
             self.status = OK
+            self.done = True
         else:
             self._error = error
             self.status = error.status
-            engine.failures += 1
-        self.done = True
+            self.done = True
+            engine.failures += 1  # last, so that a thread that sees the count finds the request done
         if self._callbacks is not None:
             engine.driver.deferred.extend(self._callbacks)
             self._callbacks = None

@@ -75,7 +75,7 @@ class _AllOrFailure(AllEnded):
         for engine in self.engines:
             failures += engine.failures
         if failures != self._failures_seen:
-            if any(request.status < 0 for request in self.requests):
+            if any(request.done and request.status < 0 for request in self.requests):
                 return True
             self._failures_seen = failures
         return False

@@ -1,0 +1,48 @@
+"""The driver of a worker that many threads use at once. It belongs to none of them, and runs under a lock."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from threading import RLock, get_ident
+
+from pyucp.base.selector_driver import SelectorDriver
+
+
+class SharedDriver(SelectorDriver):
+    """Its callers hold `lock`, which a wait lets go of. `adopt` makes a new object's methods take it."""
+
+    def __init__(
+        self, siblings: list[SelectorDriver], spin_time: float, lock: RLock, adopt: Callable[[object], object]
+    ) -> None:
+        self._shared_lock = lock
+        self._adopt = adopt
+        self._clock = itertools.count(1)
+        self._finished_at: dict[int, int] = {}  # by thread
+        self._asked_at: dict[int, int] = {}
+        super().__init__(siblings, spin_time)
+
+    def claim(self, made: object = None) -> None:
+        if made is not None:
+            self._adopt(made)
+
+    def announce_finished(self) -> None:
+        """Wake the threads that may be waiting for what this one has just done."""
+        self._finished_at[get_ident()] = next(self._clock)
+        for watcher in self.watchers:
+            watcher.on_finished()
+
+    def take_missed_work(self) -> bool:
+        asker = get_ident()
+        since, self._asked_at[asker] = self._asked_at.get(asker, 0), next(self._clock)
+        return any(when > since for thread, when in self._finished_at.items() if thread != asker)
+
+    def _join_siblings(self) -> None:
+        self.thread, self.lock = None, self._shared_lock  # before another thread can find it
+        super()._join_siblings()
+
+    def _run_round(self) -> int:
+        count = super()._run_round()
+        if count:
+            self.announce_finished()
+        return count
