@@ -1,0 +1,29 @@
+"""Keeps a simulation's trace, and follows it to see whether a send buffer changes in flight."""
+
+import zlib
+from collections.abc import Callable
+
+from pyucp.base.trace import Event, FrameSent, RequestCompleted, TransferPosted
+from pyucp.proto.transfer import Transfer
+
+
+class Recorder:
+    def __init__(self, find_request: Callable[[str, int], object]) -> None:
+        self.events: list[Event] = []
+        self.changed_buffers: list[str] = []
+        self.crashed: set[str] = set()
+        self._find_request = find_request
+        self._lent: dict[tuple[str, int], tuple[Transfer, memoryview, int]] = {}
+
+    def on_event(self, event: Event) -> None:
+        if type(event) is FrameSent and event.worker in self.crashed:
+            return  # its stack is being taken down, and tries to say goodbye
+        self.events.append(event)
+        if type(event) is TransferPosted:
+            send = self._find_request(event.worker, event.request)
+            if isinstance(send, Transfer) and not send.internal and isinstance(send.data, memoryview):
+                self._lent[event.worker, event.request] = send, send.data, zlib.crc32(send.data)
+        elif type(event) is RequestCompleted and (lent := self._lent.pop((event.worker, event.request), None)):
+            send, view, checksum = lent
+            if zlib.crc32(view) != checksum:
+                self.changed_buffers.append(f"the buffer changed before the request had completed: {send.explain()}")

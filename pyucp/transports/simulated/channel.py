@@ -1,0 +1,210 @@
+"""The sending end of a simulated connection. It uses every freedom that `transports/base.py` gives it.
+
+A send is refused, done at once, done a little later, or done only when the target has handled it. A
+borrowed payload is read as late as it may be. Completions keep the order of their sends.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from pyucp.base.errors import ConnectionReset, InvalidParam, PeerClosed
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.transports.base import AM_ID_COUNT, Capability, Channel, ChannelOwner, Completion, Payload
+from pyucp.transports.simulated.choices import Question
+from pyucp.transports.simulated.connection import Connection, Transfer
+from pyucp.transports.simulated.scheduler import Label
+
+if TYPE_CHECKING:
+    from pyucp.transports.simulated.interface import SimulatedInterface
+
+_AT_ONCE, _WHEN_HANDLED, _SOON = range(3)
+_NO_ID: Final = -1
+
+
+class SimulatedChannel(Channel):
+    _connection: Connection  # from `dial` or `connect_to`
+
+    def __init__(self, interface: "SimulatedInterface", owner: ChannelOwner) -> None:
+        self.interface = interface
+        self.owner: ChannelOwner | None = owner  # None once closed or lost
+        self.serial = next(interface.serials)
+        self.name = f"{interface.host.name}/{interface.number}.{self.serial}"
+        self.connected = False
+        self._network = interface.network
+        self._aimed = False
+        self._refusing = True
+        self._room_promised = False  # `on_room` is followed by room, so that every sender gets on
+        self._unflushed = False
+        self._unfinished: deque[Transfer] | None = None  # made when first needed: most channels never do
+        interface.channels[self.serial] = self
+
+    # Connecting
+
+    def dial(self, target: "SimulatedInterface", ordinal: int) -> None:
+        if not self._aim(target, (False, ordinal)):
+            return
+        connection = self._connection
+        if connection.path.cut or self._network.unkind or self._network.choose(Question.HANDSHAKE, 2):
+            connection.send(0, "connect", connection.on_connect)
+        else:
+            self.connected, self._refusing = True, False
+
+    @property
+    def address(self) -> bytes:
+        return self.interface.channel_address(self.serial)
+
+    def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
+        target, serial = self.interface.find_channel(device_address, channel_address)
+        if self._aimed:
+            raise InvalidParam(f"channel {self.name} is connected already")
+        if self.owner is not None and self._aim(target, (True, serial)):
+            self._locally("accept", self.on_accepted)
+
+    def _aim(self, target: "SimulatedInterface", twin: tuple[bool, int]) -> bool:
+        """Start a connection, and say whether it has a chance."""
+        self._aimed = True
+        connection = self._connection = Connection(self, target, twin)
+        if connection.path.given_up:
+            connection.receiving = False
+            error = ConnectionReset(f"{target.host.name} was declared lost, and the partition has not healed")
+            connection.sever(error, error)
+        elif target.gone is not None:
+            connection.path.report_gone(target)
+        return connection.receiving
+
+    def on_accepted(self, _: None) -> None:
+        self.connected = True
+        self._on_room(None)
+
+    # Sending
+
+    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        return self._send_frame(am_id, header, bytes(payload), completion, self.interface.device.max_bcopy)
+
+    def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
+        return self._send_frame(am_id, header, payload, completion, self.interface.device.max_zcopy)
+
+    def _send_frame(self, am_id: int, header: bytes, payload: Payload, done: Completion | None, limit: int) -> Status:
+        size = len(header) + len(payload)
+        if size > limit:
+            raise InvalidParam(f"a frame of {size} bytes is too long for {self.interface.device}, which takes {limit}")
+        if not 0 <= am_id < AM_ID_COUNT:
+            raise InvalidParam(f"a frame's id is from 0 to {AM_ID_COUNT - 1}, not {am_id}")
+        if not self._has_room():
+            return NO_RESOURCE
+        frame = Transfer(am_id, bytes(header), payload, done)
+        self._connection.send(size, am_id, self._connection.on_frame, frame)
+        return self._complete_by_choice(frame)
+
+    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        if not self.interface.device.capabilities & Capability.PUT_ZCOPY:
+            return super().put(payload, address, key, completion)
+        if not self._has_room():
+            return NO_RESOURCE
+        put = Transfer(_NO_ID, b"", payload, completion)
+        put.address, put.key = address, bytes(key)
+        self._connection.send(len(payload), "put", self._connection.on_put, put)
+        return self._complete_by_choice(put)
+
+    def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        if not self.interface.device.capabilities & Capability.GET_ZCOPY:
+            return super().get(view, address, key, completion)
+        if not self._has_room():
+            return NO_RESOURCE
+        get = Transfer(_NO_ID, b"", b"", completion)
+        get.address, get.key, get.view = address, bytes(key), view
+        self._connection.send(0, "get", self._connection.on_get, get)
+        return self._complete_later(get)
+
+    def flush(self, completion: Completion) -> Status:
+        if not self._has_room():
+            return NO_RESOURCE
+        if not (self._unflushed or self._unfinished or self._network.unkind):
+            return OK
+        self._unflushed = False
+        flush = Transfer(_NO_ID, b"", b"", completion)
+        self._connection.send(0, "flush", self._connection.on_flush, flush)
+        return self._complete_later(flush)
+
+    def _has_room(self) -> bool:
+        if self._refusing:
+            return False
+        if self._room_promised:
+            self._room_promised = False
+        elif self._network.choose(Question.ROOM, 2):
+            self._refusing = True
+            self._locally("room", self._on_room)
+            return False
+        return True
+
+    def _on_room(self, _: None) -> None:
+        if self.owner is not None:
+            self._refusing, self._room_promised = False, True
+            self.owner.on_room()
+
+    def _locally(self, label: Label, function: Callable[..., object], argument: object = None) -> None:
+        """Call up soon. It waits behind what the peer has said, and so does not outrun a partition."""
+        scheduler = self._network.scheduler
+        self._connection.back.add(scheduler.now + self.interface.device.overhead, label, function, argument)
+
+    # Completing
+
+    def _complete_by_choice(self, transfer: Transfer) -> Status:
+        self._unflushed = True
+        if transfer.completion is None:
+            return OK
+        if self._network.unkind:
+            when = _WHEN_HANDLED + self._network.choose(Question.COMPLETION, 2)
+        else:
+            when = self._network.choose(Question.COMPLETION, 3)
+        last = self._unfinished[-1] if self._unfinished else None
+        if last is None and when == _AT_ONCE:
+            transfer.payload = bytes(transfer.payload)
+            return OK
+        if when == _WHEN_HANDLED or (last is not None and last.awaits_ack):
+            return self._complete_later(transfer)
+        self._locally("completion", self.on_completed, transfer)
+        return self._complete_later(transfer, awaits_ack=False)
+
+    def _complete_later(self, transfer: Transfer, *, awaits_ack: bool = True) -> Status:
+        transfer.awaits_ack = awaits_ack
+        if self._unfinished is None:
+            self._unfinished = deque()
+        self._unfinished.append(transfer)
+        return INPROGRESS
+
+    def on_completed(self, transfer: Transfer) -> None:
+        if self.owner is None:
+            return
+        assert self._unfinished is not None
+        assert transfer.completion is not None
+        oldest = self._unfinished.popleft()
+        assert oldest is transfer, "completions keep their order"
+        if transfer.view is not None:
+            transfer.view[:] = transfer.payload
+        if not transfer.awaits_ack:
+            transfer.give_back()
+        transfer.completion()
+
+    # Closing
+
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        if self.owner is None:
+            return
+        self.detach()
+        if self._aimed:
+            connection = self._connection
+            if farewell is not None:
+                am_id, frame = farewell
+                connection.send(len(frame), am_id, connection.on_frame, Transfer(am_id, bytes(frame), b"", None))
+            connection.hang_up(PeerClosed, f"{self.interface.host.name} closed the connection")
+
+    def detach(self) -> None:
+        """Give back every borrowed buffer, and call up no more."""
+        self.owner = None
+        self._refusing = True
+        self.interface.channels.pop(self.serial, None)
+        for transfer in self._unfinished or ():
+            transfer.give_back()
+        self._unfinished = None

@@ -1,0 +1,119 @@
+"""The simulated transport, and its interfaces.
+
+A device address is the name of the rail. An interface address is the interface's number in its network.
+"""
+
+import itertools
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import ConnectionReset, PeerClosed, ProtocolError, Unreachable
+from pyucp.base.settings import Settings
+from pyucp.transports.base import Capability, Channel, ChannelOwner, Device, Interface, Receiver, Region, Transport
+from pyucp.transports.simulated.channel import SimulatedChannel
+from pyucp.transports.simulated.devices import TRANSPORT_NAME, SimulatedDevice
+from pyucp.transports.simulated.network import Host, Network
+from pyucp.transports.simulated.regions import Regions
+
+_NUMBER: Final = struct.Struct("<I")
+
+
+class SimulatedInterface(Interface):
+    def __init__(self, network: Network, host: Host, device: Device, receiver: Receiver) -> None:
+        self.network = network
+        self.host = host
+        self.device = device
+        self.receiver = receiver
+        self.number = len(network.interfaces)
+        self.device_address = device.name.encode()
+        self.address = _NUMBER.pack(self.number)
+        self.description = f"{host.name} over {device}"
+        self.regions = Regions(self.number)
+        self.channels: dict[int, SimulatedChannel] = {}  # the open ones, by serial
+        self.serials = itertools.count()
+        self.busy_until = 0.0  # its channels share one wire
+        self.gone: tuple[type[ConnectionReset], str] | None = None  # what its peers are told
+        self._connects: Counter[SimulatedInterface] = Counter()
+        network.interfaces.append(self)
+        host.interfaces.append(self)
+
+    def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        if device_address != self.device_address:
+            return f"simulated device {self.device.name} reaches only devices of that name, not {device_address!r}"
+        if self._find(interface_address) is None:
+            return "this simulation has no such interface"
+        return None
+
+    def _find(self, address: bytes) -> "SimulatedInterface | None":
+        if len(address) != _NUMBER.size:
+            return None
+        (number,) = _NUMBER.unpack(address)
+        found = self.network.interfaces[number : number + 1]
+        return found[0] if found and found[0].device_address == self.device_address else None
+
+    def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        if not self.device.capabilities & Capability.CONNECT_TO_IFACE:
+            return super().connect(device_address, interface_address, owner)
+        target = self._find(interface_address)
+        if target is None or device_address != self.device_address:
+            raise Unreachable(str(self.why_unreachable(device_address, interface_address)))
+        channel = SimulatedChannel(self, owner)
+        channel.dial(target, ordinal=self._connects[target])
+        self._connects[target] += 1
+        return channel
+
+    def create_channel(self, owner: ChannelOwner) -> Channel:
+        return SimulatedChannel(self, owner)
+
+    def channel_address(self, serial: int) -> bytes:
+        return self.address + _NUMBER.pack(serial)
+
+    def find_channel(self, device_address: bytes, address: bytes) -> tuple["SimulatedInterface", int]:
+        """The interface and the serial that a peer's `channel_address` names."""
+        target = self._find(address[: _NUMBER.size]) if len(address) == 2 * _NUMBER.size else None
+        if target is None or device_address != self.device_address:
+            raise ProtocolError(f"{address.hex()!r} on {device_address!r} names no channel that {self.device} reaches")
+        return target, _NUMBER.unpack_from(address, _NUMBER.size)[0]
+
+    def register(self, view: memoryview, *, writable: bool) -> Region:
+        if not self.device.capabilities & (Capability.PUT_ZCOPY | Capability.GET_ZCOPY):
+            return super().register(view, writable=writable)
+        return self.regions.register(view, writable)
+
+    def close(self) -> None:
+        self.go_down(PeerClosed, f"{self.host.name} closed")
+
+    def go_down(self, kind: type[ConnectionReset], reason: str) -> None:
+        if self.gone is not None:
+            return
+        self.gone = kind, reason
+        self.regions.clear()
+        for channel in list(self.channels.values()):
+            channel.detach()
+        for connection in self.host.connections():
+            if connection.target is self:
+                connection.stop_receiving()
+            elif connection.source is self:
+                connection.hang_up(kind, reason)
+        for path in self.host.paths.values():
+            path.report_gone(self)
+
+
+class SimulatedTransport(Transport):
+    """Has no entry point: it exists only inside a simulation, which makes one for each worker."""
+
+    name = TRANSPORT_NAME
+
+    def __init__(self, settings: Settings, network: Network, descriptions: Sequence[SimulatedDevice]) -> None:
+        super().__init__(settings)
+        self._network = network
+        self._devices = [description.as_device() for description in descriptions]
+
+    def devices(self) -> Sequence[Device]:
+        return self._devices
+
+    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
+        return SimulatedInterface(self._network, self._network.hosts[driver], device, receiver)
