@@ -17,6 +17,22 @@ def peer_name(address: WorkerAddress) -> str:
     return default_name(address.uuid or 0) if address.name is None else ascii(address.name)[1:-1]
 
 
+def interface_entry(interface: Interface, resource_index: int, channel: ChannelAddress | None) -> InterfaceEntry:
+    device = interface.device
+    return InterfaceEntry(
+        checksum=transport_checksum(device.transport),
+        capabilities=device.capabilities,
+        overhead=device.overhead,
+        bandwidth=device.bandwidth,
+        latency=device.latency,
+        priority=device.priority,
+        segment_size=max(device.max_bcopy, device.max_zcopy),
+        address=interface.address,
+        resource_index=resource_index,
+        channels=() if channel is None else (channel,),
+    )
+
+
 class Identity:
     """libucp selects lanes from a wireup message as from the published address, and aborts if they differ.
 
@@ -39,20 +55,9 @@ class Identity:
         )
 
     def _entry(self, interface: Interface, channel: ChannelAddress | None) -> DeviceEntry:
-        device = interface.device
         transports = list(dict.fromkeys(each.device.transport for each in self.interfaces))
-        entry = InterfaceEntry(
-            checksum=transport_checksum(device.transport),
-            capabilities=device.capabilities,
-            overhead=device.overhead,
-            bandwidth=device.bandwidth,
-            latency=device.latency,
-            priority=device.priority,
-            segment_size=max(device.max_bcopy, device.max_zcopy),
-            address=interface.address,
-            resource_index=self.interfaces.index(interface),
-            channels=() if channel is None else (channel,),
-        )
         return DeviceEntry(
-            md_index=transports.index(device.transport), address=interface.device_address, interfaces=(entry,)
+            md_index=transports.index(interface.device.transport),
+            address=interface.device_address,
+            interfaces=(interface_entry(interface, self.interfaces.index(interface), channel),),
         )

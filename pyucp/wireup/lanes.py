@@ -33,11 +33,14 @@ class Pair:
         return Capability.CONNECT_TO_IFACE in self.interface.device.capabilities
 
     def why_unusable(self) -> str | None:
+        return self.why_unfit() or self.interface.why_unreachable(self.device.address, self.entry.address)
+
+    def why_unfit(self) -> str | None:
         if _CARRIES_FRAMES not in self.interface.device.capabilities & self.entry.capabilities:
             return "it does not carry active messages"
         if self.config.max_bcopy < _SMALLEST_FRAME:
             return f"its frames hold under {_SMALLEST_FRAME} bytes"
-        return self.interface.why_unreachable(self.device.address, self.entry.address)
+        return None
 
     def beats(self, other: "Pair") -> bool:
         """The least time for a small frame; then the higher bandwidth; then the higher priority."""

@@ -15,6 +15,7 @@ from pyucp.transports.base import Interface, Origin
 from pyucp.wireup.address import WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
 from pyucp.wireup.lanes import choose_route
+from pyucp.wireup.sockaddr import SockaddrWiring
 from pyucp.wireup.wire import NO_CONN_SN, WIREUP, ErrorMode, Kind
 from pyucp.wireup.wiring import AddressWiring
 
@@ -95,6 +96,12 @@ class Wireup:
 
 def _pass_on(link: Link, kind: Kind, source_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
     wiring = link.wiring
+    if kind is Kind.EP_REMOVED:
+        link.fail(ConnectionReset(f"{link.peer} has dropped its end of the endpoint, by force or after a failure"))
+        return
+    if isinstance(wiring, SockaddrWiring):
+        wiring.on_wireup(Kind.REPLY if kind is Kind.REPLY_RECONFIG else kind, source_id, address)
+        return
     assert isinstance(wiring, AddressWiring)
     match kind:
         case Kind.REQUEST:
@@ -103,7 +110,5 @@ def _pass_on(link: Link, kind: Kind, source_id: int, error_mode: ErrorMode, addr
             wiring.on_reply(source_id, address, wants_ack=kind is Kind.REPLY_RECONFIG)
         case Kind.ACK:
             wiring.on_ack()
-        case Kind.EP_REMOVED:
-            link.fail(ConnectionReset(f"{link.peer} has dropped its end of the endpoint, by force or after a failure"))
         case _:
             raise ProtocolError(f"a wireup {kind.name} came for an endpoint that was made from a worker address")

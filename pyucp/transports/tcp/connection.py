@@ -5,6 +5,8 @@
 
 A connection is named by the peer's listening address and a number: both sides' n-th channels to each other
 share the n-th connection. The socket is closed when neither side has a channel on it.
+
+A connection between paired channels (`paired.py`) is shared with no other, and ends with its channel.
 """
 
 from __future__ import annotations
@@ -74,10 +76,15 @@ class Connection:
 
     def request(self, channel: TcpChannel, dialling: bool) -> None:
         """Ask to send on this socket."""
-        assert self.key is not None
         self.channel, self.awaiting_ack = channel, True
-        body = wire.CONNECTION_REQUEST.pack(Event.REQUEST, 0, self.key.number) + self.interface.listening.pack()
-        self.writer.send((wire.MAGIC if dialling else b"") + wire.frame(wire.CONNECTION_REQUEST.am_id, body))
+        self._send_request(wire.MAGIC if dialling else b"", flags=0)
+
+    def pair(self, dialling: bool) -> None:
+        """Open both directions at once."""
+        self.peer_sends = True
+        self._trust()
+        if dialling:
+            self._send_request(wire.MAGIC, wire.PAIRED)
 
     def acknowledge(self, event: Event = Event.ACK) -> None:
         """Let the peer send on this socket."""
@@ -111,6 +118,11 @@ class Connection:
         self._reader.handlers = self.interface.handlers
         self._reader.may_place = True
 
+    def _send_request(self, prefix: bytes, flags: int) -> None:
+        assert self.key is not None
+        body = wire.CONNECTION_REQUEST.pack(Event.REQUEST, flags, self.key.number) + self.interface.listening.pack()
+        self.writer.send(prefix + wire.frame(wire.CONNECTION_REQUEST.am_id, body))
+
     def _send_event(self, event: Event) -> None:
         self.writer.send(wire.frame(wire.CONNECTION_EVENT.am_id, wire.CONNECTION_EVENT.pack(event)))
 
@@ -121,9 +133,11 @@ class Connection:
         if event == Event.REQUEST:
             _, flags, number = wire.CONNECTION_REQUEST.parse(frame)
             peer = SocketAddress.parse(frame[wire.CONNECTION_REQUEST.size :])
-            if flags:
+            if flags == wire.PAIRED and self.key is None:
+                self.interface.on_paired_request(self, Name(peer, number))
+            elif flags:
                 raise ProtocolError(f"a CONN_REQ has flags {flags:#x}, which this worker does not serve")
-            if self.key is None:
+            elif self.key is None:
                 self.interface.on_request(self, Name(peer, number))
             else:
                 self.acknowledge()
@@ -238,6 +252,18 @@ class Connection:
             self.interface.receiver.on_origin_lost(self, error)
         if channel is not None:
             channel.fail(error)
+
+    def abandon(self, error: UcpError) -> None:
+        """Close at the wish of the layer above. It hears of the lost origin later, so as not to be re-entered."""
+        if self.closed:
+            return
+        self.close()
+
+        def report() -> None:
+            if not self.interface.closed:
+                self.interface.receiver.on_origin_lost(self, error)
+
+        self.interface.driver.call_soon(report)
 
     def say_goodbye(self) -> None:
         self.writer.send(wire.frame(wire.KEEPALIVE.am_id, wire.GOODBYE))

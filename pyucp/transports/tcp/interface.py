@@ -1,8 +1,5 @@
 """tcp on one device: the listening socket, and which connection each channel gets."""
 
-import errno
-import logging
-import os
 import socket
 from collections import Counter
 from typing import Final
@@ -12,16 +9,14 @@ from pyucp.base.errors import ProtocolError
 from pyucp.base.settings import Settings
 from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver
 from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.acceptor import Acceptor
 from pyucp.transports.tcp.channel import TcpChannel
 from pyucp.transports.tcp.connection import Connection, Name, handler_table
+from pyucp.transports.tcp.paired import PairedChannel
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
 
-logger = logging.getLogger("pyucp")
-
 _RING_SIZE: Final = 2**18
-_ACCEPTS_PER_ROUND: Final = 64
-_ACCEPT_PAUSE: Final = 1.0  # seconds
-_CONNECTING: Final = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
+_OWN_KEY: Final = 1 << 63  # libucp's keys are small, and it may hand one of ours back
 
 
 class TcpInterface(Interface):
@@ -35,14 +30,15 @@ class TcpInterface(Interface):
         self.handlers = handler_table(receiver.handlers)
         self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
         self._own = address
-        self._listener, self.listening = sockets.listen(address.ip, settings)
+        listener, self.listening = sockets.listen(address.ip, settings)
         self.device_address = address.pack()
         self.address = self.listening.port.to_bytes(2, "big")
         self._connections: dict[Connection, None] = {}
         self._named: dict[Name, Connection] = {}
         self._channels_made: Counter[SocketAddress] = Counter()
-        self._closed = False
-        self._watch_listener()
+        self._expected: dict[int, PairedChannel] = {}  # by key
+        self.closed = False
+        self._acceptor = Acceptor(listener, settings, driver, lambda sock: self._adopt(sock, None))
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         try:
@@ -75,7 +71,7 @@ class TcpInterface(Interface):
         dialling = connection is None
         if connection is None:
             try:
-                connection = self._named[channel.key] = self._dial(channel.key)
+                connection = self._named[channel.key] = self.dial(channel.key)
             except OSError as error:
                 self._fail_soon(channel, error)
                 return
@@ -103,37 +99,49 @@ class TcpInterface(Interface):
             accepted.acknowledge(Event.ACK_AND_REQUEST)
             accepted.on_acknowledged()
 
+    def create_channel(self, owner: ChannelOwner) -> Channel:
+        return PairedChannel(self, owner)
+
+    def expect(self, channel: PairedChannel) -> int:
+        """A new key, by which one peer may dial that channel."""
+        key = _OWN_KEY | self.driver.random.getrandbits(63)
+        self._expected[key] = channel
+        return key
+
+    def stop_expecting(self, key: int) -> None:
+        self._expected.pop(key, None)
+
+    def on_paired_request(self, accepted: Connection, key: Name) -> None:
+        channel = self._expected.pop(key.number, None)
+        if channel is None:
+            accepted.close()
+            return
+        accepted.identify(key)
+        accepted.pair(dialling=False)
+        channel.on_dialled(accepted, key.number)
+
     def forget(self, connection: Connection) -> None:
         self._connections.pop(connection, None)
         if connection.key is not None and self._named.get(connection.key) is connection:
             del self._named[connection.key]
 
     def close(self) -> None:
-        if self._closed:
+        if self.closed:
             return
-        self._accept()  # those who wait to be accepted are owed a goodbye too
-        self._closed = True
-        self.driver.watch(self._listener.fileno(), None)
-        self._listener.close()
+        self._acceptor.accept()  # those who wait to be accepted are owed a goodbye too
+        self.closed = True
+        self._acceptor.close()
         for connection in list(self._connections):
             if not connection.closed:
                 connection.say_goodbye()
                 connection.close()
 
-    def _dial(self, key: Name) -> Connection:
-        sock = socket.socket(sockets.family_of(key.peer.ip), socket.SOCK_STREAM)
-        try:
-            sockets.configure(sock, self.settings)
-            if (code := sock.connect_ex((key.peer.host, key.peer.port))) not in _CONNECTING:
-                raise OSError(code, os.strerror(code))
-        except BaseException:
-            sock.close()
-            raise
-        return self._adopt(sock, key)
+    def dial(self, key: Name) -> Connection:
+        return self._adopt(sockets.dial(key.peer, self.settings), key)
 
     def _fail_soon(self, channel: TcpChannel, error: OSError) -> None:
         def report() -> None:
-            if not self._closed:
+            if not self.closed:
                 channel.on_no_answer(error)
 
         self.driver.call_soon(report)
@@ -142,28 +150,3 @@ class TcpInterface(Interface):
         connection = Connection(self, sock, dialled)
         self._connections[connection] = None
         return connection
-
-    def _watch_listener(self) -> None:
-        if not self._closed:
-            self.driver.watch(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_ROUND):
-            try:
-                sock, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionError):
-                return
-            except OSError as error:
-                if not sockets.is_from_system(error):
-                    raise
-                # Most likely no descriptor is free. The listener stays readable, so watching it would spin.
-                logger.warning("cannot accept on %s: %s; trying again shortly", self.listening, error.strerror)
-                self.driver.watch(self._listener.fileno(), None)
-                self.driver.call_at(self.driver.now() + _ACCEPT_PAUSE, self._watch_listener)
-                return
-            try:
-                sockets.configure(sock, self.settings)
-            except OSError:  # some systems refuse options on a socket that has been reset already
-                sock.close()
-            else:
-                self._adopt(sock, None)

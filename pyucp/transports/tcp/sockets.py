@@ -1,16 +1,22 @@
 """Opens sockets as the settings ask."""
 
 import errno
+import ipaddress
 import math
+import os
 import socket
-from typing import Final
+from typing import Any, Final
 
-from pyucp.base.errors import Busy, UcpError
+from pyucp.base.errors import Busy, UcpError, Unreachable
 from pyucp.base.settings import Settings
 from pyucp.base.syntax import INF
+from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp.wire import SocketAddress
 
+FAMILIES: Final = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
+
 _BACKLOG: Final = 4096
+_CONNECTING: Final = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
 _MOST_KEEPALIVE_SECONDS, _MOST_KEEPALIVE_PROBES = 32767, 127  # Linux refuses more
 
 
@@ -18,17 +24,60 @@ def family_of(ip: bytes) -> socket.AddressFamily:
     return socket.AF_INET if len(ip) == 4 else socket.AF_INET6
 
 
+def address_of(name: tuple[Any, ...]) -> SocketAddress:
+    """From the system's form."""
+    ip = ipaddress.ip_address(name[0])
+    return SocketAddress((getattr(ip, "ipv4_mapped", None) or ip).packed, name[1])
+
+
+def resolve(target: HostPort, settings: Settings) -> list[SocketAddress]:
+    """The host's addresses, in the order of `UCX_TCP_AF_PRIO`. For a name, this blocks while the system looks."""
+    try:
+        found = dict.fromkeys(address_of(entry[4]) for entry in socket.getaddrinfo(*target, type=socket.SOCK_STREAM))
+    except (socket.gaierror, UnicodeError) as error:
+        raise Unreachable(f"the name {target.host!r} has no address ({error})") from None
+    addresses = [each for family in settings.tcp_af_prio for each in found if family_of(each.ip) == FAMILIES[family]]
+    if not addresses:
+        raise Unreachable(f"{settings.describe('tcp_af_prio')}, leaves out the address family of {target.host}")
+    return addresses
+
+
+def source_for(address: SocketAddress) -> bytes:
+    """The IP address from which this machine would reach another. Nothing is sent."""
+    with socket.socket(family_of(address.ip), socket.SOCK_DGRAM) as probe:
+        probe.connect((address.host, address.port))
+        return address_of(probe.getsockname()).ip
+
+
+def dial(address: SocketAddress, settings: Settings) -> socket.socket:
+    """Begin to connect."""
+    sock = socket.socket(family_of(address.ip), socket.SOCK_STREAM)
+    try:
+        configure(sock, settings)
+        if (code := sock.connect_ex((address.host, address.port))) not in _CONNECTING:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def bind(address: SocketAddress) -> socket.socket:
+    listener = socket.create_server((address.host, address.port), family=family_of(address.ip), backlog=_BACKLOG)
+    listener.setblocking(False)
+    return listener
+
+
 def listen(ip: bytes, settings: Settings) -> tuple[socket.socket, SocketAddress]:
     """Listen on the first free port of `UCX_TCP_PORT_RANGE`."""
     host = SocketAddress(ip, 0).host
     for port in settings.tcp_port_range:
         try:
-            listener = socket.create_server((host, port), family=family_of(ip), backlog=_BACKLOG)
+            listener = bind(SocketAddress(ip, port))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 continue
             raise UcpError(f"cannot listen on {SocketAddress(ip, port)}: {error.strerror}") from error
-        listener.setblocking(False)
         return listener, SocketAddress(ip, listener.getsockname()[1])
     raise Busy(f"no port is free on {host} ({settings.describe('tcp_port_range')}); each worker needs one")
 

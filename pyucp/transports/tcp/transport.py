@@ -14,10 +14,12 @@ from pyucp.base.driver import Driver
 from pyucp.base.errors import Unsupported
 from pyucp.base.settings import Settings
 from pyucp.transports.base import Capability, Device, DeviceKind, Interface, Receiver, Transport
+from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.tcp.interface import TcpInterface
+from pyucp.transports.tcp.manager import TcpManager
+from pyucp.transports.tcp.sockets import FAMILIES
 from pyucp.transports.tcp.wire import DeviceAddress, Host
 
-_FAMILIES: Final = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 _DEFAULT_NAMESPACE: Final = 0xF0000080
 
 _LOOPBACK_BANDWIDTH: Final = 4e9
@@ -30,6 +32,7 @@ class TcpTransport(Transport):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._addresses: dict[str, DeviceAddress] = {}
+        self._host = this_host()
 
     def devices(self) -> Sequence[Device]:
         statistics, devices = psutil.net_if_stats(), []
@@ -44,6 +47,21 @@ class TcpTransport(Transport):
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
         return TcpInterface(device, self._addresses[device.name], self.settings, driver, receiver)
 
+    def open_manager(self, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]) -> ConnectionManager:
+        return TcpManager(self, driver, receiver, interfaces)
+
+    def device_address(self, ip: bytes) -> DeviceAddress:
+        return DeviceAddress.loopback(ip, self._host) if ipaddress.ip_address(ip).is_loopback else DeviceAddress(ip)
+
+    def device_with(self, ip: bytes) -> Device | None:
+        """The device that has this address, among others perhaps."""
+        address, statistics = self.device_address(ip), psutil.net_if_stats()
+        for name, entries in psutil.net_if_addrs().items():
+            ips = [ipaddress.ip_address(entry.address).packed for entry in entries if entry.family in FAMILIES.values()]
+            if address.ip in ips:
+                return self._device(name, address.host is not None, statistics[name].speed if name in statistics else 0)
+        return None
+
     def _usable_addresses(self) -> Iterator[tuple[str, DeviceAddress]]:
         """For each device, its first address in the most preferred family."""
         for name, entries in psutil.net_if_addrs().items():
@@ -51,12 +69,12 @@ class TcpTransport(Transport):
                 ipaddress.ip_address(entry.address)
                 for family in self.settings.tcp_af_prio
                 for entry in entries
-                if entry.family == _FAMILIES[family]
+                if entry.family == FAMILIES[family]
             )
             # An IPv6 link-local address is nothing without its scope, which a worker address cannot carry.
             ip = next((ip for ip in ips if not (ip.version == 6 and ip.is_link_local)), None)
             if ip is not None:
-                yield name, DeviceAddress(ip.packed, this_host() if ip.is_loopback else None)
+                yield name, self.device_address(ip.packed)
 
     def _device(self, name: str, loopback: bool, megabits: int) -> Device:
         # These are the costs of this implementation, in which a frame takes microseconds of interpreter time.

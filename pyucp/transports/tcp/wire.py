@@ -26,6 +26,11 @@ SN_MASK: Final = 0xFFFFFFFF
 
 KEEPALIVE = Header(35, "KEEPALIVE")
 
+PAIRED: Final = 1
+"""The flag of a CONN_REQ that names a channel by its key, in place of `conn_sn`, and wants no answer."""
+
+SESSION_MESSAGE: Final = struct.Struct("<Qb7x")  # on the connection manager's socket: length of the data, status
+
 GOODBYE: Final = b"bye"
 """A keepalive with this body says that the worker is closing in good order. libucp reads no keepalive's body."""
 
@@ -75,6 +80,22 @@ class SocketAddress(NamedTuple):
         raise ProtocolError(f"a socket address of {len(data)} bytes has family {family}")
 
 
+class ChannelAddress(NamedTuple):
+    """A channel that waits to be paired: its interface's listening port, and the key that a CONN_REQ must give."""
+
+    port: int
+    key: int
+
+    def pack(self) -> bytes:
+        return self.port.to_bytes(2, "big") + self.key.to_bytes(8, "little")
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        if len(data) != 10:
+            raise ProtocolError(f"a tcp channel address has {len(data)} bytes, not 10")
+        return cls(int.from_bytes(data[:2], "big"), int.from_bytes(data[2:], "little"))
+
+
 _LOOPBACK_FLAG: Final = 1
 _LOOPBACK_IPS: Final = {AF_INET: bytes([127, 0, 0, 1]), AF_INET6: bytes(15) + b"\1"}
 _OWN_NAMESPACE: Final = 1 << 63
@@ -92,6 +113,11 @@ class DeviceAddress(NamedTuple):
 
     ip: bytes
     host: Host | None = None
+
+    @classmethod
+    def loopback(cls, ip: bytes, host: Host) -> Self:
+        """Any loopback address stands for the first of its family."""
+        return cls(_LOOPBACK_IPS[AF_INET if len(ip) == 4 else AF_INET6], host)
 
     @property
     def family(self) -> int:

@@ -1,0 +1,151 @@
+"""tcp's connection manager (`tcp_sockcm.c`, `tcp_listener.c`).
+
+A session's data lane runs between the same two IP addresses as its socket. The worker may have no interface on
+ours, since it opens loopback alone unless asked. To listen or to dial there is to ask, so one is opened then.
+"""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import Busy, ConfigError, InvalidParam, UcpError, Unreachable
+from pyucp.transports.base import Device, Interface, Receiver
+from pyucp.transports.cm import ConnectionManager, HostPort, OnClient, Port, Session, SessionOwner
+from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.acceptor import Acceptor
+from pyucp.transports.tcp.interface import TcpInterface
+from pyucp.transports.tcp.session import ClientSession, TcpSession
+from pyucp.transports.tcp.wire import DeviceAddress, SocketAddress
+
+if TYPE_CHECKING:
+    from pyucp.transports.tcp.transport import TcpTransport
+
+logger = logging.getLogger("pyucp")
+
+
+class TcpManager(ConnectionManager):
+    def __init__(
+        self, transport: TcpTransport, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]
+    ) -> None:
+        self.settings = transport.settings
+        self.driver = driver
+        self.ports: dict[TcpPort, None] = {}
+        self.sessions: dict[TcpSession, None] = {}
+        self._transport = transport
+        self._receiver = receiver
+        self._interfaces = {each.listening.ip: each for each in interfaces if isinstance(each, TcpInterface)}
+        self._opened: list[TcpInterface] = []
+
+    def listen(self, address: HostPort, on_client: OnClient) -> Port:
+        try:
+            candidates = sockets.resolve(address, self.settings)
+        except Unreachable as error:
+            raise InvalidParam(f"cannot listen on {address}: {error}") from None
+        errors = []
+        for candidate in candidates:
+            try:
+                return self._listen(candidate, on_client)
+            except (ConfigError, InvalidParam) as error:
+                errors.append(error)
+        raise type(errors[0])(f"cannot listen on {address}: {'; '.join(map(str, errors))}")
+
+    def connect(self, address: HostPort, owner: SessionOwner, on_connected: Callable[[], object]) -> Session:
+        return ClientSession(self, address, owner, on_connected)
+
+    def close(self) -> None:
+        for port in list(self.ports):
+            port.close()
+        for session in list(self.sessions):
+            session.close()
+        for interface in self._opened:
+            interface.close()
+
+    def check_device(self, ip: bytes) -> None:
+        if self._transport.device_address(ip).ip not in self._interfaces:
+            self._device(ip)
+
+    def route(self, local_ip: bytes, peer_ip: bytes) -> tuple[Interface, bytes]:
+        address = self._transport.device_address(local_ip)
+        interface = self._interfaces.get(address.ip) or self._open(address)
+        return interface, self._transport.device_address(peer_ip).pack()
+
+    def _open(self, address: DeviceAddress) -> TcpInterface:
+        interface = TcpInterface(self._device(address.ip), address, self.settings, self.driver, self._receiver)
+        self._interfaces[address.ip] = interface
+        self._opened.append(interface)
+        return interface
+
+    def _device(self, ip: bytes) -> Device:
+        device, host = self._transport.device_with(ip), ipaddress.ip_address(ip)
+        if device is None:
+            raise InvalidParam(f"no network device of this machine has the address {host}")
+        if not self.settings.net_devices.allows(device.name):
+            raise ConfigError(
+                f"{host} is on the device {device.name}, and {self.settings.describe('net_devices')}, leaves that out"
+            )
+        return device
+
+    def _listen(self, address: SocketAddress, on_client: OnClient) -> Port:
+        if any(address.ip):  # a wildcard's device is known only when a client comes
+            self.check_device(address.ip)
+        try:
+            return TcpPort(self, sockets.bind(address), on_client)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise Busy(f"cannot listen on {address}: the port is in use; port 0 picks a free one") from None
+            raise InvalidParam(str(error.strerror)) from None
+
+
+class TcpPort(Port):
+    def __init__(self, manager: TcpManager, listener: socket.socket, on_client: OnClient) -> None:
+        self.address = HostPort(*listener.getsockname()[:2])
+        self.manager = manager
+        self.on_client = on_client
+        self.callers: dict[_Caller, None] = {}
+        self._acceptor = Acceptor(listener, manager.settings, manager.driver, lambda sock: _Caller(self, sock))
+        manager.ports[self] = None
+
+    def close(self) -> None:
+        self._acceptor.close()
+        self.manager.ports.pop(self, None)
+        for caller in list(self.callers):
+            caller.drop("the listener has closed")
+
+
+class _Caller:
+    """Owns an accepted socket until its first message shows it to be a client's."""
+
+    def __init__(self, port: TcpPort, sock: socket.socket) -> None:
+        driver = port.manager.driver
+        self._port = port
+        self._session = TcpSession(port.manager)
+        self._session.owner = self
+        deadline = driver.now() + port.manager.settings.handshake_timeout
+        self._timer = driver.call_at(deadline, lambda: self.drop("it sent no request in time"))
+        port.callers[self] = None
+        try:
+            self._session.begin(sock)
+        except OSError as error:
+            self.drop(error)
+
+    def on_message(self, data: bytes) -> None:
+        self._port.on_client(self._session, data)
+        self._leave()
+
+    def on_session_end(self, error: UcpError) -> None:
+        self.drop(error)
+
+    def drop(self, reason: object) -> None:
+        logger.debug("%s dropped %s: %s", self._port.address, self._session.peer_address, reason)
+        self._leave()
+        self._session.close()
+
+    def _leave(self) -> None:
+        self._timer.cancel()
+        self._port.callers.pop(self, None)

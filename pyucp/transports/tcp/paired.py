@@ -1,0 +1,104 @@
+"""A channel that pairs with one channel of the peer's, and has its socket to itself (libucp's connect-to-ep).
+
+    the lower listening address:   MAGIC  CONN_REQ(the other's key) -->        no answer; both may send at once
+
+A channel's address is its interface's port and a key. The peer may dial before we know its address.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pyucp.base.errors import Canceled, ConnectionReset, UcpError, Unreachable
+from pyucp.transports.base import ChannelOwner
+from pyucp.transports.cm import ReplaceableChannel
+from pyucp.transports.tcp.channel import TcpChannel
+from pyucp.transports.tcp.connection import Connection, Name
+from pyucp.transports.tcp.wire import ChannelAddress, DeviceAddress, SocketAddress
+
+if TYPE_CHECKING:
+    from pyucp.transports.tcp.interface import TcpInterface
+
+
+class PairedChannel(TcpChannel, ReplaceableChannel):
+    def __init__(self, interface: TcpInterface, owner: ChannelOwner) -> None:
+        self._own_keys = [interface.expect(self)]
+        super().__init__(interface, Name(interface.listening, self._own_keys[0]), owner)
+        self._peer_key: int | None = None
+        self._awaited: int | None = None  # the key that the peer is to dial
+        self._connections: dict[int, Connection] = {}  # by the acceptor's key; more than one if the peer has swapped
+
+    @property
+    def address(self) -> bytes:
+        return ChannelAddress(self._interface.listening.port, self._own_keys[-1]).pack()
+
+    def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
+        theirs, ours = ChannelAddress.parse(channel_address), self._own_keys[-1]
+        peer, listening = SocketAddress(DeviceAddress.parse(device_address).ip, theirs.port), self._interface.listening
+        dials = (listening, ours) < (peer, theirs.key)  # the keys decide when a worker is its own client
+        self._peer_key = theirs.key
+        self.key = Name(peer, theirs.key if dials else ours)
+        self.name = f"tcp {listening}>{peer}#{self.key.number}"
+        if dials:
+            self._dial()
+        elif ours in self._connections:
+            self._use(self._connections[ours])
+        else:
+            self._awaited = ours
+
+    def renew(self) -> None:
+        self._own_keys.append(self._interface.expect(self))
+
+    def pause(self) -> None:
+        self._writer = None
+
+    def follow(self, device_address: bytes, channel_address: bytes) -> None:
+        old = self.connection
+        if old is None:
+            return
+        # A libucp channel that has dialled gives our key as its own from then on.
+        if ChannelAddress.parse(channel_address).key in (self._peer_key, self._own_keys[0]):
+            self._use(old)
+            return
+        # The old socket is the peer's to close, when it has read the last frame there.
+        old.channel = self.connection = self._writer = None
+        self.connect_to(device_address, channel_address)
+
+    def touch(self) -> None:
+        self._unflushed = True
+
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        """No farewell is needed: the end of the socket says as much."""
+        self._let_go()
+
+    def on_dialled(self, connection: Connection, key: int) -> None:
+        self._connections[key] = connection
+        if key == self._awaited:
+            self._use(connection)
+
+    def _dial(self) -> None:
+        try:
+            connection = self._connections[self.key.number] = self._interface.dial(self.key)
+        except OSError as error:
+            self._fail_soon(Unreachable(f"cannot connect to the data port {self.key.peer}: {error.strerror}"))
+        else:
+            connection.pair(dialling=True)
+            self._use(connection)
+
+    def _use(self, connection: Connection) -> None:
+        if connection.closed:
+            self._fail_soon(ConnectionReset(f"{connection.peer} closed the socket"))
+            return
+        connection.channel = self
+        self.connection, self._writer, self.connected, self._refused = connection, connection.writer, True, True
+        self._interface.driver.call_soon(self.on_drained)
+
+    def _fail_soon(self, error: UcpError) -> None:
+        self._interface.driver.call_soon(lambda: self.fail(error))
+
+    def _let_go(self) -> None:
+        super()._let_go()
+        for key in self._own_keys:
+            self._interface.stop_expecting(key)
+        while self._connections:
+            self._connections.popitem()[1].abandon(Canceled("the endpoint on which the message was coming has ended"))

@@ -1,0 +1,189 @@
+"""The socket between a client and the port that its user named (`tcp_sockcm_ep.c`).
+
+Each message is a length, a status and that many bytes. No magic number tells a client from a stranger, so the
+length is held to a limit, byte by byte as it comes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from pyucp.base.driver import Timer
+from pyucp.base.errors import ConnectionReset, ProtocolError, Rejected, UcpError, Unreachable, interruption
+from pyucp.base.status import Status
+from pyucp.transports.base import Interface
+from pyucp.transports.cm import HostPort, Session, SessionOwner
+from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.wire import SESSION_MESSAGE, SocketAddress
+
+if TYPE_CHECKING:
+    from pyucp.transports.tcp.manager import TcpManager
+
+_LONGEST_MESSAGE: Final = 4096  # twice what libucp sends or takes
+
+
+class TcpSession(Session):
+    def __init__(self, manager: TcpManager) -> None:
+        self._manager = manager
+        self._driver = manager.driver
+        self._socket: socket.socket | None = None
+        self._ends: tuple[SocketAddress, SocketAddress] | None = None
+        self._received = b""
+        manager.sessions[self] = None
+
+    def begin(self, sock: socket.socket) -> None:
+        """Start on a connected socket. Raises `OSError` if it has been reset already."""
+        self._socket = sock
+        self._ends = local, peer = sockets.address_of(sock.getsockname()), sockets.address_of(sock.getpeername())
+        self.local_address, self.peer_address = HostPort(local.host, local.port), HostPort(peer.host, peer.port)
+        self._driver.watch(sock.fileno(), self._read)
+
+    def route(self) -> tuple[Interface, bytes]:
+        assert self._ends is not None
+        return self._manager.route(self._ends[0].ip, self._ends[1].ip)
+
+    def send(self, data: bytes) -> None:
+        self._write(SESSION_MESSAGE.pack(len(data), Status.OK) + data)
+
+    def reject(self) -> None:
+        self._write(SESSION_MESSAGE.pack(0, Status.REJECTED))
+        self.close()
+
+    def hang_up(self) -> None:
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.owner = None
+        self._manager.sessions.pop(self, None)
+        self._drop_socket()
+
+    def _drop_socket(self) -> None:
+        sock, self._socket = self._socket, None
+        if sock is not None:
+            self._driver.watch(sock.fileno(), None)
+            sock.close()
+
+    def _write(self, message: bytes) -> None:
+        """A session's few bytes always fit the socket. If it is broken, the next read says so."""
+        try:
+            if self._socket is not None:
+                self._socket.sendall(message)
+        except OSError as error:
+            if not sockets.is_from_system(error):
+                raise
+
+    def _read(self) -> None:
+        assert self._socket is not None
+        try:
+            data = self._socket.recv(_LONGEST_MESSAGE)
+            self._received += data
+            self._handle_messages()
+            if not data:
+                self._end(ConnectionReset("it closed the socket"))
+        except BlockingIOError:
+            pass
+        except ProtocolError as error:
+            self._end(error)
+        except BaseException as exception:
+            if not isinstance(exception, OSError) or not sockets.is_from_system(exception):
+                self._end(interruption(exception))
+                raise
+            self._end(ConnectionReset(str(exception.strerror)))
+
+    def _handle_messages(self) -> None:
+        while self.owner is not None:
+            if int.from_bytes(self._received[:8], "little") > _LONGEST_MESSAGE:
+                raise ProtocolError(f"it does not speak UCX: it sent {self._received[:16]!r}")
+            if len(self._received) < SESSION_MESSAGE.size:
+                return
+            length, status = SESSION_MESSAGE.unpack_from(self._received)
+            if status == Status.REJECTED:
+                return self._end(Rejected("it rejected the connection"))
+            if status != Status.OK:
+                raise ProtocolError(f"a message of the connection manager has status {status}")
+            end = SESSION_MESSAGE.size + length
+            if len(self._received) < end:
+                return
+            data, self._received = self._received[SESSION_MESSAGE.size : end], self._received[end:]
+            self.owner.on_message(data)
+
+    def _end(self, error: UcpError) -> None:
+        """The socket stays open: a peer that has hung up takes our closing it to mean that we have all its data."""
+        owner, self.owner = self.owner, None
+        if self._socket is not None:
+            self._driver.watch(self._socket.fileno(), None)
+        if owner is not None:
+            owner.on_session_end(error)
+
+
+class ClientSession(TcpSession):
+    """Tries each address of the host in turn."""
+
+    def __init__(
+        self, manager: TcpManager, target: HostPort, owner: SessionOwner, on_connected: Callable[[], object]
+    ) -> None:
+        super().__init__(manager)
+        self.owner = owner
+        self._on_connected = on_connected
+        self._timer: Timer | None = None
+        self._reasons: list[str] = []
+        self._host = target.host
+        self._untried: deque[SocketAddress] = deque()
+        try:
+            self._untried += sockets.resolve(target, manager.settings)
+        except UcpError as error:
+            self._reasons.append(str(error))
+        self._dial_next()
+
+    def _dial_next(self) -> None:
+        if not self._untried:
+            self._driver.call_soon(lambda: self._end(Unreachable("; ".join(self._reasons))))
+            return
+        address, settings = self._untried.popleft(), self._manager.settings
+        try:
+            self._manager.check_device(sockets.source_for(address))
+            self._socket = sockets.dial(address, settings)
+        except (UcpError, OSError) as error:
+            self._pass_over(address, error)
+            return
+        self._driver.watch(self._socket.fileno(), None, lambda: self._on_writable(address))
+        if self._untried:  # the last one gets as long as the system allows
+            deadline = self._driver.now() + settings.handshake_timeout
+            self._timer = self._driver.call_at(deadline, lambda: self._pass_over(address, Unreachable("no answer")))
+
+    def _on_writable(self, address: SocketAddress) -> None:
+        assert self._socket is not None
+        try:
+            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+            if self._socket.getsockname() == self._socket.getpeername():
+                raise Unreachable("nothing listens there")  # the system gave us the very port that we dialled
+            self.begin(self._socket)
+        except (UcpError, OSError) as error:
+            self._pass_over(address, error)
+        else:
+            self._stop_timer()
+            self._on_connected()
+
+    def _pass_over(self, address: SocketAddress, error: Exception) -> None:
+        self._drop_socket()
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        if isinstance(error, ConnectionRefusedError):
+            reason += ", so nothing listens on that port"
+        self._reasons.append(reason if address.host == self._host else f"at {address}, {reason}")
+        self._dial_next()
+
+    def _drop_socket(self) -> None:
+        self._stop_timer()
+        super()._drop_socket()
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
