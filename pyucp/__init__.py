@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from pyucp.am.message import ActiveMessage
 from pyucp.base.errors import (
     Busy,
     Canceled,
@@ -23,11 +24,16 @@ from pyucp.base.status import Status
 from pyucp.base.version import __version__
 from pyucp.core.context import Context
 from pyucp.core.endpoint import Endpoint
+from pyucp.core.listener import ConnectionRequest, Listener
+from pyucp.core.memory import Memory
 from pyucp.core.message import Message
 from pyucp.core.promise import Promise
 from pyucp.core.worker import Worker
+from pyucp.dt.generic import GenericBuffer
 from pyucp.proto.request import Request
 from pyucp.proto.wait import wait_all, wait_any
+from pyucp.rma.operations import RemoteKey
+from pyucp.tag.allocating import TagData
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.receive import TagInfo
 
@@ -37,22 +43,29 @@ if TYPE_CHECKING:
 
 __all__ = [
     "TAG_MASK_FULL",
+    "ActiveMessage",
     "Busy",
     "Canceled",
     "ConfigError",
     "ConfigWarning",
+    "ConnectionRequest",
     "ConnectionReset",
     "Context",
     "Endpoint",
+    "GenericBuffer",
     "InvalidParam",
+    "Listener",
+    "Memory",
     "Message",
     "MessageTruncated",
     "NoMemory",
     "Promise",
     "ProtocolError",
     "Rejected",
+    "RemoteKey",
     "Request",
     "Status",
+    "TagData",
     "TagInfo",
     "UcpError",
     "Unreachable",

@@ -7,6 +7,7 @@ class UcpError(Exception):
     """The base of pyucp's errors. `status` is the `ucs_status_t` that libucp would report."""
 
     status: Status = Status.IO_ERROR
+    length = 0  # of a stream receive that failed: the bytes that it had taken
 
     def __init__(self, message: str = "", status: Status | None = None) -> None:
         super().__init__(message)

@@ -133,6 +133,17 @@ class Settings:
         "How many unanswered keepalive probes mean a lost peer. inf turns probes off; auto is the system's.",
     )
 
+    cm_use_all_devices: bool = _setting(
+        "y",
+        syntax.BOOLEAN,
+        "Whether wireup follows a connection by socket address. A listener needs n for libucp clients that have n.",
+    )
+    keepalive_interval: float = _setting(
+        "20s",
+        syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
+        "How often an endpoint to a worker address, in error mode peer, asks whether its other end is still there.",
+    )
+
     warn_unused_env_vars: bool = _setting(
         "y", syntax.BOOLEAN, "Whether to warn of variables that neither pyucp nor UCX knows."
     )

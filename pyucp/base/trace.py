@@ -59,6 +59,16 @@ class RemoteIdLearnt(Event):
 
 
 @attrs.frozen
+class Handshake(Event):
+    """A step on the connection manager's socket: request, reply, reject, notify or disconnect."""
+
+    link: int  # 0 for a request that has not been accepted
+    peer: str
+    step: str
+    sent: bool
+
+
+@attrs.frozen
 class FrameSent(Event):
     """A channel took a frame. Its n-th is the n-th `FrameReceived` with that channel's name."""
 
@@ -133,6 +143,31 @@ class MessageDequeued(Event):
 class MessageMatched(Event):
     request: int
     tag: int
+    length: int
+
+
+@attrs.frozen
+class HandlerCalled(Event):
+    am_id: int
+    header_length: int
+    length: int
+
+
+@attrs.frozen
+class StreamReceivePosted(Event):
+    request: int
+    link: int
+    capacity: int
+    waitall: bool
+
+
+@attrs.frozen
+class MemoryAccessed(Event):
+    """A peer asked for a put, get or atomic on this worker's memory. If it is refused, the link then fails."""
+
+    link: int
+    operation: str
+    address: int
     length: int
 
 

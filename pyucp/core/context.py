@@ -1,15 +1,19 @@
 """The context: the settings and devices that its workers share (`ucp_init`)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Self
 
 from pyucp.base.config import read_settings, warn_unknown
-from pyucp.base.errors import InvalidParam, Unsupported
+from pyucp.base.errors import InvalidParam
 from pyucp.base.selector_driver import SelectorDriver
+from pyucp.core.memory import Memory
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
+from pyucp.core.threads import shared_driver
 from pyucp.core.worker import Worker
+from pyucp.dt.buffers import Buffer
+from pyucp.memory.regions import RegionTable
 from pyucp.transports.registry import choose_devices, load_transports
 
 
@@ -22,30 +26,59 @@ class Context:
         self._devices = choose_devices(self._settings, load_transports(self._settings))
         self._drivers: list[SelectorDriver] = []
         self._workers: list[Worker] = []
+        self._regions = RegionTable()
         self._closed = False
 
-    def create_worker(self, *, name: str | None = None, thread_mode: str = "single") -> Worker:
-        """A new worker. `name` is what messages and traces call it."""
-        if self._closed:
-            raise InvalidParam("the context is closed")
+    def create_worker(
+        self,
+        *,
+        name: str | None = None,
+        thread_mode: str = "single",
+        on_exception: Callable[[Exception], object] | None = None,
+    ) -> Worker:
+        """A new worker. `name` is what messages and traces call it.
+
+        With `thread_mode="multi"` any threads may use it at once. `on_exception` gets what its callbacks raise;
+        by default that is logged.
+        """
+        self._check_open()
         if thread_mode not in ("single", "multi"):
             raise InvalidParam(f"thread_mode is 'single' or 'multi', not {thread_mode!r}")
+        if on_exception is not None and not callable(on_exception):
+            raise TypeError(f"on_exception must be callable, not {type(on_exception).__name__}")
+        spin_time = self._settings.spin_time
         if thread_mode == "multi":
-            raise Unsupported("a worker serves one thread at a time; give each thread its own")
+            driver: SelectorDriver = shared_driver(self, self._drivers, spin_time)
+        else:
+            driver = SelectorDriver(self._drivers, spin_time)
+        if on_exception is not None:
+            driver.on_exception = on_exception
         worker = Worker(
             name=name,
             settings=self._settings,
-            driver=SelectorDriver(self._drivers, self._settings.spin_time),
+            driver=driver,
             devices=self._devices,
+            regions=self._regions,
             on_close=self._workers.remove,
         )
+        driver.claim(worker)
         self._workers.append(worker)
         return worker
 
+    def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
+        """Open a contiguous buffer to the peers of every worker, or allocate one of that length, filled with zeros.
+
+        `access` says what peers may do: "r" get, "w" put and atomics that fetch nothing, "rw" all.
+        """
+        self._check_open()
+        return Memory(self._regions, buffer_or_length, access)
+
     def close(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Close every worker, as `Worker.close` does, and together, so that none waits for another."""
-        close_workers(self._workers, timeout)
-        self._closed = True
+        try:
+            close_workers(self._workers, timeout)
+        finally:
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -56,8 +89,17 @@ class Context:
         try:
             leave_with_block(self._workers, exception)
         finally:
-            self._closed = True
+            self._release()
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"{len(self._workers)} workers"
         return f"<Context on {', '.join(str(device) for _, device in self._devices)}: {state}>"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidParam("the context is closed")
+
+    def _release(self) -> None:
+        if not self._workers:  # else the close was refused, as from inside a callback
+            self._closed = True
+            self._regions.clear()

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from pyucp.base.errors import Canceled, UcpError
+from pyucp.am.receiver import checked_am_id
+from pyucp.am.send import AmSend
+from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import Status
 from pyucp.core.explain import explain_link
-from pyucp.dt.buffers import Buffer, source
+from pyucp.dt.buffers import Buffer, element_size, iterate
 from pyucp.proto.flush import Close, Flush, Ready
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.request import Finished, Request
+from pyucp.proto.transfer import Transfer
+from pyucp.rma.operations import Atomic, Get, Put, RemoteKey
 from pyucp.tag.receive import checked_tag
 from pyucp.tag.send import TagSend
 
@@ -23,23 +27,37 @@ ErrorHandler = Callable[["Endpoint", UcpError], object]
 
 _TAG_SEND: Final = Operation.TAG_SEND
 _TAG_SEND_SYNC: Final = Operation.TAG_SEND_SYNC
+_STREAM_SEND: Final = Operation.STREAM_SEND
 
 
 class Endpoint:
     """Made by `Worker.connect`. Once the peer is lost, every operation ends with the error that said so."""
 
-    def __init__(self, worker: Worker, link: Link, on_error: ErrorHandler | None) -> None:
+    def __init__(self, worker: Worker, link: Link) -> None:
         self._worker = worker
         self._link = link
-        self._driver = driver = link.engine.driver
+        self._driver = link.engine.driver
         self._close_request: Request[None] | None = None
-        if on_error is not None:
-            link.on_failure = lambda error: driver.deferred.append(lambda: on_error(self, error))
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called, on it or on its worker. A lost peer does not close it."""
+        return self._close_request is not None or self._worker._closed
 
     @property
     def transports(self) -> tuple[str, ...]:
         """The transport of each data lane. Empty while wireup has yet to connect one."""
         return tuple(lane.config.device.transport for lane in self._link.lanes)
+
+    @property
+    def local_address(self) -> tuple[str, int] | None:
+        """This side's (host, port), once an endpoint made by socket address is connected; else None."""
+        return getattr(self._link.wiring, "local_address", None)
+
+    @property
+    def peer_address(self) -> tuple[str, int] | None:
+        """The same for the other side."""
+        return getattr(self._link.wiring, "peer_address", None)
 
     def ready(self) -> Request[None]:
         """Ends when the endpoint is connected, or with the reason that it cannot be."""
@@ -55,11 +73,78 @@ class Endpoint:
             self._check_open()
         if type(tag) is not int or tag >> 64:
             tag = checked_tag(tag)
-        send = TagSend(self._link, _TAG_SEND_SYNC if sync else _TAG_SEND, source(buffer), tag)
+        send = TagSend(self._link, _TAG_SEND_SYNC if sync else _TAG_SEND, iterate(buffer, False), tag)
         self._link.submit(send)
         if self._driver.deferred:
             self._driver.settle()
         return send
+
+    def am_send(self, am_id: int, header: Buffer = b"", data: Buffer = b"", *, reply: bool = False) -> Request[None]:
+        """Send to the peer's handler for `am_id`. The header is copied. With `reply` the handler gets an endpoint."""
+        self._check_open()
+        if type(am_id) is not int or am_id >> 16:
+            am_id = checked_am_id(am_id)
+        if type(header) is not bytes:
+            if hasattr(header, "packed_size"):
+                raise TypeError("the header of an active message cannot be a GenericBuffer")
+            header = bytes(iterate(header, False)[:])
+        if len(header) > self._worker._max_am_header:
+            raise InvalidParam(
+                f"the header has {len(header)} bytes, and the limit is {self._worker._max_am_header}; send it as data"
+            )
+        return self._submitted(AmSend(self._link, am_id, header, iterate(data, False), reply))
+
+    def stream_send(self, buffer: Buffer) -> Request[None]:
+        """Add bytes to the stream that the peer's endpoint reads."""
+        self._check_open()
+        return self._submitted(Transfer(self._link, _STREAM_SEND, iterate(buffer, False)))
+
+    def stream_recv(self, buffer: Buffer, *, waitall: bool = False) -> Request[int]:
+        """Read at least one whole element of the buffer, or with `waitall` fill it. The result counts bytes."""
+        self._check_open()
+        stream = self._link.stream or self._worker._streams.of(self._link)
+        receive = stream.post(iterate(buffer, True), element_size(buffer), waitall)
+        if self._driver.deferred:
+            self._driver.settle()
+        return receive
+
+    def stream_recv_data(self) -> bytes | None:
+        """The next run of stream bytes that has arrived, with no copy; None if there is none. Makes no progress."""
+        self._check_open()
+        return self._worker._streams.of(self._link).take_piece()
+
+    def unpack_rkey(self, packed: bytes) -> RemoteKey:
+        """The key for `put`, `get` and `atomic`, from the peer's `Memory.pack_rkey()`."""
+        self._check_open()
+        return RemoteKey(self._link, packed)
+
+    def put(self, buffer: Buffer, remote_address: int, rkey: RemoteKey) -> Request[None]:
+        """Write to the peer's memory. The request frees the buffer; the data is there once a flush has ended."""
+        self._check_open()
+        return self._unless_empty(Put(self._link, iterate(buffer, False), remote_address, rkey))
+
+    def get(self, buffer: Buffer, remote_address: int, rkey: RemoteKey) -> Request[None]:
+        """Fill the buffer from the peer's memory."""
+        self._check_open()
+        return self._unless_empty(Get(self._link, iterate(buffer, True), remote_address, rkey))
+
+    def atomic(
+        self,
+        op: str,
+        value: int,
+        remote_address: int,
+        rkey: RemoteKey,
+        *,
+        size: int = 8,
+        compare: int | None = None,
+        fetch: bool = True,
+    ) -> Request[int | None]:
+        """Apply "add", "and", "or", "xor", "swap" or "cswap" to an aligned integer of the peer's. Values wrap.
+
+        "cswap" stores `value` only if the integer equals `compare`. With `fetch` the result is the old value, unsigned.
+        """
+        self._check_open()
+        return self._submitted(Atomic(self._link, op, value, compare, size, fetch, remote_address, rkey))
 
     def flush(self) -> Request[None]:
         """Ends when the peer's worker has all that was sent before, but for a rendezvous that it has not matched."""
@@ -73,6 +158,8 @@ class Endpoint:
         link.on_failure = None
         if self._worker._closed or (earlier is not None and earlier.done and not force):
             return Finished(link.engine, what)
+        if link.stream is not None:
+            link.stream.close(Canceled(f"the endpoint to {link.peer} was closed"))
         if force:
             if link.error is None:
                 link.wiring.abandon(Canceled(f"the endpoint to {link.peer} was closed by force"))
@@ -92,6 +179,18 @@ class Endpoint:
         link = self._link
         state = link.state if self._close_request is None else "closed"
         return f"<Endpoint from {link.engine.name} to {link.peer} over {link.route}: {state}>"
+
+    def _submitted(self, transfer: Transfer) -> Request[Any]:
+        self._link.submit(transfer)
+        if self._driver.deferred:
+            self._driver.settle()
+        return transfer
+
+    def _unless_empty(self, transfer: Transfer) -> Request[None]:
+        if transfer.length:
+            return self._submitted(transfer)
+        transfer.end(self._link.error)
+        return transfer
 
     def _started(self, request: Ready | Flush) -> Request[None]:
         request.start()

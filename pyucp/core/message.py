@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pyucp.base.errors import InvalidParam
-from pyucp.dt.buffers import Buffer, destination
+from pyucp.dt.buffers import Buffer, iterate
 from pyucp.proto.request import Request
 from pyucp.tag.arrivals import Arrival
 from pyucp.tag.match import TAG_MASK_FULL
@@ -33,7 +33,7 @@ class Message:
             raise InvalidParam("the message is still in the queue; probe with remove=True to receive it this way")
         if arrival is None:
             raise InvalidParam(f"the message with tag {self.sender_tag:#x} has been received already")
-        receive = TagReceive(worker._tags, destination(buffer), arrival.tag, TAG_MASK_FULL)
+        receive = TagReceive(worker._tags, iterate(buffer, True), arrival.tag, TAG_MASK_FULL)
         self._arrival = None
         worker._tags.post(receive, arrival)
         worker._driver.settle()

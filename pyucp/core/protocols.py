@@ -2,20 +2,41 @@
 
 from typing import Final
 
+from pyucp.am import send as am
 from pyucp.proto.protocol import Protocol
-from pyucp.rndv import am, ats
-from pyucp.tag import send
+from pyucp.rma import emulation, target
+from pyucp.rndv import am as rndv_am
+from pyucp.rndv import ats
+from pyucp.stream import send as stream
+from pyucp.tag import send as tag
 
 PROTOCOLS: Final[tuple[type[Protocol], ...]] = (
-    send.EagerMultiBcopy,
-    send.EagerSync,
-    send.EagerMultiZcopy,
-    send.EagerShort,
-    send.EagerSingleBcopy,
-    send.EagerSingleZcopy,
-    send.TagRendezvous,
-    am.SendDataBcopy,
-    am.SendDataZcopy,
+    tag.EagerMultiBcopy,
+    tag.EagerSync,
+    tag.EagerMultiZcopy,
+    tag.EagerShort,
+    tag.EagerSingleBcopy,
+    tag.EagerSingleZcopy,
+    tag.TagRendezvous,
+    am.Short,
+    am.SingleBcopy,
+    am.SingleZcopy,
+    am.MultiBcopy,
+    am.MultiZcopy,
+    am.ShortReply,
+    am.SingleBcopyReply,
+    am.SingleZcopyReply,
+    am.AmRendezvous,
+    stream.StreamBcopy,
+    stream.StreamZcopy,
+    emulation.PutByFrames,
+    emulation.GetByFrames,
+    emulation.PostAtomicByFrame,
+    emulation.FetchAtomicByFrame,
+    target.ReplyToGetBcopy,
+    target.ReplyToGetZcopy,
+    rndv_am.SendDataBcopy,
+    rndv_am.SendDataZcopy,
     ats.AcknowledgeOnly,
-    am.AskForData,
+    rndv_am.AskForData,
 )

@@ -1,26 +1,37 @@
 """The worker: an address, the queues of tag matching, and the progress that moves everything (`ucp_worker_h`)."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Final, Self
+from typing import Any, Final, Self, cast
 
+from pyucp.am.receiver import AmHandler, AmReceiver, checked_am_id
+from pyucp.am.wire import HEADER_MARGIN
 from pyucp.base.driver import Driver
 from pyucp.base.errors import Canceled, InvalidParam
 from pyucp.base.settings import Settings
 from pyucp.base.trace import Event, Tracer, WorkerClosed, WorkerOpened
 from pyucp.core.endpoint import Endpoint, ErrorHandler
 from pyucp.core.explain import explain_worker
+from pyucp.core.listener import Connections, Listener, RequestHandler
 from pyucp.core.message import Message
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
-from pyucp.dt.buffers import Buffer, destination
+from pyucp.core.targets import Target
+from pyucp.dt.buffers import Buffer, iterate
+from pyucp.memory.regions import RegionTable
 from pyucp.proto.engine import Engine
-from pyucp.proto.flush import WorkerFlush
-from pyucp.proto.request import Request
+from pyucp.proto.flush import Fence, WorkerFlush
+from pyucp.proto.link import Link
+from pyucp.proto.request import Request, check_timeout
 from pyucp.proto.select import Selector
 from pyucp.proto.transfer import Transfer
+from pyucp.rma.emulation import handle_answers
+from pyucp.rma.target import Target
 from pyucp.rndv.fetch import Announcements
 from pyucp.rndv.offer import Offers
+from pyucp.stream.receiver import Streams
+from pyucp.tag.allocating import AllocatingReceive, TagData
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.receive import TagInfo, TagReceive, checked_tag
 from pyucp.tag.receiver import TagReceiver
@@ -30,7 +41,7 @@ from pyucp.wireup.identity import default_name
 from pyucp.wireup.matching import Wireup
 from pyucp.wireup.wire import ErrorMode
 
-_ERROR_MODES: Final = {None: ErrorMode.NONE, "none": ErrorMode.NONE, "peer": ErrorMode.PEER}
+_ERROR_MODES: Final = {None: None, "none": ErrorMode.NONE, "peer": ErrorMode.PEER}
 
 
 class Worker:
@@ -43,6 +54,7 @@ class Worker:
         settings: Settings,
         driver: Driver,
         devices: Sequence[tuple[Transport, Device]],
+        regions: RegionTable | None = None,
         on_event: Callable[[Event], object] | None = None,
         on_close: Callable[["Worker"], object] | None = None,
     ) -> None:
@@ -63,9 +75,15 @@ class Worker:
             announcements = Announcements(engine)
             self._tags = TagReceiver(engine, announcements)
             handle_sync_acks(engine)
+            self._am = AmReceiver(engine, announcements, self._endpoint_for)
+            self._streams = Streams(engine)
+            Target(engine, regions or RegionTable())
+            handle_answers(engine)
 
             for transport, device in devices:  # after the handlers, which an interface may copy
                 self._interfaces.append(transport.open(device, driver, engine))
+            self._connections = Connections(self, devices)
+            self._max_am_header = max(0, min(device.max_bcopy or 2**32 for _, device in devices) - HEADER_MARGIN)
             self._address = self._wireup.identity.address(self._interfaces).pack()
         except BaseException:
             for interface in self._interfaces:
@@ -84,26 +102,77 @@ class Worker:
         """What a peer, pyucp or libucp, passes to `connect`. Carry it there by any means."""
         return self._address
 
-    def connect(
-        self, target: bytes, *, error_mode: str | None = None, on_error: ErrorHandler | None = None
-    ) -> Endpoint:
-        """An endpoint to the worker with that address. It can be used at once: operations queue until it is up.
+    @property
+    def thread_mode(self) -> str:
+        return "multi" if self._driver.thread is None else "single"
 
-        `on_error(endpoint, error)` is called once if the peer is lost. `error_mode`, "none" or "peer", is what a
-        libucp peer is told, and must be its own; pyucp behaves alike in both.
+    @property
+    def max_am_header(self) -> int:
+        """The longest header that `Endpoint.am_send` takes, in bytes."""
+        return self._max_am_header
+
+    def connect(
+        self,
+        target: bytes | Target,
+        *,
+        error_mode: str | None = None,
+        on_error: ErrorHandler | None = None,
+        client_id: int | None = None,
+    ) -> Endpoint:
+        """An endpoint to the worker with that address, or to the listener at `(host, port)` or "host:port".
+
+        It can be used at once: operations queue until it is up. `on_error(endpoint, error)` is called once if the
+        peer is lost. `error_mode`, "none" or "peer", is what a libucp peer is told, and must be its own; pyucp
+        behaves alike in both. `client_id` is a 64-bit number that a listener sees before it accepts.
         """
         self._check_open()
-        if not isinstance(target, bytes | bytearray | memoryview):
-            raise TypeError(f"a worker address is bytes, not {type(target).__name__}; pass the peer's `worker.address`")
         if error_mode not in _ERROR_MODES:
             raise InvalidParam(f"error_mode is 'none' or 'peer', not {error_mode!r}")
         if on_error is not None and not callable(on_error):
             raise TypeError(f"on_error must be callable, not {type(on_error).__name__}")
-        return Endpoint(self, self._wireup.connect(bytes(target), _ERROR_MODES[error_mode]), on_error)
+        mode = _ERROR_MODES[error_mode]
+        if not isinstance(target, bytes | bytearray | memoryview):
+            link = self._connections.connect(target, mode, client_id)
+        elif client_id is None:
+            link = self._wireup.connect(bytes(target), mode or ErrorMode.NONE)
+        else:
+            raise InvalidParam("client_id is for a connection to a listener, not to a worker address")
+        return self._endpoint_for(link, on_error)
+
+    def listen(self, host: str = "127.0.0.1", port: int = 0, *, on_request: RequestHandler | None = None) -> Listener:
+        """Take clients at a socket address. Port 0 picks a free one. Without `on_request`, use `Listener.accept`."""
+        self._check_open()
+        return self._connections.listen(host, port, on_request)
 
     def progress(self) -> int:
         """Do what is ready, without blocking. Zero means that nothing was."""
         return self._driver.progress()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Sleep until there may be progress to make, or `signal` is called. False if time ran out."""
+        self._check_open()
+        if timeout is not None:
+            check_timeout(timeout)
+        return self._driver.wait(timeout)
+
+    def fileno(self) -> int:
+        """A descriptor for the user's own event loop. After `arm`, it is readable when there is progress to make."""
+        self._check_open()
+        return self._driver.fileno()
+
+    def arm(self) -> bool:
+        """Whether it is safe to sleep on `fileno`. If not, make progress and ask again."""
+        self._check_open()
+        return self._driver.arm()
+
+    def signal(self) -> None:
+        """End a `wait`, and make `fileno` readable. Safe from any thread."""
+        self._driver.signal()
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """For `async with`: serve handlers and peers on the running event loop, even while nothing is awaited."""
+        self._check_open()
+        return self._driver.running()
 
     def tag_recv(self, buffer: Buffer, tag: int, mask: int = TAG_MASK_FULL) -> Request[TagInfo]:
         """Receive the earliest message, from any peer, whose tag equals `tag` in every bit set in `mask`."""
@@ -113,11 +182,21 @@ class Worker:
             tag = checked_tag(tag)
         if mask is not TAG_MASK_FULL:
             mask = checked_tag(mask, "mask")
-        receive = TagReceive(self._tags, destination(buffer), tag, mask)
+        receive = TagReceive(self._tags, iterate(buffer, True), tag, mask)
         self._tags.post(receive)
         if self._driver.deferred:
             self._driver.settle()
         return receive
+
+    def tag_recv_alloc(self, tag: int, mask: int = TAG_MASK_FULL, *, max_length: int | None = None) -> Request[TagData]:
+        """`tag_recv` for a message of unknown length: the result has a new buffer of just that size."""
+        self._check_open()
+        if max_length is not None:
+            max_length = checked_tag(max_length, "max_length")
+        receive = AllocatingReceive(self._tags, checked_tag(tag), checked_tag(mask, "mask"), max_length)
+        self._tags.post(receive)
+        self._driver.settle()
+        return cast(Request[TagData], receive)
 
     def tag_probe(self, tag: int, mask: int = TAG_MASK_FULL, *, remove: bool = False) -> Message | None:
         """The message that `tag_recv` would take, if one has arrived. This makes no progress.
@@ -127,6 +206,29 @@ class Worker:
         self._check_open()
         arrival = self._tags.probe(checked_tag(tag), checked_tag(mask, "mask"), remove)
         return None if arrival is None else Message(self, arrival, remove)
+
+    def set_am_handler(self, am_id: int, handler: AmHandler | None) -> None:
+        """Call `handler(message)` for each active message with this id, from 0 to 65535. None clears it."""
+        self._check_open()
+        am_id = checked_am_id(am_id)
+        if handler is None:
+            self._am.handlers.pop(am_id, None)
+        elif callable(handler):
+            self._am.handlers[am_id] = handler
+        else:
+            raise TypeError(f"a handler must be callable or None, not {type(handler).__name__}")
+
+    def stream_poll(self) -> list[Endpoint]:
+        """The endpoints that hold unread stream bytes, and have got some since they were last named."""
+        self._check_open()
+        return [link.endpoint for link in self._streams.poll()]
+
+    def fence(self) -> None:
+        """On each endpoint, the puts, gets and atomics so far take effect before later ones. Never blocks."""
+        self._check_open()
+        for link in list(self._engine.links.values()):
+            if link.pending or link.out_of_order.open:
+                link.enqueue(Fence(link))
 
     def flush(self) -> Request[None]:
         """`Endpoint.flush`, for every endpoint."""
@@ -173,6 +275,16 @@ class Worker:
     def _check_open(self) -> None:
         if self._closed:
             raise InvalidParam(f"{self.name} is closed")
+        self._driver.claim()
+
+    def _endpoint_for(self, link: Link, on_error: ErrorHandler | None = None) -> Endpoint:
+        """The one endpoint on a link. It is made when the user first meets the link, by any route."""
+        endpoint: Endpoint | None = link.endpoint
+        if endpoint is None or (endpoint.closed and link.error is None):
+            endpoint = link.endpoint = Endpoint(self, link)
+        if on_error is not None:
+            link.on_failure = lambda error: self._driver.deferred.append(lambda: on_error(endpoint, error))
+        return endpoint
 
     def _release(self) -> None:
         """Let go of everything, whatever is unfinished."""
@@ -181,6 +293,7 @@ class Worker:
         self._closed = True
         engine, error = self._engine, Canceled(f"{self.name} was closed")
         try:
+            self._connections.close()
             for interface in self._interfaces:
                 interface.close()
             engine.abort_all(error)

@@ -1,57 +1,93 @@
-"""Checks a user's buffer and gives its datatype iterator."""
+"""Checks a user's buffer and gives its datatype iterator. numpy is imported only for what needs it."""
 
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from pyucp.base.errors import InvalidParam, Unsupported
+from pyucp.dt.generic import Generic
+from pyucp.dt.iov import Iov
 from pyucp.dt.iterator import DataIterator
 
 Buffer: TypeAlias = Any
-"""Anything with the buffer protocol, which Python 3.11 has no type for."""
+"""Anything with the buffer protocol or DLPack, a list or tuple of those, or a `GenericBuffer`."""
+
+_DLPACK_CPU: Final = 1
+_DLPACK_DEVICES: Final = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 13: "CUDA managed", 14: "oneAPI"}
 
 
-def source(buffer: Buffer) -> DataIterator:
-    """The iterator over a buffer to send."""
-    return _flat_view(buffer)
-
-
-def destination(buffer: Buffer) -> DataIterator:
-    """The iterator over a buffer to receive into."""
-    view = _flat_view(buffer)
-    if view.readonly:
+def iterate(buffer: Buffer, writing: bool) -> DataIterator:
+    """The iterator over a buffer to send, or with `writing` to receive into."""
+    try:
+        view = memoryview(buffer)
+    except (TypeError, ValueError):
+        return _iterate_other(buffer, writing)
+    if writing and view.readonly:
         raise InvalidParam(
             f"cannot receive into a read-only {type(buffer).__name__}; use a bytearray or a writable array"
         )
-    return view
-
-
-def _flat_view(buffer: Buffer) -> memoryview:
-    try:
-        view = memoryview(buffer)
-    except TypeError:
-        hint = "; encode it first" if isinstance(buffer, str) else ""
-        raise TypeError(
-            f"a buffer must be bytes-like, such as a numpy array or a bytearray, not {type(buffer).__name__}{hint}"
-        ) from None
-    except ValueError as error:
-        view = _view_of_opaque_array(buffer, error)
     if "O" in view.format and _holds_objects(view.format):
-        raise InvalidParam("an array of Python objects holds pointers, which mean nothing to a peer; serialize it")
+        raise _objects_refused()
     try:
         return view.cast("B")
     except TypeError:
         if not view.nbytes:  # cast() refuses a shape with a zero in it
-            return memoryview(b"" if view.readonly else bytearray())
-        raise Unsupported("the buffer is not contiguous in C order; pass numpy.ascontiguousarray() of it") from None
+            return memoryview(bytearray())
+        from pyucp.dt.strided import Strided
+
+        return Strided(buffer if hasattr(buffer, "__array_interface__") else view)
 
 
-def _view_of_opaque_array(buffer: Buffer, error: ValueError) -> memoryview:
-    """numpy exports no buffer for dates and durations, though they are plain bytes."""
-    dtype = getattr(buffer, "dtype", None)
-    if dtype is None or dtype.hasobject:
-        raise InvalidParam(f"cannot use this {type(buffer).__name__} as a buffer: {error}") from None
-    return memoryview(buffer.view(f"V{dtype.itemsize}"))
+def element_size(buffer: Buffer) -> int:
+    """The bytes in one element of an array; 1 for anything else."""
+    return 1 if type(buffer) is bytearray else getattr(buffer, "itemsize", 1) or 1
+
+
+def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
+    kind = type(buffer).__name__
+    if isinstance(buffer, list | tuple):
+        return Iov([_iterate_entry(entry, writing) for entry in buffer])
+    if hasattr(buffer, "packed_size"):
+        if not callable(getattr(buffer, method := "unpack" if writing else "pack", None)):
+            raise TypeError(f"{kind} has packed_size(), but no {method}() method")
+        return Generic(buffer)
+    if hasattr(buffer, "__array_interface__") and hasattr(buffer, "dtype") and hasattr(buffer, "view"):
+        if buffer.dtype.hasobject:
+            raise _objects_refused()
+        return iterate(buffer.view(f"V{buffer.dtype.itemsize}"), writing)  # numpy exports no buffer for dates
+    if hasattr(buffer, "__dlpack__"):
+        return iterate(_from_dlpack(buffer), writing)
+    if hasattr(buffer, "__cuda_array_interface__"):
+        raise Unsupported(f"this {kind} is in CUDA memory; copy it to the host first")
+    if isinstance(buffer, memoryview):
+        raise InvalidParam("this memoryview has been released")
+    hint = "; encode it first" if isinstance(buffer, str) else ""
+    raise TypeError(f"a buffer must be bytes-like, such as a numpy array or a bytearray, not {kind}{hint}")
+
+
+def _iterate_entry(entry: Buffer, writing: bool) -> DataIterator:
+    if hasattr(entry, "packed_size"):
+        raise TypeError("a GenericBuffer cannot be an entry of a list of buffers")
+    if isinstance(entry, int | float | complex) and not hasattr(entry, "dtype"):
+        raise TypeError("a list is taken as a list of buffers, not of numbers; make a numpy array of it")
+    return iterate(entry, writing)
+
+
+def _from_dlpack(buffer: Buffer) -> Buffer:
+    import numpy as np
+
+    kind, device = type(buffer).__name__, int(buffer.__dlpack_device__()[0])
+    if device != _DLPACK_CPU:
+        memory = _DLPACK_DEVICES.get(device, f"DLPack device type {device}")
+        raise Unsupported(f"this {kind} is in {memory} memory; copy it to the host first")
+    try:
+        return np.from_dlpack(buffer)
+    except (BufferError, RuntimeError) as error:
+        raise InvalidParam(f"cannot use this {kind} through DLPack: {error}") from None
 
 
 def _holds_objects(struct_format: str) -> bool:
     # Field names stand between colons, and may have an O of their own.
     return any("O" in codes for codes in struct_format.split(":")[::2])
+
+
+def _objects_refused() -> InvalidParam:
+    return InvalidParam("an array of Python objects holds pointers, which mean nothing to a peer; serialize it")

@@ -3,7 +3,8 @@
 A link exists as soon as either side needs it, with or without a user's `Endpoint` on top.
 
 - Operations leave in the order posted. One that is blocked holds back those behind it.
-- Control frames, which answer the peer, go ahead of them: the peer may be what they are blocked on.
+- Control frames, and then transfers that answer the peer, go ahead of them: they may be blocked on the peer,
+  and the peer on our answer.
 - Every unfinished operation is in `operations`, and the link's end aborts them all. No family has a failure
   path of its own.
 """
@@ -22,6 +23,7 @@ from pyucp.base.status import NO_RESOURCE
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
 from pyucp.proto.engine import Abortable, Engine
 from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, NoChannel, TracedChannel
+from pyucp.proto.ledger import Ledger
 from pyucp.proto.protocol import Protocol
 from pyucp.proto.transfer import Transfer
 from pyucp.transports.base import Channel, Completion
@@ -68,6 +70,8 @@ class Link:
         self.state = State.WIRING
         self.error: UcpError | None = None
         self.on_failure: Callable[[UcpError], object] | None = None
+        self.endpoint: typing.Any = None  # the user's, once core has made one
+        self.stream: typing.Any = None  # the bytes received, once the stream family has any to keep
 
         self.lanes: Sequence[Lane] = ()
         self.config: LinkConfig | None = None
@@ -76,9 +80,13 @@ class Link:
 
         self.operations: dict[Abortable, None] = {}
         self.pending: deque[Queued] = deque()
+        self.answers: deque[Queued] = deque()
         self.control: deque[tuple[int, bytes]] = deque()
         self.posted = 0  # transfers that carried data to the peer
         self.confirmed = 0  # how many of them a flush has covered
+        self.in_order = Ledger()  # operations on the peer's memory, which it applies in the order sent
+        self.out_of_order = Ledger()  # those that a later one could overtake, were it not for a fence
+        self.completions_due: deque[int] = deque()  # tickets of `in_order` that a bare count will settle
         self.cut_short = False  # its end aborted a transfer
         if engine.trace is not None:
             engine.trace.emit(LinkOpened, self.id, peer)
@@ -117,7 +125,7 @@ class Link:
 
     def select(self, transfer: Transfer) -> Protocol:
         table = self.tables[transfer.operation, type(transfer.data)]
-        transfer.protocol = protocol = table.protocols[bisect_left(table.ends, transfer.length)]
+        transfer.protocol = protocol = table.protocols[bisect_left(table.ends, transfer.footprint)]
         trace = self.engine.trace
         if trace is not None and self.config is not None:
             trace.emit(ProtocolChosen, trace.number(transfer), protocol.name)
@@ -137,13 +145,13 @@ class Link:
             self.fail(interruption(exception))
             raise
 
-    def start(self, transfer: Transfer) -> None:
-        """Begin a transfer that fetches from the peer, and so has no place in the order of sends."""
+    def answer(self, transfer: Transfer) -> None:
+        """Begin a transfer that the peer has set off, and that so has no place in the order of sends."""
         if self.engine.trace is not None:
             self._trace_posted(transfer)
         self.operations[transfer] = None
         if not self.select(transfer).progress(transfer):
-            self.pending.append(transfer)
+            self.answers.append(transfer)
 
     def enqueue(self, operation: Queued) -> None:
         """Give its turn in the order of sends to an operation that carries no data, such as a flush."""
@@ -159,15 +167,18 @@ class Link:
             self.control.append((am_id, frame))
 
     def on_room(self) -> None:
-        control, pending = self.control, self.pending
+        control = self.control
         try:
             while control:
                 if self.am.am_send(*control[0], b"", None) is NO_RESOURCE:
                     return
                 control.popleft()
-            while pending and pending[0].advance():
-                if pending:  # else advancing has ended the link
-                    pending.popleft()
+            for queue in self.answers, self.pending:
+                while queue:
+                    if not queue[0].advance():
+                        return
+                    if queue:  # else advancing has ended the link
+                        queue.popleft()
         except BaseException as exception:
             self.fail(interruption(exception))
             raise
@@ -193,7 +204,10 @@ class Link:
         self.engine.links.remove(self.id)
         self.am, self.tables = _NO_CHANNEL, self.engine.selector.tables(None)
         self.pending.clear()
+        self.answers.clear()
         self.control.clear()
+        self.in_order.forget_waiters()
+        self.out_of_order.forget_waiters()
         # The channels go first: a request must not end while one of them still reads its buffer.
         farewell = self.wiring.on_end()
         for lane in self.lanes:

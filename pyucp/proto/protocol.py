@@ -27,13 +27,21 @@ SCHEME_PRIORITY: Final = 80
 class Operation(enum.StrEnum):
     TAG_SEND = "tag_send"
     TAG_SEND_SYNC = "tag_send_sync"
+    AM_SEND = "am_send"
+    AM_SEND_REPLY = "am_send_reply"
+    STREAM_SEND = "stream_send"
+    PUT = "put"
+    GET = "get"
+    AMO_POST = "amo_post"
+    AMO_FETCH = "amo_fetch"
+    GET_REPLY = "get_reply"
     RNDV_RECV = "rndv_recv"
     RNDV_SEND = "rndv_send"
 
     @property
     def answers_peer(self) -> bool:
         """The peer has begun this one, so it must be served whatever the settings prefer."""
-        return self in (Operation.RNDV_RECV, Operation.RNDV_SEND)
+        return self in (Operation.GET_REPLY, Operation.RNDV_RECV, Operation.RNDV_SEND)
 
 
 @attrs.frozen

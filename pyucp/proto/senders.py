@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Final
 
 from pyucp.base.linear import Linear
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
+from pyucp.dt.generic import Generic, PackFailed
 from pyucp.proto.cost import data_cost
 from pyucp.proto.protocol import BCOPY_PRIORITY, ZCOPY_PRIORITY, Candidate, Protocol, Query
 from pyucp.proto.transfer import Transfer
+from pyucp.transports.base import Payload
 
 # Seconds, as libucp assumes (`UCX_PROTO_OVERHEAD`). Beside a lane's overhead they only break ties.
 _SINGLE_OVERHEAD: Final = 5e-9
@@ -24,7 +26,7 @@ class Copying(enum.Enum):
     ZCOPY = "zcopy"  # lent to the transport
 
 
-class _Sender(Protocol):
+class Sender(Protocol):
     """Sends data in frames on the active-message lane."""
 
     copying: ClassVar[Copying]
@@ -40,7 +42,7 @@ class _Sender(Protocol):
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
         lane, settings = query.lanes.am, query.settings
-        if cls.copying is not Copying.BCOPY and not query.contiguous:
+        if not cls._takes(query):
             return
         send, overhead = query.copy, _MULTI_OVERHEAD if cls.multi else 0.0
         match cls.copying:
@@ -62,34 +64,53 @@ class _Sender(Protocol):
         )
         yield Candidate(cls(frame_size), cost, threshold, priority)
 
+    @classmethod
+    def _takes(cls, query: Query) -> bool:
+        if cls.copying is Copying.ZCOPY and cls.multi:
+            return query.datatype is not Generic
+        return cls.copying is Copying.BCOPY or query.contiguous
 
-class SingleFragment(_Sender):
+
+class SingleFragment(Sender):
     multi = False
     am_id: ClassVar[int]
 
     @abc.abstractmethod
     def header(self, transfer: Any) -> bytes: ...
 
+    def payload(self, transfer: Any) -> Payload:
+        packed: Payload = transfer.data[:]
+        return packed
+
     def progress(self, transfer: Transfer) -> bool:
         link = transfer.link
         if self.needs_remote_id and not link.has_remote_id():
             return False
+        try:
+            payload = self.payload(transfer)
+        except PackFailed as failure:
+            transfer.give_up(failure.error)
+            return True
         if self.zcopy:
-            status = link.am.am_zcopy(self.am_id, self.header(transfer), transfer.data[:], transfer.release)
+            status = link.am.am_zcopy(self.am_id, self.header(transfer), payload, transfer.release)
         else:
-            status = link.am.am_send(self.am_id, self.header(transfer), transfer.data[:], transfer.release)
+            status = link.am.am_send(self.am_id, self.header(transfer), payload, transfer.release)
         if status is OK:
             # The buffer is free, though the peer may have seen nothing yet.
             transfer.release()
         return status is not NO_RESOURCE
 
 
-class MultiFragment(_Sender):
+class MultiFragment(Sender):
     multi = True
 
     @abc.abstractmethod
     def header(self, transfer: Any) -> tuple[int, bytes]:
         """The frame id and header of the fragment at `transfer.offset`. Asked again if that is refused."""
+
+    def trailer(self, transfer: Any) -> bytes:
+        """What follows the payload in that fragment. Joining it on costs a copy."""
+        return b""
 
     def progress(self, transfer: Transfer) -> bool:
         link, data, length, release = transfer.link, transfer.data, transfer.length, transfer.release
@@ -98,8 +119,14 @@ class MultiFragment(_Sender):
         send = link.am.am_zcopy if self.zcopy else link.am.am_send
         while True:
             am_id, header = self.header(transfer)
-            end = min(transfer.offset + self.frame_size - len(header), length)
-            status = send(am_id, header, data[transfer.offset : end], release)
+            trailer = self.trailer(transfer)
+            end = min(transfer.offset + self.frame_size - len(header) - len(trailer), length)
+            try:
+                payload = data[transfer.offset : end]
+            except PackFailed as failure:
+                transfer.give_up(failure.error)
+                return True
+            status = send(am_id, header, b"".join((payload, trailer)) if trailer else payload, release)
             if status is NO_RESOURCE:
                 return False
             if status is INPROGRESS:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.base.errors import UcpError
+from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator
 from pyucp.proto.protocol import Operation, Protocol
 from pyucp.proto.request import Request
@@ -15,14 +16,14 @@ if TYPE_CHECKING:
 NO_DATA: Final = memoryview(b"")
 
 
-class Transfer(Request[None]):
+class Transfer(Request[Any]):
     """It ends when its last hold is released.
 
     It starts with one, which the protocol releases once it has handed everything over. Each frame that a
     channel has yet to send, and each answer that is due, is one more.
     """
 
-    __slots__ = ("data", "holds", "id", "length", "link", "offset", "operation", "protocol", "tag")
+    __slots__ = ("data", "footprint", "holds", "id", "length", "link", "offset", "operation", "protocol", "tag")
 
     internal = False  # a step of some other request, which the user never sees
     protocol: Protocol
@@ -33,7 +34,7 @@ class Transfer(Request[None]):
         self.operation = operation
         self.data = data
         self.tag = tag
-        self.length = len(data)
+        self.length = self.footprint = len(data)  # selection goes by the footprint, which may count a header too
         self.offset = 0  # bytes handed over so far
         self.holds = 1
         self.id = 0  # by which the peer names it, once it needs to
@@ -55,13 +56,22 @@ class Transfer(Request[None]):
     def abort(self, error: UcpError) -> None:
         self.end(error)
 
+    def give_up(self, error: UcpError) -> None:
+        """It cannot go on. If the peer has part of it, or waits for it, only the link's end can tell the peer."""
+        if self.offset or self.internal:
+            self.link.fail(error)
+        else:
+            self.abort(error)
+
     def end(self, error: UcpError | None) -> None:
         if self.done:
             return
+        if type(self.data) is Generic and not self.internal:
+            error = self.data.finish(error)
         self.data = NO_DATA  # a bytearray cannot be resized while a view of it lives
         if self.id:
             self._engine.transfers.remove(self.id)
-        self._finish(None, error)
+        self._finish(self._value, error)
         self.link.operations.pop(self, None)
 
     def _describe(self) -> str:
@@ -69,6 +79,6 @@ class Transfer(Request[None]):
         return f"{self.operation} of {self.length} bytes{tag} from {self._engine.name} to {self.link.peer}"
 
     def _stage(self) -> str:
-        if self in self.link.pending:
+        if self in self.link.pending or self in self.link.answers:
             return f"{self.offset} bytes sent; {self.link.why_blocked()}"
         return self.protocol.stage(self)

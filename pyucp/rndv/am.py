@@ -6,7 +6,6 @@ from typing import Final
 import attrs
 
 from pyucp.base.syntax import INF
-from pyucp.proto.assembly import Assembly
 from pyucp.proto.cost import control_cost
 from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol, Query
 from pyucp.proto.senders import Copying, MultiFragment
@@ -34,10 +33,10 @@ class AskForData(Protocol):
             yield Candidate(cls(answer.protocol), cost, INF if answer.threshold == INF else None, SCHEME_PRIORITY)
 
     def progress(self, fetch: Fetch) -> bool:
-        fetch.assembly = Assembly(fetch.length, fetch.release)
-        fetch.assembly.aim(fetch.data)
         # One RTR for the whole message: libucp 1.13 aborts on a second.
-        fetch.link.send_control(RTR.am_id, RTR.pack(fetch.announcement.send_id, fetch.expose(), 0, fetch.length, 0))
+        fetch.link.send_control(
+            RTR.am_id, RTR.pack(fetch.announcement.send_id, fetch.expect_frames(), 0, fetch.length, 0)
+        )
         return True
 
 

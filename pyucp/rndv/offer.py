@@ -14,6 +14,7 @@ from typing import ClassVar, Final
 from pyucp.base.errors import ProtocolError, UcpError, error_for
 from pyucp.base.status import NO_RESOURCE
 from pyucp.base.syntax import INF
+from pyucp.dt.generic import PackFailed
 from pyucp.dt.iterator import DataIterator
 from pyucp.proto.cost import control_cost
 from pyucp.proto.engine import Engine
@@ -32,6 +33,7 @@ class Offer(Protocol):
     """
 
     opcode: ClassVar[Opcode]
+    awaited: ClassVar = "the peer to post a matching receive"
 
     def __init__(self, expected_scheme: Protocol) -> None:
         self.description = f"(?) rendezvous {expected_scheme.description}"
@@ -67,29 +69,29 @@ class Offer(Protocol):
             return f"a rendezvous whose data is on its way; {link.why_blocked()}"
         threshold = transfer.length
         for first, _, protocol in reversed(list(link.tables[transfer.operation, type(transfer.data)].ranges())):
-            if first <= transfer.length:
+            if first <= transfer.footprint:
                 if not isinstance(protocol, Offer):
                     break
                 threshold = first
         settings = link.engine.settings
         chooser = ", so the cost model chose" if settings.is_default("rndv_thresh") else ""
         return (
-            "a rendezvous, waiting for the peer to post a matching receive. Sends from "
+            f"a rendezvous, waiting for {self.awaited}. Sends from "
             f"{threshold} bytes up wait like this ({settings.describe('rndv_thresh')}{chooser}); "
-            "post receives before waiting for sends"
+            "so be ready to receive before waiting for a send"
         )
 
 
 class Delivery(Transfer):
     """The data that one RTR asked for. It holds the send until it has gone."""
 
-    __slots__ = ("receive_id", "send")
+    __slots__ = ("parent", "receive_id")
 
     internal = True
 
     def __init__(self, send: Transfer, data: DataIterator, receive_id: int) -> None:
         super().__init__(send.link, Operation.RNDV_SEND, data)
-        self.send = send
+        self.parent = send
         self.receive_id = receive_id
         send.holds += 1
 
@@ -98,9 +100,9 @@ class Delivery(Transfer):
             return
         super().end(error)
         if error is None:
-            self.send.release()
+            self.parent.release()
         else:
-            self.send.abort(error)
+            self.parent.abort(error)
 
 
 class Offers:
@@ -119,8 +121,13 @@ class Offers:
         if offset + size > send.length:
             raise ProtocolError(f"an RTR asks for bytes {offset} to {offset + size} of a {send.length}-byte message")
         _check_unclaimed(send, size)
-        data = send.data if size == send.length else send.data[offset : offset + size]
-        send.link.submit(Delivery(send, data, receive_id))
+        try:
+            data = send.data if size == send.length else send.data[offset : offset + size]
+        except PackFailed as failure:
+            send.link.fail(failure.error)
+            return
+        send.link.posted += 1
+        send.link.answer(Delivery(send, data, receive_id))
         _claim(send, size)
 
     def _on_ats(self, frame: memoryview, origin: Origin) -> None:

@@ -1,0 +1,137 @@
+"""What a handler is given."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError
+from pyucp.base.status import OK, Status
+from pyucp.dt.buffers import Buffer, iterate
+from pyucp.dt.generic import Generic
+from pyucp.dt.iterator import DataIterator
+from pyucp.proto.engine import Engine
+from pyucp.proto.link import Link
+from pyucp.proto.request import Request
+from pyucp.proto.transfer import NO_DATA
+from pyucp.rndv.fetch import Announcement
+
+if TYPE_CHECKING:
+    from pyucp.am.receiver import AmReceiver
+
+
+class ActiveMessage:
+    """An active message that has arrived. It may be kept after the handler returns.
+
+    `data` is None for a rendezvous, whose sender waits until it is fetched by `recv`, declined, or dropped.
+    """
+
+    __slots__ = ("_receiver", "_reply_link", "_taken", "_unanswered", "am_id", "data", "header", "length")
+
+    def __init__(
+        self,
+        receiver: AmReceiver,
+        am_id: int,
+        header: bytes,
+        data: bytes | bytearray | None,
+        reply_link: Link | None,
+        unanswered: _Unanswered | None = None,
+    ) -> None:
+        self.am_id = am_id
+        self.header = header
+        self.data = data
+        self.length = len(data or b"") if unanswered is None else unanswered.size
+        self._receiver = receiver
+        self._reply_link = reply_link
+        self._unanswered = unanswered
+        self._taken = False
+
+    @property
+    def reply_ep(self) -> Any:
+        """The `Endpoint` to the sender, if it asked for a reply; else None."""
+        return None if self._reply_link is None else self._receiver.endpoint_for(self._reply_link)
+
+    def recv(self, buffer: Buffer) -> Request[int]:
+        """Bring the data into a buffer, once. The result is its length. If it does not fit, the sender sees success."""
+        if self._taken:
+            raise InvalidParam(f"the active message for handler {self.am_id} has been received or declined already")
+        engine = self._receiver.engine
+        destination = iterate(buffer, True)
+        receive = _AmReceive(engine, self.am_id, self.length, destination)
+        announcement = self._take()
+        if self.length > len(destination):
+            if announcement is not None:
+                announcement.acknowledge()
+            text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
+            receive.end(MessageTruncated(text, None, self.length))
+        elif announcement is None:
+            destination[: self.length] = memoryview(self.data or b"")
+            receive.end(None)
+        else:
+            engine.unattached[receive] = None
+            announcement.fetch(destination, receive.end)
+        engine.driver.settle()
+        return receive
+
+    def decline(self, status: Status = OK) -> None:
+        """Do without the data. The send of a rendezvous ends with `status`; an eager one has ended already."""
+        status = Status(status)
+        if status > OK:
+            raise InvalidParam(f"a message is declined with OK or with an error, not {status.name}")
+        if (announcement := self._take()) is not None:
+            announcement.acknowledge(status)
+            self._receiver.engine.driver.settle()
+
+    def __repr__(self) -> str:
+        kind = "rendezvous" if self.data is None else "eager"
+        return f"<ActiveMessage for handler {self.am_id}: {len(self.header)}-byte header, {self.length} bytes, {kind}>"
+
+    def _take(self) -> Announcement | None:
+        self._taken = True
+        return None if self._unanswered is None else self._unanswered.take()
+
+
+class _Unanswered:
+    """Holds an announcement for a message. If the user drops that message, its sender is released."""
+
+    def __init__(self, engine: Engine, announcement: Announcement) -> None:
+        self.size = announcement.size
+        self._engine = engine
+        self._announcement: Announcement | None = announcement
+
+    def take(self) -> Announcement | None:
+        announcement, self._announcement = self._announcement, None
+        return announcement
+
+    def __del__(self) -> None:
+        # A collection can strike anywhere, so this only leaves a note.
+        if self._announcement is not None:
+            self._engine.driver.deferred.append(self._announcement.acknowledge)
+
+
+def rendezvous_message(
+    receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, announcement: Announcement
+) -> ActiveMessage:
+    return ActiveMessage(receiver, am_id, header, None, reply_link, _Unanswered(receiver.engine, announcement))
+
+
+class _AmReceive(Request[int]):
+    __slots__ = ("_am_id", "_data", "_length")
+
+    def __init__(self, engine: Engine, am_id: int, length: int, data: DataIterator) -> None:
+        super().__init__(engine)
+        self._am_id = am_id
+        self._length = length
+        self._data = data
+
+    def end(self, error: UcpError | None) -> None:
+        if type(self._data) is Generic:
+            error = self._data.finish(error)
+        self._data = NO_DATA
+        self._engine.unattached.pop(self, None)
+        self._finish(self._length, error)
+
+    def _describe(self) -> str:
+        return f"receive of {self._length} bytes for handler {self._am_id} on {self._engine.name}"
+
+    def _stage(self) -> str:
+        return "waiting for the data of a rendezvous, which moves only while the sender makes progress"

@@ -1,0 +1,119 @@
+"""Turns frames into active messages, and hands each to its handler once the stack is at rest."""
+
+import functools
+import logging
+import operator
+from collections.abc import Callable
+
+from pyucp.am import wire
+from pyucp.am.message import ActiveMessage, rendezvous_message
+from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
+from pyucp.base.header import Header
+from pyucp.base.status import Status
+from pyucp.base.trace import HandlerCalled
+from pyucp.proto.engine import Engine
+from pyucp.proto.link import Link
+from pyucp.proto.reassembly import Reassembler
+from pyucp.rndv.fetch import Announcement, Announcements
+from pyucp.rndv.wire import Opcode
+from pyucp.transports.base import Origin
+
+logger = logging.getLogger("pyucp")
+
+AmHandler = Callable[[ActiveMessage], object]
+
+
+def checked_am_id(am_id: int) -> int:
+    try:
+        number = operator.index(am_id)
+    except TypeError:
+        raise TypeError(f"an active message's id must be an integer, not {type(am_id).__name__}") from None
+    if not 0 <= number <= wire.MAX_AM_ID:
+        raise InvalidParam(f"an active message's id must be from 0 to {wire.MAX_AM_ID}, not {number}")
+    return number
+
+
+class AmReceiver:
+    """`endpoint_for` gives the user's endpoint on a link, and makes one if there is none."""
+
+    def __init__(self, engine: Engine, announcements: Announcements, endpoint_for: Callable[[Link], object]) -> None:
+        self.engine = engine
+        self.endpoint_for = endpoint_for
+        self.handlers: dict[int, AmHandler] = {}
+        self._reassembler = Reassembler(engine)
+        self._warned: set[int] = set()
+        engine.handle(wire.SINGLE, self._on_single)
+        engine.handle(wire.SINGLE_REPLY, self._on_single_reply)
+        engine.handle(wire.FIRST, self._on_first)
+        engine.handle(wire.MIDDLE, self._on_middle)
+        announcements.route(Opcode.AM, self._on_rts)
+
+    def _on_single(self, frame: memoryview, origin: Origin) -> None:
+        am_id, _, header, data = _split(frame, wire.SINGLE, len(frame))
+        self._arrived(ActiveMessage(self, am_id, header, bytes(data), None))
+
+    def _on_single_reply(self, frame: memoryview, origin: Origin) -> None:
+        footer = wire.SINGLE_REPLY_FOOTER
+        am_id, _, header, data = _split(frame, wire.SINGLE_REPLY, len(frame) - footer.size)
+        (link_id,) = footer.parse(frame[-footer.size :])
+        if (link := self.engine.links.find(link_id)) is not None:
+            self._arrived(ActiveMessage(self, am_id, header, bytes(data), link))
+
+    def _on_first(self, frame: memoryview, origin: Origin) -> None:
+        am_id, flags, header, data = _split(frame, wire.FIRST, len(frame) - wire.FIRST_FOOTER.size)
+        message_id, link_id, length = wire.FIRST_FOOTER.parse(frame[-wire.FIRST_FOOTER.size :])
+        link = self.engine.links.find(link_id)
+
+        def on_end(error: UcpError | None) -> None:
+            if error is None and link is not None:
+                whole = bytearray(length)  # only now that the peer has really sent so much
+                assembly.aim(memoryview(whole))
+                assembly.aim(None)
+                self._arrived(ActiveMessage(self, am_id, header, whole, link if flags & wire.REPLY_FLAG else None))
+
+        assembly = self._reassembler.begin((link_id, message_id), length, origin, on_end)
+        self._reassembler.add((link_id, message_id), 0, data, origin)
+
+    def _on_middle(self, frame: memoryview, origin: Origin) -> None:
+        footer = wire.MIDDLE_FOOTER
+        (offset,) = wire.MIDDLE.parse(frame)
+        message_id, link_id = footer.parse(frame[wire.MIDDLE.size :][-footer.size :])
+        self.engine.links.find(link_id)
+        self._reassembler.add((link_id, message_id), offset, frame[wire.MIDDLE.size : -footer.size], origin)
+
+    def _on_rts(self, word: int, announcement: Announcement, rest: memoryview, origin: Origin) -> None:
+        am_id, flags, header_length = wire.SINGLE.parse(word.to_bytes(8, "little"))
+        if header_length > len(rest):
+            raise ProtocolError(f"an RTS has {len(rest)} bytes left for a header of {header_length}")
+        if announcement.link is not None:
+            header = bytes(rest[len(rest) - header_length :])
+            reply_link = announcement.link if flags & wire.REPLY_FLAG else None
+            self._arrived(rendezvous_message(self, am_id, header, reply_link, announcement))
+
+    def _arrived(self, message: ActiveMessage) -> None:
+        self.engine.driver.deferred.append(functools.partial(self._dispatch, message))
+
+    def _dispatch(self, message: ActiveMessage) -> None:
+        handler = self.handlers.get(message.am_id)
+        if handler is not None:
+            if self.engine.trace is not None:
+                self.engine.trace.emit(HandlerCalled, message.am_id, len(message.header), message.length)
+            handler(message)
+            return
+        message.decline(Status.INVALID_PARAM)
+        if message.am_id not in self._warned:
+            self._warned.add(message.am_id)
+            logger.warning(
+                "%s has no handler for active message id %d, and drops such messages; call set_am_handler first",
+                self.engine.name,
+                message.am_id,
+            )
+
+
+def _split(frame: memoryview, layout: Header, end: int) -> tuple[int, int, bytes, memoryview]:
+    """The id, flags, user header and data of a frame whose footer starts at `end`."""
+    am_id, flags, header_length = layout.parse(frame)
+    header_start = end - header_length
+    if header_start < layout.size:
+        raise ProtocolError(f"{layout.name} has {len(frame)} bytes, too few for a user header of {header_length}")
+    return am_id, flags, bytes(frame[header_start:end]) if header_length else b"", frame[layout.size : header_start]

@@ -1,0 +1,143 @@
+"""The protocols that send an active message. They are the shapes of the tag ones, with other headers."""
+
+from pyucp.am import wire
+from pyucp.base.errors import InvalidParam
+from pyucp.dt.iterator import DataIterator
+from pyucp.proto.link import Link
+from pyucp.proto.protocol import Operation
+from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
+from pyucp.proto.transfer import Transfer
+from pyucp.rndv.offer import Offer
+from pyucp.rndv.wire import Opcode
+from pyucp.transports.base import Payload
+
+_AM_SEND, _AM_SEND_REPLY = _BOTH = Operation.AM_SEND, Operation.AM_SEND_REPLY
+
+
+class AmSend(Transfer):
+    __slots__ = ("message_id", "user_header", "word")
+
+    message_id: int  # set with the first fragment
+
+    def __init__(self, link: Link, am_id: int, header: bytes, data: DataIterator, reply: bool) -> None:
+        Transfer.__init__(self, link, _AM_SEND_REPLY if reply else _AM_SEND, data)
+        self.footprint += len(header)
+        self.user_header = header
+        self.word = wire.SINGLE.pack(am_id, wire.REPLY_FLAG if reply else 0, len(header))
+
+    def header_fits(self) -> bool:
+        """The call has checked it against our own limit. A peer may state a lower one; then this ends the send."""
+        assert self.link.config is not None
+        limit = self.link.config.am.max_bcopy - wire.HEADER_MARGIN
+        if len(self.user_header) > limit:
+            self.abort(InvalidParam(f"the header has {len(self.user_header)} bytes; {self.link.peer} takes {limit}"))
+        return not self.done
+
+    def _describe(self) -> str:
+        return f"{super()._describe()}, for handler {wire.SINGLE.parse(self.word)[0]}"
+
+
+class _Single(SingleFragment):
+    operations = (Operation.AM_SEND,)
+    am_id = wire.SINGLE.am_id
+    header_size = wire.SINGLE.size
+
+    def header(self, send: AmSend) -> bytes:
+        return send.word
+
+    def payload(self, send: AmSend) -> Payload:
+        return b"".join((send.data[:], send.user_header)) if send.user_header else send.data[:]
+
+
+class _SingleReply(_Single):
+    operations = (Operation.AM_SEND_REPLY,)
+    am_id = wire.SINGLE_REPLY.am_id
+    header_size = wire.SINGLE_REPLY.size + wire.SINGLE_REPLY_FOOTER.size
+    needs_remote_id = True
+
+    def payload(self, send: AmSend) -> Payload:
+        return b"".join((send.data[:], send.user_header, wire.SINGLE_REPLY_FOOTER.pack(send.link.remote_id)))
+
+
+class Short(_Single):
+    name = "am/egr/short"
+    description = "short"
+    copying = Copying.SHORT
+
+
+class SingleBcopy(_Single):
+    name = "am/egr/single/bcopy"
+    description = "copy-in"
+    copying = Copying.BCOPY
+
+
+class SingleZcopy(_Single):
+    name = "am/egr/single/zcopy"
+    description = "zero-copy"
+    copying = Copying.ZCOPY
+
+
+class ShortReply(_SingleReply):
+    name = "am/egr/short/reply"
+    description = "short"
+    copying = Copying.SHORT
+
+
+class SingleBcopyReply(_SingleReply):
+    name = "am/egr/single/bcopy/reply"
+    description = "copy-in"
+    copying = Copying.BCOPY
+
+
+class SingleZcopyReply(_SingleReply):
+    name = "am/egr/single/zcopy/reply"
+    description = "zero-copy"
+    copying = Copying.ZCOPY
+
+
+class _Multi(MultiFragment):
+    operations = _BOTH
+    header_size = wire.FIRST.size
+    needs_remote_id = True
+
+    def progress(self, send: Transfer) -> bool:
+        assert isinstance(send, AmSend)
+        return not send.header_fits() or super().progress(send)
+
+    def header(self, send: AmSend) -> tuple[int, bytes]:
+        if send.offset:
+            return wire.MIDDLE.am_id, wire.MIDDLE.pack(send.offset)
+        send.message_id = send.link.engine.new_message_id()
+        return wire.FIRST.am_id, send.word
+
+    def trailer(self, send: AmSend) -> bytes:
+        if send.offset:
+            return wire.MIDDLE_FOOTER.pack(send.message_id, send.link.remote_id)
+        return send.user_header + wire.FIRST_FOOTER.pack(send.message_id, send.link.remote_id, send.length)
+
+
+class MultiBcopy(_Multi):
+    name = "am/egr/multi/bcopy"
+    description = "multi-frag copy-in"
+    copying = Copying.BCOPY
+
+
+class MultiZcopy(_Multi):
+    name = "am/egr/multi/zcopy"
+    description = "multi-frag zero-copy"
+    copying = Copying.ZCOPY
+
+
+class AmRendezvous(Offer):
+    name = "am/rndv"
+    operations = _BOTH
+    opcode = Opcode.AM
+    awaited = "the peer's handler to fetch or decline it"
+
+    def progress(self, send: Transfer) -> bool:
+        assert isinstance(send, AmSend)
+        return not send.header_fits() or super().progress(send)
+
+    def word_and_trailer(self, send: Transfer) -> tuple[int, bytes]:
+        assert isinstance(send, AmSend)
+        return int.from_bytes(send.word, "little"), send.user_header

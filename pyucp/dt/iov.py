@@ -1,0 +1,34 @@
+"""Several buffers, taken as one run of bytes (`ucp_dt_make_iov`)."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from pyucp.dt.iterator import DataIterator
+
+
+class Iov:
+    def __init__(self, parts: Sequence[DataIterator]) -> None:
+        self._parts = [part for part in parts if len(part)]
+        self._starts = [0, *accumulate(map(len, self._parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> memoryview:
+        pieces = [part[piece] for part, piece in self._pieces(span)]
+        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
+    def __setitem__(self, span: slice, payload: bytes | memoryview) -> None:
+        rest = memoryview(payload)
+        for part, piece in self._pieces(span):
+            size = piece.stop - piece.start
+            part[piece], rest = rest[:size], rest[size:]
+
+    def _pieces(self, span: slice) -> Iterator[tuple[DataIterator, slice]]:
+        start, stop, _ = span.indices(len(self))
+        index = bisect_right(self._starts, start) - 1
+        while start < stop:
+            base, end = self._starts[index], min(stop, self._starts[index + 1])
+            yield self._parts[index], slice(start - base, end - base)
+            start, index = end, index + 1

@@ -1,0 +1,61 @@
+"""An array of any layout, taken in C index order. It is packed a fragment at a time, and never copied whole."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Strided:
+    def __init__(self, array: Any) -> None:
+        array = np.asarray(array)
+        self._size = size = int(array.itemsize)
+        # Elements are only moved, never read. numpy moves integers faster than opaque records.
+        self._array: NDArray[Any] = array.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+    def __len__(self) -> int:
+        return self._array.nbytes
+
+    def __getitem__(self, span: slice) -> memoryview:
+        start, stop, _ = span.indices(len(self))
+        first, last = start // self._size, -(-stop // self._size)
+        packed = np.empty(last - first, self._array.dtype)
+        for block, flat in self._pair(packed, first):
+            flat[...] = block
+        return packed.view(np.uint8).data[start - first * self._size : stop - first * self._size]
+
+    def __setitem__(self, span: slice, payload: bytes | memoryview) -> None:
+        start, stop, _ = span.indices(len(self))
+        before, after = start % self._size, -stop % self._size
+        if before or after:  # a fragment may end inside an element, whose other bytes must stay
+            payload = b"".join((self[start - before : start], payload, self[stop : stop + after]))
+        for block, flat in self._pair(np.frombuffer(payload, self._array.dtype), start // self._size):
+            block[...] = flat
+
+    def _pair(self, packed: NDArray[Any], first: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """Each block of the array that `packed` stands for, with its part of `packed` in the same shape."""
+        done = 0
+        for block in _blocks(self._array, first, first + len(packed)):
+            yield block, packed[done : done + block.size].reshape(block.shape)
+            done += block.size
+
+
+def _blocks(array: NDArray[Any], start: int, stop: int) -> Iterator[NDArray[Any]]:
+    """Views that cover the elements `start:stop` in C order: the end of a row, whole rows, the start of a row."""
+    if start >= stop:
+        return
+    if array.ndim == 1:
+        yield array[start:stop]
+        return
+    row_size = array[0].size
+    (first_row, into_first), (last_row, into_last) = divmod(start, row_size), divmod(stop, row_size)
+    if first_row == last_row:
+        yield from _blocks(array[first_row], into_first, into_last)
+        return
+    if into_first:
+        yield from _blocks(array[first_row], into_first, row_size)
+        first_row += 1
+    yield array[first_row:last_row]
+    if into_last:
+        yield from _blocks(array[last_row], 0, into_last)

@@ -1,0 +1,80 @@
+"""The mapped regions of a context. A peer's address is honoured only inside one of them.
+
+libucp uses such an address as a pointer, unchecked. Here it is only ever looked up.
+"""
+
+import threading
+from bisect import bisect_right, insort
+from collections.abc import Callable
+
+import attrs
+
+
+@attrs.define(eq=False)
+class Region:
+    address: int
+    view: memoryview
+    access: str  # "r", "w" or "rw": what peers may do
+
+    @property
+    def end(self) -> int:
+        return self.address + len(self.view)
+
+
+class AccessRefused(Exception):
+    """Says why, in words that tell nothing of any region that the access did not touch."""
+
+
+def address_of(view: memoryview) -> int:
+    import numpy as np  # ctypes cannot take the address of read-only memory
+
+    address: int = np.frombuffer(view, np.uint8).__array_interface__["data"][0]
+    return address
+
+
+class RegionTable:
+    """Shared by workers that may run in different threads. Regions may overlap."""
+
+    def __init__(self) -> None:
+        self._regions: list[Region] = []  # by address
+        self._lock = threading.Lock()
+
+    def add(self, region: Region) -> None:
+        with self._lock:
+            insort(self._regions, region, key=_start)
+
+    def remove(self, region: Region) -> None:
+        with self._lock:
+            if region in self._regions:
+                self._regions.remove(region)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._regions.clear()
+
+    def resolve(self, address: int, length: int, access: str) -> memoryview:
+        """The memory at that range, if one region holds all of it and allows the access."""
+        with self._lock:
+            return self._resolve(address, length, access)
+
+    def update(self, address: int, size: int, access: str, change: Callable[[int], int]) -> int:
+        """Replace an unsigned integer by `change` of it, with no other worker in between. Gives the old value."""
+        with self._lock:
+            cell = self._resolve(address, size, access)
+            old = int.from_bytes(cell, "little")
+            cell[:] = (change(old) % (1 << 8 * size)).to_bytes(size, "little")
+            return old
+
+    def _resolve(self, address: int, length: int, access: str) -> memoryview:
+        reason = "lies in no mapped region"
+        for index in reversed(range(bisect_right(self._regions, address, key=_start))):
+            region = self._regions[index]
+            if address + length <= region.end:
+                if access in region.access:
+                    return region.view[address - region.address : address - region.address + length]
+                reason = f"lies in a region that is mapped with access={region.access!r}"
+        raise AccessRefused(reason)
+
+
+def _start(region: Region) -> int:
+    return region.address

@@ -1,0 +1,67 @@
+"""The eager messages whose fragments are still coming, by the key that those fragments carry."""
+
+from collections.abc import Callable, Hashable
+
+from pyucp.base.errors import ProtocolError, UcpError
+from pyucp.proto.assembly import Assembly
+from pyucp.proto.engine import Engine
+from pyucp.transports.base import Origin, Payload, Placement
+
+OnEnd = Callable[[UcpError | None], object]
+
+
+class _Partial:
+    """It has no assembly while only later fragments have come, as they can when a peer sends on several lanes."""
+
+    def __init__(self, table: "Reassembler", key: Hashable, origin: Origin) -> None:
+        self.assembly: Assembly | None = None
+        self.on_end: OnEnd | None = None
+        self.strays: list[tuple[int, Payload]] = []
+        self._table = table
+        self._key = key
+        self._origin = origin
+        table.partials[key] = self
+        table.engine.depend(self, origin)
+
+    def end(self, error: UcpError | None = None) -> None:
+        del self._table.partials[self._key]
+        self._table.engine.undepend(self, self._origin)
+        if self.on_end is not None:
+            self.on_end(error)
+
+    def abort(self, error: UcpError) -> None:
+        if self.assembly is not None:
+            self.assembly.aim(None)
+        self.end(error)
+
+
+class Reassembler:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.partials: dict[Hashable, _Partial] = {}
+
+    def begin(self, key: Hashable, length: int, origin: Origin, on_end: OnEnd) -> Assembly:
+        """A first fragment has come. Aim the assembly if you can, then `add` its payload at offset 0."""
+        partial = self.partials.get(key) or _Partial(self, key, origin)
+        if partial.assembly is not None:
+            raise ProtocolError("two unfinished messages have the same id")
+        partial.assembly, partial.on_end = Assembly(length, partial.end), on_end
+        return partial.assembly
+
+    def add(self, key: Hashable, offset: int, payload: memoryview, origin: Origin) -> None:
+        partial = self.partials.get(key) or _Partial(self, key, origin)
+        if partial.assembly is None:
+            partial.strays.append((offset, bytes(payload)))
+            return
+        fragments, partial.strays = [*partial.strays, (offset, payload)], []
+        for start, fragment in fragments:
+            if key in self.partials:
+                partial.assembly.add(start, fragment)
+            elif len(fragment):
+                raise ProtocolError(f"a {partial.assembly.length}-byte message has more fragments than it has room for")
+
+    def place(self, key: Hashable, offset: int, size: int, header_size: int) -> Placement | None:
+        partial = self.partials.get(key)
+        if partial is None or partial.assembly is None:
+            return None
+        return partial.assembly.place(offset, size, header_size)

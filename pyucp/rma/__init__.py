@@ -1,0 +1,1 @@
+"""One-sided operations on a peer's mapped memory: put, get and atomics."""

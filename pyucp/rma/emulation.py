@@ -1,0 +1,129 @@
+"""The initiator's side of one-sided operations that travel as frames, and that the target's progress carries out.
+
+    put      PUT(address, data) --> ...         <-- CMPL, one for each frame
+    get      GET_REQ(address, length) -->       <-- GET_REP(offset, data) ...
+    atomic   ATOMIC_REQ(address, operand) -->   <-- ATOMIC_REP(old value), or CMPL
+
+The target applies them in the order sent. But it reads for a get only as it sends the replies, so a later put
+can overtake a get, and a fence must wait for it.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+
+from pyucp.base.errors import ProtocolError
+from pyucp.base.status import NO_RESOURCE
+from pyucp.base.syntax import INF
+from pyucp.proto.engine import Engine
+from pyucp.proto.inbound import handle_data_frames
+from pyucp.proto.protocol import Candidate, Operation, Query
+from pyucp.proto.senders import Copying, MultiFragment, Sender, SingleFragment
+from pyucp.proto.transfer import Transfer
+from pyucp.rma import wire
+from pyucp.rma.operations import Atomic, Get, Put
+from pyucp.transports.base import Origin
+
+
+class _Emulated(Sender):
+    description = "software emulation"
+    copying = Copying.BCOPY
+    needs_remote_id = True
+    expected = True
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        """A last resort, since it needs the target's progress: chosen only where no other protocol can serve."""
+        return (attrs.evolve(candidate, threshold=INF) for candidate in super().probe(query))
+
+    def stage(self, transfer: Transfer) -> str:
+        return "waiting for the peer to carry it out, which it does only while its worker makes progress"
+
+
+class PutByFrames(_Emulated, MultiFragment):
+    name = "put/am/bcopy"
+    operations = (Operation.PUT,)
+    header_size = wire.PUT.size
+
+    def header(self, put: Put) -> tuple[int, bytes]:
+        return wire.PUT.am_id, wire.PUT.pack(put.address + put.offset, put.link.remote_id, put.key.memory_type)
+
+    def progress(self, put: Transfer) -> bool:
+        before = put.offset
+        finished = super().progress(put)
+        for _ in range(before, put.offset, self.frame_size - self.header_size):
+            put.link.completions_due.append(put.link.in_order.add())
+        return finished
+
+
+class GetByFrames(_Emulated):
+    name = "get/am/bcopy"
+    operations = (Operation.GET,)
+    header_size = wire.GET_REQUEST.size
+    multi = True
+
+    def progress(self, get: Get) -> bool:
+        link = get.link
+        if not link.has_remote_id():
+            return False
+        frame = wire.GET_REQUEST.pack(get.address, get.length, link.remote_id, get.expect_frames(), get.key.memory_type)
+        if link.am.am_send(wire.GET_REQUEST.am_id, frame, b"", None) is NO_RESOURCE:
+            return False
+        get.ticket = link.out_of_order.add()
+        return True
+
+
+class _AtomicByFrame(_Emulated, SingleFragment):
+    am_id = wire.ATOMIC_REQUEST.am_id
+    header_size = wire.ATOMIC_REQUEST.size
+
+    def header(self, atomic: Atomic) -> bytes:
+        return wire.ATOMIC_REQUEST.pack(atomic.address, atomic.link.remote_id, atomic.id, atomic.size, atomic.op)
+
+
+class PostAtomicByFrame(_AtomicByFrame):
+    name = "amo/post/sw"
+    operations = (Operation.AMO_POST,)
+
+    def progress(self, atomic: Transfer) -> bool:
+        if sent := super().progress(atomic):
+            atomic.link.completions_due.append(atomic.link.in_order.add())
+        return sent
+
+
+class FetchAtomicByFrame(_AtomicByFrame):
+    name = "amo/fetch/sw"
+    operations = (Operation.AMO_FETCH,)
+
+    def progress(self, atomic: Transfer) -> bool:
+        assert isinstance(atomic, Atomic)
+        if not atomic.id:
+            atomic.expose()
+            atomic.holds += 1  # for the reply
+        if sent := super().progress(atomic):
+            atomic.ticket = atomic.link.in_order.add()
+        return sent
+
+
+def handle_answers(engine: Engine) -> None:
+    def on_completion(frame: memoryview, origin: Origin) -> None:
+        (link_id,) = wire.COMPLETION.parse(frame)
+        if (link := engine.links.find(link_id)) is not None:
+            if not link.completions_due:
+                raise ProtocolError("a CMPL came, but no put or atomic is waiting for one")
+            link.in_order.settle(link.completions_due.popleft())
+
+    def on_atomic_reply(frame: memoryview, origin: Origin) -> None:
+        (request_id,) = wire.ATOMIC_REPLY.parse(frame)
+        if (atomic := engine.transfers.find(request_id)) is None:
+            return
+        old = frame[wire.ATOMIC_REPLY.size :]
+        if not isinstance(atomic, Atomic) or not atomic.ticket or len(old) != atomic.size:
+            raise ProtocolError(f"an ATOMIC_REP of {len(old)} bytes names a request that is not waiting for one")
+        engine.transfers.remove(request_id)
+        atomic.on_old_value(int.from_bytes(old, "little"))
+        atomic.link.in_order.settle(atomic.ticket)
+
+    engine.handle(wire.COMPLETION, on_completion)
+    engine.handle(wire.ATOMIC_REPLY, on_atomic_reply)
+    handle_data_frames(engine, wire.GET_REPLY, Get)

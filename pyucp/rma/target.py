@@ -1,0 +1,136 @@
+"""The target's side of emulated one-sided operations. Every range and permission is checked first.
+
+No frame can report a refusal: silence would hang the initiator, and a completion would lie. So the link fails.
+"""
+
+import logging
+import operator
+from collections.abc import Callable
+from typing import Final
+
+from pyucp.base.errors import ProtocolError
+from pyucp.base.status import Status
+from pyucp.base.trace import MemoryAccessed
+from pyucp.memory.regions import AccessRefused, RegionTable
+from pyucp.proto.engine import Engine
+from pyucp.proto.link import Link
+from pyucp.proto.protocol import Operation
+from pyucp.proto.senders import Copying, MultiFragment
+from pyucp.proto.transfer import NO_DATA, Transfer
+from pyucp.rma import wire
+from pyucp.rma.wire import AtomicOp
+from pyucp.transports.base import Origin
+
+logger = logging.getLogger("pyucp")
+
+ATOMIC_RULES: Final[dict[int, Callable[..., int]]] = {
+    AtomicOp.ADD: operator.add,
+    AtomicOp.AND: operator.and_,
+    AtomicOp.OR: operator.or_,
+    AtomicOp.XOR: operator.xor,
+    AtomicOp.SWAP: lambda old, new: new,
+    AtomicOp.CSWAP: lambda old, expected, new: new if old == expected else old,
+}
+
+
+class GetReply(Transfer):
+    __slots__ = ("request_id",)
+
+    internal = True
+
+    def __init__(self, link: Link, data: memoryview, request_id: int) -> None:
+        super().__init__(link, Operation.GET_REPLY, data)
+        self.request_id = request_id
+
+
+class _ReplyToGet(MultiFragment):
+    operations = (Operation.GET_REPLY,)
+    header_size = wire.GET_REPLY.size
+    expected = True
+
+    def header(self, reply: GetReply) -> tuple[int, bytes]:
+        return wire.GET_REPLY.am_id, wire.GET_REPLY.pack(reply.request_id, reply.offset)
+
+
+class ReplyToGetBcopy(_ReplyToGet):
+    name = "get/am/reply/bcopy"
+    description = "software emulation, copy-in"
+    copying = Copying.BCOPY
+
+
+class ReplyToGetZcopy(_ReplyToGet):
+    name = "get/am/reply/zcopy"
+    description = "software emulation, zero-copy"
+    copying = Copying.ZCOPY
+
+
+class Target:
+    def __init__(self, engine: Engine, regions: RegionTable) -> None:
+        self._engine = engine
+        self._regions = regions
+        engine.handle(wire.PUT, self._on_put)
+        engine.handle(wire.GET_REQUEST, self._on_get)
+        engine.handle(wire.ATOMIC_REQUEST, self._on_atomic)
+
+    def _on_put(self, frame: memoryview, origin: Origin) -> None:
+        address, link_id, _ = wire.PUT.parse(frame)
+        data = frame[wire.PUT.size :]
+        if (link := self._link(link_id, "put", address, len(data))) is None:
+            return
+        try:
+            if data:
+                self._regions.resolve(address, len(data), "w")[:] = data
+        except AccessRefused as refusal:
+            self._refuse(link, "put", address, len(data), refusal)
+        else:
+            link.send_control(wire.COMPLETION.am_id, wire.COMPLETION.pack(link.remote_id))
+
+    def _on_get(self, frame: memoryview, origin: Origin) -> None:
+        address, length, link_id, request_id, _ = wire.GET_REQUEST.parse(frame)
+        if (link := self._link(link_id, "get", address, length)) is None:
+            return
+        try:
+            data = self._regions.resolve(address, length, "r") if length else NO_DATA
+        except AccessRefused as refusal:
+            self._refuse(link, "get", address, length, refusal)
+        else:
+            link.answer(GetReply(link, data, request_id))
+
+    def _on_atomic(self, frame: memoryview, origin: Origin) -> None:
+        address, link_id, request_id, size, opcode = wire.ATOMIC_REQUEST.parse(frame)
+        packed = frame[wire.ATOMIC_REQUEST.size :]
+        count = 2 if opcode == AtomicOp.CSWAP else 1
+        if opcode not in ATOMIC_RULES or size not in wire.ATOMIC_SIZES or len(packed) != count * size:
+            raise ProtocolError(f"an ATOMIC_REQ has opcode {opcode}, size {size} and {len(packed)} bytes of operands")
+        if (link := self._link(link_id, "atomic", address, size)) is None:
+            return
+        operands = [int.from_bytes(packed[start : start + size], "little") for start in range(0, len(packed), size)]
+        try:
+            if address % size:
+                raise AccessRefused("is not aligned")
+            access = "rw" if request_id else "w"
+            old = self._regions.update(address, size, access, lambda old: ATOMIC_RULES[opcode](old, *operands))
+        except AccessRefused as refusal:
+            self._refuse(link, "atomic", address, size, refusal)
+            return
+        if request_id:
+            link.send_control(
+                wire.ATOMIC_REPLY.am_id, wire.ATOMIC_REPLY.pack(request_id) + old.to_bytes(size, "little")
+            )
+        else:
+            link.send_control(wire.COMPLETION.am_id, wire.COMPLETION.pack(link.remote_id))
+
+    def _link(self, link_id: int, operation: str, address: int, length: int) -> Link | None:
+        link = self._engine.links.find(link_id)
+        if link is not None and self._engine.trace is not None:
+            self._engine.trace.emit(MemoryAccessed, link_id, operation, address, length)
+        return link
+
+    def _refuse(self, link: Link, operation: str, address: int, length: int, refusal: AccessRefused) -> None:
+        error = ProtocolError(
+            f"{self._engine.name} dropped its endpoint to {link.peer}, "
+            f"whose {operation} of {length} bytes at {address:#x} {refusal}",
+            Status.OUT_OF_RANGE,
+        )
+        logger.warning("%s", error)
+        link.fail(error)

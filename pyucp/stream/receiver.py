@@ -1,0 +1,182 @@
+"""The receiving side of streams: a queue of bytes and a queue of receives for each link.
+
+Bytes that have come stay readable after the peer has gone. Only when they run out does a receive fail.
+"""
+
+import copy
+from collections import deque
+
+from pyucp.base.errors import Canceled, UcpError, interruption
+from pyucp.base.trace import StreamReceivePosted
+from pyucp.dt.generic import Generic
+from pyucp.dt.iterator import DataIterator
+from pyucp.proto.engine import Engine
+from pyucp.proto.link import Link
+from pyucp.proto.request import Request
+from pyucp.proto.transfer import NO_DATA
+from pyucp.stream.wire import STREAM_DATA
+from pyucp.transports.base import Origin
+
+
+class StreamReceive(Request[int]):
+    """With `waitall` it takes bytes until it is full. Without, it takes whole elements, once, as many as are there."""
+
+    __slots__ = ("data", "element_size", "filled", "stream", "waitall")
+
+    def __init__(self, stream: "Stream", data: DataIterator, element_size: int, waitall: bool) -> None:
+        Request.__init__(self, stream.link.engine)
+        self.stream = stream
+        self.data = data
+        self.element_size = element_size
+        self.waitall = waitall
+        self.filled = 0
+
+    def cancel(self) -> bool:
+        if self.done or self.filled:
+            return False
+        self.abort(Canceled(f"the {self._describe()} was canceled"))
+        self.stream.serve()  # the next receive may be content with less
+        self._engine.driver.settle()
+        return True
+
+    def abort(self, error: UcpError) -> None:
+        if not self.done:
+            self.stream.receives.remove(self)
+            error = copy.copy(error)  # the link's error is shared, and this count is ours alone
+            error.length = self.filled
+            self.end(error)
+
+    def end(self, error: UcpError | None) -> None:
+        if type(self.data) is Generic:
+            error = self.data.finish(error)
+        self.data = NO_DATA
+        self.stream.link.operations.pop(self, None)
+        self._finish(self.filled, error)
+
+    def _describe(self) -> str:
+        return f"stream_recv on {self._engine.name} from {self.stream.link.peer}"
+
+    def _stage(self) -> str:
+        if self.stream.receives[0] is not self:
+            return "waiting behind an earlier receive"
+        wanted = len(self.data) if self.waitall else self.element_size
+        return f"waiting for the peer to send; it has {self.filled + self.stream.size} of the {wanted} bytes it needs"
+
+
+class Stream:
+    def __init__(self, link: Link, unread: dict["Stream", None]) -> None:
+        self.link = link
+        self.size = 0
+        self.receives: deque[StreamReceive] = deque()
+        self._pieces: deque[memoryview] = deque()
+        self._unread = unread
+        self._closed = False
+
+    def post(self, data: DataIterator, element_size: int, waitall: bool) -> StreamReceive:
+        self._closed = False  # a link can outlive its endpoint, and get a new one
+        link, receive = self.link, StreamReceive(self, data, element_size, waitall)
+        if (trace := link.engine.trace) is not None:
+            trace.emit(StreamReceivePosted, trace.number(receive), link.id, len(data), waitall)
+        if not len(data):
+            receive.end(None)
+            return receive
+        link.operations[receive] = None
+        self.receives.append(receive)
+        if self.size:
+            self.serve()
+        if link.error is not None:
+            receive.abort(link.error)
+        return receive
+
+    def add(self, payload: memoryview) -> None:
+        size = len(payload)
+        if not size or self._closed:
+            return
+        pieces = self._pieces
+        pieces.append(payload)
+        self.size += size
+        try:
+            self.serve()
+        finally:
+            if pieces:  # the frame is only lent, so keep a copy of what no receive has taken
+                pieces[-1] = memoryview(bytes(pieces[-1]))
+                self._unread[self] = None
+
+    def serve(self) -> None:
+        receives = self.receives
+        try:
+            while receives and self.size:
+                receive = receives[0]
+                count = min(len(receive.data) - receive.filled, self.size)
+                if not receive.waitall:
+                    count -= count % receive.element_size
+                    if not count:
+                        return
+                self._move(count, receive)
+                if receive.filled == len(receive.data) or not receive.waitall:
+                    receives.popleft().end(None)
+        except BaseException as exception:
+            self.size = 0  # nobody can tell which bytes are missing now
+            self._pieces.clear()
+            self.link.fail(interruption(exception))
+            raise
+
+    def take_piece(self) -> bytes | None:
+        """The next run of queued bytes, unless a receive is waiting and so has first claim to it."""
+        if self.receives:
+            return None
+        if not self._pieces:
+            if self.link.error is not None:
+                raise self.link.error.with_traceback(None)
+            return None
+        piece = self._pieces.popleft()
+        self.size -= len(piece)
+        return piece.obj if isinstance(piece.obj, bytes) and len(piece.obj) == len(piece) else bytes(piece)
+
+    def close(self, error: UcpError) -> None:
+        """The user has closed the endpoint, so nobody will read any more."""
+        self._closed = True
+        self.size = 0
+        self._pieces.clear()
+        self._unread.pop(self, None)
+        while self.receives:
+            self.receives[0].abort(error)
+
+    def _move(self, count: int, receive: StreamReceive) -> None:
+        pieces, data, start = self._pieces, receive.data, receive.filled
+        stop = receive.filled = start + count
+        self.size -= count
+        while start < stop:
+            piece = pieces.popleft()
+            if len(piece) > stop - start:
+                pieces.appendleft(piece[stop - start :])
+                piece = piece[: stop - start]
+            data[start : start + len(piece)] = piece
+            start += len(piece)
+
+
+class Streams:
+    """Keeps each link's stream on the link, where it lives as long as the user's endpoint does."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._unread: dict[Stream, None] = {}  # those that got bytes since the last poll
+        engine.handle(STREAM_DATA, self._on_data)
+
+    def of(self, link: Link) -> Stream:
+        stream: Stream | None = link.stream
+        if stream is None:
+            stream = link.stream = Stream(link, self._unread)
+        return stream
+
+    def poll(self) -> list[Link]:
+        """The links with a user's endpoint that have got bytes since they were last named, and still hold some."""
+        named = [stream for stream in self._unread if stream.link.endpoint is not None]
+        for stream in named:
+            del self._unread[stream]
+        return [stream.link for stream in named if stream.size]
+
+    def _on_data(self, frame: memoryview, origin: Origin) -> None:
+        (link_id,) = STREAM_DATA.parse(frame)
+        if (link := self._engine.links.find(link_id)) is not None:
+            (link.stream or self.of(link)).add(frame[STREAM_DATA.size :])

@@ -1,0 +1,53 @@
+"""A receive that has no buffer until it knows how long its message is."""
+
+from typing import Any, Final
+
+import attrs
+
+from pyucp.base.errors import UcpError
+from pyucp.dt.iterator import DataIterator
+from pyucp.proto.transfer import NO_DATA
+from pyucp.tag.receive import TagInfo, TagReceive
+from pyucp.tag.receiver import TagReceiver
+
+_SMALL: Final = 65536
+
+
+@attrs.define
+class TagData:
+    """A whole message: its tag, its length, and its bytes in a writable buffer of their own."""
+
+    sender_tag: int
+    length: int
+    data: memoryview
+
+
+class AllocatingReceive(TagReceive):
+    """A message over `max_length`, or too long to allocate for, is truncated like any that does not fit."""
+
+    __slots__ = ("_max_length", "_view")
+
+    def __init__(self, receiver: TagReceiver, tag: int, mask: int, max_length: int | None) -> None:
+        super().__init__(receiver, NO_DATA, tag, mask)
+        self._max_length = max_length
+        self._view = NO_DATA
+
+    def accept(self, tag: int, length: int) -> DataIterator | None:
+        try:
+            self.data = self._view = _allocate(length if self._max_length is None else min(length, self._max_length))
+        except (MemoryError, ValueError, OverflowError):
+            pass
+        return super().accept(tag, length)
+
+    def _finish(self, info: TagInfo | None, error: UcpError | None) -> None:
+        result: Any = None if info is None else TagData(info.sender_tag, info.length, self._view)
+        self._view = NO_DATA
+        super()._finish(result, error)
+
+
+def _allocate(length: int) -> memoryview:
+    if length < _SMALL:
+        return memoryview(bytearray(length))
+    import numpy as np  # it leaves the pages untouched, so a length costs nothing until the data comes
+
+    return np.empty(length, np.uint8).data
