@@ -6,6 +6,7 @@ import pytest
 
 import pyucp
 from pyucp.wireup.address import WorkerAddress
+from pyucp.wireup.wire import WIREUP, Kind
 from tests.interop.peers import RENDEZVOUS, SINGLE, TIMEOUT, Pair, noise, require_ipv6
 
 ERROR_MODES = ["none", "peer"]
@@ -161,14 +162,44 @@ def test_one_worker_serves_several_peers_at_once(start_worker, start_peer):
         pair.wait(sends[tag])
 
 
-@pytest.mark.parametrize("wired", [False, True], ids=["tcp keepalive", "endpoint check"])
-def test_the_keepalive_of_libucp_finds_a_live_endpoint_well(start_worker, start_peer, wired):
+@pytest.fixture
+def checked_pair(start_worker, start_peer):
+    """libucp sends keepalives often. `wireup_kinds` records the wireup messages that reach pyucp."""
     pair = Pair(start_worker(), start_peer(KEEPALIVE_INTERVAL="5ms", TCP_KEEPIDLE="inf"))
-    theirs = pair.connect_theirs("peer")
-    pair.to_pyucp(theirs, SINGLE, sync=wired)
-    pair.run_for(0.3)
-    pair.exchange(pair.connect_ours("peer"), theirs)
+    pair.wireup_kinds = []
+    handlers = pair.worker._engine.handlers
+    handle = handlers[WIREUP.am_id]
+
+    def record(frame, origin):
+        pair.wireup_kinds.append(WIREUP.parse(frame)[0])
+        handle(frame, origin)
+
+    for table in (handlers, *(each.handlers for each in pair.worker._wireup.identity.interfaces)):
+        table[WIREUP.am_id] = record
+    return pair
+
+
+def test_the_keepalives_of_libucp_find_a_live_endpoint_well(checked_pair):
+    pair, theirs = checked_pair, checked_pair.connect_theirs("peer")
+    pair.to_pyucp(theirs, SINGLE)
+    pair.run_for(0.1)  # until wireup, they are tcp's own frames
+    pair.to_pyucp(theirs, SINGLE, sync=True)
+    pair.until(lambda: pair.wireup_kinds.count(Kind.EP_CHECK) >= 3)
+    pair.exchange(pair.connect_ours(), theirs)
     assert (pair.errors, theirs.errors) == ([], [])
+
+
+def test_a_keepalive_for_a_removed_endpoint_tells_libucp_so(checked_pair):
+    """We close after our request and before its reply, so libucp has our id and we have none to say farewell to."""
+    pair, ours, theirs = checked_pair, checked_pair.connect_ours("peer"), checked_pair.connect_theirs("peer")
+    pair.to_libucp(ours, SINGLE)
+    pair.to_pyucp(theirs, SINGLE)
+    with pair.peer.held():
+        ours.tag_send(b"x", 1, sync=True)
+        ours.close(force=True)
+    assert pair.until(lambda: theirs.errors) == [pyucp.Status.CONNECTION_RESET]
+    assert Kind.EP_CHECK in pair.wireup_kinds
+    pair.exchange(pair.connect_ours("peer"), pair.connect_theirs("peer"))
 
 
 def test_the_address_of_a_dead_libucp_is_unreachable(pair):
