@@ -37,7 +37,6 @@ class World:
             raise pyucp.InvalidParam(f"a World needs 1 to {tags.MAX_SIZE} addresses, not {len(self._addresses)}")
         self._rank = self._check_rank("rank", rank)
         self._endpoints: dict[int, pyucp.Endpoint] = {}
-        self._lent: set[int] = set()  # the ranks whose endpoints the user has seen, and so may have closed
         self._meeting_count = 0
         self._departure: pyucp.Promise[None] | None = None
         self._closed = False
@@ -60,10 +59,7 @@ class World:
     def endpoint(self, rank: int) -> pyucp.Endpoint:
         """The endpoint to a rank, which may be this one. It is made on first use, and again if it was closed."""
         self._check_open()
-        rank = self._check_rank("rank", rank)
-        endpoint = self._endpoint(rank)
-        self._lent.add(rank)
-        return endpoint
+        return self._endpoint(self._check_rank("rank", rank))
 
     def send(self, buffer: Any, dest: int, tag: int = 0) -> pyucp.Request[None]:
         """Send to rank `dest`. The request is done when the buffer may be used again."""
@@ -178,7 +174,7 @@ class World:
 
     def _endpoint(self, rank: int) -> pyucp.Endpoint:
         endpoint = self._endpoints.get(rank)
-        if endpoint is None or (rank in self._lent and _is_closed(endpoint)):
+        if endpoint is None or endpoint.closed:
             endpoint = self._endpoints[rank] = self._worker.connect(self._addresses[rank])
         return endpoint
 
@@ -198,15 +194,6 @@ class World:
             shown = "ANY" if rank == ANY else rank
             raise pyucp.InvalidParam(f"{name} is {shown}, but this World's ranks are 0 to {self.size - 1}")
         return rank
-
-
-def _is_closed(endpoint: pyucp.Endpoint) -> bool:
-    """Only a closed endpoint refuses at the call. One that has lost its peer fails the request."""
-    try:
-        endpoint.ready()
-    except pyucp.UcpError:
-        return True
-    return False
 
 
 def _integer(name: str, value: int) -> int:
