@@ -17,7 +17,7 @@ from pyucp.core.listener import Connections, Listener, RequestHandler
 from pyucp.core.message import Message
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
-from pyucp.core.targets import Target
+from pyucp.core.targets import Target as SocketTarget
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.engine import Engine
@@ -113,7 +113,7 @@ class Worker:
 
     def connect(
         self,
-        target: bytes | Target,
+        target: bytes | SocketTarget,
         *,
         error_mode: str | None = None,
         on_error: ErrorHandler | None = None,
