@@ -65,6 +65,17 @@ class DeviceKind(enum.Enum):
     SELF = "loopback"
 
 
+class MemoryAccess(enum.Flag):
+    """What a device's memory domain does for one-sided operations (`uct_md_attr`)."""
+
+    NONE = 0
+    REGISTERS = enum.auto()  # `Interface.register` takes any host memory
+    ALLOCATES = enum.auto()  # `Transport.allocate` gives memory that it can reach
+    NEEDS_KEY = enum.auto()  # a peer needs the region's key, and not only its address
+    MAPS = enum.auto()  # `Channel.map` turns a key into local memory
+    UNCHECKED = enum.auto()  # the target cannot hold a peer to its regions, so it serves rendezvous only
+
+
 @attrs.frozen(kw_only=True)
 class Device:
     """One device of a transport, with its limits (bytes of header plus payload) and its costs."""
@@ -83,6 +94,8 @@ class Device:
     bandwidth: float  # bytes a second
     priority: int = 0
     exposed: bool = False  # other hosts can reach it, so it is opened only when the user asks
+    memory: MemoryAccess = MemoryAccess.NONE
+    peer_failure: bool = True  # libucp, too, will use it in error mode peer
 
     def __str__(self) -> str:
         return f"{self.transport}/{self.name}"
@@ -149,6 +162,14 @@ class Region:
     deregister: Callable[[], object]  # the memory is not touched after this
 
 
+@attrs.frozen
+class Allocation:
+    """Zeroed memory that a transport has made so that peers can reach it, and the region that it is."""
+
+    view: memoryview
+    region: Region
+
+
 class Channel(abc.ABC):
     """Sends to one peer."""
 
@@ -173,6 +194,13 @@ class Channel(abc.ABC):
     def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
         """With `GET_ZCOPY`: fill `view` from a peer's region by the completion. Answers and fails as `put` does."""
         raise Unsupported(f"channel {self.name} cannot get")
+
+    def map(self, address: int, length: int, key: bytes) -> memoryview:
+        """With `MemoryAccess.MAPS`: that range of a peer's region, as local memory.
+
+        Raises `InvalidParam` for a range that the key does not cover, and `Unreachable` if it cannot be mapped.
+        """
+        raise Unsupported(f"channel {self.name} cannot map a peer's memory")
 
     @abc.abstractmethod
     def flush(self, completion: Completion) -> Status:
@@ -238,3 +266,7 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
         """Start receiving on one of `devices`."""
+
+    def allocate(self, length: int) -> Allocation:
+        """With `MemoryAccess.ALLOCATES`. Its key is good for every worker of the context. May raise `NoMemory`."""
+        raise Unsupported(f"{self.name} allocates no memory")
