@@ -142,6 +142,10 @@ class Driver(abc.ABC):
 
         return remove
 
+    def defer(self, callback: Callback) -> None:
+        """Call back at the next `settle`, and wake what sleeps on the driver. Safe in a finalizer, in any thread."""
+        self.deferred.append(callback)
+
     def claim(self, made: object = None) -> None:
         """The calling thread is about to use the worker. `made` is a new object that it may hand to the user."""
         self.thread = this_thread()

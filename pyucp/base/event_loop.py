@@ -226,6 +226,8 @@ class LoopService(Watcher):
         was_due = self._due
         try:
             self._due = True
+            if self._driver.in_callback and self._driver.is_ours():
+                self._driver.refuse_reentry()  # a loop that is run from inside a callback
             self._driver.visit()
         except Exception as exception:
             if not self._fail_waiters(exception):  # as a blocking wait would have raised it

@@ -72,8 +72,12 @@ class SelectorDriver(Driver):
         self._soon.append(callback)
         if self.watchers:
             self._nudge()
-        if not self._services and (loop := _running_loop()) is not None:
+        if (loop := _running_loop()) is not None and loop not in self._services:
             self._offer(loop)  # the task may next await something that is not ours
+
+    def defer(self, callback: Callback) -> None:
+        super().defer(callback)
+        self._nudge()
 
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
         if events := _events(on_readable, on_writable):
@@ -109,12 +113,12 @@ class SelectorDriver(Driver):
 
     def progress(self) -> int:
         if self.thread != get_ident() or self.in_callback:
-            self._enter()
+            self.refuse_reentry()
         return self._run_round()
 
     def run_until(self, goal: Goal, timeout: float | None, others: Sequence[Driver] = ()) -> bool:
         if self.thread != get_ident() or self.in_callback:
-            self._enter()
+            self.refuse_reentry()
         deadline = math.inf if timeout is None else monotonic() + timeout
         if others or len(self._siblings) > 1 or self.thread is None:
             return self._run_in_company(goal, deadline, others)
@@ -169,7 +173,7 @@ class SelectorDriver(Driver):
             if other not in company:
                 company = list(dict.fromkeys([*company, *other.company()]))
         for driver in company:
-            if driver.in_callback:
+            if driver.in_callback and driver.is_ours():
                 driver.refuse_reentry()
         return wait_together(company, needed, goal, deadline, self.spin_time)
 
@@ -236,16 +240,13 @@ class SelectorDriver(Driver):
             raise RuntimeError(_TAKEN)
 
     def refuse_reentry(self) -> None:
-        with self.lock:  # a round that another thread runs on the side is waited for
+        self.claim()
+        with self.lock:  # where threads share the driver, another's round is waited for
             super().refuse_reentry()
 
     def take_missed_work(self) -> bool:
         """Whether other threads have finished anything since this one last asked."""
         return False
-
-    def _enter(self) -> None:
-        self.claim()
-        self.refuse_reentry()
 
     def _join_siblings(self) -> None:
         self._siblings.append(self)
@@ -280,7 +281,7 @@ class SelectorDriver(Driver):
 
     def wait(self, timeout: float | None) -> bool:
         self._refuse_if_closed()
-        self._enter()
+        self.refuse_reentry()
         return self._wakeup.wait(math.inf if timeout is None else monotonic() + timeout)
 
     def _refuse_if_closed(self) -> None:

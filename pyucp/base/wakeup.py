@@ -22,11 +22,12 @@ if TYPE_CHECKING:
 
 
 class Wakeup(Watcher):
-    """It watches its driver from an `arm` until the next work."""
+    """After an `arm`, the first new work rings the bell."""
 
     def __init__(self, driver: SelectorDriver) -> None:
         self._driver = driver
         self._signalled = False
+        self._armed = False
         self._sleepers: list[Sleeper] = []
         self._bell: Bell | None = None
         self._poller: Poller | None = None
@@ -43,16 +44,17 @@ class Wakeup(Watcher):
             self._poller, self._fd, self._bell = poller, fd, Bell()
             poller.register(self._driver.poller_fd, READABLE)
             poller.register(self._bell.fileno(), READABLE)
-            if self._signalled or self in self._driver.watchers:  # an earlier `arm` could set no alarm
+            if self._signalled or (self._armed and not self.arm()):  # an earlier `arm` had no bell to set
                 self._bell.ring()
         return self._fd
 
     def arm(self) -> bool:
         if self._bell is not None:
             self._bell.silence()  # before the flag is read, so that a signal in between leaves one or the other
+        self._armed = True
+        self._driver.add_watcher(self)
         if self._take_news() or (wake := self._driver.prepare_sleep()) <= monotonic():
             return False
-        self._driver.add_watcher(self)
         if self._bell is not None and wake < self._alarm_time:
             self._set_alarm(wake)
         return True
@@ -78,16 +80,14 @@ class Wakeup(Watcher):
                     happened = sleeper.sleep([driver], deadline)
             finally:
                 self._sleepers.remove(sleeper)
-            if happened and self._bell is not None and self._signalled and not driver.closed:
-                self._bell.silence()
             if self._take_news() or happened:
                 return True
             if monotonic() >= deadline:
                 return False
 
     def nudge(self) -> None:
-        self._driver.remove_watcher(self)
-        if self._bell is not None:
+        if self._armed and self._bell is not None:
+            self._armed = False
             self._bell.ring()
 
     on_finished = nudge

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
+from pyucp.am.message import ActiveMessage
 from pyucp.base.selector_driver import SelectorDriver
 from pyucp.base.shared_driver import SharedDriver
 from pyucp.proto.request import Request
@@ -36,7 +37,7 @@ def shared_driver(context: object, siblings: list[SelectorDriver], spin_time: fl
 
 
 def _faces_user(kind: type) -> bool:
-    return kind is Request or kind.__module__.startswith("pyucp.core.")
+    return kind in (Request, ActiveMessage) or kind.__module__.startswith("pyucp.core.")
 
 
 class Guard:
@@ -56,13 +57,10 @@ class Guard:
             self._subclasses[kind] = self._subclass(kind)
         if (subclass := self._subclasses[kind]) is not None and not _is_single_threaded(thing):
             object.__setattr__(thing, "__class__", subclass)
-            if not isinstance(thing, Request):
-                for name in _public_fields(thing):  # such as the endpoint on which to answer a message
-                    self.adopt(getattr(thing, name, None))
         return thing
 
     def _subclass(self, kind: type) -> type | None:
-        if hasattr(kind, "_guard") or issubclass(kind, tuple | int | str | BaseException):
+        if hasattr(kind, "_guard"):
             return None
         members: dict[str, Any] = {}
         for name in {name for base in kind.__mro__ if _faces_user(base) for name in vars(base)} - _NEVER_LOCKED:
@@ -106,11 +104,6 @@ def _is_single_threaded(thing: object) -> bool:
     """A shared context makes such workers too."""
     driver = getattr(thing, "_driver", None)
     return driver is not None and driver.thread is not None
-
-
-def _public_fields(thing: object) -> list[str]:
-    slots = [name for base in type(thing).__mro__ for name in vars(base).get("__slots__", ())]
-    return [name for name in (*slots, *getattr(thing, "__dict__", ())) if not name.startswith("_")]
 
 
 def _announcing(finish: Callable[..., None]) -> Callable[..., None]:
