@@ -29,6 +29,8 @@ def start_peer(install):
     def start(*, tolerate=(), options=None, **settings):
         env = {f"UCX_{name}": value for name, value in settings.items()}
         peer = stack.enter_context(LibucpPeer(install, env, **(options or {})))
+        if install.release < (1, 13):  # it predates CONN_FIN, logs each one, and carries on
+            tolerate = [*tolerate, "unknown CM event received 4"]
         started.append((peer, tolerate))
         return peer
 

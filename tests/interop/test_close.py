@@ -170,9 +170,13 @@ def test_a_libucp_killed_mid_message_fails_our_receive(start_worker, start_peer,
     received, unrelated = pair.worker.tag_recv(buffer, 1), pair.worker.tag_recv(bytearray(1), 2)
     pair.peer.hold()
     theirs.tag_send(noise(LARGEST), 1)
-    while buffer[:64] != noise(LARGEST)[:64]:
+
+    def begun():
         pair.peer.progress()  # stops at a full socket, far short of the whole message
-        pair.worker.progress()
+        return buffer[:64] == start
+
+    start = noise(LARGEST)[:64]
+    pair.until(begun)
     pair.peer.kill()
     with pytest.raises(pyucp.ConnectionReset):
         received.wait(TIMEOUT)

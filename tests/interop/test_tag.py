@@ -14,9 +14,7 @@ FULL_FRAMES = {segment - header for segment in SEGMENTS for header in HEADERS}
 RANGE_END = re.compile(r"(\d+)([KM]?)(?=\.\.)|(?<=\.\.)(\d+)([KM]?)")
 UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20}
 
-# (sync, iov, unexpected). Any two of the three take all four of their combinations.
-WAYS = [(False, False, False), (False, True, True), (True, False, True), (True, True, False)]
-ALL_WAYS = list(itertools.product([False, True], repeat=3))
+WAYS = list(itertools.product([False, True], repeat=3))  # sync, iov, unexpected
 
 SETTINGS = [
     {},
@@ -39,18 +37,18 @@ def boundary_sizes(explanation):
     return sorted(size for size in sizes | {0, 1, 1 << 20} if 0 <= size <= 4 << 20)
 
 
-def sweep_to_libucp(pair, ways):
+def sweep_to_libucp(pair):
     ours = pair.connect_ours()
     ours.ready().wait(TIMEOUT)
-    for size, (sync, iov, unexpected) in itertools.product(boundary_sizes(ours.explain()), ways):
+    for size, (sync, iov, unexpected) in itertools.product(boundary_sizes(ours.explain()), WAYS):
         pair.to_libucp(ours, size, sync=sync, iov=iov, unexpected=unexpected)
 
 
-def sweep_to_pyucp(pair, ways):
+def sweep_to_pyucp(pair):
     theirs = pair.connect_theirs()
-    for sync, iov, unexpected in ways:  # 1.22 builds each of its tables on first use
+    for sync, iov, unexpected in WAYS:  # 1.22 builds each of its tables on first use
         pair.to_pyucp(theirs, 1, sync=sync, iov=iov, unexpected=unexpected)
-    for size, (sync, iov, unexpected) in itertools.product(boundary_sizes(theirs.explain()), ways):
+    for size, (sync, iov, unexpected) in itertools.product(boundary_sizes(theirs.explain()), WAYS):
         pair.to_pyucp(theirs, size, sync=sync, iov=iov, unexpected=unexpected)
 
 
@@ -60,12 +58,9 @@ def pair_256k(start_worker, start_peer):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=named)
-@pytest.mark.parametrize(
-    "ways", [pytest.param(WAYS, id="pairs"), pytest.param(ALL_WAYS, marks=pytest.mark.slow, id="all")]
-)
 @pytest.mark.parametrize("sweep", [sweep_to_libucp, sweep_to_pyucp])
-def test_messages_arrive_whole_at_every_boundary(start_worker, start_peer, sweep, ways, settings):
-    sweep(Pair(start_worker(**settings), start_peer(**settings, options={"features": ["tag", "wakeup"]})), ways)
+def test_messages_arrive_whole_at_every_boundary(start_worker, start_peer, sweep, settings):
+    sweep(Pair(start_worker(**settings), start_peer(**settings, options={"features": ["tag", "wakeup"]})))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@
 libucp trusts its peers, so one wrong id can crash it. In a subprocess, that fails one test.
 """
 
+from pyucp.testing.libucp.backend import LibucpBackend
 from pyucp.testing.libucp.installs import Install, find_installs
 from pyucp.testing.libucp.peer import LibucpPeer
 from pyucp.testing.libucp.process import LibucpError
 
-__all__ = ["Install", "LibucpError", "LibucpPeer", "find_installs"]
+__all__ = ["Install", "LibucpBackend", "LibucpError", "LibucpPeer", "find_installs"]

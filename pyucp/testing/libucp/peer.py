@@ -16,7 +16,11 @@ from pyucp.testing.libucp.process import ChildProcess, LibucpError
 T = TypeVar("T")
 Progress = Callable[[], object]
 
-DEFAULT_ENV = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp"}
+DEFAULT_ENV = {
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "tcp",
+    "UCX_MEM_EVENTS": "n",  # the malloc hooks serve only registration caches, and are most of 1.22's start-up time
+}
 DEFAULT_FEATURES = ("tag", "rma", "amo32", "amo64", "stream", "am")
 TAG_MASK_FULL = 2**64 - 1
 COMPLAINT = re.compile(r"^.*\bUCX +(?:WARN|ERROR|FATAL)\b.*$", re.MULTILINE)
