@@ -9,16 +9,19 @@ T = TypeVar("T")
 
 
 class IdTable(Generic[T]):
-    """Ids count up from a random start and are never reused, so a late id can be told from a false one."""
+    """Ids count up from a random start and are never reused, so a late id can be told from a false one.
+
+    They are odd. That is how libucp marks an id which is looked up, and so may safely outlive its object.
+    """
 
     def __init__(self, noun: str, random_start: int) -> None:
         self._noun = noun
-        self._first = self._next = 1 + random_start
+        self._first = self._next = random_start | 1
         self._live: dict[int, T] = {}
 
     def add(self, subject: T) -> int:
         new_id = self._next
-        self._next += 1
+        self._next += 2
         self._live[new_id] = subject
         return new_id
 
@@ -31,7 +34,7 @@ class IdTable(Generic[T]):
     def find(self, peers_word: int) -> T | None:
         """What a peer's frame names, or None if that has ended while the frame was on its way."""
         subject = self._live.get(peers_word)
-        if subject is None and not self._first <= peers_word < self._next:
+        if subject is None and peers_word not in range(self._first, self._next, 2):
             raise ProtocolError(f"a frame names {self._noun} {peers_word:#x}, an id that this worker never gave out")
         return subject
 

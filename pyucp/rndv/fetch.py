@@ -54,8 +54,9 @@ class Fetch(Inbound):
 
     def end(self, error: UcpError | None) -> None:
         if not self.done:
-            super().end(error)
+            # First: if Ctrl-C strikes on the way, this is not done yet, so the link's end comes back here.
             self.on_fetched(error)
+            super().end(error)
 
 
 RtsHandler = Callable[[int, Announcement, memoryview, Origin], object]
