@@ -66,19 +66,22 @@ class Watcher:
         self.nudge()
 
 
-class Suspension(abc.ABC):
-    """A task that awaits `future`. Calling this resumes it."""
+class Suspension:
+    """A task that awaits `future`. With none, it only lets its loop go round once."""
 
     __slots__ = ()
 
-    future: Any
+    future: Any = None
 
-    @abc.abstractmethod
-    def __call__(self) -> None: ...
+    def __call__(self) -> None:
+        """Resume the task."""
 
-    @abc.abstractmethod
     def withdraw(self) -> bool:
         """Forget the task if it waits no longer, and say so."""
+        return True
+
+
+NEXT_TURN: Final = Suspension()
 
 
 def log_callback_exception(exception: Exception) -> None:

@@ -16,7 +16,7 @@ from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Final
 
-from pyucp.base.driver import Goal, Suspension, Watcher
+from pyucp.base.driver import NEXT_TURN, Goal, Suspension, Watcher
 from pyucp.base.errors import Canceled, Unsupported
 from pyucp.base.poller import READABLE, WRITABLE
 
@@ -42,12 +42,21 @@ class Pacer:
         self._skips = 0
         self._penalty = 0
 
-    def poll(self, drivers: Sequence[SelectorDriver], goal: Goal, spin_time: float) -> bool:
-        """False if the task must yield."""
+    def turn_is_over(self) -> bool:
+        """Whether the task has polled for so long, over several awaits, that it must let the loop go round."""
         now = monotonic()
         if not self._turn_ends:
             self._turn_ends = now + _LONGEST_TURN
-        if now < self._turn_ends and self._spin(drivers, goal, now + min(spin_time, _LONGEST_TURN)):
+        elif now >= self._turn_ends:
+            self._turn_ends = 0.0
+            return True
+        return False
+
+    def poll(self, drivers: Sequence[SelectorDriver], goal: Goal, spin_time: float) -> bool:
+        """False if the task must be suspended."""
+        if self._skips and not self.nudged:
+            self._skips -= 1
+        elif self._spin(drivers, goal, monotonic() + min(spin_time, _LONGEST_TURN)):
             return True
         self._turn_ends = 0.0
         return False
@@ -63,7 +72,7 @@ class Pacer:
                 return True
             if self.woken != woken or len(self._queue) > len(self.nudged):
                 return False
-            if self._skips:
+            if self._skips:  # this round was only for the work that was known to be there
                 self._skips -= 1
                 return False
             if monotonic() >= until:
@@ -137,6 +146,8 @@ class LoopService(Watcher):
 
     def suspend(self, goal: Goal) -> Suspension | None:
         driver = self._driver
+        if self.pacer.turn_is_over():
+            return NEXT_TURN
         if self.pacer.poll(driver.company(), goal, driver.spin_time):
             return None
         self.plan()

@@ -70,9 +70,9 @@ class Request(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         """As `wait`, under asyncio. Cancelling the task calls `cancel()`; if that is too late, await it again."""
-        while not self.done and (future := self._suspend()) is not None:
+        while not self.done and (suspension := self._suspend()) is not None:
             try:
-                yield future
+                yield suspension.future
             except GeneratorExit:
                 raise  # from the collector, at a moment when the worker may not be touched
             except BaseException as exception:
@@ -85,8 +85,8 @@ class Request(Generic[T]):
 
     def send(self, value: None, /) -> Any:
         """For asyncio: a task's next step."""
-        if not self.done and (future := self._suspend()) is not None:
-            return future
+        if not self.done and (suspension := self._suspend()) is not None:
+            return suspension.future
         raise StopIteration(self.result())
 
     def throw(self, exception: Any, value: Any = None, traceback: Any = None, /) -> Any:
@@ -125,15 +125,16 @@ class Request(Generic[T]):
     def _stage(self) -> str:
         return "in progress"
 
-    def _suspend(self) -> Any:
-        """The future that a task must yield, or None if the request is done."""
+    def _suspend(self) -> Suspension | None:
+        """What the task must yield to, or None if the request is done."""
         if self.done or (suspension := self._engine.driver.suspend(self)) is None:
             return None
-        if self._callbacks is None:
-            self._callbacks = []
-        self._callbacks.append(suspension)
-        suspension.future._asyncio_future_blocking = True  # as awaiting it would
-        return suspension.future
+        if suspension.future is not None:
+            if self._callbacks is None:
+                self._callbacks = []
+            self._callbacks.append(suspension)
+            suspension.future._asyncio_future_blocking = True  # as awaiting it would
+        return suspension
 
     def _stop_awaiting(self, exception: BaseException) -> None:
         if isinstance(exception, Exception):

@@ -288,7 +288,7 @@ def test_a_send_goes_on_after_any_number_of_timeouts(run, lonely):
         for _ in range(5):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(send, 0.002)
-        assert len(send._callbacks) == 1  # nothing piles up
+        assert len(send._callbacks) <= 1  # nothing piles up
         worker.tag_recv(bytearray(1), 1)
         await send
 
