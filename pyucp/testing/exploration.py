@@ -83,7 +83,7 @@ def explore(
         outcome = _run(program, simulation)
         explorer.check_replayed()
         runs += 1
-        key = _frozen(outcome.value) if outcome.error is None else (type(outcome.error), _headline(outcome.error))
+        key = _frozen(outcome.value) if outcome.error is None else _headline(outcome.error)
         known = outcomes.setdefault((outcome.error is None, key), outcome)
         if known is not outcome:
             known.runs += 1
@@ -119,7 +119,7 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, set):
         return frozenset(value)
     if isinstance(value, Exception):
-        return type(value), str(value)
+        return repr(value)
     return value if isinstance(value, Hashable) else repr(value)
 
 

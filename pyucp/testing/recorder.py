@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 
 from pyucp.base.trace import Event, FrameSent, RequestCompleted, TransferPosted
+from pyucp.proto.protocol import Operation
 from pyucp.proto.transfer import Transfer
 
 
@@ -19,7 +20,7 @@ class Recorder:
         if type(event) is FrameSent and event.worker in self.crashed:
             return  # its stack is being taken down, and tries to say goodbye
         self.events.append(event)
-        if type(event) is TransferPosted:
+        if type(event) is TransferPosted and event.operation != Operation.GET:
             send = self._find_request(event.worker, event.request)
             if isinstance(send, Transfer) and not send.internal and isinstance(send.data, memoryview):
                 self._lent[event.worker, event.request] = send, send.data, zlib.crc32(send.data)

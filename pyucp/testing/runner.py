@@ -37,9 +37,11 @@ class Runner:
         self._explain = explain
         self._replay = replay
         self._idle_polls = 0
+        self._stepping = False
+        self._was_quiet = True
 
     def refuse_reentry(self) -> None:
-        if self.callback_depth:
+        if self.callback_depth or self._stepping:
             raise RuntimeError(
                 "a callback cannot wait or make progress; post the operation and use add_done_callback instead"
             )
@@ -47,6 +49,7 @@ class Runner:
     def call(self, callback: Callback) -> None:
         """Run the program's code, from inside the simulation. What it raises comes out once that is safe."""
         self.scheduler.choices.on_program_ran()
+        self.scheduler.epoch += 1
         self.callback_depth += 1
         try:
             callback()
@@ -56,7 +59,7 @@ class Runner:
             self.callback_depth -= 1
 
     def raise_failure(self) -> None:
-        if self.failures and not self.callback_depth:
+        if self.failures and not self.callback_depth and not self._stepping:
             first, *others = self.failures
             self.failures.clear()
             for other in others:
@@ -64,9 +67,11 @@ class Runner:
             raise first
 
     def _step(self, deadline: float) -> tuple[Driver | None, Label] | None:
+        self._stepping = True
         try:
             stepped = self.scheduler.step(deadline)
         finally:
+            self._stepping = False
             while self.actions:
                 self.call(self.actions.popleft())
         if self.failures:
@@ -75,10 +80,14 @@ class Runner:
 
     def step(self) -> tuple[Driver | None, Label] | None:
         self.refuse_reentry()
+        if self._was_quiet and self.scheduler.heads:  # so the program has sent something
+            self.scheduler.epoch += 1
         try:
-            return self._step(math.inf)
+            stepped = self._step(math.inf)
         finally:
             self.scheduler.choices.on_program_ran()
+        self._was_quiet = stepped is None
+        return stepped
 
     def poll(self) -> int:
         if self.step() is not None:
@@ -95,7 +104,8 @@ class Runner:
         self.refuse_reentry()
         scheduler = self.scheduler
         deadline = math.inf if timeout is None else scheduler.now + timeout
-        self._idle_polls = 0
+        self._idle_polls, self._was_quiet = 0, True
+        scheduler.epoch += 1
         try:
             for steps in range(self._max_steps + 1):
                 if goal is not None and goal.done:
@@ -139,19 +149,12 @@ class SimulatedDriver(Driver):
         self._runner = runner
         self._scheduler = runner.scheduler
         self._soon = Track(runner.scheduler, name, self)
-        self._timers: dict[Timer, None] = {}
 
     def now(self) -> float:
         return self._scheduler.now
 
     def call_at(self, when: float, callback: Callback) -> Timer:
-        def ring() -> None:
-            del self._timers[timer]
-            callback()
-
-        timer = self._scheduler.call_at(when, ring, self)
-        self._timers[timer] = None
-        return timer
+        return self._scheduler.call_at(when, callback, self)
 
     def call_soon(self, callback: Callback) -> None:
         self._soon.add(self._scheduler.now, "deferred work", lambda _: callback())
@@ -170,13 +173,13 @@ class SimulatedDriver(Driver):
     def close(self) -> None:
         self._soon.truncate()
         self._soon.hold(True)
-        for timer in self._timers:
-            timer.cancel()
+        self._scheduler.cancel_timers(self)
+        super().close()
 
     def settle(self) -> None:
         if self._runner.abandoned:
             self.deferred.clear()
-        elif self.deferred:
+        elif self.deferred and not self.in_callback:
             self._runner.call(super().settle)
             self._runner.raise_failure()
 

@@ -17,9 +17,12 @@ from pyucp.base.driver import Callback, Timer
 from pyucp.base.errors import InvalidParam
 from pyucp.base.settings import Settings
 from pyucp.base.trace import Event
+from pyucp.core.memory import Memory
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers
 from pyucp.core.worker import Worker
+from pyucp.dt.buffers import Buffer
+from pyucp.memory.regions import RegionTable
 from pyucp.proto.request import check_timeout
 from pyucp.testing.faults import FaultStruck, Trigger, Triggers, frame_name, frames_named
 from pyucp.testing.recorder import Recorder
@@ -29,9 +32,9 @@ from pyucp.transports.loopback import SelfTransport
 from pyucp.transports.registry import choose_devices
 from pyucp.transports.simulated.choices import Choices, Question, RecordedChoices, Schedule, SeededChoices
 from pyucp.transports.simulated.devices import SEGMENT_SIZES, TRANSPORT_NAME, SimulatedDevice, checked_devices
-from pyucp.transports.simulated.interface import SimulatedTransport
 from pyucp.transports.simulated.network import Host, Network
 from pyucp.transports.simulated.scheduler import Scheduler
+from pyucp.transports.simulated.transport import SimulatedTransport
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DataObject
@@ -39,6 +42,8 @@ if TYPE_CHECKING:
 Side = Worker | Iterable[Worker]
 
 _IDENTITIES: Final = 256
+_PAGE: Final = 4096
+_LONGEST_NAME: Final = 255
 _MOST_EXPLAINED: Final = 16
 
 
@@ -84,6 +89,8 @@ class Simulation:
         self._config = dict(config or {})
         self._segment_size = SEGMENT_SIZES[self._choices.choose(Question.SEGMENT, len(SEGMENT_SIZES))]
         self._devices = checked_devices(devices, self._segment_size)
+        self._regions = RegionTable()
+        self._next_address = 1 << 40
         self._hosts: dict[Worker, Host] = {}
         self._open: dict[str, Worker] = {}
         self._names: set[str] = set()
@@ -142,12 +149,17 @@ class Simulation:
             settings=settings,
             driver=driver,
             devices=chosen,
+            regions=self._regions,
             on_event=self._recorder.on_event if self._keep_events else None,
             on_close=lambda worker: self._open.pop(worker.name),
         )
         self._hosts[worker] = self._network.hosts[driver]
         self._open[worker.name] = worker
         return worker
+
+    def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
+        """As `Context.mem_map`, for every worker. The address is invented, so that runs repeat."""
+        return Memory(self._regions, buffer_or_length, access, self._invent_address)
 
     # Running
 
@@ -272,6 +284,8 @@ class Simulation:
         self._runner.refuse_reentry()
         self._choices.stopped = True
         close_workers(self.workers, CLOSE_TIMEOUT, quiet=True)
+        self._regions.clear()
+        self._runner.raise_failure()
 
     def __enter__(self) -> Self:
         return self
@@ -295,13 +309,14 @@ class Simulation:
         self._choices.stopped = self._runner.abandoned = True
         for worker in self.workers:
             worker._release()
+        self._regions.clear()
 
     def _how_to_replay(self) -> str:
         source = f"schedule={self.schedule}" if self._seed is None else f"seed={self._seed}"
         return f"replay with Simulation({source}) and the same other arguments"
 
     def _read_settings(self, *layers: Mapping[str, str] | None) -> Settings:
-        config: dict[str, str] = {}
+        config = {"ADDRESS_DEBUG_INFO": "y"}  # so that messages call a peer by its name
         for layer in layers:
             if layer is not None and not isinstance(layer, Mapping):
                 raise TypeError(f"config must be a mapping such as {{'RNDV_THRESH': '64'}}, not {type(layer).__name__}")
@@ -328,11 +343,18 @@ class Simulation:
             raise TypeError(f"a worker's name must be a str, not {type(name).__name__}")
         elif not name or name in self._names:
             raise InvalidParam(f"each simulated worker needs a name of its own, and cannot have {name!r}")
+        elif len(name.encode()) > _LONGEST_NAME:
+            raise InvalidParam(f"a simulated worker's name travels in wireup, so has at most {_LONGEST_NAME} bytes")
         self._names.add(name)
         identity = self._choices.choose(Question.IDENTITY, _IDENTITIES)
         driver = SimulatedDriver(self._runner, name, Random(f"worker {number} {identity}"))
         self._network.add_host(name, driver)
         return driver
+
+    def _invent_address(self, view: memoryview) -> int:
+        address = self._next_address
+        self._next_address += (len(view) // _PAGE + 2) * _PAGE  # with a gap, so that an overrun meets no other
+        return address
 
     def _find_request(self, worker: str, number: int) -> object:
         trace = self._open[worker]._engine.trace

@@ -88,7 +88,7 @@ class SimulatedChannel(Channel):
     def _send_frame(self, am_id: int, header: bytes, payload: Payload, done: Completion | None, limit: int) -> Status:
         size = len(header) + len(payload)
         if size > limit:
-            raise InvalidParam(f"a frame of {size} bytes is too long for {self.interface.device}, which takes {limit}")
+            raise InvalidParam(f"a frame of {size} bytes is over the segment_size of {self.interface.device}, {limit}")
         if not 0 <= am_id < AM_ID_COUNT:
             raise InvalidParam(f"a frame's id is from 0 to {AM_ID_COUNT - 1}, not {am_id}")
         if not self._has_room():

@@ -52,7 +52,7 @@ class SimulatedDevice:
 
     name: str = attrs.field(default="sim0", validator=_NAME)
     latency: float = attrs.field(default=5e-6, validator=_SECONDS, kw_only=True)
-    bandwidth: float = attrs.field(default=1e9, validator=_BANDWIDTH, kw_only=True)
+    bandwidth: float = attrs.field(default=10e9, validator=_BANDWIDTH, kw_only=True)
     overhead: float = attrs.field(default=1e-7, validator=_SECONDS, kw_only=True)
     segment_size: int | None = attrs.field(default=None, validator=attrs.validators.optional(_SEGMENT), kw_only=True)
     priority: int = attrs.field(default=0, validator=_PRIORITY, kw_only=True)
@@ -80,6 +80,7 @@ class SimulatedDevice:
             max_zcopy=self.segment_size if self.zero_copy else 0,
             overhead=self.overhead,
             zcopy_overhead=self.overhead / 4,
+            unexpected_copies=1,
             latency=self.latency,
             bandwidth=self.bandwidth,
             priority=self.priority,

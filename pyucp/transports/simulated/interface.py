@@ -1,4 +1,4 @@
-"""The simulated transport, and its interfaces.
+"""The simulated transport's interfaces.
 
 A device address is the name of the rail. An interface address is the interface's number in its network.
 """
@@ -6,15 +6,11 @@ A device address is the name of the rail. An interface address is the interface'
 import itertools
 import struct
 from collections import Counter
-from collections.abc import Sequence
 from typing import Final
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ConnectionReset, PeerClosed, ProtocolError, Unreachable
-from pyucp.base.settings import Settings
-from pyucp.transports.base import Capability, Channel, ChannelOwner, Device, Interface, Receiver, Region, Transport
+from pyucp.transports.base import Capability, Channel, ChannelOwner, Device, Interface, Receiver, Region
 from pyucp.transports.simulated.channel import SimulatedChannel
-from pyucp.transports.simulated.devices import TRANSPORT_NAME, SimulatedDevice
 from pyucp.transports.simulated.network import Host, Network
 from pyucp.transports.simulated.regions import Regions
 
@@ -100,20 +96,3 @@ class SimulatedInterface(Interface):
                 connection.hang_up(kind, reason)
         for path in self.host.paths.values():
             path.report_gone(self)
-
-
-class SimulatedTransport(Transport):
-    """Has no entry point: it exists only inside a simulation, which makes one for each worker."""
-
-    name = TRANSPORT_NAME
-
-    def __init__(self, settings: Settings, network: Network, descriptions: Sequence[SimulatedDevice]) -> None:
-        super().__init__(settings)
-        self._network = network
-        self._devices = [description.as_device() for description in descriptions]
-
-    def devices(self) -> Sequence[Device]:
-        return self._devices
-
-    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
-        return SimulatedInterface(self._network, self._network.hosts[driver], device, receiver)

@@ -12,6 +12,7 @@ from pyucp.transports.simulated.scheduler import Scheduler
 if TYPE_CHECKING:
     from pyucp.transports.simulated.connection import Connection
     from pyucp.transports.simulated.interface import SimulatedInterface
+    from pyucp.transports.simulated.manager import SimulatedManager
 
 Watcher = Callable[[int, "Host", "Host", bool], bool]
 """Shown (frame id, sender, receiver, whether it has been handled). True holds an unhandled frame for one step."""
@@ -25,6 +26,7 @@ class Host:
         self.name = name
         self.driver = driver
         self.interfaces: list[SimulatedInterface] = []
+        self.manager: SimulatedManager | None = None  # once its worker listens or dials
         self.paths: dict[Host, Path] = {}
 
     def path_to(self, other: "Host") -> "Path":

@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from typing import Any
+from typing import Any, Final, NamedTuple
 
 from pyucp.base.driver import Callback, Driver, Timer
 from pyucp.transports.simulated.choices import Choices
@@ -20,6 +20,18 @@ Label = str | int
 
 Entry = tuple[float, Label, Callable[[Any], object], Any]  # due, label, function, its argument
 Head = tuple[float, int, "Track"]
+
+_PATIENCE: Final = 2
+"""A worker's timer that has set itself again so often, while the program did nothing, is only a heartbeat."""
+
+
+class _Alarm(NamedTuple):
+    when: float
+    serial: int
+    timer: Timer
+    driver: Driver | None
+    epoch: int
+    repeats: int  # how many timers in a row, in that epoch, have each set the next
 
 
 class Track:
@@ -70,25 +82,35 @@ class Scheduler:
         self.heads: list[Head] = []
         self.serials = itertools.count()  # first come, first served among equals
         self.stale = False  # a fault has held or cut short some track that is in the heap
-        self._timers: list[tuple[float, int, Timer, Driver | None]] = []
+        self.epoch = 0  # goes up when the program acts, which gives heartbeats something new to find
+        self._timers: list[_Alarm] = []
+        self._repeats = 0  # of a timer that is set now
 
     def call_at(self, when: float, callback: Callback, driver: Driver | None) -> Timer:
         timer = Timer(callback)
-        heappush(self._timers, (when, next(self.serials), timer, driver))
+        heappush(self._timers, _Alarm(when, next(self.serials), timer, driver, self.epoch, self._repeats))
         return timer
+
+    def cancel_timers(self, driver: Driver) -> None:
+        for alarm in self._timers:
+            if alarm.driver is driver:
+                alarm.timer.cancel()
 
     def next_timer(self) -> float:
         timers = self._timers
-        while timers and timers[0][2].callback is None:
+        while timers and timers[0].timer.callback is None:
             heappop(timers)
-        return timers[0][0] if timers else math.inf
+        return timers[0].when if timers else math.inf
 
     @property
     def idle(self) -> bool:
-        """Nothing will ever happen, unless the program acts."""
+        """Nothing but heartbeats will ever happen, unless the program acts."""
         if self.stale:
             self._sweep()
-        return not self.heads and self.next_timer() == math.inf
+        return not self.heads and all(
+            alarm.timer.callback is None or (alarm.repeats >= _PATIENCE and alarm.epoch == self.epoch)
+            for alarm in self._timers
+        )
 
     def step(self, deadline: float = math.inf) -> tuple[Driver | None, Label] | None:
         """Do one thing that is due by `deadline`, and say for whom and what. None if there is none."""
@@ -98,7 +120,9 @@ class Scheduler:
         alarm = self.next_timer() if self._timers else math.inf
         limit = alarm if alarm < deadline else deadline
         if not heads or heads[0][0] > limit:
-            return self._ring() if alarm <= deadline and alarm != math.inf else None
+            if alarm > deadline or alarm == math.inf or (deadline == math.inf and self.idle):
+                return None
+            return self._ring()
 
         index = self.choices.next_track(heads, limit)
         track = heads[index][2]
@@ -112,24 +136,27 @@ class Scheduler:
         track.compete()
         if due > self.now:
             self.now = due
-        driver = track.driver
-        driver.round += 1
-        function(argument)
-        if driver.deferred:
-            driver.settle()
-        return driver, label
+        _round(track.driver, function, argument)
+        return track.driver, label
 
     def _ring(self) -> tuple[Driver | None, Label]:
-        when, _, timer, driver = heappop(self._timers)
-        self.now = max(self.now, when)
+        alarm = heappop(self._timers)
+        self.now = max(self.now, alarm.when)
         self.choices.on_program_ran()
-        if driver is not None:
-            driver.round += 1
-        assert timer.callback is not None
-        timer.callback()
-        if driver is not None:
-            driver.settle()
-        return driver, "timer"
+        assert alarm.timer.callback is not None
+        if alarm.driver is None:
+            alarm.timer.callback()
+        else:
+            _round(alarm.driver, self._ring_for_worker, alarm)
+        return alarm.driver, "timer"
+
+    def _ring_for_worker(self, alarm: _Alarm) -> None:
+        assert alarm.timer.callback is not None
+        self._repeats = 1 + (alarm.repeats if alarm.epoch == self.epoch else 0)
+        try:
+            alarm.timer.callback()
+        finally:
+            self._repeats = 0
 
     def _sweep(self) -> None:
         self.stale = False
@@ -137,3 +164,15 @@ class Scheduler:
             track.competing = bool(track.entries) and not track.held
         self.heads[:] = [(track.entries[0][0], serial, track) for _, serial, track in self.heads if track.competing]
         heapify(self.heads)
+
+
+def _round(driver: Driver, function: Callable[[Any], object], argument: Any) -> None:
+    """A progress round of one worker, with one thing in it."""
+    driver.round += 1
+    driver.in_callback = True
+    try:
+        function(argument)
+    finally:
+        driver.in_callback = False
+    if driver.deferred:
+        driver.settle()
