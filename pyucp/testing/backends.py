@@ -1,0 +1,114 @@
+"""pyucp itself as a backend of `TagMatchingMachine`: simulated, and over real transports."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from pyucp.base.errors import MessageTruncated
+from pyucp.core.context import Context
+from pyucp.core.message import Message
+from pyucp.core.shutdown import close_workers
+from pyucp.core.worker import Worker
+from pyucp.proto.request import Request
+from pyucp.tag.receive import TagInfo
+from pyucp.testing.boundaries import boundary_sizes
+from pyucp.testing.simulation import Simulation
+from pyucp.transports.simulated.devices import SimulatedDevice
+
+
+class _WorkerBackend:
+    """Sends from one worker to another, or to itself."""
+
+    sizes: Sequence[int]
+    timeout: float | None
+
+    def _connect(self, sender: Worker, receiver: Worker) -> None:
+        self._receiver = receiver
+        self._endpoint = sender.connect(receiver.address)
+
+    def send(self, data: bytes, tag: int, sync: bool) -> Request[None]:
+        return self._endpoint.tag_send(data, tag, sync=sync)
+
+    def recv(self, buffer: bytearray, tag: int, mask: int) -> Request[TagInfo]:
+        return self._receiver.tag_recv(buffer, tag, mask)
+
+    def probe(self, tag: int, mask: int, remove: bool) -> tuple[int, int, Message] | None:
+        message = self._receiver.tag_probe(tag, mask, remove=remove)
+        return None if message is None else (message.sender_tag, message.length, message)
+
+    def recv_message(self, handle: Message, buffer: bytearray) -> Request[TagInfo]:
+        return handle.recv(buffer)
+
+    def cancel(self, request: Request[TagInfo]) -> bool:
+        return request.cancel()
+
+    def flush(self) -> None:
+        self._endpoint.flush().wait(self.timeout)
+
+    def done(self, request: Request[Any], wait: bool) -> bool:
+        if wait:
+            with contextlib.suppress(MessageTruncated, TimeoutError):
+                request.wait(self.timeout)
+        return request.done
+
+    def result(self, request: Request[TagInfo]) -> tuple[int, int, bool]:
+        try:
+            info = request.result()
+        except MessageTruncated as error:
+            return cast(int, error.sender_tag), error.length, True
+        return info.sender_tag, info.length, False
+
+    def _read_sizes(self) -> None:
+        if not self._endpoint.transports:  # only then: it is better to start sending before the connection is up
+            self._endpoint.ready().wait(self.timeout)
+        self.sizes = boundary_sizes(self._endpoint)
+
+
+class SimulatedBackend(_WorkerBackend):
+    """Two workers of a `Simulation` that has these arguments, and a new seed for each program."""
+
+    timeout = None
+
+    def __init__(
+        self,
+        config: Mapping[str, str] | None = None,
+        *,
+        devices: Sequence[SimulatedDevice] = (SimulatedDevice(),),
+        unkind: bool = False,
+    ) -> None:
+        self._config = {"RNDV_THRESH": "10k", **(config or {})}
+        self._devices = devices
+        self._unkind = unkind
+
+    def start(self, seed: int) -> None:
+        self._simulation = Simulation(seed=seed, config=self._config, devices=self._devices, unkind=self._unkind)
+        self._connect(self._simulation.create_worker(name="sender"), self._simulation.create_worker(name="receiver"))
+        self._read_sizes()
+
+    def done(self, request: Request[Any], wait: bool) -> bool:
+        if wait and not request.done:
+            self._simulation.run()
+        return super().done(request, wait and request.done)
+
+    def close(self) -> None:
+        self._simulation.close()
+
+
+class PyucpBackend(_WorkerBackend):
+    """Real workers over one transport, such as "tcp". Over "self", one worker sends to itself."""
+
+    def __init__(self, transport: str = "tcp", config: Mapping[str, str] | None = None, *, timeout: float = 30) -> None:
+        self.timeout = timeout
+        self._names = ("worker",) if transport == "self" else ("sender", "receiver")
+        self._workers: list[Worker] = []
+        self._context = Context({"TLS": transport, "RNDV_THRESH": "160k", **(config or {})})
+
+    def start(self, seed: int) -> None:
+        self._workers += (self._context.create_worker(name=name) for name in self._names)
+        self._connect(self._workers[0], self._workers[-1])
+        self._read_sizes()
+
+    def close(self) -> None:
+        # After a failed program there are leftovers, and a warning for each of Hypothesis's attempts is only noise.
+        close_workers(self._workers, self.timeout, quiet=True)
+        self._context.close()

@@ -1,0 +1,48 @@
+"""The message sizes at which the stack changes what it does, read from its own selection tables."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Final
+
+from pyucp.base.config import read_settings
+from pyucp.base.errors import InvalidParam
+from pyucp.core.endpoint import Endpoint
+from pyucp.core.protocols import PROTOCOLS
+from pyucp.proto.lane import LaneConfig, LinkConfig
+from pyucp.proto.protocol import Operation
+from pyucp.proto.select import Selector, Tables
+from pyucp.proto.senders import MultiFragment
+from pyucp.transports.registry import choose_devices, load_transports
+
+MAX_SIZE: Final = 4 << 20
+
+_OPERATIONS: Final = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC, Operation.RNDV_SEND)
+
+
+def boundary_sizes(source: Endpoint | Mapping[str, str] | None = None, max_size: int = MAX_SIZE) -> list[int]:
+    """0, 1, and the sizes around each change of protocol and the end of a first fragment, in order."""
+    if max_size < 0:
+        raise InvalidParam(f"max_size is a number of bytes from 0 up, not {max_size}")
+    edges = {edge for tables in _tables_of(source) for edge in _edges(tables)}
+    return sorted({size for edge in {0, *edges} for size in (edge - 1, edge, edge + 1) if 0 <= size <= max_size})
+
+
+def _tables_of(source: Endpoint | Mapping[str, str] | None) -> Iterable[Tables]:
+    if isinstance(source, Endpoint):
+        if not source.transports or source._link.error is not None:
+            raise InvalidParam(f"{source} has no protocols to take sizes from; it must be ready(), and still open")
+        return [source._link.tables]
+    settings = read_settings(source)
+    selector = Selector(PROTOCOLS, settings)
+    devices = choose_devices(settings, load_transports(settings))  # lists them, and opens none
+    return [selector.tables(LinkConfig(LaneConfig(device))) for _, device in devices]
+
+
+def _edges(tables: Tables) -> Iterator[int]:
+    """Each is the last size of one behaviour."""
+    for operation in _OPERATIONS:
+        for first, last, protocol in tables[operation, memoryview].ranges():
+            yield last
+            if isinstance(protocol, MultiFragment):
+                fragment = protocol.frame_size - protocol.header_size
+                if first <= fragment <= last:
+                    yield fragment

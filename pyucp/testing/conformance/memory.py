@@ -1,0 +1,84 @@
+"""Checks of put and get. Each docstring is the rule that a failure quotes."""
+
+import functools
+from typing import Final
+
+from pyucp.testing.conformance.frames import scribble
+from pyucp.testing.conformance.rig import NotApplicable, Rig, noise, require
+from pyucp.transports.base import Capability
+
+_SIZE: Final = 4096
+_MARGIN: Final = 64  # around a region, to catch what strays
+_RANGES: Final = ((0, _SIZE), (0, 1), (_SIZE - 1, 1), (100, 0), (7, 1001))  # offset, length
+
+
+def put(rig: Rig) -> None:
+    """A put borrows its payload until it ends, and has written exactly its range once a flush ends."""
+    if Capability.PUT_ZCOPY not in rig.device.capabilities:
+        raise NotApplicable("it lacks PUT_ZCOPY")
+    sender, target = rig.pair()
+    memory = bytearray(noise(_SIZE + 2 * _MARGIN))
+    expected = bytearray(memory)
+    region = target.interface.register(memoryview(memory)[_MARGIN:-_MARGIN], writable=True)
+    for offset, length in _RANGES:
+        buffer = bytearray(noise(length, offset))
+        expected[_MARGIN + offset : _MARGIN + offset + length] = buffer
+        then = functools.partial(scribble, buffer)
+        sender.insist("put", memoryview(buffer), region.address + offset, region.key, then=then)
+        flushed = sender.insist("flush")
+        rig.wait(functools.partial(getattr, flushed, "ended"), "the flush after a put")
+        require(memory == expected, f"after a put of {length} bytes at offset {offset} and a flush, memory is wrong")
+    sender.finish()
+    region.deregister()
+
+
+def get(rig: Rig) -> None:
+    """A get has filled its view when it ends, also from a region that is not writable."""
+    if Capability.GET_ZCOPY not in rig.device.capabilities:
+        raise NotApplicable("it lacks GET_ZCOPY")
+    sender, target = rig.pair()
+    memory = noise(_SIZE)
+    region = target.interface.register(memoryview(bytearray(memory)), writable=False)
+
+    def on_end(buffer: bytearray, offset: int) -> None:
+        if buffer != memory[offset : offset + len(buffer)]:
+            rig.faults.append(f"a get of {len(buffer)} bytes at offset {offset} ended with the wrong bytes")
+
+    for offset, length in _RANGES:
+        buffer = bytearray(length)
+        then = functools.partial(on_end, buffer, offset)
+        sender.insist("get", memoryview(buffer), region.address + offset, region.key, then=then)
+    sender.finish()
+    region.deregister()
+
+
+def protection(rig: Rig) -> None:
+    """A range or right that the region lacks changes nothing, and fails the channel."""
+    capabilities = {"put": Capability.PUT_ZCOPY, "get": Capability.GET_ZCOPY}
+    methods = [method for method, capability in capabilities.items() if capability in rig.device.capabilities]
+    if not methods:
+        raise NotApplicable("it has neither put nor get")
+    for method in methods:
+        _trespass(rig, method, "before the start", offset=-1)
+        _trespass(rig, method, "past the end", offset=_SIZE - 7)
+        _trespass(rig, method, "after deregister", live=False)
+    if "put" in methods:
+        _trespass(rig, "put", "to a region that is not writable", writable=False)
+
+
+def _trespass(rig: Rig, method: str, how: str, *, offset: int = 0, live: bool = True, writable: bool = True) -> None:
+    sender, target = rig.pair()
+    sender.may_fail = True
+    before = noise(_SIZE + 2 * _MARGIN)
+    memory, buffer = bytearray(before), bytearray(b"trespass")
+    region = target.interface.register(memoryview(memory)[_MARGIN:-_MARGIN], writable=writable)
+    if not live:
+        region.deregister()
+    sender.insist(method, memoryview(buffer), region.address + offset, region.key)
+    rig.wait(lambda: sender.error or memory != before or buffer != b"trespass", f"a {method} {how} to fail its channel")
+    require(memory == before and buffer == b"trespass", f"a {method} {how} moved bytes")
+    if live:
+        region.deregister()
+
+
+CHECKS: Final = (put, get, protection)

@@ -1,0 +1,389 @@
+"""Stands in for the layer above a transport, and holds it to the rules that apply to every call.
+
+A broken rule is noted, not raised: an exception thrown into a transport might be swallowed there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
+from typing import Any, Final
+
+import attrs
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import ProtocolError, UcpError
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.transports.base import (
+    AM_ID_COUNT,
+    MAX_HEADER_SIZE,
+    Capability,
+    Channel,
+    Device,
+    DeviceKind,
+    Handler,
+    Origin,
+    Payload,
+    Placement,
+    Transport,
+)
+
+Frame = tuple[int, bytes]  # id, contents
+
+_LINGER: Final = 0.03  # seconds for which the suite watches for what must not happen
+
+
+class ConformanceError(AssertionError):
+    """A transport broke its contract. The message names the device, the check and the rule."""
+
+
+class NotApplicable(Exception):
+    """The device does not claim what a check is about."""
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise ConformanceError(complaint)
+
+
+def noise(length: int, salt: int = 0) -> bytes:
+    return Random(f"{length} {salt}").randbytes(length)
+
+
+@attrs.frozen
+class _Goal:
+    condition: Callable[[], object]
+    what: str
+
+    @property
+    def done(self) -> bool:
+        return bool(self.condition())
+
+    def explain(self) -> str:
+        return self.what
+
+
+class _Calls(threading.local):
+    current: str | None = None  # the call to the transport that this thread is in
+
+
+class Rig:
+    """The interfaces of one check."""
+
+    def __init__(self, transport: Transport, device: Device, make_driver: Callable[[], Driver], timeout: float) -> None:
+        self.transport = transport
+        self.device = device
+        self.timeout = timeout
+        self.last_wait = time.monotonic()  # for the watchdog
+        self.faults: list[str] = []
+        self.nodes: list[Node] = []
+        self.drivers: list[Driver] = []
+        self._make_driver = make_driver
+        self._calls = _Calls()
+
+    @property
+    def reaches_only_itself(self) -> bool:
+        return self.device.kind is DeviceKind.SELF
+
+    def open(self) -> Node:
+        """Another interface; or, of a device that reaches only itself, the same one."""
+        if not (self.nodes and self.reaches_only_itself):
+            driver = self._make_driver()
+            driver.on_exception = lambda error: self.faults.append(f"deferred work raised {error!r}")
+            self.drivers.append(driver)
+            self.nodes.append(Node(self, driver))
+        return self.nodes[-1]
+
+    def dial(self, source: Node, target: Node) -> Sender:
+        """A channel that may still be connecting."""
+        sender = Sender(source)
+        if Capability.CONNECT_TO_IFACE in self.device.capabilities:
+            with self.calling("connect"):
+                sender.channel = source.interface.connect(*target.addresses, sender)
+        else:
+            twin = Sender(target)
+            twin.may_fail = True  # with the channel that the check is about
+            for side in sender, twin:
+                side.create_channel()
+            sender.connect_to(twin)
+            twin.connect_to(sender)
+        return sender
+
+    def connect(self, source: Node, target: Node) -> Sender:
+        sender = self.dial(source, target)
+        self.wait(lambda: sender.channel.connected, "the channel to connect")
+        return sender
+
+    def pair(self) -> tuple[Sender, Node]:
+        source, target = self.open(), self.open()
+        return self.connect(source, target), target
+
+    @contextlib.contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        outer, self._calls.current = self._calls.current, name
+        try:
+            yield
+        finally:
+            self._calls.current = outer
+
+    def note_call_up(self, name: str, node: Node) -> None:
+        if self._calls.current is not None:
+            self.faults.append(f"{name} was called from inside {self._calls.current}; call up only from the driver")
+        if node.closed:
+            self.faults.append(f"{name} was called after its interface was closed")
+
+    def wait(self, condition: Callable[[], object], what: str, only: Node | None = None) -> None:
+        """Run every driver, or `only` one, until the condition holds."""
+        clock = (self.drivers[0] if only is None else only.driver).now
+        started = clock()
+        self._run(lambda: self.faults or condition(), what, self.timeout, only)
+        self.raise_faults()
+        require(condition(), f"waited {self.timeout:g} s in vain for {what}")
+        # A driver looks once more when its time runs out, and so finds what should have woken it.
+        require(
+            clock() - started < self.timeout, f"nothing woke the driver in {self.timeout:g} s of waiting for {what}"
+        )
+
+    def linger(self, only: Node | None = None) -> None:
+        """Give what must not happen the time to."""
+        self._run(lambda: self.faults, "nothing", _LINGER, only)
+        self.raise_faults()
+
+    def _run(self, condition: Callable[[], object], what: str, timeout: float, only: Node | None) -> None:
+        self.last_wait = time.monotonic()
+        first, *others = self.drivers if only is None else [only.driver]
+        with contextlib.suppress(TimeoutError):  # a simulated driver's way to say that nothing more can happen
+            first.run_until(_Goal(condition, what), timeout, others)
+        self.last_wait = time.monotonic()
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            raise ConformanceError(self.faults[0])
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for driver in self.drivers:
+                stack.callback(driver.close)
+            for node in self.nodes:
+                stack.callback(node.close)
+
+
+class Node:
+    """One interface, and its receiver."""
+
+    def __init__(self, rig: Rig, driver: Driver) -> None:
+        self.rig = rig
+        self.driver = driver
+        self.closed = False
+        self.frames: list[Frame] = []
+        self.origins: list[Origin] = []  # of each frame
+        self.lost: list[Origin] = []
+        self.on_frame: Callable[[Frame], object] | None = None
+        self.rejects: bytes | None = None  # the frame to answer with ProtocolError
+        self.rejected: list[Origin] = []
+        self.places = False
+        self.takes_back = False  # every buffer that it names
+        self.heads: list[bytes] = []  # what `place` was shown
+        self.handlers: Sequence[Handler] = [functools.partial(self._handle, am_id) for am_id in range(AM_ID_COUNT)]
+        with rig.calling("open"):
+            self.interface = rig.transport.open(rig.device, driver, self)
+
+    @property
+    def addresses(self) -> tuple[bytes, bytes]:
+        return self.interface.device_address, self.interface.address
+
+    def expect(self, frames: Sequence[Frame], only: Node | None = None) -> None:
+        """Wait until these are all that has come."""
+
+        def settled() -> bool:
+            count = len(self.frames)
+            return count >= len(frames) or (count > 0 and self.frames[-1] != frames[count - 1])
+
+        try:
+            self.rig.wait(settled, f"{len(frames)} frames", only)
+        except ConformanceError as error:
+            raise ConformanceError(f"{error} ({len(self.frames)} had come)") from None
+        compare(self.frames, frames)
+
+    def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> Placement | None:
+        self.rig.note_call_up("place", self)
+        if not min(length, MAX_HEADER_SIZE) <= len(head) <= length:
+            self.rig.faults.append(f"place was shown {len(head)} bytes of {length}; the least is MAX_HEADER_SIZE")
+        if not self.places or length < MAX_HEADER_SIZE:
+            return None
+        self.heads.append(bytes(head))
+        header = bytes(head[: 1 + length % MAX_HEADER_SIZE])
+        buffer = bytearray(length - len(header))
+
+        def on_landed() -> None:
+            self._handle(am_id, memoryview(header + buffer), origin)
+
+        return Placement(len(header), None if self.takes_back else memoryview(buffer), on_landed)
+
+    def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
+        self.rig.note_call_up("on_origin_lost", self)
+        if not isinstance(error, UcpError):
+            self.rig.faults.append(f"on_origin_lost was given {error!r}, which is no UcpError")
+        if self.has_lost(origin):
+            self.rig.faults.append("on_origin_lost was called twice for one origin")
+        self.lost.append(origin)
+
+    def has_lost(self, origin: Origin) -> bool:
+        return any(origin is other for other in self.lost)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            with self.rig.calling("Interface.close"):
+                self.interface.close()
+
+    def _handle(self, am_id: int, frame: memoryview, origin: Origin) -> None:
+        self.rig.note_call_up("a handler", self)
+        if not isinstance(frame, memoryview):
+            self.rig.faults.append(f"a handler was given a {type(frame).__name__}, not a memoryview")
+        if self.has_lost(origin):
+            self.rig.faults.append("a frame came from an origin that had been reported lost")
+        if (contents := bytes(frame)) == self.rejects:
+            self.rejected.append(origin)
+            raise ProtocolError("the conformance suite rejects this frame on purpose")
+        self.frames.append((am_id, contents))
+        self.origins.append(origin)
+        if self.on_frame is not None:
+            self.on_frame((am_id, contents))
+
+
+def compare(received: Sequence[Frame], sent: Sequence[Frame]) -> None:
+    for index, (got, wanted) in enumerate(zip(received, sent, strict=False)):
+        if got == wanted:
+            continue
+        if got in sent:
+            raise ConformanceError(f"frame {sent.index(got)} came in the place of frame {index}")
+        if (got[0], len(got[1])) == (wanted[0], len(wanted[1])):
+            raise ConformanceError(f"frame {index} came with other bytes than were sent")
+        raise ConformanceError(
+            f"frame {index} was sent with id {wanted[0]} and {len(wanted[1])} bytes,"
+            f" and came with id {got[0]} and {len(got[1])}"
+        )
+    require(len(received) == len(sent), f"{len(sent)} frames were sent, and {len(received)} came")
+
+
+@attrs.define(eq=False)
+class Call:
+    """One send, flush, put or get."""
+
+    name: str
+    then: Callable[[], object] | None
+    status: Status | None = None
+    ended: bool = False
+
+    def end(self) -> None:
+        self.ended = True
+        if self.then is not None:
+            self.then()
+
+
+class Sender:
+    """One channel, and its owner."""
+
+    channel: Channel
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.rig = node.rig
+        self.refused = False  # and `on_room` has not been called since
+        self.rooms = 0
+        self.when_room: Callable[[], object] | None = None
+        self.may_fail = False
+        self.error: UcpError | None = None
+        self.closed = False
+        self.unfinished: set[Call] = set()
+
+    def create_channel(self) -> None:
+        with self.rig.calling("create_channel"):
+            self.channel = self.node.interface.create_channel(self)
+
+    def connect_to(self, other: Sender) -> None:
+        with self.rig.calling("connect_to"):
+            self.channel.connect_to(other.node.interface.device_address, other.channel.address)
+
+    def attempt(
+        self, name: str, *arguments: Any, then: Callable[[], object] | None = None, quiet: bool = False
+    ) -> Call:
+        """Call a method that takes a completion, or None if `quiet`. `then` is called when it ends, early or late."""
+        call = Call(name, then)
+        with self.rig.calling(name):
+            completion = None if quiet else functools.partial(self._complete, call)
+            call.status = status = getattr(self.channel, name)(*arguments, completion)
+        if not any(status is allowed for allowed in (OK, INPROGRESS, NO_RESOURCE)):
+            self.rig.faults.append(f"{name} answered {status!r}; a send answers Status.OK, INPROGRESS or NO_RESOURCE")
+        elif status is NO_RESOURCE:
+            self.refused = True
+        elif self.refused:
+            self.rig.faults.append(f"{name} was taken after NO_RESOURCE, before on_room had been called")
+        elif status is OK:
+            call.end()
+        elif not quiet:
+            self.unfinished.add(call)
+        return call
+
+    def insist(self, name: str, *arguments: Any, then: Callable[[], object] | None = None, quiet: bool = False) -> Call:
+        """The same, waiting for room as often as it takes, unless the channel fails."""
+        deadline = time.monotonic() + self.rig.timeout
+        while (call := self.attempt(name, *arguments, then=then, quiet=quiet)).status is NO_RESOURCE:
+            self.rig.wait(lambda: not self.refused or self.error, "on_room, after NO_RESOURCE")
+            if self.error is not None:
+                break
+            require(time.monotonic() < deadline, f"on_room keeps being called, and {name} keeps being refused")
+        self.rig.raise_faults()
+        return call
+
+    def send(self, frame: Frame, *, quiet: bool = False) -> Call:
+        return self.insist("am_send", frame[0], *split(frame[1]), quiet=quiet)
+
+    def finish(self) -> None:
+        self.rig.wait(lambda: not self.unfinished, "the completions of the calls that answered INPROGRESS")
+
+    def close(self, farewell: Frame | None = None) -> None:
+        self.closed = True
+        with self.rig.calling("Channel.close"):
+            self.channel.close(farewell)
+
+    def on_room(self) -> None:
+        self._note_call_up("on_room")
+        self.refused = False
+        self.rooms += 1
+        if self.when_room is not None:
+            self.when_room()
+
+    def fail(self, error: UcpError) -> None:
+        self._note_call_up("fail")
+        if not isinstance(error, UcpError):
+            self.rig.faults.append(f"fail was given {error!r}, which is no UcpError")
+        if not self.may_fail:
+            self.rig.faults.append(f"a channel failed for no reason that the check gave it: {error}")
+        self.error = error
+
+    def _complete(self, call: Call) -> None:
+        self._note_call_up(f"the completion of {call.name}")
+        if call in self.unfinished:
+            self.unfinished.remove(call)
+            call.end()
+        elif call.status is INPROGRESS:
+            self.rig.faults.append(f"the completion of {call.name} was called twice")
+        elif call.status is not None:
+            self.rig.faults.append(f"{call.name} answered {call.status.name}, and yet its completion was called")
+
+    def _note_call_up(self, name: str) -> None:
+        self.rig.note_call_up(name, self.node)
+        if self.closed or self.error is not None:
+            self.rig.faults.append(f"{name} was called after its channel had {'closed' if self.closed else 'failed'}")
+
+
+def split(contents: bytes) -> tuple[bytes, Payload]:
+    """A header and a payload. Either may be empty, and a payload is sometimes bytes and sometimes a view."""
+    size = contents[0] % (MAX_HEADER_SIZE + 1) if contents else 0
+    return contents[:size], memoryview(contents)[size:] if size % 2 else contents[size:]

@@ -1,0 +1,80 @@
+"""The `simulation` fixture. pytest loads this wherever pyucp is installed, so it imports the simulator late."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Final
+
+import pytest
+
+if TYPE_CHECKING:
+    from pyucp.testing.simulation import Simulation
+
+_SIMULATION: Final = pytest.StashKey["Simulation"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("pyucp").addoption(
+        "--simulation-seed", type=int, metavar="N", help="the seed of every simulation fixture, to replay a failure"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "simulation(**arguments): the arguments of the simulation fixture's Simulation")
+
+
+@pytest.fixture
+def simulation(request: pytest.FixtureRequest) -> Iterator[Simulation]:
+    """A pyucp Simulation under a new seed, which a failure prints.
+
+    The test fails if it leaves a request pending or a message unmatched, or changes a send buffer in flight.
+    `@pytest.mark.simulation(...)` gives Simulation's arguments.
+    """
+    from pyucp.testing.simulation import Simulation
+
+    arguments = {}
+    for marker in reversed(list(request.node.iter_markers("simulation"))):  # the closest wins
+        if marker.args:
+            raise TypeError("the simulation marker takes keywords only, such as seed=1")
+        arguments.update(marker.kwargs)
+    if not arguments.get("keep_events", True):
+        raise ValueError("the simulation fixture needs keep_events, to see whether a send buffer changes in flight")
+    if "schedule" not in arguments:
+        if (seed := request.config.getoption("--simulation-seed")) is not None:
+            arguments["seed"] = seed
+        arguments.setdefault("seed", random.SystemRandom().getrandbits(32))
+    made = request.node.stash[_SIMULATION] = Simulation(**arguments)
+    yield made
+    made._abandon()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    """Looks for leftovers here, since in the fixture's teardown they would be an error after a test that passed."""
+    outcome = yield
+    if (made := item.stash.get(_SIMULATION, None)) is not None and (complaints := _leftovers(made)):
+        pytest.fail("\n".join(complaints), pytrace=False)
+    return outcome
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if (made := item.stash.get(_SIMULATION, None)) is not None:
+        if report.failed and made.seed is not None:
+            replay = f"The simulation's seed was {made.seed}. Replay it with --simulation-seed={made.seed}"
+            report.sections.append(("pyucp simulation", replay))
+        if report.when == "teardown":
+            del item.stash[_SIMULATION]  # pytest keeps every item, and a trace can be large
+    return report
+
+
+def _leftovers(made: Simulation) -> list[str]:
+    made.run()  # what would end by itself is no leftover, and whether it had yet would depend on the seed
+    complaints = list(made.changed_buffers)
+    pending = any(worker.pending_requests() for worker in made.workers)
+    unmatched = any(worker.unexpected_messages() for worker in made.workers)
+    if left := [what for what, found in (("requests pending", pending), ("messages unmatched", unmatched)) if found]:
+        complaints.append(f"the test left {' and '.join(left)}:\n{made.explain()}")
+    return complaints

@@ -1,0 +1,176 @@
+"""Hypothesis strategies for programs that use tags.
+
+Random 64-bit tags never match, so they test nothing. Here, all the tags and masks of one example come from one
+small space: they differ in three bits, which may be anywhere in the 64.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from random import Random
+from typing import Any, Final
+
+import attrs
+
+from pyucp.base.errors import InvalidParam
+from pyucp.core.endpoint import Endpoint
+from pyucp.tag.match import TAG_MASK_FULL
+from pyucp.testing.boundaries import MAX_SIZE, boundary_sizes
+from pyucp.testing.drafts import drafts, resolve
+from pyucp.testing.extras import missing_hypothesis
+from pyucp.testing.model import MatchingModel
+from pyucp.testing.steps import Cancel, Probe, Recv, RecvMessage, Send, Step
+
+try:
+    from hypothesis import strategies as st
+except ModuleNotFoundError as error:
+    raise missing_hypothesis(error) from None
+
+__all__ = ["buffers", "masks", "mpi_masks", "mpi_tags", "payloads", "programs", "sizes", "tags"]
+
+_MPI_WIDTHS: Final = (24, 20, 20)  # tag, source rank, communicator
+
+
+@attrs.frozen
+class _TagSpace:
+    base: int
+    bits: list[int]
+
+    def spread(self, choice: int) -> int:
+        """Bit i of `choice`, moved to the i-th of the bits that vary."""
+        return sum(1 << bit for index, bit in enumerate(self.bits) if choice >> index & 1)
+
+
+_SPACE: Final = st.shared(
+    st.builds(
+        _TagSpace,
+        st.sampled_from([0, TAG_MASK_FULL]) | st.integers(0, TAG_MASK_FULL),
+        # Where a narrower or signed integer would end, and between the fields of an MPI library's tag.
+        st.sampled_from([[0, 1, 2], [63, 0, 32], [32, 31, 0], [40, 20, 0]])
+        | st.lists(st.integers(0, 63), min_size=3, max_size=3, unique=True),
+    ),
+    key="pyucp tag space",
+)
+_TAG_CHOICES: Final = st.sampled_from([0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7])
+_MASK_CHOICES: Final = st.sampled_from(  # the bits that do not vary, and which of the others differ from them
+    [(TAG_MASK_FULL, 0)] * 12 + [(0, 0)] * 6 + list(itertools.product((TAG_MASK_FULL, 0), range(1, 8)))
+)
+
+# These are composites, since Hypothesis prints a number made by `map` as the call that made it.
+
+
+@st.composite
+def tags(draw: st.DrawFn) -> int:
+    """64-bit tags. Those of one example are often equal, and otherwise differ in at most three bits."""
+    space = draw(_SPACE)
+    return space.base ^ space.spread(draw(_TAG_CHOICES))
+
+
+@st.composite
+def masks(draw: st.DrawFn) -> int:
+    """Masks for `tags()`: full, empty, and those that ignore, or look only at, some of the bits that vary."""
+    space, (others, choice) = draw(_SPACE), draw(_MASK_CHOICES)
+    return others ^ space.spread(choice)
+
+
+@st.composite
+def _flipped(draw: st.DrawFn, start: int, fields: Sequence[st.SearchStrategy[int]]) -> int:
+    return start ^ sum(map(draw, fields))
+
+
+def mpi_tags(widths: Sequence[int] = _MPI_WIDTHS) -> st.SearchStrategy[int]:
+    """Tags made of bit fields of these widths, the highest first. Each field is 0, 1 or all ones.
+
+    The default fields are an MPI tag, a source rank and a communicator.
+    """
+    fields = [st.sampled_from([0, 0, field & -field, field]) for field in _fields(widths)]
+    return _flipped(0, fields)
+
+
+def mpi_masks(widths: Sequence[int] = _MPI_WIDTHS) -> st.SearchStrategy[int]:
+    """Masks for `mpi_tags` that ignore whole fields, as ANY_TAG and ANY_SOURCE do; never the last, the communicator."""
+    ignored = [st.sampled_from([0, field]) for field in _fields(widths)[:-1]]
+    return _flipped(TAG_MASK_FULL, ignored)
+
+
+def _fields(widths: Sequence[int]) -> list[int]:
+    if not widths or not all(isinstance(width, int) and width > 0 for width in widths) or sum(widths) > 64:
+        raise InvalidParam(f"widths must be positive numbers of bits that add up to 64 at most, not {widths!r}")
+    return [(1 << width) - 1 << sum(widths[index + 1 :]) for index, width in enumerate(widths)]
+
+
+def sizes(source: Endpoint | Mapping[str, str] | None = None, *, max_size: int = MAX_SIZE) -> st.SearchStrategy[int]:
+    """Message sizes at, and one either side of, every point where the selected protocol changes or a fragment fills.
+
+    `source` is a connected endpoint, real or simulated; or settings as `Context` takes them, for all their devices.
+    """
+    return st.sampled_from(boundary_sizes(source, max_size))
+
+
+def payloads(size: int | st.SearchStrategy[int] | None = None) -> st.SearchStrategy[bytes]:
+    """Bytes with no pattern, so that a misplaced piece shows. They cost Hypothesis one number, however long."""
+    lengths = sizes() if size is None else st.just(size) if isinstance(size, int) else size
+    return st.builds(_noise, lengths, st.integers(0, 2**16))
+
+
+def _noise(length: int, seed: int) -> bytes:
+    return Random(seed).randbytes(length)
+
+
+def buffers(size: int | st.SearchStrategy[int] | None = None) -> st.SearchStrategy[Any]:
+    """Writable buffers that hold `payloads(size)`: bytearrays, views at an odd offset, and numpy arrays."""
+    return st.builds(_buffer, payloads(size), st.sampled_from(["bytearray", "view", "vector", "matrix"]))
+
+
+def _buffer(payload: bytes, kind: str) -> Any:
+    if kind == "bytearray":
+        return bytearray(payload)
+    if kind == "view":
+        return memoryview(bytearray(b"\0" + payload + b"\0"))[1:-1]
+    import numpy
+
+    itemsize = next(size for size in (8, 4, 2, 1) if len(payload) % size == 0)
+    vector = numpy.frombuffer(bytearray(payload), dtype=f"u{itemsize}")
+    if kind == "vector":
+        return vector
+    rows = next(rows for rows in (3, 2, 1) if len(vector) % rows == 0)
+    return vector.reshape(rows, len(vector) // rows)
+
+
+def programs(
+    *,
+    tags: st.SearchStrategy[int] = tags(),  # noqa: B008 (a strategy never changes)
+    masks: st.SearchStrategy[int] = masks(),  # noqa: B008
+    sizes: st.SearchStrategy[int] | None = None,
+    max_steps: int = 30,
+) -> st.SearchStrategy[list[Step]]:
+    """Lists of `pyucp.testing.steps` in which each `Cancel` and `RecvMessage` names a step that allows it."""
+    if max_steps < 1:
+        raise InvalidParam(f"max_steps must be 1 or more, not {max_steps}")
+    lengths = st.sampled_from(boundary_sizes()) if sizes is None else sizes
+    step = drafts(tags, masks, lengths, lengths)
+    # Lists are short unless a length is chosen first, and a short program seldom gets as far as a match.
+    lists = st.integers(1, max_steps).flatmap(lambda least: st.lists(step, min_size=least, max_size=max_steps))
+    return lists.map(_program)
+
+
+def _program(drafted: Sequence[Step]) -> list[Step]:
+    model: MatchingModel[int, int] = MatchingModel()
+    program: list[Step] = []
+    receives: list[int] = []
+    handles: list[int] = []
+    for position, draft in enumerate(drafted):
+        match step := resolve(draft, receives, handles):
+            case Send():
+                model.arrive(position, step.tag)
+            case Recv():
+                model.post(position, step.tag, step.mask)
+                receives.append(position)
+            case Probe(remove=True) if model.probe(step.tag, step.mask, remove=True) is not None:
+                handles.append(position)
+            case RecvMessage():
+                handles.remove(step.step)
+                receives.append(position)
+            case Cancel():
+                model.cancel(step.step)
+        program.append(step)
+    return program
