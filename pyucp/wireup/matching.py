@@ -7,12 +7,13 @@ meanwhile, and becomes the user's when they get that far.
 from collections import Counter
 from collections.abc import Sequence
 
-from pyucp.base.errors import Canceled, ConnectionReset, InvalidParam, ProtocolError, Unreachable
+from pyucp.base.errors import Canceled, ConnectionReset, InvalidParam, ProtocolError, UcpError, Unreachable
 from pyucp.proto.engine import Engine
 from pyucp.proto.flush import Ready
 from pyucp.proto.link import Link, State
 from pyucp.transports.base import Interface, Origin
 from pyucp.wireup.address import WorkerAddress
+from pyucp.wireup.hints import memory_hint
 from pyucp.wireup.identity import Identity, peer_name
 from pyucp.wireup.lanes import choose_route
 from pyucp.wireup.sockaddr import SockaddrWiring
@@ -46,6 +47,8 @@ class Wireup:
                 wiring.link.learn_remote_id(wiring.link.id)  # an endpoint to oneself pairs with itself
             elif wiring.link.state is State.WIRING:
                 wiring.request_remote_id()
+        elif wiring.link.error is not None:
+            self._claim_ended(wiring, wiring.link.error)
         self._endpoints_made[address.uuid] += 1
         return wiring.link
 
@@ -59,7 +62,15 @@ class Wireup:
             self._numbered[uuid, conn_sn] = wiring
         return wiring
 
+    def _claim_ended(self, wiring: AddressWiring, error: UcpError) -> None:
+        link = wiring.link
+        del self._numbered[wiring.peer_uuid, wiring.conn_sn]
+        # By then the user's handler is in place.
+        self._engine.driver.call_soon(lambda: link.on_failure and link.on_failure(error))
+
     def _forget(self, wiring: AddressWiring) -> None:
+        if wiring.link.stream is not None and wiring.conn_sn >= self._endpoints_made[wiring.peer_uuid]:
+            return  # it holds bytes for an endpoint that the user has yet to make
         if self._numbered.get((wiring.peer_uuid, wiring.conn_sn)) is wiring:
             del self._numbered[wiring.peer_uuid, wiring.conn_sn]
 
@@ -74,13 +85,16 @@ class Wireup:
             raise ProtocolError(f"a wireup {kind.name} does not say whom it is from")
         try:
             if kind is Kind.REQUEST and not destination_id:
-                wiring = self._numbered.get((address.uuid, conn_sn)) or self._open(address, conn_sn, error_mode)
+                wiring = self._numbered.get((address.uuid, conn_sn))
+                if wiring is None or wiring.link.error is not None:
+                    wiring = self._open(address, conn_sn, error_mode)
+                wiring.depend_on(origin)
                 wiring.on_request(source_id, error_mode, address)
             elif kind is Kind.EP_CHECK:
                 if self._engine.links.get(destination_id) is None:
                     self._report_removed(source_id, error_mode, address)
             elif (link := self._engine.links.find(destination_id)) is not None:
-                _pass_on(link, kind, source_id, error_mode, address)
+                _pass_on(link, kind, source_id, error_mode, address, origin)
         except Unreachable as error:
             # To drop the connection is the one way left to tell the peer that no answer will come.
             raise ProtocolError(f"its wireup {kind.name} cannot be answered: {error}") from None
@@ -94,15 +108,19 @@ class Wireup:
         ready.start()
 
 
-def _pass_on(link: Link, kind: Kind, source_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
+def _pass_on(
+    link: Link, kind: Kind, source_id: int, error_mode: ErrorMode, address: WorkerAddress, origin: Origin
+) -> None:
     wiring = link.wiring
     if kind is Kind.EP_REMOVED:
-        link.fail(ConnectionReset(f"{link.peer} has dropped its end of the endpoint, by force or after a failure"))
+        dropped = f"{link.peer} has dropped its end of the endpoint, by force or after a failure"
+        link.fail(ConnectionReset(dropped + memory_hint(link)))
         return
     if isinstance(wiring, SockaddrWiring):
         wiring.on_wireup(Kind.REPLY if kind is Kind.REPLY_RECONFIG else kind, source_id, address)
         return
     assert isinstance(wiring, AddressWiring)
+    wiring.depend_on(origin)
     match kind:
         case Kind.REQUEST:
             wiring.on_request(source_id, error_mode, address)

@@ -30,6 +30,7 @@ from pyucp.transports.base import Channel, Completion, Interface
 from pyucp.transports.cm import HostPort, ReplaceableChannel, Session
 from pyucp.wireup.address import ChannelAddress, DeviceEntry, WorkerAddress, transport_name
 from pyucp.wireup.greeting import RESOURCE_INDEX, Greeting
+from pyucp.wireup.hints import memory_hint
 from pyucp.wireup.identity import Identity, interface_entry
 from pyucp.wireup.lanes import Pair, pairs
 from pyucp.wireup.wire import NO_CONN_SN, WIREUP, ErrorMode, Kind
@@ -218,7 +219,8 @@ class SockaddrWiring(abc.ABC):
         self.link.fail(explained)
 
     def _explain(self, error: UcpError) -> str:
-        return f"the connection with {self.link.peer} has ended: {error}"
+        hint = memory_hint(self.link) if isinstance(error, ConnectionReset) else ""
+        return f"the connection with {self.link.peer} has ended: {error}{hint}"
 
     def _flush(self, then: Completion, when_open: bool) -> None:
         def advance() -> bool:

@@ -10,16 +10,21 @@ A lane that connects channel to channel needs wireup first, over an auxiliary la
     REQUEST(our id, our channel) -->           <-- REPLY(its id, its channel)        ACK, on the new lane -->
 
 When two REQUESTs cross, only the worker with the larger uuid replies.
+
+libucp drops its end of a link in silence. So in error mode peer we ask now and then, by EP_CHECK, which it answers
+with EP_REMOVED if the end has gone.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 
+from pyucp.base.driver import Timer
 from pyucp.base.errors import Canceled, ProtocolError, UcpError, Unreachable
 from pyucp.base.status import NO_RESOURCE
 from pyucp.proto.lane import Lane
 from pyucp.proto.link import Link, State
-from pyucp.transports.base import ChannelOwner, Completion
+from pyucp.transports.base import ChannelOwner, Completion, Origin
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
 from pyucp.wireup.lanes import Pair, Route, pairs
@@ -76,6 +81,8 @@ class AddressWiring:
         self._requested = False
         self._peer_lane = 0  # the requester's number for the lane, which a REPLY echoes
         self._auxiliary: _Auxiliary | None = None
+        self._keepalive: Timer | None = None
+        self._origin: Origin | None = None
         link.wiring = self
         if route.auxiliary is None:
             self._lane = _connect(link, route.am, link)
@@ -105,6 +112,10 @@ class AddressWiring:
     def on_end(self) -> tuple[int, bytes] | None:
         link = self.link
         self._on_end(self)
+        if self._keepalive is not None:
+            self._keepalive.cancel()
+        if self._origin is not None:
+            link.engine.undepend(self, self._origin)
         farewell = None
         if link.remote_id not in (0, link.id):
             # libucp says this only when a keepalive asks. Said now, it ends the peer's half-done transfers at once.
@@ -123,6 +134,15 @@ class AddressWiring:
 
     # From the peer.
 
+    def depend_on(self, origin: Origin) -> None:
+        """The peer may answer on another connection than the one we send on, and that one can be lost alone."""
+        if self._origin is None and self._auxiliary is None and self.link.error is None:
+            self._origin = origin
+            self.link.engine.depend(self, origin)
+
+    def abort(self, error: UcpError) -> None:
+        self.link.fail(error)
+
     def on_request(self, source_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
         link = self.link
         if not self._requested:
@@ -136,6 +156,7 @@ class AddressWiring:
             self._send(Kind.REPLY, self._identity.address(()))
             if link.state is State.WIRING:
                 self._fall_back()
+        self._plan_check()
         link.learn_remote_id(source_id)
 
     def on_reply(self, source_id: int, address: WorkerAddress, wants_ack: bool) -> None:
@@ -153,6 +174,7 @@ class AddressWiring:
             link.open(self._lane)
         elif link.state is State.WIRING:
             self._fall_back()
+        self._plan_check()
         link.learn_remote_id(source_id)
 
     def on_ack(self) -> None:
@@ -177,6 +199,19 @@ class AddressWiring:
         self.link.open(self._auxiliary.lane)
 
     # To the peer.
+
+    def _plan_check(self) -> None:
+        """In this mode only tcp leads to libucp. So no simulated worker has the timer, and a simulation falls idle."""
+        engine, over_tcp = self.link.engine, self._route.am.interface.device.transport == "tcp"
+        interval = engine.settings.keepalive_interval
+        if self._keepalive is None and over_tcp and self.error_mode is not ErrorMode.NONE and interval < math.inf:
+            self._keepalive = engine.driver.call_at(engine.driver.now() + interval, self._check)
+
+    def _check(self) -> None:
+        self._keepalive = None
+        self._plan_check()
+        if not self.link.control:  # or checks would pile up for a peer that does not read
+            self._send(Kind.EP_CHECK, self._identity.address([self._route.am.interface]))
 
     def _own_address(self) -> WorkerAddress:
         am, auxiliary = self._route.am, self._route.auxiliary

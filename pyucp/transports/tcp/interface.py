@@ -16,7 +16,6 @@ from pyucp.transports.tcp.paired import PairedChannel
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
 
 _RING_SIZE: Final = 2**18
-_OWN_KEY: Final = 1 << 63  # libucp's keys are small, and it may hand one of ours back
 
 
 class TcpInterface(Interface):
@@ -102,9 +101,8 @@ class TcpInterface(Interface):
     def create_channel(self, owner: ChannelOwner) -> Channel:
         return PairedChannel(self, owner)
 
-    def expect(self, channel: PairedChannel) -> int:
-        """A new key, by which one peer may dial that channel."""
-        key = _OWN_KEY | self.driver.random.getrandbits(63)
+    def expect(self, channel: PairedChannel, key: int) -> int:
+        """Let one peer dial that channel, by that key."""
         self._expected[key] = channel
         return key
 

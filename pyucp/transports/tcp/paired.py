@@ -7,7 +7,7 @@ A channel's address is its interface's port and a key. The peer may dial before 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from pyucp.base.errors import Canceled, ConnectionReset, UcpError, Unreachable
 from pyucp.transports.base import ChannelOwner
@@ -19,10 +19,13 @@ from pyucp.transports.tcp.wire import ChannelAddress, DeviceAddress, SocketAddre
 if TYPE_CHECKING:
     from pyucp.transports.tcp.interface import TcpInterface
 
+_OWN_KEY: Final = 1 << 63  # libucp's keys are small, so none is taken for one of ours
+_RENEWED: Final = 1  # the bit in which our second key differs from the first, by which a pyucp peer knows it
+
 
 class PairedChannel(TcpChannel, ReplaceableChannel):
     def __init__(self, interface: TcpInterface, owner: ChannelOwner) -> None:
-        self._own_keys = [interface.expect(self)]
+        self._own_keys = [interface.expect(self, _OWN_KEY | interface.driver.random.getrandbits(63))]
         super().__init__(interface, Name(interface.listening, self._own_keys[0]), owner)
         self._peer_key: int | None = None
         self._awaited: int | None = None  # the key that the peer is to dial
@@ -47,7 +50,7 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
             self._awaited = ours
 
     def renew(self) -> None:
-        self._own_keys.append(self._interface.expect(self))
+        self._own_keys.append(self._interface.expect(self, self._own_keys[0] ^ _RENEWED))
 
     def pause(self) -> None:
         self._writer = None
@@ -56,8 +59,7 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         old = self.connection
         if old is None:
             return
-        # A libucp channel that has dialled gives our key as its own from then on.
-        if ChannelAddress.parse(channel_address).key in (self._peer_key, self._own_keys[0]):
+        if self._is_the_same(ChannelAddress.parse(channel_address).key):
             self._use(old)
             return
         # The old socket is the peer's to close, when it has read the last frame there.
@@ -76,6 +78,12 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         if key == self._awaited:
             self._use(connection)
 
+    def _is_the_same(self, key: int) -> bool:
+        """Whether a key names the peer's channel that we have paired with already."""
+        if key in self._own_keys:  # a libucp channel that has dialled gives our key as its own from then on
+            return key == self._own_keys[0]
+        return key == self._peer_key or (key >= _OWN_KEY and key ^ _RENEWED == self._peer_key)
+
     def _dial(self) -> None:
         try:
             connection = self._connections[self.key.number] = self._interface.dial(self.key)
@@ -89,9 +97,13 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         if connection.closed:
             self._fail_soon(ConnectionReset(f"{connection.peer} closed the socket"))
             return
-        connection.channel = self
-        self.connection, self._writer, self.connected, self._refused = connection, connection.writer, True, True
-        self._interface.driver.call_soon(self.on_drained)
+        connection.channel, self.connection, self.connected = self, connection, True
+
+        def begin() -> None:  # a channel that has refused a send takes none until its owner has heard
+            if self.connection is connection:
+                self.on_connected(connection)
+
+        self._interface.driver.call_soon(begin)
 
     def _fail_soon(self, error: UcpError) -> None:
         self._interface.driver.call_soon(lambda: self.fail(error))

@@ -1,0 +1,183 @@
+"""The simulated connection manager.
+
+Each end of a session is a small interface with one channel to the other, so delays, partitions and crashes strike
+it as they strike any lane. The hosts of a network share one set of ports, and the port alone finds a listener.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from pyucp.base.errors import Busy, ConnectionReset, ProtocolError, Rejected, UcpError, Unreachable
+from pyucp.base.status import NO_RESOURCE
+from pyucp.transports.base import AM_ID_COUNT, Channel, Interface, Origin
+from pyucp.transports.cm import ConnectionManager, HostPort, OnClient, Port, Session, SessionOwner
+from pyucp.transports.simulated.devices import SimulatedDevice
+from pyucp.transports.simulated.interface import SimulatedInterface
+from pyucp.transports.simulated.network import Host, Network
+
+_DEVICE: Final = SimulatedDevice("cm", segment_size=4096).as_device()
+_FRAME_ID: Final = 1  # to a fault's trigger, a session's message is a WIREUP frame
+_MESSAGE, _REJECT = b"m", b"r"
+_FIRST_FREE_PORT: Final = 32768
+
+
+class SimulatedManager(ConnectionManager):
+    def __init__(self, network: Network, host: Host, interfaces: Sequence[Interface]) -> None:
+        self.network = network
+        self.host = host
+        self.rails = {each.device_address: each for each in interfaces if isinstance(each, SimulatedInterface)}
+        self.ports: dict[int, SimulatedPort] = {}
+        self.sessions: dict[SimulatedSession, None] = {}
+        host.manager = self
+
+    def listen(self, address: HostPort, on_client: OnClient) -> Port:
+        if self.find(address.port) is not None:
+            raise Busy(f"cannot listen on {address}: the port is in use; port 0 picks a free one")
+        number = address.port or next(port for port in itertools.count(_FIRST_FREE_PORT) if self.find(port) is None)
+        port = self.ports[number] = SimulatedPort(self, HostPort(address.host, number), on_client)
+        return port
+
+    def connect(self, address: HostPort, owner: SessionOwner, on_connected: Callable[[], object]) -> Session:
+        session = SimulatedSession(self)
+        session.owner = owner
+        self.host.driver.call_soon(lambda: session.dial(address.port, on_connected))
+        return session
+
+    def close(self) -> None:
+        self.ports.clear()
+        for session in list(self.sessions):
+            session.release()
+
+    def find(self, port: int) -> "SimulatedPort | None":
+        managers = (host.manager for host in self.network.hosts.values())
+        return next((each.ports[port] for each in managers if each is not None and port in each.ports), None)
+
+
+class SimulatedPort(Port):
+    def __init__(self, manager: SimulatedManager, address: HostPort, on_client: OnClient) -> None:
+        self.manager = manager
+        self.address = address
+        self.on_client = on_client
+
+    @property
+    def is_open(self) -> bool:
+        return self.manager.ports.get(self.address.port) is self
+
+    def close(self) -> None:
+        if self.is_open:
+            del self.manager.ports[self.address.port]
+
+
+class _Caller:
+    """Owns the server's end until the client's first message."""
+
+    def __init__(self, port: SimulatedPort, session: Session) -> None:
+        self._port = port
+        self._session = session
+
+    def on_message(self, data: bytes) -> None:
+        if self._port.is_open:
+            self._port.on_client(self._session, data)
+        else:
+            self._session.close()
+
+    def on_session_end(self, error: UcpError) -> None:
+        self._session.close()
+
+
+class SimulatedSession(Session):
+    """It is the receiver of its interface, and the owner of its channel."""
+
+    _peer: SimulatedManager
+
+    def __init__(self, manager: SimulatedManager) -> None:
+        self.handlers = [self._on_frame] * AM_ID_COUNT
+        self._manager = manager
+        self._interface = SimulatedInterface(manager.network, manager.host, _DEVICE, self)
+        self._channel: Channel | None = None
+        self._unsent: deque[bytes] = deque()
+        self._when_sent: Callable[[], object] | None = None
+        manager.sessions[self] = None
+
+    def dial(self, number: int, on_connected: Callable[[], object]) -> None:
+        if self.owner is None:
+            return
+        port = self._manager.find(number)
+        if port is None:
+            self._end(Unreachable("the connection was refused, so nothing listens on that port"))
+            return
+        server = SimulatedSession(port.manager)
+        server.owner = _Caller(port, server)
+        client_port = _FIRST_FREE_PORT + self._interface.number % _FIRST_FREE_PORT
+        self.local_address = server.peer_address = HostPort(self._manager.host.name, client_port)
+        self.peer_address = server.local_address = port.address
+        for one, other in (self, server), (server, self):
+            one._peer = other._manager
+            one._channel = one._interface.connect(other._interface.device_address, other._interface.address, one)
+        on_connected()
+
+    def route(self) -> tuple[Interface, bytes]:
+        ours, theirs = self._manager.rails, self._peer.rails
+        if not (shared := ours.keys() & theirs.keys()):
+            names = [b", ".join(rails).decode() for rails in (ours, theirs)]
+            raise Unreachable(f"the two have no device in common: this worker has {names[0]}; that one has {names[1]}")
+        return ours[min(shared)], min(shared)
+
+    def send(self, data: bytes) -> None:
+        self._unsent.append(_MESSAGE + data)
+        self.on_room()
+
+    def reject(self) -> None:
+        self._unsent.append(_REJECT)
+        self.close()
+
+    def hang_up(self) -> None:
+        if self._channel is not None:
+            self._when_sent = self._channel.close
+            self.on_room()
+
+    def close(self) -> None:
+        self.owner, self._when_sent = None, self.release
+        self.on_room()
+
+    def release(self) -> None:
+        self.owner = None
+        self._manager.sessions.pop(self, None)
+        self._interface.close()
+
+    # For the interface and the channel.
+
+    def on_room(self) -> None:
+        while self._unsent and self._channel is not None:
+            if self._channel.am_send(_FRAME_ID, self._unsent[0], b"", None) is NO_RESOURCE:
+                return
+            self._unsent.popleft()
+        if self._when_sent is not None:
+            self._when_sent()
+
+    def fail(self, error: UcpError) -> None:
+        self._channel = None
+        self._end(error)
+        self.on_room()
+
+    def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> None:
+        return None
+
+    def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
+        self._end(ConnectionReset(str(error), error.status))  # a socket does not say whether its end was meant
+
+    def _on_frame(self, frame: memoryview, origin: Origin) -> None:
+        if frame == _REJECT:
+            self._end(Rejected("it rejected the connection"))
+        elif self.owner is not None:
+            try:
+                self.owner.on_message(bytes(frame[len(_MESSAGE) :]))
+            except ProtocolError as error:
+                self._end(error)
+
+    def _end(self, error: UcpError) -> None:
+        owner, self.owner = self.owner, None
+        if owner is not None:
+            owner.on_session_end(error)

@@ -1,0 +1,32 @@
+"""The simulated transport: it opens one host's interfaces and its connection manager."""
+
+from collections.abc import Sequence
+
+from pyucp.base.driver import Driver
+from pyucp.base.settings import Settings
+from pyucp.transports.base import Device, Interface, Receiver, Transport
+from pyucp.transports.cm import ConnectionManager
+from pyucp.transports.simulated.devices import TRANSPORT_NAME, SimulatedDevice
+from pyucp.transports.simulated.interface import SimulatedInterface
+from pyucp.transports.simulated.manager import SimulatedManager
+from pyucp.transports.simulated.network import Network
+
+
+class SimulatedTransport(Transport):
+    """Has no entry point: it exists only inside a simulation, which makes one for each worker."""
+
+    name = TRANSPORT_NAME
+
+    def __init__(self, settings: Settings, network: Network, descriptions: Sequence[SimulatedDevice]) -> None:
+        super().__init__(settings)
+        self._network = network
+        self._devices = [description.as_device() for description in descriptions]
+
+    def devices(self) -> Sequence[Device]:
+        return self._devices
+
+    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
+        return SimulatedInterface(self._network, self._network.hosts[driver], device, receiver)
+
+    def open_manager(self, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]) -> ConnectionManager:
+        return SimulatedManager(self._network, self._network.hosts[driver], interfaces)
