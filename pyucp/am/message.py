@@ -105,7 +105,7 @@ class _Unanswered:
     def __del__(self) -> None:
         # A collection can strike anywhere, so this only leaves a note.
         if self._announcement is not None:
-            self._engine.driver.deferred.append(self._announcement.acknowledge)
+            self._engine.driver.defer(self._announcement.acknowledge)
 
 
 def rendezvous_message(

@@ -54,7 +54,9 @@ class Assembly:
 
         def on_landed() -> None:
             self._placements.remove(placement)
-            if placement.view is not None:
+            # This closure and the placement form a cycle, which must not keep the user's buffer.
+            wanted, placement.view = placement.view is not None, None
+            if wanted:
                 self._count(offset, end)
 
         placement = Placement(header_size, destination[offset:end], on_landed)

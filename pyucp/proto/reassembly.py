@@ -8,6 +8,7 @@ from pyucp.proto.engine import Engine
 from pyucp.transports.base import Origin, Payload, Placement
 
 OnEnd = Callable[[UcpError | None], object]
+"""Called when the message is whole or lost. If that call is interrupted, another follows with the error."""
 
 
 class _Partial:
@@ -24,10 +25,18 @@ class _Partial:
         table.engine.depend(self, origin)
 
     def end(self, error: UcpError | None = None) -> None:
-        del self._table.partials[self._key]
-        self._table.engine.undepend(self, self._origin)
+        # First, so that `abort` still comes if Ctrl-C strikes on the way.
         if self.on_end is not None:
             self.on_end(error)
+        self.on_end = self.assembly = None
+        self._table.partials.pop(self._key, None)
+        self._table.engine.undepend(self, self._origin)
+
+    def move_to(self, origin: Origin) -> None:
+        if origin is not self._origin:
+            self._table.engine.undepend(self, self._origin)
+            self._origin = origin
+            self._table.engine.depend(self, origin)
 
     def abort(self, error: UcpError) -> None:
         if self.assembly is not None:
@@ -45,20 +54,23 @@ class Reassembler:
         partial = self.partials.get(key) or _Partial(self, key, origin)
         if partial.assembly is not None:
             raise ProtocolError("two unfinished messages have the same id")
+        partial.move_to(origin)  # the message stands or falls with its first fragment's connection
         partial.assembly, partial.on_end = Assembly(length, partial.end), on_end
         return partial.assembly
 
     def add(self, key: Hashable, offset: int, payload: memoryview, origin: Origin) -> None:
         partial = self.partials.get(key) or _Partial(self, key, origin)
-        if partial.assembly is None:
+        assembly = partial.assembly
+        if assembly is None:
             partial.strays.append((offset, bytes(payload)))
             return
-        fragments, partial.strays = [*partial.strays, (offset, payload)], []
-        for start, fragment in fragments:
-            if key in self.partials:
-                partial.assembly.add(start, fragment)
+        assembly.add(offset, payload)
+        while partial.strays:
+            start, fragment = partial.strays.pop()
+            if not assembly.whole:
+                assembly.add(start, fragment)
             elif len(fragment):
-                raise ProtocolError(f"a {partial.assembly.length}-byte message has more fragments than it has room for")
+                raise ProtocolError(f"a {assembly.length}-byte message has more fragments than it has room for")
 
     def place(self, key: Hashable, offset: int, size: int, header_size: int) -> Placement | None:
         partial = self.partials.get(key)

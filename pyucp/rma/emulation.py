@@ -17,6 +17,7 @@ from pyucp.base.status import NO_RESOURCE
 from pyucp.base.syntax import INF
 from pyucp.proto.engine import Engine
 from pyucp.proto.inbound import handle_data_frames
+from pyucp.proto.link import Link
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, Sender, SingleFragment
 from pyucp.proto.transfer import Transfer
@@ -49,11 +50,32 @@ class PutByFrames(_Emulated, MultiFragment):
         return wire.PUT.am_id, wire.PUT.pack(put.address + put.offset, put.link.remote_id, put.key.memory_type)
 
     def progress(self, put: Transfer) -> bool:
-        before = put.offset
+        assert isinstance(put, Put)
+        before, fragment = put.offset, self.frame_size - self.header_size
+        if put.length > fragment and not put.end_announced and not _announce_end(put):
+            return False
         finished = super().progress(put)
-        for _ in range(before, put.offset, self.frame_size - self.header_size):
-            put.link.completions_due.append(put.link.in_order.add())
+        for _ in range(before, put.offset, fragment):
+            _expect_completion(put.link)
         return finished
+
+
+def _announce_end(put: Put) -> bool:
+    """Each frame is checked alone, so a put that overruns its region would be refused only once it was half done.
+
+    An empty frame at its last byte goes first. A pyucp target checks that address; to libucp it is a put of nothing.
+    """
+    link = put.link
+    if link.has_remote_id():
+        frame = wire.PUT.pack(put.address + put.length - 1, link.remote_id, put.key.memory_type)
+        if link.am.am_send(wire.PUT.am_id, frame, b"", None) is not NO_RESOURCE:
+            put.end_announced = True
+            _expect_completion(link)
+    return put.end_announced
+
+
+def _expect_completion(link: Link) -> None:
+    link.completions_due.append(link.in_order.add())
 
 
 class GetByFrames(_Emulated):
@@ -87,7 +109,7 @@ class PostAtomicByFrame(_AtomicByFrame):
 
     def progress(self, atomic: Transfer) -> bool:
         if sent := super().progress(atomic):
-            atomic.link.completions_due.append(atomic.link.in_order.add())
+            _expect_completion(atomic.link)
         return sent
 
 

@@ -49,10 +49,11 @@ def _checked_target(link: Link, address: int, length: int, rkey: RemoteKey) -> t
 
 
 class Put(Transfer):
-    __slots__ = ("address", "key")
+    __slots__ = ("address", "end_announced", "key")
 
     def __init__(self, link: Link, data: DataIterator, address: int, rkey: RemoteKey) -> None:
         super().__init__(link, Operation.PUT, data)
+        self.end_announced = False
         self.address, self.key = _checked_target(link, address, self.length, rkey)
 
 

@@ -34,13 +34,25 @@ ATOMIC_RULES: Final[dict[int, Callable[..., int]]] = {
 
 
 class GetReply(Transfer):
-    __slots__ = ("request_id",)
+    __slots__ = ("address", "regions", "request_id")
 
     internal = True
 
-    def __init__(self, link: Link, data: memoryview, request_id: int) -> None:
+    def __init__(self, link: Link, regions: RegionTable, address: int, length: int, request_id: int) -> None:
+        data = regions.resolve(address, length, "r") if length else NO_DATA
         super().__init__(link, Operation.GET_REPLY, data)
+        self.regions = regions
+        self.address = address
         self.request_id = request_id
+
+    def advance(self) -> bool:
+        """It has had to wait, and meanwhile the user may have unmapped the memory and put it to other use."""
+        if self.length and not self.done:
+            try:
+                self.regions.resolve(self.address, self.length, "r")
+            except AccessRefused as refusal:
+                _refuse(self.link, f"get of {self.length} bytes at {self.address:#x}", refusal)
+        return super().advance()
 
 
 class _ReplyToGet(MultiFragment):
@@ -78,10 +90,10 @@ class Target:
         if (link := self._link(link_id, "put", address, len(data))) is None:
             return
         try:
-            if data:
-                self._regions.resolve(address, len(data), "w")[:] = data
+            self._regions.resolve(address, len(data) or 1, "w")[: len(data)] = data
         except AccessRefused as refusal:
-            self._refuse(link, "put", address, len(data), refusal)
+            what = f"put of {len(data)} bytes" if data else "put's last byte"
+            _refuse(link, f"{what} at {address:#x}", refusal)
         else:
             link.send_control(wire.COMPLETION.am_id, wire.COMPLETION.pack(link.remote_id))
 
@@ -90,11 +102,11 @@ class Target:
         if (link := self._link(link_id, "get", address, length)) is None:
             return
         try:
-            data = self._regions.resolve(address, length, "r") if length else NO_DATA
+            reply = GetReply(link, self._regions, address, length, request_id)
         except AccessRefused as refusal:
-            self._refuse(link, "get", address, length, refusal)
+            _refuse(link, f"get of {length} bytes at {address:#x}", refusal)
         else:
-            link.answer(GetReply(link, data, request_id))
+            link.answer(reply)
 
     def _on_atomic(self, frame: memoryview, origin: Origin) -> None:
         address, link_id, request_id, size, opcode = wire.ATOMIC_REQUEST.parse(frame)
@@ -111,7 +123,7 @@ class Target:
             access = "rw" if request_id else "w"
             old = self._regions.update(address, size, access, lambda old: ATOMIC_RULES[opcode](old, *operands))
         except AccessRefused as refusal:
-            self._refuse(link, "atomic", address, size, refusal)
+            _refuse(link, f"atomic of {size} bytes at {address:#x}", refusal)
             return
         if request_id:
             link.send_control(
@@ -126,11 +138,8 @@ class Target:
             self._engine.trace.emit(MemoryAccessed, link_id, operation, address, length)
         return link
 
-    def _refuse(self, link: Link, operation: str, address: int, length: int, refusal: AccessRefused) -> None:
-        error = ProtocolError(
-            f"{self._engine.name} dropped its endpoint to {link.peer}, "
-            f"whose {operation} of {length} bytes at {address:#x} {refusal}",
-            Status.OUT_OF_RANGE,
-        )
-        logger.warning("%s", error)
-        link.fail(error)
+
+def _refuse(link: Link, access: str, refusal: AccessRefused) -> None:
+    text = f"{link.engine.name} dropped its endpoint to {link.peer}, whose {access} {refusal}"
+    logger.warning("%s", text)
+    link.fail(ProtocolError(text, Status.OUT_OF_RANGE))

@@ -6,6 +6,7 @@ from pyucp.base.header import Header
 from pyucp.proto.am_id import AmId
 
 # Data follows. A large put is many of these, each with its own address and its own completion.
+# One with no data asks whether the byte at its address may be written.
 PUT = Header(AmId.PUT, "PUT", address="Q", link_id="Q", memory_type="I")
 
 # Names no request: the initiator only counts them.

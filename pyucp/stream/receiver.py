@@ -70,10 +70,8 @@ class Stream:
         self.receives: deque[StreamReceive] = deque()
         self._pieces: deque[memoryview] = deque()
         self._unread = unread
-        self._closed = False
 
     def post(self, data: DataIterator, element_size: int, waitall: bool) -> StreamReceive:
-        self._closed = False  # a link can outlive its endpoint, and get a new one
         link, receive = self.link, StreamReceive(self, data, element_size, waitall)
         if (trace := link.engine.trace) is not None:
             trace.emit(StreamReceivePosted, trace.number(receive), link.id, len(data), waitall)
@@ -90,7 +88,7 @@ class Stream:
 
     def add(self, payload: memoryview) -> None:
         size = len(payload)
-        if not size or self._closed:
+        if not size:
             return
         pieces = self._pieces
         pieces.append(payload)
@@ -98,9 +96,8 @@ class Stream:
         try:
             self.serve()
         finally:
-            if pieces:  # the frame is only lent, so keep a copy of what no receive has taken
-                pieces[-1] = memoryview(bytes(pieces[-1]))
-                self._unread[self] = None
+            if pieces:
+                self._keep_rest()
 
     def serve(self) -> None:
         receives = self.receives
@@ -116,8 +113,7 @@ class Stream:
                 if receive.filled == len(receive.data) or not receive.waitall:
                     receives.popleft().end(None)
         except BaseException as exception:
-            self.size = 0  # nobody can tell which bytes are missing now
-            self._pieces.clear()
+            self._discard()  # nobody can tell which bytes are missing now
             self.link.fail(interruption(exception))
             raise
 
@@ -135,12 +131,23 @@ class Stream:
 
     def close(self, error: UcpError) -> None:
         """The user has closed the endpoint, so nobody will read any more."""
-        self._closed = True
+        self._discard()
+        while self.receives:
+            self.receives[0].abort(error)
+
+    def _keep_rest(self) -> None:
+        """The last piece is what no receive has taken of a frame, and that is only lent."""
+        endpoint = self.link.endpoint
+        if endpoint is not None and endpoint.closed:  # a link can outlive its endpoint
+            self._discard()
+        else:
+            self._pieces[-1] = memoryview(bytes(self._pieces[-1]))
+            self._unread[self] = None
+
+    def _discard(self) -> None:
         self.size = 0
         self._pieces.clear()
         self._unread.pop(self, None)
-        while self.receives:
-            self.receives[0].abort(error)
 
     def _move(self, count: int, receive: StreamReceive) -> None:
         pieces, data, start = self._pieces, receive.data, receive.filled
