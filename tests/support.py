@@ -14,7 +14,9 @@ import time
 from pathlib import Path
 
 import attrs
+import psutil
 
+import pyucp
 from pyucp.proto.am_id import AmId
 from pyucp.wireup.address import WorkerAddress, transport_checksum
 from pyucp.wireup.wire import WIREUP, Kind
@@ -69,8 +71,7 @@ def assert_reaches(endpoint, receiver, size=RENDEZVOUS, tag=0xA11FE):
     """A sync message gets through whole, which takes frames both ways."""
     buffer = bytearray(size)
     received = receiver.tag_recv(buffer, tag)
-    endpoint.tag_send(pattern(size), tag, sync=True).wait(TIMEOUT)
-    received.wait(TIMEOUT)
+    pyucp.wait_all([endpoint.tag_send(pattern(size), tag, sync=True), received], TIMEOUT)
     assert buffer == pattern(size)
 
 
@@ -91,7 +92,10 @@ def hear():
 
 
 class Child:
-    """Runs `function(*args)` in a process of its own, which leaving the `with` block ends. Values pass as JSON."""
+    """Runs `function(*args)` in a process of its own, which leaving the `with` block ends. Values pass as JSON.
+
+    `env` adds variables, or with None removes them. `prefix` is a command to run Python under.
+    """
 
     def __init__(self, function, *args, env=None, cwd=ROOT, prefix=()):
         code = (
@@ -99,6 +103,7 @@ class Child:
             f"from {function.__module__} import {function.__name__} as main; main(*json.loads(sys.argv[1]))"
         )
         self._stderr = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed by __exit__)
+        env = {**os.environ, "PYTHONPATH": str(ROOT), "UCX_TLS": "tcp", **(env or {})}
         self.process = subprocess.Popen(
             [*prefix, sys.executable, "-c", code, json.dumps(args)],
             stdin=subprocess.PIPE,
@@ -106,7 +111,7 @@ class Child:
             stderr=self._stderr,
             text=True,
             cwd=cwd,
-            env={**os.environ, "PYTHONPATH": str(ROOT), "UCX_TLS": "tcp", **(env or {})},
+            env={name: value for name, value in env.items() if value is not None},
         )
         self._lines = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -126,6 +131,26 @@ class Child:
 
     def say(self, value=None):
         print(json.dumps(value), file=self.process.stdin, flush=True)
+
+    def meet(self, worker):
+        """Swap worker addresses with a child that says its own and then hears ours."""
+        address = bytes.fromhex(self.hear())
+        self.say(worker.address.hex())
+        return address
+
+    def wait_until_asleep(self):
+        """So that a signal finds the child in its wait, and not on the way there."""
+        process, naps = psutil.Process(self.process.pid), 0
+        deadline = time.monotonic() + TIMEOUT
+        while naps < 3:
+            assert time.monotonic() < deadline, "the child never sleeps"
+            naps = naps + 1 if process.status() == psutil.STATUS_SLEEPING else 0
+            time.sleep(0.005)
+
+    def stop(self):
+        process = psutil.Process(self.process.pid)
+        process.suspend()
+        progress_until(lambda: process.status() == psutil.STATUS_STOPPED)
 
     def kill(self):
         self.process.kill()
@@ -167,7 +192,7 @@ def frame(am_id, body=b""):
 class RawPeer:
     """A tcp peer of one worker, played frame by frame. The worker progresses whenever this waits.
 
-    It dials the worker, and holds a port on which it accepts nothing: the worker answers on the same socket.
+    It dials the worker, which answers on the same socket. `listener` holds its port, and listens only if told to.
     """
 
     LINK_ID = 0x1D
@@ -177,9 +202,9 @@ class RawPeer:
         self.uuid = uuid
         self.worker_link_id = 0
         self._unread = bytearray()
-        self._port_holder = socket.socket()
-        self._port_holder.bind(("127.0.0.1", 0))
-        self.port = self._port_holder.getsockname()[1]
+        self.listener = socket.socket()
+        self.listener.bind(("127.0.0.1", 0))
+        self.port = self.listener.getsockname()[1]
         self.socket = socket.create_connection(("127.0.0.1", tcp_port(worker.address)), TIMEOUT)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.setblocking(False)
@@ -272,7 +297,7 @@ class RawPeer:
 
     def close(self):
         self.socket.close()
-        self._port_holder.close()
+        self.listener.close()
 
     def _has_frame(self):
         return len(self._unread) >= 5 and len(self._unread) >= 5 + struct.unpack_from("<BI", self._unread)[1]

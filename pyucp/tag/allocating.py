@@ -4,7 +4,7 @@ from typing import Any, Final
 
 import attrs
 
-from pyucp.base.errors import UcpError
+from pyucp.base.errors import MessageTruncated, UcpError
 from pyucp.dt.iterator import DataIterator
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.receive import TagInfo, TagReceive
@@ -33,16 +33,25 @@ class AllocatingReceive(TagReceive):
         self._view = NO_DATA
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
-        try:
-            self.data = self._view = _allocate(length if self._max_length is None else min(length, self._max_length))
-        except (MemoryError, ValueError, OverflowError):
-            pass
+        if self._max_length is None or length <= self._max_length:
+            try:
+                self.data = self._view = _allocate(length)
+            except (MemoryError, ValueError, OverflowError):
+                pass
         return super().accept(tag, length)
 
     def _finish(self, info: TagInfo | None, error: UcpError | None) -> None:
         result: Any = None if info is None else TagData(info.sender_tag, info.length, self._view)
         self._view = NO_DATA
+        if isinstance(error, MessageTruncated):
+            error = self._too_long(error.sender_tag, error.length)
         super()._finish(result, error)
+
+    def _too_long(self, tag: int | None, length: int) -> MessageTruncated:
+        limited = self._max_length is not None and length > self._max_length
+        limit = f"max_length={self._max_length}" if limited else "can be allocated"
+        text = f"the message with tag {tag:#x} has {length} bytes, more than {limit}; the message is consumed"
+        return MessageTruncated(text, tag, length)
 
 
 def _allocate(length: int) -> memoryview:

@@ -7,16 +7,27 @@ place in the queue, and fails the receive that takes it: so it is neither delive
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+
+import attrs
 
 from pyucp.base.errors import UcpError
 from pyucp.proto.assembly import Assembly
+from pyucp.proto.link import Link
 from pyucp.rndv.fetch import Announcement
 from pyucp.tag.receive import TagReceive
+from pyucp.tag.wire import SYNC_ACK
 from pyucp.transports.base import Origin
 
-Acknowledge = Callable[[], object]
-"""Tells the sender of a sync message that a receive has taken it."""
+
+@attrs.define
+class SyncAck:
+    """Tells the sender of a sync message that a receive has taken it."""
+
+    link: Link
+    send_id: int
+
+    def send(self) -> None:
+        self.link.send_control(SYNC_ACK.am_id, SYNC_ACK.pack(self.send_id, 0))
 
 
 class Arrival(abc.ABC):
@@ -31,59 +42,62 @@ class Arrival(abc.ABC):
     def deliver(self, receive: TagReceive) -> None:
         """Consume the message, and end `receive` now or when the data is in."""
 
+    @abc.abstractmethod
+    def abandon(self, error: UcpError) -> None:
+        """`deliver` was cut short. Let go of the buffer, and leave no sender waiting for an answer."""
+
     def __str__(self) -> str:
         return f"tag {self.tag:#x} ({self.length} bytes from {self.origin.peer})"
 
 
 class Whole(Arrival):
-    __slots__ = ("_acknowledge", "_payload")
+    __slots__ = ("_ack", "_payload")
 
-    def __init__(self, tag: int, payload: bytes, origin: Origin, acknowledge: Acknowledge | None = None) -> None:
+    def __init__(self, tag: int, payload: bytes, origin: Origin, ack: SyncAck | None = None) -> None:
         Arrival.__init__(self, tag, len(payload), origin)
         self._payload = payload
-        self._acknowledge = acknowledge
+        self._ack = ack
 
     def deliver(self, receive: TagReceive) -> None:
-        if self._acknowledge is not None:
-            self._acknowledge()
+        if self._ack is not None:
+            self._ack.send()
         receive.take(self.tag, self._payload)
+
+    def abandon(self, error: UcpError) -> None:
+        if self._ack is not None:
+            self._ack.link.fail(error)
 
 
 class Fragmented(Arrival):
-    __slots__ = ("_acknowledge", "_error", "_on_end", "_receive", "assembly")
+    __slots__ = ("_ack", "_error", "_receive", "assembly")
 
-    def __init__(
-        self, tag: int, length: int, origin: Origin, acknowledge: Acknowledge | None, on_end: Callable[[], object]
-    ) -> None:
+    assembly: Assembly  # from the reassembler, which calls `on_end`
+
+    def __init__(self, tag: int, length: int, origin: Origin, ack: SyncAck | None) -> None:
         super().__init__(tag, length, origin)
-        self.assembly = Assembly(length, self._on_whole)
-        self._acknowledge = acknowledge
-        self._on_end = on_end
+        self._ack = ack
         self._receive: TagReceive | None = None
         self._error: UcpError | None = None
 
     def deliver(self, receive: TagReceive) -> None:
-        if self._acknowledge is not None:
-            self._acknowledge()
+        if self._ack is not None:
+            self._ack.send()
         self._receive = receive
         destination = receive.accept(self.tag, self.length)
         self.assembly.aim(destination)
         if self._error is not None or self.assembly.whole:
-            self._end_receive()
+            self.on_end(self._error)
 
-    def abort(self, error: UcpError) -> None:
-        self._error = error
+    def abandon(self, error: UcpError) -> None:
         self.assembly.aim(None)
-        self._on_whole()
+        if self._ack is not None:
+            self._ack.link.fail(error)
 
-    def _on_whole(self) -> None:
-        self._on_end()
-        self._end_receive()
-
-    def _end_receive(self) -> None:
+    def on_end(self, error: UcpError | None) -> None:
+        self._error = error
         if self._receive is not None:
             self.assembly.aim(None)  # lets go of the user's buffer
-            self._receive.end(self._error)
+            self._receive.end(error)
 
 
 class Announced(Arrival):
@@ -99,3 +113,7 @@ class Announced(Arrival):
             self._announcement.acknowledge()  # truncation is the receiver's failure alone
         else:
             self._announcement.fetch(destination, receive.end)
+
+    def abandon(self, error: UcpError) -> None:
+        if self._announcement.link is not None:
+            self._announcement.link.fail(error)

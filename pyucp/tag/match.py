@@ -41,16 +41,14 @@ class PostedQueue(Generic[T]):
             index = self._indexes[mask] = {}
         _insert(index, tag & mask, receive, self._sequence)
 
-    def take(self, tag: int) -> T | None:
-        """Remove and give the earliest receive that a message with this tag matches."""
-        best, best_mask, best_sequence = None, 0, self._sequence
+    def find(self, tag: int) -> T | None:
+        """The earliest receive that a message with this tag matches."""
+        best, best_sequence = None, self._sequence
         for mask, index in self._indexes.items():
             if bucket := index.get(tag & mask):
                 receive = next(iter(bucket))
                 if bucket[receive] <= best_sequence:
-                    best, best_mask, best_sequence = receive, mask, bucket[receive]
-        if best is not None:
-            self.remove(best, tag, best_mask)
+                    best, best_sequence = receive, bucket[receive]
         return best
 
     def remove(self, receive: T, tag: int, mask: int) -> bool:
@@ -74,9 +72,13 @@ class UnexpectedQueue(Generic[T]):
         self._indexes: dict[int, Index[T]] = {}
 
     def add(self, message: T, tag: int) -> None:
-        self.tags[message] = tag
-        for mask, index in self._indexes.items():
-            _insert(index, tag & mask, message, tag)
+        try:
+            self.tags[message] = tag
+            for mask, index in self._indexes.items():
+                _insert(index, tag & mask, message, tag)
+        except BaseException:
+            self._indexes.clear()  # after Ctrl-C they may disagree with `tags`, from which they can be built again
+            raise
 
     def find(self, tag: int, mask: int) -> T | None:
         """The earliest message that a receive with this tag and mask matches."""
@@ -98,11 +100,15 @@ class UnexpectedQueue(Generic[T]):
         return next(iter(bucket)) if bucket else None
 
     def remove(self, message: T) -> None:
-        tag = self.tags.pop(message)
-        if not self.tags:
+        try:
+            tag = self.tags.pop(message)
+            if not self.tags:
+                self._indexes.clear()
+            for mask, index in self._indexes.items():
+                _delete(index, tag & mask, message)
+        except BaseException:
             self._indexes.clear()
-        for mask, index in self._indexes.items():
-            _delete(index, tag & mask, message)
+            raise
 
 
 def _insert(index: Index[T], key: int, entry: T, value: int) -> None:

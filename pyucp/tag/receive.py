@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError, interruption
+from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError
 from pyucp.base.trace import MessageMatched
+from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator
 from pyucp.proto.request import Request
 from pyucp.proto.transfer import NO_DATA
@@ -67,26 +68,23 @@ class TagReceive(Request[TagInfo]):
 
     def take(self, tag: int, payload: bytes | memoryview) -> None:
         """Receive a message that is all here."""
-        try:
-            length = len(payload)
-            data = self.accept(tag, length)
-            if data is not None:
-                data[:length] = payload
-                self.data = NO_DATA
-                self._finish(self.info, None)
-        except BaseException as exception:
-            self.end(interruption(exception))  # it is in no queue now, so nothing else would end it
-            raise
+        length = len(payload)
+        data = self.accept(tag, length)
+        if data is not None:
+            data[:length] = payload
+            self.data = NO_DATA
+            self._finish(self.info, data.finish(None) if type(data) is Generic else None)
 
     def end(self, error: UcpError | None) -> None:
         if not self.done:
-            self.data = NO_DATA
-            self.receiver.receiving.pop(self, None)
-            self._finish(self.info, error)
+            data, self.data = self.data, NO_DATA
+            self._finish(self.info, data.finish(error) if type(data) is Generic else error)
+        self.receiver.receiving.pop(self, None)
 
     def cancel(self) -> bool:
-        if self.done or not self.receiver.posted.remove(self, self.tag, self.mask):
+        if self.done or self.info is not None:
             return False
+        self.receiver.posted.remove(self, self.tag, self.mask)
         self.end(Canceled(f"the {self._describe()} was canceled"))
         self._engine.driver.settle()
         return True

@@ -85,6 +85,8 @@ class SelfChannel(Channel):
         self._flushes: list[Completion] = []
         self._refusing = False
         self._scheduled = False
+        self._insured = False  # the next progress round delivers too
+        self._ended = False
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         if self._refusing or len(self._frames) >= _MOST_QUEUED:
@@ -111,12 +113,21 @@ class SelfChannel(Channel):
             self._schedule()
 
     def _schedule(self) -> None:
+        driver = self._interface.driver
+        if not self._insured:
+            # Ctrl-C can lose a deferred callback, but not this one.
+            driver.call_soon(self._catch_up)
+            self._insured = True
         if not self._scheduled:
+            driver.deferred.append(self._deliver)
             self._scheduled = True
-            self._interface.driver.deferred.append(self._deliver)
+
+    def _catch_up(self) -> None:
+        self._insured = False
+        self._deliver()
 
     def _deliver(self) -> None:
-        if self._interface.closed:
+        if self._ended or self._interface.closed:
             return
         try:
             self._drain()
@@ -133,8 +144,8 @@ class SelfChannel(Channel):
             receiver.handlers[am_id](memoryview(frame), self)
         self._scheduled = False
         if self._owner is None:
-            self._scheduled = True  # for good: nothing more can come
             receiver.on_origin_lost(self, Canceled("the endpoint that was sending the message has been closed"))
+            self._ended = True
             return
         flushes, self._flushes = self._flushes, []
         for completion in flushes:
@@ -144,7 +155,7 @@ class SelfChannel(Channel):
             self._owner.on_room()
 
     def _fail(self, error: UcpError) -> None:
-        owner, self._owner, self._scheduled = self._owner, None, True
+        owner, self._owner, self._ended = self._owner, None, True
         self._frames.clear()
         self._interface.receiver.on_origin_lost(self, error)
         if owner is not None:

@@ -10,6 +10,7 @@ import attrs
 from pyucp.base.config import warn_unknown
 from pyucp.base.errors import ConfigError, ConfigWarning, UcpError
 from pyucp.base.settings import Settings
+from pyucp.base.ucx_names import TRANSPORT_NAMES
 from pyucp.transports.base import Device, DeviceKind, Transport
 
 GROUP: Final = "pyucp.transports"
@@ -85,7 +86,10 @@ def choose_devices(settings: Settings, transports: Sequence[Transport]) -> list[
             except UcpError as error:
                 absent.append(f"{transport.name} is absent: {error}")
     for kind, field in _DEVICE_SETTINGS.items():
-        warn_unknown(settings, field, [device.name for _, device in found if device.kind is kind])
+        names = [device.name for _, device in found if device.kind is kind]
+        # Where UCX_TLS has left a whole kind out, naming a device of that kind is no slip. Naming a transport is.
+        if names or settings.is_default("tls") or TRANSPORT_NAMES.intersection(getattr(settings, field).items):
+            warn_unknown(settings, field, names)
     chosen = [(transport, device) for transport, device in found if _is_allowed(device, settings)]
     if not chosen:
         limits = [settings.describe(f) for f in ("tls", *_DEVICE_SETTINGS.values()) if not settings.is_default(f)]

@@ -208,7 +208,7 @@ class Connection:
             self._reject(error)
         except BaseException as exception:
             if not isinstance(exception, EOFError) and not is_from_system(exception):
-                self.fail(interruption(exception))
+                self._interrupt(exception)
                 raise
             self._lose(exception)
         return True
@@ -226,12 +226,18 @@ class Connection:
         logger.log(logging.DEBUG if self.key is None else logging.WARNING, "%s", error)
         self.fail(error)
 
+    def _interrupt(self, cause: BaseException) -> None:
+        """A receiver that has no endpoint would otherwise lose messages with no word."""
+        error = interruption(cause)
+        self.fail(error)
+        logger.warning("dropped the connection with %s: %s", self.peer, error)
+
     def _lose(self, cause: BaseException) -> None:
         if self.closed:
             return
         cause = self._broken_by or cause
         if not isinstance(cause, EOFError) and not is_from_system(cause):
-            self.fail(interruption(cause))
+            self._interrupt(cause)
         elif self.awaiting_ack and self.channel is not None:
             channel, self.channel = self.channel, None
             self.fail(self._reset(cause))

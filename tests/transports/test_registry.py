@@ -1,0 +1,77 @@
+"""Transports are found through entry points, and chosen by the settings."""
+
+import warnings
+
+import pytest
+
+import pyucp
+from pyucp.base.config import read_settings
+from pyucp.transports.registry import survey
+from tests.support import assert_reaches
+
+PLUGIN = """
+import attrs
+from pyucp import Unsupported
+from pyucp.transports.loopback import SelfTransport
+
+class Mirror(SelfTransport):
+    name = "mirror"
+
+    def devices(self):
+        return [attrs.evolve(device, transport=self.name) for device in super().devices()]
+
+class Absent(SelfTransport):
+    name = "absent"
+
+    def devices(self):
+        raise Unsupported("no such card")
+"""
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    (tmp_path / "some_plugin.py").write_text(PLUGIN)
+    metadata = tmp_path / "some_plugin-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: some-plugin\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[pyucp.transports]\nmirror = some_plugin:Mirror\nabsent = some_plugin:Absent\n"
+        "misnamed = some_plugin:Mirror\nbroken = no_such_module:Transport\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.usefixtures("plugins")
+def test_an_installed_transport_carries_messages_and_unwanted_ones_are_not_loaded(make_context):
+    with warnings.catch_warnings(action="error"):
+        worker = make_context(TLS="mirror").create_worker()
+    assert_reaches(endpoint := worker.connect(worker.address), worker)
+    assert endpoint.transports == ("mirror",)
+
+
+@pytest.mark.usefixtures("plugins")
+@pytest.mark.parametrize(("name", "reason"), [("broken", "no_such_module"), ("misnamed", "not a Transport with")])
+def test_a_transport_that_fails_to_load_is_a_warning(make_context, name, reason):
+    with pytest.warns(pyucp.ConfigWarning, match=f"'{name}'.*{reason}"):
+        assert "tcp/lo" in repr(make_context(TLS=f"tcp,{name}"))
+
+
+@pytest.mark.usefixtures("plugins")
+def test_an_absent_transport_gives_its_reason(make_context):
+    with pytest.raises(pyucp.ConfigError, match="absent is absent: no such card"):
+        make_context(TLS="absent")
+    found = {finding.name: finding for finding in survey(read_settings({"TLS": "tcp"}))}
+    assert found["absent"].absent == "no such card"
+    assert "ModuleNotFoundError" in found["broken"].absent
+    assert [str(device) for device in found["self"].devices] == ["self/memory"]
+
+
+def test_a_deny_list_leaves_the_other_transports(make_context):
+    description = repr(make_context(TLS="^self"))
+    assert "tcp/lo" in description
+    assert "self" not in description
+
+
+def test_a_device_of_a_transport_that_was_left_out_is_no_slip(make_context):
+    with warnings.catch_warnings(action="error"):
+        assert "self/memory" in repr(make_context(TLS="self", NET_DEVICES="lo"))
