@@ -1,0 +1,69 @@
+"""Every family's header definitions, by frame id, for whoever reads frames that others have exchanged."""
+
+import enum
+from typing import Any, Final
+
+from pyucp.am import wire as am
+from pyucp.base.header import Header
+from pyucp.base.status import Status
+from pyucp.proto.am_id import AmId
+from pyucp.rma import wire as rma
+from pyucp.rndv import wire as rndv
+from pyucp.stream import wire as stream
+from pyucp.tag import wire as tag
+from pyucp.wireup import wire as wireup
+
+FOOTERS: Final = {footer.am_id: footer for footer in (am.SINGLE_REPLY_FOOTER, am.FIRST_FOOTER, am.MIDDLE_FOOTER)}
+
+HEADERS: Final[dict[int, Header]] = {
+    header.am_id: header
+    for header in sorted(
+        (
+            definition
+            for family in (am, rma, rndv, stream, tag, wireup)
+            for definition in vars(family).values()
+            if isinstance(definition, Header) and definition not in FOOTERS.values()
+        ),
+        key=lambda header: (header.am_id, header.size),  # the longest form of each wins
+    )
+}
+
+_ENUMS: Final[dict[tuple[int | None, str], type[enum.IntEnum]]] = {
+    (None, "status"): Status,
+    (AmId.WIREUP, "kind"): wireup.Kind,
+    (AmId.WIREUP, "error_mode"): wireup.ErrorMode,
+    (AmId.RNDV_RTS, "opcode"): rndv.Opcode,
+    (AmId.ATOMIC_REQ, "opcode"): rma.AtomicOp,
+}
+_NAMES: Final = {am_id.value: am_id.name for am_id in AmId} | {am_id: each.name for am_id, each in HEADERS.items()}
+
+
+def frame_name(am_id: int) -> str:
+    return _NAMES.get(am_id) or f"frame {am_id}"
+
+
+def header_for(am_id: int, available: int) -> Header | None:
+    """The layout that starts such a frame, unless the id is unknown or so few bytes cannot hold it."""
+    header = HEADERS.get(am_id)
+    if header is rndv.ATS and available < rndv.ATS.size:
+        header = rndv.SHORT_ATS
+    return header if header is not None and available >= header.size else None
+
+
+def decode_header(am_id: int, frame: bytes | memoryview) -> dict[str, Any]:
+    """The fields at the start of a frame, with enums by name and an RTS's word opened. Empty if it is unreadable."""
+    header = header_for(am_id, len(frame))
+    if header is None:
+        return {}
+    fields = header.decode(frame)
+    if header is rndv.RTS:
+        word = fields.pop("word")
+        is_am = fields["opcode"] == rndv.Opcode.AM
+        fields = (am.SINGLE.decode(word.to_bytes(8, "little")) if is_am else {"tag": word}) | fields
+    for name, value in fields.items():
+        if (names := _ENUMS.get((am_id, name)) or _ENUMS.get((None, name))) is not None:
+            try:
+                fields[name] = names(value).name
+            except ValueError:
+                pass  # the number itself says most
+    return fields
