@@ -1,0 +1,64 @@
+"""Why a posted receive has no message, in words."""
+
+import heapq
+from collections.abc import Collection, Reversible
+from typing import Final, Protocol
+
+from pyucp.tag.match import TAG_MASK_FULL
+
+_MOST_NEAR: Final = 3
+_MOST_BITS: Final = 8
+
+
+class Tagged(Protocol):
+    @property
+    def tag(self) -> int: ...
+
+
+class Taken(Tagged, Protocol):
+    """A message that has gone to some receive. `wanted` is that one's tag and mask, or None for a probe."""
+
+    @property
+    def length(self) -> int: ...
+    @property
+    def wanted(self) -> tuple[int, int] | None: ...
+    @property
+    def site(self) -> str: ...
+
+
+def describe_receive(tag: int, mask: int) -> str:
+    return f"tag_recv of tag {tag:#x}" + ("" if mask == TAG_MASK_FULL else f" under mask {mask:#x}")
+
+
+def why_unmatched(tag: int, mask: int, queued: Collection[Tagged], taken: Reversible[Taken]) -> str:
+    return f"waiting for a message; {_nearest(tag, mask, queued)}{_thief(tag, mask, taken)}"
+
+
+def _nearest(tag: int, mask: int, queued: Collection[Tagged]) -> str:
+    if not queued:
+        return "none is queued"
+    by_tag: dict[int, Tagged] = {}
+    for message in queued:
+        by_tag.setdefault(message.tag, message)
+    near = heapq.nsmallest(_MOST_NEAR, by_tag, key=lambda other: ((other ^ tag) & mask).bit_count())
+    told = (f"{by_tag[other]}, which differs in {_bits((other ^ tag) & mask)}" for other in near)
+    return f"of {len(queued)} queued the nearest is {'; then '.join(told)}"
+
+
+def _bits(differing: int) -> str:
+    bits = [str(bit) for bit in range(64) if differing >> bit & 1]
+    if len(bits) > _MOST_BITS:
+        return f"{len(bits)} bits ({differing:#x})"
+    return f"bit {bits[0]}" if len(bits) == 1 else f"bits {', '.join(bits)}"
+
+
+def _thief(tag: int, mask: int, taken: Reversible[Taken]) -> str:
+    """The last taker of a fitting message. One that asked for something else is likelier to be the mistake."""
+    fitting = [each for each in reversed(taken) if not (each.tag ^ tag) & mask]
+    if not fitting:
+        return ""
+    last = next((each for each in fitting if each.wanted != (tag, mask)), fitting[0])
+    taker = (
+        "a tag_probe with remove," if last.wanted is None else f"an earlier {describe_receive(*last.wanted)}, posted"
+    )
+    return f". A message that fits, tag {last.tag:#x} ({last.length} bytes), was taken by {taker} at {last.site}"
