@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any, Final, Protocol
 
+from pyucp.testing.steps import Step
+
 DEFAULT_SIZES: Final = (0, 1, 8, 64, 65, 1024, 8192, 8193, 70_000)
 
 
@@ -46,7 +48,14 @@ METHODS: Final = tuple(name for name in vars(MatchingBackend) if not name.starts
 
 
 class BackendError(Exception):
-    """A backend lacks a method, or one raised or gave the wrong kind of answer. Wrong matches are not this."""
+    """A backend lacks a method, or one raised or gave the wrong kind of answer. Wrong matches are not this.
+
+    `program` has the steps that led there.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.program: list[Step] = []
 
 
 class GuardedBackend:
@@ -64,8 +73,11 @@ class GuardedBackend:
         except Exception as error:
             raise BackendError(f"{self.name}.{method} raised {type(error).__name__}: {error}") from error
 
+    def has(self, method: str) -> bool:
+        return hasattr(self._backend, method)
+
     def call_if_present(self, method: str, *arguments: object) -> None:
-        if hasattr(self._backend, method):
+        if self.has(method):
             self.call(method, *arguments)
 
     def request(self, method: str, *arguments: object) -> object:

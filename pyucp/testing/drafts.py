@@ -1,4 +1,4 @@
-"""Random steps that mean something wherever they stand in a program, so that shrinking can delete any of them.
+"""Random steps that mean something wherever they stand in a program, so that any of them can be deleted.
 
 In a draft, a `Cancel` or `RecvMessage` does not name a position but "the n-th latest step that would do".
 """

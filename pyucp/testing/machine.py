@@ -1,28 +1,26 @@
 """The Hypothesis state machine that looks for a program on which a backend departs from the model."""
 
 import sys
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Final, NoReturn, Self
 
 from pyucp.testing import strategies
+from pyucp.testing.backend_protocol import BackendError
 from pyucp.testing.backends import SimulatedBackend
 from pyucp.testing.drafts import drafts, resolve
 from pyucp.testing.extras import missing_hypothesis
-from pyucp.testing.referee import BackendFactory, Referee
+from pyucp.testing.referee import BackendFactory, MatchingError, Referee
+from pyucp.testing.shrinking import Failure, failure_of, shrink
 from pyucp.testing.steps import Step
 
 try:
     import hypothesis
+    from hypothesis import Phase, Verbosity
     from hypothesis import strategies as st
     from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 except ModuleNotFoundError as error:
     raise missing_hypothesis(error) from None
 
-
-@st.composite
-def _seeds(draw: st.DrawFn) -> int:
-    # The tags of a run share some choices. Made here, they do not vanish with a first step that is shrunk away.
-    draw(draw(st.runner()).tags)
-    return draw(st.integers(0, 2**32 - 1))
+_OTHER_SEEDS: Final = 3  # tried on each shorter program, since a race that one seed loses another may win
 
 
 @st.composite
@@ -43,6 +41,12 @@ class TagMatchingMachine(RuleBasedStateMachine):
     masks: ClassVar[st.SearchStrategy[int]] = strategies.masks()
 
     _referee: Referee
+    _shortest: ClassVar[Failure | None] = None
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls._shortest = None
+        _leave_shrinking_to_us(cls)
 
     @classmethod
     def against(
@@ -68,26 +72,63 @@ class TagMatchingMachine(RuleBasedStateMachine):
         self._started = False
         self._outer_exception = sys.exception()
 
-    @initialize(seed=_seeds())
+    @initialize(seed=st.integers(0, 2**32 - 1))
     def start(self, seed: int) -> None:
         self._referee = Referee(type(self).backend, seed)
         self._started = True
+        self._seed = seed
         sizes = self._referee.sizes
         # Half the buffers fit any message, since one that is truncated has no contents to check.
         capacities = [sizes[-1]] * len(sizes) + sizes
         self._drafts = drafts(self.tags, self.masks, st.sampled_from(sizes), st.sampled_from(capacities))
 
-    # One rule for all kinds of step. Of several, Hypothesis turns some off in each run, by choices that it makes
-    # inside the steps: most runs then lack sends or receives, and the steps that hold those choices resist shrinking.
+    # One rule for all kinds of step. Of several, Hypothesis turns some off in each run, and most runs would then
+    # lack sends or receives.
     @rule(step=_steps())
     def run(self, step: Step) -> None:
-        self._referee.run(step)
+        __tracebackhide__ = True
+        try:
+            return self._referee.run(step)
+        except (MatchingError, BackendError) as error:
+            failure = Failure(error.program, self._seed, error)
+        self._started = False
+        self._referee.abandon()  # before the next is made: backends may share a port or a process
+        self._report(failure)
 
     def teardown(self) -> None:
+        __tracebackhide__ = True
         if not self._started:
-            return
-        # Hypothesis also calls this while a failure is on its way out, which a second one would hide.
-        if sys.exception() is self._outer_exception:
-            self._referee.finish()
-        else:
-            self._referee.abandon()
+            return None
+        # Hypothesis also calls this while an exception is on its way out, which a second one would hide.
+        if sys.exception() is not self._outer_exception:
+            return self._referee.abandon()
+        try:
+            return self._referee.finish()
+        except (MatchingError, BackendError) as error:
+            failure = Failure(error.program, self._seed, error)
+        self._report(failure)
+
+    def _report(self, failure: Failure) -> NoReturn:
+        __tracebackhide__ = True
+        cls = type(self)
+        # Hypothesis runs a failure more than once. What was shrunk the first time serves again, if it still fails.
+        shortest = cls._shortest and failure_of(cls._shortest.program, cls.backend, cls._shortest.seed)
+        if shortest is None:
+            seeds = [self._seed, *range(_OTHER_SEEDS if self._referee.seeded else 0)]
+            shortest = cls._shortest = shrink(failure, cls.backend, self._referee.sizes, seeds)
+        seed = f", seed={shortest.seed}" if self._referee.seeded else ""
+        shortest.error.add_note(f"Replay it with check_program({shortest.program}, backend{seed})")
+        raise shortest.error.with_traceback(None)
+
+
+def _leave_shrinking_to_us(machine: type[TagMatchingMachine]) -> None:
+    """Hypothesis then only searches. It stays quiet, since it would list the long program beside the short one."""
+    inherited = machine.TestCase.settings
+    phases = [phase for phase in inherited.phases if phase not in (Phase.shrink, Phase.explain)]
+    verbosity = Verbosity.quiet if inherited.verbosity == Verbosity.normal else inherited.verbosity
+    machine.TestCase.settings = hypothesis.settings(
+        inherited, phases=phases, verbosity=verbosity, report_multiple_bugs=False
+    )
+
+
+_leave_shrinking_to_us(TagMatchingMachine)

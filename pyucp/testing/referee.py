@@ -9,7 +9,7 @@ and the contents of a buffer that was too short.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from random import Random
 from typing import Final, NoReturn
 
@@ -73,11 +73,16 @@ class Referee:
         try:
             self._backend.call_if_present("start", seed)
             self.sizes = self._backend.sizes()
+            self.seeded = self._backend.has("start")
         except BaseException:
             self.abandon()
             raise
 
     def run(self, step: Step) -> None:
+        with self._naming_the_program():
+            self._run(step)
+
+    def _run(self, step: Step) -> None:
         position = len(self.program)
         self.program.append(step)
         self._when = f"At step {position}"
@@ -119,15 +124,16 @@ class Referee:
 
     def finish(self) -> None:
         """Empty both queues, which shows what is really in them, and close the backend."""
-        try:
-            self._when = "After the last step"
-            self._flush()
-            self._when = "After the last step, while the queues were being emptied"
-            self._drain()
-        except BaseException:
-            self.abandon()
-            raise
-        self._backend.call_if_present("close")
+        with self._naming_the_program():
+            try:
+                self._when = "After the last step"
+                self._flush()
+                self._when = "After the last step, while the queues were being emptied"
+                self._drain()
+            except BaseException:
+                self.abandon()
+                raise
+            self._backend.call_if_present("close")
 
     def abandon(self) -> None:
         with contextlib.suppress(BackendError):  # it would hide the failure that came first
@@ -233,10 +239,20 @@ class Referee:
             self._fail(f"{should}, but its buffer was written beyond the end of the message")
 
     def _fail(self, complaint: str) -> NoReturn:
-        # One place raises every disagreement, so Hypothesis takes them for one bug and keeps the shortest.
-        steps = "".join(f"\n  {position:2}  {step}" for position, step in enumerate(self.program))
-        message = f"{self._backend.name} disagrees with the model.{steps}\n{self._when}: {complaint}."
+        message = f"{self._backend.name} disagrees with the model.{self._listing()}\n{self._when}: {complaint}."
         raise MatchingError(message, self.program)
+
+    @contextlib.contextmanager
+    def _naming_the_program(self) -> Iterator[None]:
+        try:
+            yield
+        except BackendError as error:
+            error.program = list(self.program)
+            error.add_note(f"{self._when} of this program:{self._listing()}")
+            raise
+
+    def _listing(self) -> str:
+        return "".join(f"\n  {position:2}  {step}" for position, step in enumerate(self.program))
 
 
 def check_program(program: Iterable[Step], backend: BackendFactory, *, seed: int = 0) -> None:

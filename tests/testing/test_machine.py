@@ -74,7 +74,7 @@ def test_a_backend_may_take_only_some_tags_and_masks():
 
 def assert_found_and_shrunk(machine, matcher):
     with pytest.raises(MatchingError) as caught:
-        machine.check(phases=[Phase.generate, Phase.shrink])
+        machine.check()
     assert len(caught.value.program) <= 6, caught.value
     with pytest.raises(MatchingError):
         check_program(caught.value.program, matcher)

@@ -54,7 +54,8 @@ def ordering(rig: Rig) -> None:
 def limits(rig: Rig) -> None:
     """Frames as long as max_short, max_bcopy and max_zcopy arrive whole."""
     sender, target = rig.pair()
-    device, frames = rig.device, []
+    device = rig.device
+    frames: list[tuple[int, bytes]] = []
     for method, limit in ("am_send", device.max_short), ("am_send", device.max_bcopy), ("am_zcopy", device.max_zcopy):
         for length in (limit - 1, limit) if limit else ():
             for header_size in 0, MAX_HEADER_SIZE:

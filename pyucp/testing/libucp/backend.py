@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Final, Self
+from typing import Final
 
 from pyucp.base.errors import error_for
 from pyucp.base.status import Status
@@ -40,11 +40,11 @@ class LibucpBackend:
     @contextlib.contextmanager
     def reused(
         cls, install: Install | None = None, env: Mapping[str, str | None] | None = None
-    ) -> Iterator[Callable[[], Self]]:
+    ) -> Iterator[Callable[[], "LibucpBackend"]]:
         """Gives a factory that keeps its processes from one program to the next, unless one leaves work behind."""
-        current: Self | None = None
+        current: LibucpBackend | None = None
 
-        def make() -> Self:
+        def make() -> LibucpBackend:
             nonlocal current
             if current is None or current._closed:
                 current = cls(install, env)

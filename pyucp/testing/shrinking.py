@@ -1,0 +1,113 @@
+"""Makes a failing program short and plain, by running smaller ones.
+
+Hypothesis shrinks the choices that made a program, and seldom finds the handful that are one whole step. Here the
+steps are known, so a program of fifty becomes one of three or four in a few hundred runs.
+"""
+
+import itertools
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import Final
+
+import attrs
+
+from pyucp.base.errors import InvalidParam
+from pyucp.tag.match import TAG_MASK_FULL
+from pyucp.testing.backend_protocol import BackendError
+from pyucp.testing.referee import BackendFactory, MatchingError, check_program
+from pyucp.testing.steps import Cancel, Probe, Recv, RecvMessage, Send, Step
+
+_PATIENCE: Final = 60.0
+"""Seconds. A real backend may take its whole timeout over each run that fails."""
+
+_MOST_PAIRED: Final = 16  # steps; the pairs of a longer program are too many to try
+
+
+@attrs.frozen
+class Failure:
+    program: list[Step]
+    seed: int
+    error: MatchingError | BackendError
+
+
+def failure_of(program: Sequence[Step], backend: BackendFactory, seed: int) -> Failure | None:
+    try:
+        check_program(program, backend, seed=seed)
+    except (MatchingError, BackendError) as error:
+        return Failure(error.program, seed, error)
+    except InvalidParam:  # a step has lost the one that it named
+        pass
+    return None
+
+
+def shrink(failure: Failure, backend: BackendFactory, sizes: Sequence[int], seeds: Sequence[int]) -> Failure:
+    """A failure of the same kind that no candidate improves. A shorter program may need another of `seeds`."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        for program, seed in ((each, seed) for each in _candidates(failure.program, sizes) for seed in seeds):
+            if time.monotonic() > deadline:
+                return failure
+            found = failure_of(program, backend, seed)
+            if found is not None and type(found.error) is type(failure.error):
+                failure = found
+                break
+        else:
+            return failure
+
+
+def _candidates(program: list[Step], sizes: Sequence[int]) -> Iterator[list[Step]]:
+    """Each is shorter, or as long and plainer, so the search ends."""
+    run = len(program)
+    while run:
+        for start in range(0, len(program), run):
+            yield _without(program, range(start, start + run))
+        run //= 2
+    if len(program) <= _MOST_PAIRED:
+        for pair in itertools.combinations(range(len(program)), 2):  # a send goes with the receive that took it
+            yield _without(program, pair)
+    yield from _with_plainer_tags(program)
+    for position, step in enumerate(program):
+        for plainer in _plainer(step, sizes):
+            yield [*program[:position], plainer, *program[position + 1 :]]
+
+
+def _without(program: list[Step], positions: Collection[int]) -> list[Step]:
+    kept: list[Step] = []
+    moved: dict[int, int] = {}
+    for position, step in enumerate(program):
+        if position in positions:
+            continue
+        if isinstance(step, Cancel | RecvMessage):
+            if step.step not in moved:
+                continue
+            step = attrs.evolve(step, step=moved[step.step])
+        moved[position] = len(kept)
+        kept.append(step)
+    return kept
+
+
+def _with_plainer_tags(program: list[Step]) -> Iterator[list[Step]]:
+    """Only tags that the program has are put in: a backend may take no others."""
+    tags = sorted({step.tag for step in program if isinstance(step, Send | Recv | Probe)})
+    for lower, higher in itertools.combinations(tags, 2):
+        yield [
+            attrs.evolve(step, tag=lower) if isinstance(step, Send | Recv | Probe) and step.tag == higher else step
+            for step in program
+        ]
+    for position, step in enumerate(program):
+        if isinstance(step, Send | Recv | Probe):
+            for lower in tags[: tags.index(step.tag)]:
+                yield [*program[:position], attrs.evolve(step, tag=lower), *program[position + 1 :]]
+
+
+def _plainer(step: Step, sizes: Sequence[int]) -> Iterator[Step]:
+    if isinstance(step, Send):
+        if step.sync:
+            yield attrs.evolve(step, sync=False)
+        yield from (attrs.evolve(step, size=size) for size in sizes if size < step.size)
+    if isinstance(step, Recv | Probe) and step.mask != TAG_MASK_FULL:
+        yield attrs.evolve(step, mask=TAG_MASK_FULL)
+    if isinstance(step, Recv | RecvMessage):
+        yield from (attrs.evolve(step, capacity=size) for size in sizes if size < step.capacity)
+    if isinstance(step, Probe) and step.remove:
+        yield attrs.evolve(step, remove=False)
