@@ -1,38 +1,21 @@
-"""The `simulation` fixture. pytest loads this wherever pyucp is installed, so it imports the simulator late."""
-
-from __future__ import annotations
+"""What the `simulation` fixture does. `pytest_pyucp` loads this, and its hooks, when a test first asks for it."""
 
 import random
+import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import pytest
 
-if TYPE_CHECKING:
-    from pyucp.testing.simulation import Simulation
+from pyucp.testing.simulation import Simulation
 
-_SIMULATION: Final = pytest.StashKey["Simulation"]()
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("pyucp").addoption(
-        "--simulation-seed", type=int, metavar="N", help="the seed of every simulation fixture, to replay a failure"
-    )
+_SIMULATION: Final = pytest.StashKey[Simulation]()
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "simulation(**arguments): the arguments of the simulation fixture's Simulation")
-
-
-@pytest.fixture
-def simulation(request: pytest.FixtureRequest) -> Iterator[Simulation]:
-    """A pyucp Simulation under a new seed, which a failure prints.
-
-    The test fails if it leaves a request pending or a message unmatched, or changes a send buffer in flight.
-    `@pytest.mark.simulation(...)` gives Simulation's arguments.
-    """
-    from pyucp.testing.simulation import Simulation
-
+def simulation_for(request: pytest.FixtureRequest) -> Iterator[Simulation]:
+    plugins, hooks = request.config.pluginmanager, sys.modules[__name__]
+    if not plugins.is_registered(hooks):
+        plugins.register(hooks)
     arguments = {}
     for marker in reversed(list(request.node.iter_markers("simulation"))):  # the closest wins
         if marker.args:
@@ -41,7 +24,7 @@ def simulation(request: pytest.FixtureRequest) -> Iterator[Simulation]:
     if not arguments.get("keep_events", True):
         raise ValueError("the simulation fixture needs keep_events, to see whether a send buffer changes in flight")
     if "schedule" not in arguments:
-        if (seed := request.config.getoption("--simulation-seed")) is not None:
+        if (seed := request.config.getoption("--pyucp-seed")) is not None:
             arguments["seed"] = seed
         arguments.setdefault("seed", random.SystemRandom().getrandbits(32))
     made = request.node.stash[_SIMULATION] = Simulation(**arguments)
@@ -63,7 +46,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     report = yield
     if (made := item.stash.get(_SIMULATION, None)) is not None:
         if report.failed and made.seed is not None:
-            replay = f"The simulation's seed was {made.seed}. Replay it with --simulation-seed={made.seed}"
+            replay = f"The simulation's seed was {made.seed}. Replay it with --pyucp-seed={made.seed}"
             report.sections.append(("pyucp simulation", replay))
         if report.when == "teardown":
             del item.stash[_SIMULATION]  # pytest keeps every item, and a trace can be large

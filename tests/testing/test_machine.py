@@ -94,6 +94,43 @@ def test_that_is_no_luck_of_one_seed(matcher, number):
     assert_found_and_shrunk(seed(number)(TagMatchingMachine.against(matcher)), matcher)
 
 
+def test_a_failure_shows_the_short_program_alone_and_how_to_replay_it():
+    with pytest.raises(MatchingError) as caught:
+        TagMatchingMachine.against(ProbeConsumes).check()
+    replay, *others = caught.value.__notes__
+    assert "state.run" not in "".join(others)
+    names = {**vars(steps), "check_program": check_program, "backend": ProbeConsumes}
+    with pytest.raises(MatchingError) as again:
+        eval(replay.removeprefix("Replay it with "), names)
+    assert str(again.value) == str(caught.value)
+
+
+def test_a_race_in_the_real_stack_is_shrunk_too():
+    class TwoEndpoints(SimulatedBackend):
+        """UCP keeps order within an endpoint, and not between two."""
+
+        def start(self, seed):
+            super().start(seed)
+            self.endpoints = [self._endpoint, self._simulation.create_worker().connect(self._receiver.address)]
+
+        def send(self, data, tag, sync):
+            self.endpoints.reverse()
+            return self.endpoints[0].tag_send(data, tag, sync=sync)
+
+        def flush(self):
+            self._simulation.run()
+
+    with pytest.raises(MatchingError) as caught:
+        TagMatchingMachine.against(TwoEndpoints).check()
+    assert len(caught.value.program) <= 6, caught.value
+
+
+def test_a_method_that_raises_is_shrunk_to_the_steps_that_it_needs():
+    with pytest.raises(BackendError, match=r"Mine\.cancel raised ZeroDivisionError") as caught:
+        TagMatchingMachine.against(type("Mine", (Matcher,), {"cancel": lambda *_: 1 / 0})).check()
+    assert [type(step) for step in caught.value.program] == [steps.Recv]  # the end of a program cancels it
+
+
 def test_a_failure_lists_the_program_and_what_was_due():
     with pytest.raises(MatchingError) as caught:
         check_program([steps.Send(7, 3), steps.Probe(7), steps.Probe(7)], ProbeConsumes)

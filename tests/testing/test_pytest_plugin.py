@@ -24,7 +24,7 @@ def run(pytester, monkeypatch):
 
     def run(source, *options):
         pytester.makepyfile(PRELUDE + source)
-        return pytester.runpytest("-p", "pyucp.testing.pytest_plugin", "--strict-markers", *options)
+        return pytester.runpytest("-p", "pytest_pyucp", "--strict-markers", *options)
 
     return run
 
@@ -54,7 +54,7 @@ def test_it(link):
 def test_an_untidy_test_fails(run, body, complaint):
     result = run(f"def test_it(link):\n    {body}\n")
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines([*complaint, "*--simulation-seed=*"])
+    result.stdout.fnmatch_lines([*complaint, "*--pyucp-seed=*"])
 
 
 def test_the_printed_seed_replays_the_failure(run):
@@ -66,7 +66,7 @@ def test_it(simulation, link):
 
     def seed_and_story(*options):
         output = run(source, *options).stdout.str()
-        return re.search(r"--simulation-seed=\d+", output)[0], re.search("ended at .*", output)[0]
+        return re.search(r"--pyucp-seed=\d+", output)[0], re.search("ended at .*", output)[0]
 
     option, story = seed_and_story()
     assert seed_and_story(option) == (option, story)
@@ -84,7 +84,7 @@ def test_it(simulation, link):
     assert simulation.seed == 5
 """
     run(source).assert_outcomes(passed=1)
-    run(source, "--simulation-seed=6").stdout.fnmatch_lines(["*assert 6 == 5*"])
+    run(source, "--pyucp-seed=6").stdout.fnmatch_lines(["*assert 6 == 5*"])
 
 
 def test_the_tests_own_failure_is_not_hidden_by_its_leftovers(run):
@@ -104,9 +104,25 @@ def python(source):
     ).stdout
 
 
-def test_the_plugin_imports_neither_hypothesis_nor_the_simulator():
-    modules = python("import sys, pyucp.testing.pytest_plugin; print(*sys.modules)").split()
-    assert not {"hypothesis", "numpy", "pyucp.testing.simulation"} & set(modules)
+def test_a_project_that_does_not_use_the_fixture_gets_none_of_pyucp(pytester):
+    pytester.makeconftest("def pytest_addoption(parser):\n    parser.addoption('--simulation-seed')\n")
+    pytester.makepyfile("""
+import sys, pytest
+
+@pytest.fixture
+def simulation():
+    return "mine"
+
+@pytest.mark.simulation("mine too")
+def test_it(simulation, pytestconfig):
+    assert pytestconfig.pluginmanager.has_plugin("pyucp")
+    assert simulation == "mine" and "pyucp" not in sys.modules
+""")
+    pytester.runpytest_subprocess(timeout=100).assert_outcomes(passed=1)
+
+
+def test_importing_pyucp_does_not_import_hypothesis():
+    assert "hypothesis" not in python("import sys, pyucp, pyucp.testing; print(*sys.modules)").split()
 
 
 def test_without_hypothesis_only_two_names_are_missing_and_they_say_what_to_install():

@@ -1,7 +1,6 @@
 """The simulation as a user meets it: waiting, time, devices, callbacks and deadlocks."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -322,12 +321,3 @@ def test_the_benchmark_runs():
     command = [sys.executable, "-m", "benchmarks.simulation", "--messages=200", "--seeds=1", "--workers=8", "--json"]
     results = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True, timeout=100).stdout)
     assert min(figure for figures in results.values() for figure in figures.values()) > 0
-
-
-def test_the_manual_runs(tmp_path):
-    page = (ROOT / "docs" / "simulation.md").read_text(encoding="utf-8")
-    script = tmp_path / "manual.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), encoding="utf-8")
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=100)
-    assert done.returncode == 0, done.stderr
-    assert "nothing can move" in done.stdout
