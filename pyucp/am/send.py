@@ -41,6 +41,7 @@ class _Single(SingleFragment):
     operations = (Operation.AM_SEND,)
     am_id = wire.SINGLE.am_id
     header_size = wire.SINGLE.size
+    may_inline = True
 
     def header(self, send: AmSend) -> bytes:
         return send.word
@@ -54,6 +55,7 @@ class _SingleReply(_Single):
     am_id = wire.SINGLE_REPLY.am_id
     header_size = wire.SINGLE_REPLY.size + wire.SINGLE_REPLY_FOOTER.size
     needs_remote_id = True
+    may_inline = False
 
     def payload(self, send: AmSend) -> Payload:
         return b"".join((send.data[:], send.user_header, wire.SINGLE_REPLY_FOOTER.pack(send.link.remote_id)))

@@ -115,7 +115,10 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
-        """Call back in every round in which `fd` is ready. Replaces the last watch; two Nones end it."""
+        """Call back in every round in which `fd` is ready. Replaces the last watch; two Nones end it.
+
+        An `on_readable` that answers True when it has read something may also be called when `fd` is not ready.
+        """
 
     @abc.abstractmethod
     def progress(self) -> int:

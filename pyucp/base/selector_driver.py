@@ -1,7 +1,8 @@
 """The driver for real descriptors and real time.
 
 A wait polls for a short while, since a reply on loopback comes sooner than a sleeping process wakes.
-Then it sleeps on the descriptors, so an idle worker uses no CPU.
+Then it sleeps on the descriptors, so an idle worker uses no CPU. While input keeps coming from one source,
+as in a ping-pong, it asks that source directly between two polls of all the others.
 
 A driver belongs to the thread that used it last, which runs it with no lock. Only a round that is run on the
 side, by a wait on a sibling or by an event loop, takes the lock; and so does the thread that takes the driver over.
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from pyucp.base.event_loop import LoopService
 
 _EVENTS_PER_POLL = 32
+_SPINS_PER_ROUND = range(16)
 _TAKEN = "another thread used the worker while this one waited on it; create it with thread_mode='multi'"
 
 
@@ -47,7 +49,11 @@ class SelectorDriver(Driver):
         self.watchers: tuple[Watcher, ...] = ()
         self.spare_bells: list[Bell] = []
         self._poller, self.poller_fd = open_poller()
-        self._watches: dict[int, tuple[Callback | None, Callback | None]] = {}
+        self._watches: dict[int, int] = {}  # the events, by descriptor
+        self._readers: dict[int, Callback] = {}
+        self._writers: dict[int, Callback] = {}
+        self._last_source: Callback | None = None
+        self._steady_source: Callback | None = None  # the last, if it was also the one before
         self._soon: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_order = itertools.count()
@@ -82,9 +88,15 @@ class SelectorDriver(Driver):
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
         if events := _events(on_readable, on_writable):
             (self._poller.modify if fd in self._watches else self._poller.register)(fd, events)
-            self._watches[fd] = on_readable, on_writable
+            self._watches[fd] = events
         elif self._watches.pop(fd, None):
             self._poller.unregister(fd)
+        self._steady_source = self._last_source = None
+        for callbacks, callback in (self._readers, on_readable), (self._writers, on_writable):
+            if callback is None:
+                callbacks.pop(fd, None)
+            else:
+                callbacks[fd] = callback
         if self.poller_fd is None:
             for watcher in self.watchers:
                 watcher.on_watch(fd, events)
@@ -92,7 +104,12 @@ class SelectorDriver(Driver):
     def add_poller(self, poll: Callable[[], int], arm: Callable[[], bool]) -> Callable[[], None]:
         remove = super().add_poller(poll, arm)
         self._nudge()  # whoever sleeps has not armed it
-        return remove
+
+        def remove_and_forget() -> None:
+            self._steady_source = self._last_source = None
+            remove()
+
+        return remove_and_forget
 
     def close(self) -> None:
         with self.lock:
@@ -122,9 +139,9 @@ class SelectorDriver(Driver):
         deadline = math.inf if timeout is None else monotonic() + timeout
         if others or len(self._siblings) > 1 or self.thread is None:
             return self._run_in_company(goal, deadline, others)
-        spin_until = 0.0
+        spin_until, spin = 0.0, timeout != 0 and self.spin_time > 0
         while True:
-            busy = self._run_round()
+            busy = self._run_round(spin)
             if goal.done:
                 return True
             now = monotonic()
@@ -161,7 +178,7 @@ class SelectorDriver(Driver):
         """What to sleep on, as (descriptor, events)."""
         if self.poller_fd is not None:
             return [(self.poller_fd, READABLE)]
-        return [(fd, _events(*watch)) for fd, watch in self._watches.items()]
+        return list(self._watches.items())
 
     def _run_in_company(self, goal: Goal, deadline: float, others: Sequence[Driver]) -> bool:
         needed, company = [self], self.company()
@@ -177,34 +194,43 @@ class SelectorDriver(Driver):
                 driver.refuse_reentry()
         return wait_together(company, needed, goal, deadline, self.spin_time)
 
-    def _run_round(self) -> int:
+    def _run_round(self, spin: bool = False) -> int:
         if self.closed:
             return 0
         self.round += 1
         try:
             self.in_callback = True
             count = self._run_soon() if self._soon else 0
-            watches = self._watches
             for fd, events in self._poller.poll(0, _EVENTS_PER_POLL):
                 count += 1
                 # Each callback may end any watch, so look again before each.
-                if events & ~WRITABLE and (watch := watches.get(fd)) and watch[0]:
-                    watch[0]()
-                if events & ~READABLE and (watch := watches.get(fd)) and watch[1]:
-                    watch[1]()
-            if self.pollers:
-                for poll, _ in self.pollers:
-                    count += poll()
-                if count and self.watchers:
-                    self._nudge()  # work may have used up the arming on which they sleep
+                if events != WRITABLE and (read := self._readers.get(fd)) and read() is True:
+                    self._note_source(read if fd in self._readers else None)
+                if events != READABLE and fd in self._writers:
+                    self._writers[fd]()
+            for poll, arm in self.pollers:
+                if found := poll():
+                    count += found
+                    self._note_source(poll if (poll, arm) in self.pollers else None)
             if self._timers:
                 count += self._run_timers()
+            if spin and not count and not self.deferred and (source := self._steady_source):
+                for _ in _SPINS_PER_ROUND:
+                    if source():
+                        count = 1
+                        break
+            if self.watchers and count and self.pollers:
+                self._nudge()  # work may have used up the arming on which they sleep
         finally:
             self.in_callback = False
         if self.deferred:
             count += 1
             self.settle()
         return count
+
+    def _note_source(self, source: Callback | None) -> None:
+        self._steady_source = source if source is self._last_source else None
+        self._last_source = source
 
     def _run_soon(self) -> int:
         soon = self._soon

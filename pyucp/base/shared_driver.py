@@ -41,8 +41,8 @@ class SharedDriver(SelectorDriver):
         self.thread, self.lock = None, self._shared_lock  # before another thread can find it
         super()._join_siblings()
 
-    def _run_round(self) -> int:
-        count = super()._run_round()
+    def _run_round(self, spin: bool = False) -> int:
+        count = super()._run_round(spin)
         if count:
             self.announce_finished()
         return count

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.am.receiver import checked_am_id
 from pyucp.am.send import AmSend
+from pyucp.am.wire import SINGLE as AM_SINGLE
+from pyucp.base.driver import this_thread
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import Status
 from pyucp.core.explain import explain_link
@@ -17,8 +20,10 @@ from pyucp.proto.protocol import Operation
 from pyucp.proto.request import Finished, Request
 from pyucp.proto.transfer import Transfer
 from pyucp.rma.operations import Atomic, Get, Put, RemoteKey
+from pyucp.stream.wire import STREAM_DATA
 from pyucp.tag.receive import checked_tag
 from pyucp.tag.send import TagSend
+from pyucp.tag.wire import EAGER_ONLY
 
 if TYPE_CHECKING:
     from pyucp.core.worker import Worker
@@ -28,6 +33,13 @@ ErrorHandler = Callable[["Endpoint", UcpError], object]
 _TAG_SEND: Final = Operation.TAG_SEND
 _TAG_SEND_SYNC: Final = Operation.TAG_SEND_SYNC
 _STREAM_SEND: Final = Operation.STREAM_SEND
+_EAGER_ONLY: Final = EAGER_ONLY.am_id
+_pack_tag: Final = EAGER_ONLY.pack
+_AM_SEND: Final = Operation.AM_SEND
+_AM_SINGLE: Final = AM_SINGLE.am_id
+_pack_am_word: Final = AM_SINGLE.pack
+_STREAM_DATA: Final = STREAM_DATA.am_id
+_pack_stream_header: Final = STREAM_DATA.pack
 
 
 class Endpoint:
@@ -69,19 +81,22 @@ class Endpoint:
 
         With `sync` it also waits until a receive has taken the message, as a large message always does.
         """
-        if self._close_request is not None or self._worker._closed:
+        if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()
-        if type(tag) is not int or tag >> 64:
-            tag = checked_tag(tag)
-        send = TagSend(self._link, _TAG_SEND_SYNC if sync else _TAG_SEND, iterate(buffer, False), tag)
-        self._link.submit(send)
-        if self._driver.deferred:
-            self._driver.settle()
-        return send
+        try:
+            header = _pack_tag(tag)
+        except (struct.error, TypeError):
+            header = _pack_tag(checked_tag(tag))
+        data = iterate(buffer, False)
+        if not sync and (send := self._link.send_inline(_TAG_SEND, _EAGER_ONLY, header, data, tag)) is not None:
+            return send
+        self._check_open()
+        return self._submitted(TagSend(self._link, _TAG_SEND_SYNC if sync else _TAG_SEND, data, checked_tag(tag)))
 
     def am_send(self, am_id: int, header: Buffer = b"", data: Buffer = b"", *, reply: bool = False) -> Request[None]:
         """Send to the peer's handler for `am_id`. The header is copied. With `reply` the handler gets an endpoint."""
-        self._check_open()
+        if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
+            self._check_open()
         if type(am_id) is not int or am_id >> 16:
             am_id = checked_am_id(am_id)
         if type(header) is not bytes:
@@ -92,16 +107,29 @@ class Endpoint:
             raise InvalidParam(
                 f"the header has {len(header)} bytes, and the limit is {self._worker._max_am_header}; send it as data"
             )
-        return self._submitted(AmSend(self._link, am_id, header, iterate(data, False), reply))
+        data = iterate(data, False)
+        if not reply and type(data) is memoryview and len(data) <= self._link.inline_sizes[_AM_SEND]:
+            payload = memoryview(b"".join((data, header))) if header else data
+            send = self._link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, len(header)), payload)
+            if send is not None:
+                return send
+        return self._submitted(AmSend(self._link, am_id, header, data, reply))
 
     def stream_send(self, buffer: Buffer) -> Request[None]:
         """Add bytes to the stream that the peer's endpoint reads."""
-        self._check_open()
-        return self._submitted(Transfer(self._link, _STREAM_SEND, iterate(buffer, False)))
+        if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
+            self._check_open()
+        link, data = self._link, iterate(buffer, False)
+        if link.remote_id and len(data):
+            send = link.send_inline(_STREAM_SEND, _STREAM_DATA, _pack_stream_header(link.remote_id), data)
+            if send is not None:
+                return send
+        return self._submitted(Transfer(link, _STREAM_SEND, data))
 
     def stream_recv(self, buffer: Buffer, *, waitall: bool = False) -> Request[int]:
         """Read at least one whole element of the buffer, or with `waitall` fill it. The result counts bytes."""
-        self._check_open()
+        if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
+            self._check_open()
         stream = self._link.stream or self._worker._streams.of(self._link)
         receive = stream.post(iterate(buffer, True), element_size(buffer), waitall)
         if self._driver.deferred:

@@ -247,7 +247,7 @@ class Worker:
         on_links = [
             operation
             for link in self._engine.links.values()
-            for operation in link.operations
+            for operation in (*link.inline_sends, *link.operations)
             if isinstance(operation, Request) and not (isinstance(operation, Transfer) and operation.internal)
         ]
         return [*self._tags.posted, *self._tags.receiving, *on_links, *self._engine.unattached]

@@ -5,8 +5,8 @@ A link exists as soon as either side needs it, with or without a user's `Endpoin
 - Operations leave in the order posted. One that is blocked holds back those behind it.
 - Control frames, and then transfers that answer the peer, go ahead of them: they may be blocked on the peer,
   and the peer on our answer.
-- Every unfinished operation is in `operations`, and the link's end aborts them all. No family has a failure
-  path of its own.
+- Every unfinished operation is in `operations` or `inline_sends`, and the link's end aborts them all. No family
+  has a failure path of its own.
 """
 
 from __future__ import annotations
@@ -19,12 +19,14 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from pyucp.base.errors import UcpError, interruption
-from pyucp.base.status import NO_RESOURCE
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
+from pyucp.dt.iterator import DataIterator
 from pyucp.proto.engine import Abortable, Engine
+from pyucp.proto.inline import InlineSend
 from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, NoChannel, TracedChannel
 from pyucp.proto.ledger import Ledger
-from pyucp.proto.protocol import Protocol
+from pyucp.proto.protocol import Operation, Protocol
 from pyucp.proto.transfer import Transfer
 from pyucp.transports.base import Channel, Completion
 
@@ -77,8 +79,11 @@ class Link:
         self.config: LinkConfig | None = None
         self.am: Channel = _NO_CHANNEL
         self.tables = engine.selector.tables(None)
+        self.inline_sizes = self.tables.inline_sizes
 
         self.operations: dict[Abortable, None] = {}
+        self.inline_sends: deque[InlineSend] = deque()  # unfinished, oldest first; too many and brief for `operations`
+        self._inline_completion = self._on_inline_sent
         self.pending: deque[Queued] = deque()
         self.answers: deque[Queued] = deque()
         self.control: deque[tuple[int, bytes]] = deque()
@@ -106,6 +111,8 @@ class Link:
         self.config = LinkConfig(am.config)
         self.am = am.channel
         self.tables = self.engine.selector.tables(self.config)
+        if self.engine.trace is None:  # a trace shows every step
+            self.inline_sizes = self.tables.inline_sizes
         self._move(State.OPEN, str(am.config.device))
         self.on_room()
 
@@ -130,6 +137,32 @@ class Link:
         if trace is not None and self.config is not None:
             trace.emit(ProtocolChosen, trace.number(transfer), protocol.name)
         return protocol
+
+    def send_inline(
+        self, operation: Operation, am_id: int, header: bytes, data: DataIterator, tag: int | None = None
+    ) -> InlineSend | None:
+        """Send a small message as one frame, if that can be done now. If not, `submit` it."""
+        if type(data) is not memoryview or self.pending or len(data) > self.inline_sizes[operation]:
+            return None
+        try:
+            status = self.am.am_send(am_id, header, data, self._inline_completion)
+            if status is NO_RESOURCE:
+                return None
+            self.posted += 1
+            send = InlineSend(self.engine)
+            send.link, send.operation, send.length, send.tag = self, operation, len(data), tag
+            if status is INPROGRESS:
+                self.inline_sends.append(send)
+            else:
+                send.status, send.done = OK, True
+            return send
+        except BaseException as exception:
+            self.fail(interruption(exception))
+            raise
+
+    def _on_inline_sent(self) -> None:
+        self.inline_sends[0]._finish(None, None)
+        del self.inline_sends[0]
 
     def submit(self, transfer: Transfer) -> None:
         """Send a transfer, after all that were posted before it."""
@@ -199,7 +232,9 @@ class Link:
 
     def _end(self, state: State, error: UcpError) -> None:
         self.error = error
-        self.cut_short = any(isinstance(operation, Transfer) for operation in self.operations)
+        self.operations.update(dict.fromkeys(self.inline_sends))
+        self.inline_sends.clear()
+        self.cut_short = any(isinstance(operation, Transfer | InlineSend) for operation in self.operations)
         self._move(state, str(error))
         self.engine.links.remove(self.id)
         self.am, self.tables = _NO_CHANNEL, self.engine.selector.tables(None)

@@ -84,6 +84,7 @@ class Protocol(abc.ABC):
     name: ClassVar[str]  # libucp's, as `UCX_PROTOS` matches it
     operations: ClassVar[tuple[Operation, ...]]
     description: str  # libucp's, as `UCX_PROTO_INFO` prints it
+    inline_size = -1  # up to this size it sends one copied frame and is done, so `Link.send_inline` may stand in
 
     @classmethod
     @abc.abstractmethod

@@ -154,7 +154,7 @@ class Request(Generic[T]):
         """The task that awaited this has gone. A message that it received must not go unseen with it."""
         if self._taken or self._on_taken is not None:
             return
-        if self._value is not None or self.status is Status.MESSAGE_TRUNCATED:
+        if (self.status is OK and self._value is not None) or self.status is Status.MESSAGE_TRUNCATED:
             loss = UcpError(
                 f"a task was cancelled too late to stop the {self._describe()}, and nobody took its result,"
                 f" {self._error or self._value!r}; keep the request, and await it again",

@@ -80,12 +80,29 @@ def _extend(table: Table, end: int, protocol: Protocol) -> None:
         table.protocols.append(protocol)
 
 
+class InlineSizes(dict[Operation, int]):
+    """For each operation, the most contiguous bytes that can be sent inline; -1 for none."""
+
+    def __init__(self, tables: "Tables") -> None:
+        self._tables = tables
+
+    def __missing__(self, operation: Operation) -> int:
+        size = -1
+        for _, last, protocol in self._tables[operation, memoryview].ranges():
+            size = max(size, min(last, protocol.inline_size))
+            if size < last:
+                break
+        self[operation] = size
+        return size
+
+
 class Tables(dict[tuple[Operation, type], Table]):
     """The tables of one link configuration, by operation and datatype class, built on first use."""
 
     def __init__(self, selector: "Selector", lanes: LinkConfig | None) -> None:
         self._selector = selector
         self._lanes = lanes
+        self.inline_sizes = InlineSizes(self)
 
     def __missing__(self, key: tuple[Operation, type]) -> Table:
         if self._lanes is None:

@@ -33,11 +33,14 @@ class Sender(Protocol):
     header_size: ClassVar[int]  # of its largest header
     multi: ClassVar[bool]
     needs_remote_id: ClassVar[bool] = False
+    may_inline: ClassVar[bool] = False  # its family has an inline send of the same frame
     expected: ClassVar[bool] = False  # the receiver is known to have a buffer ready
 
     def __init__(self, frame_size: int) -> None:
         self.frame_size = frame_size
         self.zcopy = self.copying is Copying.ZCOPY
+        if self.may_inline and not self.zcopy:
+            self.inline_size = frame_size - self.header_size
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:

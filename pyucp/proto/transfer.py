@@ -75,10 +75,14 @@ class Transfer(Request[Any]):
         self.link.operations.pop(self, None)
 
     def _describe(self) -> str:
-        tag = "" if self.tag is None else f" with tag {self.tag:#x}"
-        return f"{self.operation} of {self.length} bytes{tag} from {self._engine.name} to {self.link.peer}"
+        return describe_send(self.link, self.operation, self.length, self.tag)
 
     def _stage(self) -> str:
         if self in self.link.pending or self in self.link.answers:
             return f"{self.offset} bytes sent; {self.link.why_blocked()}"
         return self.protocol.stage(self)
+
+
+def describe_send(link: Link, operation: Operation, length: int, tag: int | None) -> str:
+    with_tag = "" if tag is None else f" with tag {tag:#x}"
+    return f"{operation} of {length} bytes{with_tag} from {link.engine.name} to {link.peer}"

@@ -10,6 +10,7 @@ class _StreamMulti(MultiFragment):
     operations = (Operation.STREAM_SEND,)
     header_size = STREAM_DATA.size
     needs_remote_id = True
+    may_inline = True
 
     def header(self, send: Transfer) -> tuple[int, bytes]:
         return STREAM_DATA.am_id, STREAM_DATA.pack(send.link.remote_id)

@@ -27,37 +27,65 @@ class PostedQueue(Generic[T]):
     """The receives that wait for a message. A look-up costs one hash for each mask among them."""
 
     def __init__(self) -> None:
-        self._indexes: dict[int, Index[T]] = {}  # by mask; an entry's value is its sequence number
+        self._exact: Index[T] = {}  # under the full mask; an entry's value is its sequence number
+        self._masked: dict[int, Index[T]] = {}  # the same, by mask
         self._sequence = 0
 
     def __iter__(self) -> Iterator[T]:
-        entries = [entry for index in self._indexes.values() for bucket in index.values() for entry in bucket.items()]
+        indexes = self._exact, *self._masked.values()
+        entries = [entry for index in indexes for bucket in index.values() for entry in bucket.items()]
         return (receive for receive, _ in sorted(entries, key=lambda entry: entry[1]))
 
     def add(self, receive: T, tag: int, mask: int) -> None:
         self._sequence += 1
-        index = self._indexes.get(mask)
-        if index is None:
-            index = self._indexes[mask] = {}
-        _insert(index, tag & mask, receive, self._sequence)
+        if mask == TAG_MASK_FULL:
+            index = self._exact
+        else:
+            index, tag = self._masked.setdefault(mask, {}), tag & mask
+        bucket = index[tag] if tag in index else OrderedDict()  # noqa: SIM401 (`get` would build one each time)
+        bucket[receive] = self._sequence
+        index[tag] = bucket
 
-    def find(self, tag: int) -> T | None:
-        """The earliest receive that a message with this tag matches."""
-        best, best_sequence = None, self._sequence
-        for mask, index in self._indexes.items():
-            if bucket := index.get(tag & mask):
-                receive = next(iter(bucket))
-                if bucket[receive] <= best_sequence:
-                    best, best_sequence = receive, bucket[receive]
-        return best
+    def take(self, tag: int) -> T | None:
+        """Remove the earliest receive that a message with this tag matches.
+
+        Nothing is called once it is out, so no signal's exception can strike before the caller holds it.
+        """
+        index, key, mask = self._exact, tag, None
+        if self._masked and (mask := self._earliest_mask(tag)) is not None:
+            index, key = self._masked[mask], tag & mask
+        if key not in index:
+            return None
+        bucket = index[key]
+        for receive in bucket:  # noqa: B007 (the first)
+            break
+        del bucket[receive]
+        if not bucket:
+            del index[key]
+            if mask is not None and not index:
+                del self._masked[mask]
+        return receive
 
     def remove(self, receive: T, tag: int, mask: int) -> bool:
-        index = self._indexes.get(mask)
-        if index is None or not _delete(index, tag & mask, receive):
+        index = self._exact if mask == TAG_MASK_FULL else self._masked.get(mask)
+        if index is None or receive not in index.get(key := tag & mask, ()):
             return False
-        if not index:
-            del self._indexes[mask]
+        del index[key][receive]
+        if not index[key]:
+            del index[key]
+            if not index and index is not self._exact:
+                del self._masked[mask]
         return True
+
+    def _earliest_mask(self, tag: int) -> int | None:
+        """The mask of the earliest receive that matches; None if that is an exact one, or none does."""
+        best, best_sequence = None, self._sequence
+        if bucket := self._exact.get(tag):
+            best_sequence = next(iter(bucket.values()))
+        for mask, index in self._masked.items():
+            if (bucket := index.get(tag & mask)) and (sequence := next(iter(bucket.values()))) <= best_sequence:
+                best, best_sequence = mask, sequence
+        return best
 
 
 class UnexpectedQueue(Generic[T]):

@@ -38,19 +38,25 @@ def checked_tag(value: int, noun: str = "tag") -> int:
 
 
 class TagReceive(Request[TagInfo]):
-    __slots__ = ("data", "info", "mask", "receiver", "tag")
+    __slots__ = ("_plain_room", "data", "mask", "matched", "receiver", "tag")
+
+    _value: TagInfo
 
     def __init__(self, receiver: TagReceiver, data: DataIterator, tag: int, mask: int) -> None:
-        Request.__init__(self, receiver.engine)
+        engine = receiver.engine
+        Request.__init__(self, engine)
         self.receiver = receiver
         self.data = data
         self.tag = tag
         self.mask = mask
-        self.info: TagInfo | None = None  # set by the match
+        self.matched = False
+        # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
+        self._value = TagInfo(tag, 0)
+        self._plain_room = len(data) if type(data) is memoryview and engine.trace is None else 0
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""
-        self.info = TagInfo(tag, length)
+        self.matched, self._value.sender_tag, self._value.length = True, tag, length
         trace = self._engine.trace
         if trace is not None:
             trace.emit(MessageMatched, trace.number(self), tag, length)
@@ -69,20 +75,24 @@ class TagReceive(Request[TagInfo]):
     def take(self, tag: int, payload: bytes | memoryview) -> None:
         """Receive a message that is all here."""
         length = len(payload)
-        data = self.accept(tag, length)
-        if data is not None:
-            data[:length] = payload
+        if 0 < length <= self._plain_room:
+            info = self._value
+            info.sender_tag, info.length = tag, length
+            self.data[:length] = payload
             self.data = NO_DATA
-            self._finish(self.info, data.finish(None) if type(data) is Generic else None)
+            self._finish(info, None)
+        elif (data := self.accept(tag, length)) is not None:
+            data[:length] = payload
+            self.end(None)
 
     def end(self, error: UcpError | None) -> None:
         if not self.done:
             data, self.data = self.data, NO_DATA
-            self._finish(self.info, data.finish(error) if type(data) is Generic else error)
+            self._finish(self._value, data.finish(error) if type(data) is Generic else error)
         self.receiver.receiving.pop(self, None)
 
     def cancel(self) -> bool:
-        if self.done or self.info is not None:
+        if self.done or self.matched:
             return False
         self.receiver.posted.remove(self, self.tag, self.mask)
         self.end(Canceled(f"the {self._describe()} was canceled"))

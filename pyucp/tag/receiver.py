@@ -4,6 +4,8 @@ Ctrl-C can strike at any call. So a receive or a message leaves its queue only i
 receive: once in no queue, nothing else would.
 """
 
+from typing import Final
+
 from pyucp.base.errors import ProtocolError, UcpError, interruption
 from pyucp.base.trace import MessageDequeued, MessageQueued, ReceivePosted
 from pyucp.proto.engine import Engine
@@ -15,6 +17,8 @@ from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
 from pyucp.transports.base import Origin, Placement
+
+_ONLY_PAYLOAD: Final = slice(EAGER_ONLY.size, None)
 
 
 class TagReceiver:
@@ -60,15 +64,15 @@ class TagReceiver:
 
     def _on_only(self, frame: memoryview, origin: Origin) -> None:
         (tag,) = EAGER_ONLY.parse(frame)
-        receive = self.posted.find(tag)
+        payload = frame[_ONLY_PAYLOAD]
+        receive = self.posted.take(tag)
         if receive is None:
-            self._queue(Whole(tag, bytes(frame[EAGER_ONLY.size :]), origin))
+            self._queue(Whole(tag, bytes(payload), origin))
             return
         try:
-            self.posted.remove(receive, tag, receive.mask)
-            receive.take(tag, frame[EAGER_ONLY.size :])
+            receive.take(tag, payload)
         except BaseException as exception:
-            self._give_up(receive, interruption(exception))
+            receive.end(interruption(exception))
             raise
 
     def _on_sync_only(self, frame: memoryview, origin: Origin) -> None:
@@ -112,11 +116,15 @@ class TagReceiver:
         return None if link is None else SyncAck(link, send_id)
 
     def _arrive(self, arrival: Arrival) -> None:
-        receive = self.posted.find(arrival.tag)
+        receive = self.posted.take(arrival.tag)
         if receive is None:
             self._queue(arrival)
-        else:
+            return
+        try:
             self._deliver(arrival, receive)
+        except BaseException as exception:  # it may strike before `_deliver` has begun
+            receive.end(interruption(exception))
+            raise
 
     def _queue(self, arrival: Arrival) -> None:
         self.unexpected.add(arrival, arrival.tag)
@@ -133,18 +141,12 @@ class TagReceiver:
         try:
             if arrival in self.unexpected.tags:
                 self._dequeue(arrival)
-            else:
-                self.posted.remove(receive, receive.tag, receive.mask)
             arrival.deliver(receive)
             if not receive.done:
                 self.receiving[receive] = arrival
         except BaseException as exception:
             error = interruption(exception)
-            self._give_up(receive, error)
+            receive.end(error)
             if arrival not in self.unexpected.tags:
                 arrival.abandon(error)
             raise
-
-    def _give_up(self, receive: TagReceive, error: UcpError) -> None:
-        self.posted.remove(receive, receive.tag, receive.mask)
-        receive.end(error)

@@ -27,6 +27,7 @@ class _EagerSingle(SingleFragment):
     operations = (Operation.TAG_SEND,)
     am_id = EAGER_ONLY.am_id
     header_size = EAGER_ONLY.size
+    may_inline = True
 
     def header(self, send: TagSend) -> bytes:
         return EAGER_ONLY.pack(send.tag)

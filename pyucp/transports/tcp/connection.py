@@ -52,9 +52,12 @@ class Connection:
         self.rival: Connection | None = None  # the loser of a simultaneous connect, held until the peer knows
         self.closed = False
         self.writer = FrameWriter(sock, interface.driver, self)
-        self._reader = FrameReader(sock, interface.ring, interface.receiver, self, _HANDSHAKE_HANDLERS)
+        self._reader = FrameReader(
+            sock, interface.ring, interface.receiver, self, _HANDSHAKE_HANDLERS, self._on_read_exception
+        )
         self._socket = sock
         self._missing_magic = b"" if dialled else wire.MAGIC
+        self._read = self._reader.read if dialled else self._read_magic
         self._timer: Timer | None = None
         self._broken_by: BaseException | None = None
         self._retiring = False  # to be closed once the writer has drained
@@ -196,28 +199,29 @@ class Connection:
             pass
         self._lose(EOFError())
 
-    def _read(self) -> bool:
+    def _read_magic(self) -> bool:
         try:
-            if self._missing_magic:
-                self._read_magic()
-            else:
-                self._reader.read()
+            start = self._socket.recv(len(self._missing_magic))
+            if not start or not self._missing_magic.startswith(start):
+                raise EOFError  # a stranger, who is owed no answer
+            self._missing_magic = self._missing_magic[len(start) :]
+            if not self._missing_magic:
+                self._read = self._reader.read
+                self.watch_writable(None)
         except BlockingIOError:
             return False
-        except ProtocolError as error:
-            self._reject(error)
         except BaseException as exception:
-            if not isinstance(exception, EOFError) and not is_from_system(exception):
-                self._interrupt(exception)
-                raise
-            self._lose(exception)
+            self._on_read_exception(exception)
         return True
 
-    def _read_magic(self) -> None:
-        start = self._socket.recv(len(self._missing_magic))
-        if not start or not self._missing_magic.startswith(start):
-            raise EOFError  # a stranger, who is owed no answer
-        self._missing_magic = self._missing_magic[len(start) :]
+    def _on_read_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, ProtocolError):
+            self._reject(exception)
+        elif isinstance(exception, EOFError) or is_from_system(exception):
+            self._lose(exception)
+        else:
+            self._interrupt(exception)
+            raise exception
 
     # The end.
 

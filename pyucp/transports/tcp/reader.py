@@ -6,12 +6,14 @@ layer above may name a destination, and the rest of that payload is read straigh
 The ring belongs to the interface, so an idle connection holds no buffer: only an unfinished frame is kept.
 """
 
+import itertools
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 from pyucp.base.errors import ProtocolError
 from pyucp.transports.base import AM_ID_COUNT, MAX_HEADER_SIZE, Handler, Origin, Placement, Receiver
+from pyucp.transports.tcp.sockets import quiet_reader
 from pyucp.transports.tcp.wire import FRAME
 
 _HEAD_SIZE: Final = FRAME.size + MAX_HEADER_SIZE
@@ -22,53 +24,92 @@ _unpack_frame: Final = FRAME.unpack_from
 
 
 class FrameReader:
-    """`handlers` has an entry for every id. Its owner may replace it between two frames."""
+    """`handlers` has an entry for every id. Its owner may replace it between two frames.
+
+    `on_exception` gets `EOFError` at the end of the stream, and whatever the socket or a handler raises.
+    """
 
     def __init__(
-        self, sock: socket.socket, ring: memoryview, receiver: Receiver, origin: Origin, handlers: Sequence[Handler]
+        self,
+        sock: socket.socket,
+        ring: memoryview,
+        receiver: Receiver,
+        origin: Origin,
+        handlers: Sequence[Handler],
+        on_exception: Callable[[BaseException], object],
     ) -> None:
         self.handlers = handlers
         self.may_place = False
         self._socket = sock
+        self._read_into = quiet_reader(sock)
         self._ring = ring
+        self._ring_reads: Iterator[int | None] = map(self._read_into, itertools.repeat(ring))
         self._receiver = receiver
         self._origin = origin
+        self._on_exception = on_exception
         self._kept = b""
         self._placement: Placement | None = None
         self._placed = 0
         self._to_place = 0
 
-    def read(self) -> None:
-        """Raises `EOFError` at the end of the stream, and whatever the socket or a handler raises."""
-        if self._placement is None:
-            ring, kept = self._ring, len(self._kept)
-            if kept:
-                ring[:kept] = self._kept
-            count = self._socket.recv_into(ring[kept:] if kept else ring)
-            if not count:
-                raise EOFError
-            self._handle_frames(kept + count)
-        else:
-            for _ in range(_MOST_READS):
-                if self._placement is None or not self._read_in_place(self._placement):
-                    break
+    def read(self) -> bool:
+        """False if there was nothing to read."""
+        try:
+            if self._kept or self._placement:
+                return self._resume()
+            # A signal's exception can strike as a call returns, but not as an iterator does. So Ctrl-C never
+            # leaves it in doubt whether an idle read took something, and cannot cost a waiting worker its peer.
+            for end in self._ring_reads:
+                if end is None:
+                    return False
+                if not end:
+                    raise EOFError
+                self._handle_frames(end)
+                return True
+            return False
+        except BaseException as exception:
+            self._on_exception(exception)
+        return True
 
     def stop(self, ignore: Sequence[Handler]) -> None:
         self.handlers = ignore
         self.may_place = False
         self._placement = None
+        self._read_into, self._ring_reads = lambda view: None, iter(())  # the descriptor's number may soon be another's
+
+    def _resume(self) -> bool:
+        """Go on with an unfinished frame."""
+        if self._placement is None:
+            kept = len(self._kept)
+            self._ring[:kept] = self._kept
+            count = self._read_into(self._ring[kept:])
+            if count is None:
+                return False
+            if not count:
+                raise EOFError
+            self._kept = b""
+            self._handle_frames(kept + count)
+            return True
+        for reads in range(_MOST_READS):
+            try:
+                if self._placement is None or not self._read_in_place(self._placement):
+                    break
+            except BlockingIOError:
+                return reads > 0
+        return True
 
     def _handle_frames(self, end: int) -> None:
         ring, start = self._ring, 0
-        while end - start >= 5:
+        while (body := start + 5) <= end:
             am_id, length = _unpack_frame(ring, start)
-            stop = start + 5 + length
-            if stop > end:
-                self._begin_frame(am_id, length, start, end)
+            start = body + length
+            if start > end:
+                self._begin_frame(am_id, length, body - 5, end)
                 return
-            self.handlers[am_id](ring[start + 5 : stop], self._origin)
-            start = stop
-        self._kept = bytes(ring[start:end]) if start < end else b""
+            self.handlers[am_id](ring[body:start], self._origin)
+            if start == end:
+                return
+        self._kept = bytes(ring[start:end])
 
     def _begin_frame(self, am_id: int, length: int, start: int, end: int) -> None:
         ring = self._ring
@@ -84,7 +125,6 @@ class FrameReader:
         if placement is None:
             self._kept = bytes(ring[start:end])
             return
-        self._kept = b""
         self._placement, self._placed, self._to_place = placement, len(head) - placement.header_size, length - len(head)
         if placement.view is not None:
             placement.view[: self._placed] = head[placement.header_size :]

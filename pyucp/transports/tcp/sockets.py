@@ -1,10 +1,13 @@
 """Opens sockets as the settings ask."""
 
 import errno
+import io
 import ipaddress
 import math
 import os
 import socket
+import sys
+from collections.abc import Callable
 from typing import Any, Final
 
 from pyucp.base.errors import Busy, UcpError, Unreachable
@@ -103,3 +106,17 @@ def configure(sock: socket.socket, settings: Settings) -> None:
 def is_from_system(error: BaseException) -> bool:
     """A signal handler may raise an `OSError` too, such as `TimeoutError`. That one is the user's to see."""
     return isinstance(error, OSError) and error.errno is not None
+
+
+def quiet_reader(sock: socket.socket) -> Callable[[memoryview], int | None]:
+    """`recv_into` that answers None when there is nothing to read. An exception would cost as much as the call."""
+    if sys.platform != "win32":
+        return io.FileIO(sock.fileno(), closefd=False).readinto
+
+    def read_into(view: memoryview) -> int | None:
+        try:
+            return sock.recv_into(view)
+        except BlockingIOError:
+            return None
+
+    return read_into

@@ -52,13 +52,13 @@ class FrameWriter:
 
     def send(self, frame: bytes, completion: Completion | None = None) -> Status:
         try:
-            if not self.queue and not self._stopped and (completion is None or self._driver.round != self._last_round):
-                if completion is not None:
-                    self._last_round = self._driver.round
+            if not self.queue and (self._driver.round != self._last_round or completion is None) and not self._stopped:
                 try:
                     sent = self._socket.send(frame)
                 except OSError as error:
                     sent = self._nothing_sent(error)
+                if completion is not None:
+                    self._last_round = self._driver.round
                 if sent == len(frame):
                     return OK
                 frame = frame[sent:]
