@@ -29,6 +29,7 @@ class Definition:
     default: str
     syntax: Syntax[object]
     help: str
+    secret: bool = False
 
 
 @attrs.frozen
@@ -36,7 +37,7 @@ class Assignment:
     """A value as the user wrote it, and where."""
 
     variable: str
-    text: str
+    text: str = attrs.field(repr=False)
     source: str
 
     def __str__(self) -> str:
@@ -55,9 +56,15 @@ class Entry:
     help: str
 
 
-def _setting(default: str, kind: Syntax[T], help: str, *, prefix: str = "UCX_") -> T:
-    definition = Definition(prefix, default, Syntax[object](kind.forms, kind.parse), help)
-    return attrs.field(default=kind.parse(default), metadata={Definition: definition})
+def _setting(default: str, kind: Syntax[T], help: str, *, prefix: str = "UCX_", secret: bool = False) -> T:
+    definition = Definition(prefix, default, Syntax[object](kind.forms, kind.parse), help, secret)
+    return attrs.field(default=kind.parse(default), metadata={Definition: definition}, repr=not secret)
+
+
+def _key(text: str) -> bytes:
+    if not text:  # as from PYUCP_KEY=$(cat a-missing-file), which must not turn the guard off
+        raise ValueError("it is empty")
+    return text.encode(errors="surrogateescape")
 
 
 @attrs.frozen(kw_only=True)
@@ -155,6 +162,25 @@ class Settings:
         "How long an accepted socket may stay silent before it is dropped.",
         prefix="PYUCP_",
     )
+    key: bytes | None = _setting(
+        "none",
+        Syntax("any text", _key).or_word("none", None),
+        "A secret that both ends of every tcp connection must prove that they know. libucp peers cannot.",
+        prefix="PYUCP_",
+        secret=True,
+    )
+    join_timeout: float = _setting(
+        "5m",
+        syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
+        "How long a job waits for all its machines, or under mpirun and srun for all its ranks.",
+        prefix="PYUCP_",
+    )
+    node_timeout: float = _setting(
+        "10s",
+        syntax.TIME.where("from 1s", lambda seconds: seconds >= 1).or_word("inf", math.inf),
+        "How long a machine of a job may stay silent before it counts as lost, and the job is stopped.",
+        prefix="PYUCP_",
+    )
 
     _assignments: Mapping[str, Assignment] = attrs.field(factory=dict, eq=False, repr=False)  # by field
 
@@ -185,7 +211,11 @@ class Settings:
         return entries
 
     def _assignment(self, field: str) -> Assignment:
-        return self._assignments.get(field) or Assignment(VARIABLES[field], DEFINITIONS[field].default, "the default")
+        """As it may be shown."""
+        definition = DEFINITIONS[field]
+        assignment = self._assignments.get(field) or Assignment(VARIABLES[field], definition.default, "the default")
+        hidden = definition.secret and getattr(self, field) is not None
+        return attrs.evolve(assignment, text="(hidden)") if hidden else assignment
 
 
 DEFINITIONS: Final[Mapping[str, Definition]] = {
