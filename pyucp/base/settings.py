@@ -20,6 +20,8 @@ from pyucp.base.syntax import INF, ByLocality, Syntax
 T = TypeVar("T")
 
 _SEGMENT_SIZE = syntax.SIZE.where("from 256 to 1g", lambda size: 256 <= size <= 2**30)
+_RAILS = syntax.COUNT.where("from 1 to 16", lambda count: 1 <= count <= 16)
+_SCHEMES = ("auto", "get_zcopy", "put_zcopy", "get_ppln", "put_ppln", "am", "rkey_ptr")
 _TIME_OR_INF = syntax.TIME.or_word("inf", math.inf)
 
 
@@ -107,6 +109,37 @@ class Settings:
         syntax.BANDWIDTH.where("above zero", lambda rate: 0 < rate < math.inf).or_word("auto", 7000.0 * 2**20),
         "How fast the cost model takes a memory copy to be. auto is 7000MBps.",
     )
+    rndv_send_nbr_thresh: int = _setting(
+        "256k",
+        syntax.SIZE.or_word("inf", INF),
+        "What stands for an automatic UCX_RNDV_THRESH in the fast-completion tables of pyucp info -e.",
+    )
+    rndv_scheme: str = _setting(
+        "auto",
+        syntax.one_of(**{name: name for name in _SCHEMES}),
+        "How the data of a rendezvous moves. Where the lanes cannot do the scheme named, sends stay eager.",
+    )
+    max_eager_rails: int = _setting("1", _RAILS, "Over how many lanes the fragments of an eager message may go.")
+    max_rndv_rails: int = _setting("2", _RAILS, "Over how many lanes the data of a rendezvous may go.")
+    max_rma_rails: int = _setting("1", _RAILS, "Over how many lanes a put or a get may go.")
+    multi_lane_max_ratio: float = _setting(
+        "4",
+        syntax.NUMBER.where("at least 1", lambda ratio: ratio >= 1),
+        "A lane that is slower than the fastest by more than this factor is not used as a rail.",
+    )
+    min_rndv_chunk_size: int = _setting("16k", syntax.SIZE, "The least that a rail carries of a rendezvous get or put.")
+    min_rma_chunk_size: int = _setting("8k", syntax.SIZE, "The least that a rail carries of a put or a get.")
+    proto_info: str = _setting(
+        "n",
+        Syntax("y, n, or a glob that matches the operation in a table's title (*ucp_tag_send*)", str),
+        "Whether to print each table of protocols when it is built.",
+    )
+    cost_profile: str = _setting(
+        "pyucp",
+        syntax.one_of(pyucp="pyucp", libucp="libucp"),
+        "Whose costs selection goes by: those measured for pyucp, or those that libucp 1.22 assumes.",
+        prefix="PYUCP_",
+    )
 
     address_version: int = _setting(
         "v1", syntax.one_of(v1=1, v2=2), "The format of this side's worker addresses. Both formats are always read."
@@ -115,6 +148,12 @@ class Settings:
 
     tcp_tx_seg_size: int = _setting("8k", _SEGMENT_SIZE, "The largest frame that tcp sends by copy.")
     tcp_rx_seg_size: int = _setting("64k", _SEGMENT_SIZE, "The size of tcp's receive segment.")
+    tcp_put_enable: bool | None = _setting(
+        "auto",
+        syntax.BOOLEAN.or_word("auto", None),
+        "Whether tcp moves the data of a rendezvous as one PUT. With auto, libucp peers are not asked to; "
+        "with y they are, and then cannot put to mapped memory.",
+    )
     tcp_af_prio: tuple[str, ...] = _setting(
         "inet,inet6",
         syntax.list_of(syntax.one_of(inet="inet", inet6="inet6")),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 from pyucp.base.errors import UcpError
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator
+from pyucp.memory.rkey import PackedKey
 from pyucp.proto.protocol import Operation, Protocol
 from pyucp.proto.request import Request
 
@@ -26,6 +27,7 @@ class Transfer(Request[Any]):
     __slots__ = ("data", "footprint", "holds", "id", "length", "link", "offset", "operation", "protocol", "tag")
 
     internal = False  # a step of some other request, which the user never sees
+    key: PackedKey | None = None  # to the peer's memory, if it names any; selection then depends on it
     protocol: Protocol
 
     def __init__(self, link: Link, operation: Operation, data: DataIterator, tag: int | None = None) -> None:
