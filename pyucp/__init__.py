@@ -39,6 +39,7 @@ from pyucp.tag.receive import TagInfo
 
 if TYPE_CHECKING:
     from pyucp import cluster as cluster
+    from pyucp import study as study
     from pyucp import testing as testing
 
 __all__ = [
@@ -79,7 +80,7 @@ __all__ = [
 
 def _import_subpackage(name: str) -> ModuleType:
     """So that `import pyucp` is enough for `pyucp.cluster.join()`, and yet does not pay for it."""
-    if name in ("cluster", "testing"):
+    if name in ("cluster", "study", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -220,6 +220,18 @@ class Settings:
         "How long a machine of a job may stay silent before it counts as lost, and the job is stopped.",
         prefix="PYUCP_",
     )
+    trace: str = _setting(
+        "",
+        Syntax("a directory, or nothing", str),
+        "Where each worker records its events, for `pyucp trace`. The directory is made if need be.",
+        prefix="PYUCP_",
+    )
+    trace_payload: int = _setting(
+        "0",
+        syntax.SIZE.or_word("inf", INF),
+        "How many bytes after each frame's header a trace keeps. They are the program's own data.",
+        prefix="PYUCP_",
+    )
 
     _assignments: Mapping[str, Assignment] = attrs.field(factory=dict, eq=False, repr=False)  # by field
 

@@ -2,17 +2,22 @@
 
 Code that has one to report tests `trace is not None` first, so with tracing off no event is built.
 Requests and messages are numbered from 1 in each worker; links go by their ids on the wire.
+Class and field names are those of the trace format: add freely, but never rename or remove.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, Final, ParamSpec
 
 import attrs
 
+from pyucp.base.call_site import call_site
 from pyucp.base.status import Status
 
 Fields = ParamSpec("Fields")
+
+_MATCHES_REMEMBERED: Final = 4096
 
 
 @attrs.frozen
@@ -76,6 +81,7 @@ class FrameSent(Event):
     am_id: int
     header: bytes
     length: int
+    payload: bytes = b""
 
 
 @attrs.frozen
@@ -84,6 +90,7 @@ class FrameReceived(Event):
     am_id: int
     header: bytes
     length: int
+    payload: bytes = b""
 
 
 @attrs.frozen
@@ -101,6 +108,7 @@ class TransferPosted(Event):
     operation: str
     length: int
     tag: int | None
+    site: str = attrs.field(factory=call_site, eq=False, repr=False)
 
 
 @attrs.frozen
@@ -121,6 +129,7 @@ class ReceivePosted(Event):
     tag: int
     mask: int
     capacity: int
+    site: str = attrs.field(factory=call_site, eq=False, repr=False)
 
 
 @attrs.frozen
@@ -159,6 +168,7 @@ class StreamReceivePosted(Event):
     link: int
     capacity: int
     waitall: bool
+    site: str = attrs.field(factory=call_site, eq=False, repr=False)
 
 
 @attrs.frozen
@@ -177,21 +187,57 @@ class RequestCompleted(Event):
     status: Status
 
 
+@attrs.define
+class Taken:
+    """A message, and who took it: a receive that `wanted` a tag and mask, or else a probe."""
+
+    tag: int
+    length: int
+    wanted: tuple[int, int] | None
+    site: str
+
+
 class Tracer:
     """Stamps one worker's events and hands them to a listener."""
 
-    def __init__(self, worker: str, now: Callable[[], float], listener: Callable[[Event], object]) -> None:
+    def __init__(
+        self, worker: str, now: Callable[[], float], listener: Callable[[Event], object], payload_bytes: int = 0
+    ) -> None:
+        self._payload_bytes = payload_bytes
         self._worker = worker
         self._now = now
         self._listener = listener
         self._counter = itertools.count(1)
         self._numbers: dict[object, int] = {}
         self.subjects: dict[int, object] = {}  # the unfinished requests and queued messages, by number
+        self.header_sizes: dict[int, int] = {}  # by frame id
+        self.taken: deque[Taken] = deque(maxlen=_MATCHES_REMEMBERED)  # to tell a receive who has its message
+        self._receives: dict[int, ReceivePosted] = {}
 
     def emit(
         self, kind: Callable[Concatenate[float, str, Fields], Event], *fields: Fields.args, **named: Fields.kwargs
     ) -> None:
-        self._listener(kind(self._now(), self._worker, *fields, **named))
+        event = kind(self._now(), self._worker, *fields, **named)
+        if type(event) is ReceivePosted:
+            self._receives[event.request] = event
+        elif type(event) is MessageMatched and (posted := self._receives.get(event.request)):
+            self.taken.append(Taken(event.tag, event.length, (posted.tag, posted.mask), posted.site))
+        self._listener(event)
+
+    def emit_frame(
+        self,
+        kind: type[FrameSent | FrameReceived],
+        channel: str,
+        am_id: int,
+        length: int,
+        head: bytes | memoryview,
+        rest: bytes | bytearray | memoryview = b"",
+    ) -> None:
+        """Of a frame that starts with `head` and `rest`, only UCP's header is kept unless the user asked for more."""
+        size = self.header_sizes.get(am_id, len(head))
+        wanted = size + self._payload_bytes
+        kept = bytes(head[:wanted]) + bytes(rest[: max(0, wanted - len(head))])
+        self._listener(kind(self._now(), self._worker, channel, am_id, kept[:size], length, kept[size:]))
 
     def number(self, subject: object) -> int:
         number = self._numbers.get(subject)
@@ -201,4 +247,6 @@ class Tracer:
         return number
 
     def forget(self, subject: object) -> None:
-        del self.subjects[self._numbers.pop(subject)]
+        number = self._numbers.pop(subject)
+        del self.subjects[number]
+        self._receives.pop(number, None)

@@ -11,6 +11,7 @@ from pyucp.base.driver import Driver
 from pyucp.base.errors import Canceled, InvalidParam
 from pyucp.base.settings import Settings
 from pyucp.base.trace import Event, Tracer, WorkerClosed, WorkerOpened
+from pyucp.base.trace_file import TraceFile
 from pyucp.core.endpoint import Endpoint, ErrorHandler
 from pyucp.core.explain import explain_worker
 from pyucp.core.listener import Connections, Listener, RequestHandler
@@ -67,7 +68,9 @@ class Worker:
                 raise TypeError(f"a worker's name must be a str, not {type(name).__name__}")
             uuid = driver.random.getrandbits(64)
             name = name or default_name(uuid)
-            trace = None if on_event is None else Tracer(name, driver.now, on_event)
+            if on_event is None and settings.trace:
+                on_event = TraceFile(settings.trace, name).write_until_closed
+            trace = None if on_event is None else Tracer(name, driver.now, on_event, settings.trace_payload)
             self._engine = engine = Engine(name, uuid, settings, driver, Selector(PROTOCOLS, settings), trace)
 
             self._wireup = Wireup(engine, self._interfaces)

@@ -47,7 +47,7 @@ class Engine:
         self.unattached: dict[Request[Any], None] = {}  # pending requests that no link or queue holds
         self.failures = 0  # requests that have ended badly; lets a wait for many notice one without a scan
         self.handlers: list[Handler] = [functools.partial(_refuse, am_id) for am_id in range(AM_ID_COUNT)]
-        self._placers: dict[int, tuple[Header, Placer]] = {}
+        self._placers: dict[int, Placer] = {}
         self._inbound: dict[Origin, dict[Abortable, None]] = {}
         # libucp reassembles on the message id alone, across all senders, so ours must not start at a fixed value.
         self._message_id = random_bits(63)
@@ -56,7 +56,7 @@ class Engine:
         """Route the frames that start with `header`. A placer may name a destination for a large one."""
         self.handlers[header.am_id] = handler if self.trace is None else self._traced(header, handler)
         if placer is not None:
-            self._placers[header.am_id] = header, placer
+            self._placers[header.am_id] = placer
 
     def new_message_id(self) -> int:
         self._message_id += 1
@@ -72,10 +72,9 @@ class Engine:
     def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> Placement | None:
         if am_id not in self._placers:
             return None
-        header, placer = self._placers[am_id]
-        placement = placer(head, length, origin)
+        placement = self._placers[am_id](head, length, origin)
         if placement is not None and self.trace is not None:
-            self.trace.emit(FrameReceived, origin.name, am_id, bytes(head[: header.size]), length)
+            self.trace.emit_frame(FrameReceived, origin.name, am_id, length, head)
         return placement
 
     def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
@@ -95,9 +94,12 @@ class Engine:
             self.unattached.popitem()[0]._finish(None, error)
 
     def _traced(self, header: Header, handler: Handler) -> Handler:
+        assert self.trace is not None
+        self.trace.header_sizes[header.am_id] = header.size
+
         def trace_and_handle(frame: memoryview, origin: Origin) -> None:
             assert self.trace is not None
-            self.trace.emit(FrameReceived, origin.name, header.am_id, bytes(frame[: header.size]), len(frame))
+            self.trace.emit_frame(FrameReceived, origin.name, header.am_id, len(frame), frame)
             handler(frame, origin)
 
         return trace_and_handle

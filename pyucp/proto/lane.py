@@ -96,5 +96,5 @@ class TracedChannel(Channel):
 
     def _report(self, status: Status, am_id: int, header: bytes, payload: Payload) -> Status:
         if status is not NO_RESOURCE:
-            self._trace.emit(FrameSent, self._channel.name, am_id, header, len(header) + len(payload))
+            self._trace.emit_frame(FrameSent, self._channel.name, am_id, len(header) + len(payload), header, payload)
         return status

@@ -14,6 +14,7 @@ from pyucp.dt.iterator import DataIterator
 from pyucp.proto.request import Request
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.match import TAG_MASK_FULL
+from pyucp.tag.why import describe_receive, why_unmatched
 
 if TYPE_CHECKING:
     from pyucp.tag.receiver import TagReceiver
@@ -100,16 +101,10 @@ class TagReceive(Request[TagInfo]):
         return True
 
     def _describe(self) -> str:
-        mask = "" if self.mask == TAG_MASK_FULL else f" under mask {self.mask:#x}"
-        return f"tag_recv of tag {self.tag:#x}{mask} on {self._engine.name}"
+        return f"{describe_receive(self.tag, self.mask)} on {self._engine.name}"
 
     def _stage(self) -> str:
         if (arrival := self.receiver.receiving.get(self)) is not None:
             return f"matched {arrival}, and waiting for its data, which moves only while the sender makes progress"
-        waiting = self.receiver.unexpected.tags
-        if not waiting:
-            return "waiting for a message; none is queued"
-        nearest = min(waiting, key=lambda arrival: ((arrival.tag ^ self.tag) & self.mask).bit_count())
-        differing = (nearest.tag ^ self.tag) & self.mask
-        bits = ", ".join(str(bit) for bit in range(64) if differing >> bit & 1)
-        return f"waiting for a message; of {len(waiting)} queued the nearest is {nearest}, which differs in bit {bits}"
+        taken = () if self._engine.trace is None else self._engine.trace.taken
+        return why_unmatched(self.tag, self.mask, self.receiver.unexpected.tags, taken)

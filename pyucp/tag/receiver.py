@@ -6,8 +6,9 @@ receive: once in no queue, nothing else would.
 
 from typing import Final
 
+from pyucp.base.call_site import call_site
 from pyucp.base.errors import ProtocolError, UcpError, interruption
-from pyucp.base.trace import MessageDequeued, MessageQueued, ReceivePosted
+from pyucp.base.trace import MessageDequeued, MessageQueued, ReceivePosted, Taken
 from pyucp.proto.engine import Engine
 from pyucp.proto.reassembly import Reassembler
 from pyucp.rndv.fetch import Announcement, Announcements
@@ -53,6 +54,8 @@ class TagReceiver:
         arrival = self.unexpected.find(tag, mask)
         if arrival is not None and remove:
             self._dequeue(arrival)
+            if self.engine.trace is not None:
+                self.engine.trace.taken.append(Taken(arrival.tag, arrival.length, None, call_site()))
         return arrival
 
     def abort_all(self, error: UcpError) -> None:
