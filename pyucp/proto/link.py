@@ -15,13 +15,12 @@ import enum
 import typing
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Final
 
 from pyucp.base.errors import UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
-from pyucp.dt.iterator import DataIterator
 from pyucp.proto.engine import Abortable, Engine
 from pyucp.proto.inline import InlineSend
 from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, NoChannel, TracedChannel
@@ -139,7 +138,7 @@ class Link:
         return protocol
 
     def send_inline(
-        self, operation: Operation, am_id: int, header: bytes, data: DataIterator, tag: int | None = None
+        self, operation: Operation, am_id: int, header: bytes, data: Sized, tag: int | None = None
     ) -> InlineSend | None:
         """Send a small message as one frame, if that can be done now. If not, `submit` it."""
         if type(data) is not memoryview or self.pending or len(data) > self.inline_sizes[operation]:
@@ -155,10 +154,12 @@ class Link:
                 self.inline_sends.append(send)
             else:
                 send.status, send.done = OK, True
-            return send
         except BaseException as exception:
             self.fail(interruption(exception))
             raise
+        if self.engine.driver.deferred:
+            self.engine.driver.settle()
+        return send
 
     def _on_inline_sent(self) -> None:
         self.inline_sends[0]._finish(None, None)

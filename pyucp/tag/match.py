@@ -42,7 +42,7 @@ class PostedQueue(Generic[T]):
             index = self._exact
         else:
             index, tag = self._masked.setdefault(mask, {}), tag & mask
-        bucket = index[tag] if tag in index else OrderedDict()  # noqa: SIM401 (`get` would build one each time)
+        bucket = index[tag] if tag in index else OrderedDict()
         bucket[receive] = self._sequence
         index[tag] = bucket
 

@@ -53,7 +53,7 @@ class TagReceive(Request[TagInfo]):
         self.matched = False
         # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
         self._value = TagInfo(tag, 0)
-        self._plain_room = len(data) if type(data) is memoryview and engine.trace is None else 0
+        self._plain_room = len(data) if isinstance(data, memoryview) and engine.trace is None else 0
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""

@@ -257,4 +257,5 @@ def test_all_that_ucx_info_prints_is_a_valid_file_that_gives_the_defaults(prefix
     conf.write_text(output_of(prefix / "bin" / "ucx_info", "-f").replace("NET_DEVICES=lo", "NET_DEVICES=all"))
     settings = read_settings()
     assert not settings.is_default("tcp_keepidle")
-    assert attrs.evolve(settings, bcopy_thresh=None) == Settings()  # old releases print 0 for it
+    differing = {"bcopy_thresh": None, "tcp_put_enable": None, "proto_info": "n"}  # libucp's are 0, y and auto
+    assert attrs.evolve(settings, **differing) == Settings()

@@ -48,12 +48,12 @@ def test_the_posted_queue_is_a_list_searched_from_the_front(steps):
             continue
         if step == "arrive":
             receive = next((entry for entry in model if not (entry[1] ^ tag) & entry[2]), None)
-            assert queue.find(tag) == receive
+            assert queue.take(tag) == receive
         else:
             receive = model[tag % len(model)] if model else None
+            assert receive is None or queue.remove(receive, *receive[1:])
         if receive is not None:
             model.remove(receive)
-            assert queue.remove(receive, *receive[1:])
             assert not queue.remove(receive, *receive[1:])
         assert list(queue) == model
 
@@ -84,9 +84,9 @@ def test_finding_a_posted_receive_costs_the_same_at_any_depth(mask):
         queue = PostedQueue()
         for tag in range(depth):
             queue.add(f"receive {tag}", tag, mask)
-        return bytecodes(lambda: (queue.find(depth), queue.remove(queue.find(depth - 1), depth - 1, mask)))
+        return bytecodes(lambda: (queue.take(depth), queue.take(depth - 1), queue.remove("receive 1", 1, mask)))
 
-    cost(2)  # Python 3.12 starts to count bytecodes only at the second try
+    cost(3)  # Python 3.12 starts to count bytecodes only at the second try
     assert cost(10_000) == cost(10) > 0
 
 
