@@ -117,8 +117,9 @@ class AddressWiring:
         if self._origin is not None:
             link.engine.undepend(self, self._origin)
         farewell = None
-        if link.remote_id not in (0, link.id):
+        if link.remote_id & 1 and link.remote_id != link.id:
             # libucp says this only when a keepalive asks. Said now, it ends the peer's half-done transfers at once.
+            # An even id is a pointer of libucp's, which may have been freed by now.
             farewell = WIREUP.am_id, self._message(Kind.EP_REMOVED, self._identity.address(()))
         if not link.lanes:
             self._lane.channel.close()
