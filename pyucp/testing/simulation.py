@@ -4,6 +4,7 @@ import itertools
 import math
 import numbers
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from random import Random
@@ -45,6 +46,7 @@ _IDENTITIES: Final = 256
 _PAGE: Final = 4096
 _LONGEST_NAME: Final = 255
 _MOST_EXPLAINED: Final = 16
+_TRACING: Final = ("TRACE", "TRACE_PAYLOAD")
 
 
 @attrs.frozen
@@ -83,9 +85,8 @@ class Simulation:
         self._network = Network(self._scheduler, unkind=unkind)
         self._runner = Runner(self._scheduler, counted("max_steps", max_steps), self.explain, self._how_to_replay)
         self._triggers = Triggers(self._runner)
-        self._recorder = Recorder(self._find_request)
-        self._keep_events = keep_events
         self._settings = self._read_settings(config)
+        self._recorder = Recorder(self._find_request, keep_events, self._settings.trace)
         self._config = dict(config or {})
         self._segment_size = SEGMENT_SIZES[self._choices.choose(Question.SEGMENT, len(SEGMENT_SIZES))]
         self._devices = checked_devices(devices, self._segment_size)
@@ -150,7 +151,7 @@ class Simulation:
             driver=driver,
             devices=chosen,
             regions=self._regions,
-            on_event=self._recorder.on_event if self._keep_events else None,
+            on_event=self._recorder.on_event if self._recorder.listening else None,
             on_close=lambda worker: self._open.pop(worker.name),
         )
         self._hosts[worker] = self._network.hosts[driver]
@@ -285,6 +286,7 @@ class Simulation:
         self._choices.stopped = True
         close_workers(self.workers, CLOSE_TIMEOUT, quiet=True)
         self._regions.clear()
+        self._recorder.close()
         self._runner.raise_failure()
 
     def __enter__(self) -> Self:
@@ -310,6 +312,7 @@ class Simulation:
         for worker in self.workers:
             worker._release()
         self._regions.clear()
+        self._recorder.close()
 
     def _how_to_replay(self) -> str:
         source = f"schedule={self.schedule}" if self._seed is None else f"seed={self._seed}"
@@ -317,6 +320,8 @@ class Simulation:
 
     def _read_settings(self, *layers: Mapping[str, str] | None) -> Settings:
         config = {"ADDRESS_DEBUG_INFO": "y"}  # so that messages call a peer by its name
+        # Of the environment only these count, since they change nothing about a run.
+        config |= {name: os.environ[f"PYUCP_{name}"] for name in _TRACING if f"PYUCP_{name}" in os.environ}
         for layer in layers:
             if layer is not None and not isinstance(layer, Mapping):
                 raise TypeError(f"config must be a mapping such as {{'RNDV_THRESH': '64'}}, not {type(layer).__name__}")
@@ -379,8 +384,7 @@ class Simulation:
         return list(pairs)
 
     def _note(self, fault: str, host: Host, peer: Host | None = None) -> None:
-        if self._keep_events:
-            self.events.append(FaultStruck(self.now, host.name, fault, None if peer is None else peer.name))
+        self._recorder.on_event(FaultStruck(self.now, host.name, fault, None if peer is None else peer.name))
 
     def _arm(
         self, frame: str, action: Callback, handled: bool, nth: int, sender: Worker | None, receiver: Worker | None
