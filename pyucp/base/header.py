@@ -16,12 +16,12 @@ class Header:
         self.fields = tuple(fields)
         self.size = layout.size
         self.pack = layout.pack
-        self._unpack_from = layout.unpack_from
+        self.unpack_from = layout.unpack_from
 
     def parse(self, frame: bytes | memoryview) -> tuple[Any, ...]:
         """The fields at the start of a peer's frame, in order."""
         try:
-            return self._unpack_from(frame)
+            return self.unpack_from(frame)
         except struct.error:
             raise ProtocolError(f"{self.name} has {len(frame)} bytes; its header needs {self.size}") from None
 

@@ -66,6 +66,9 @@ class Request(Generic[T]):
             check_timeout(timeout)
         if not self.done and not self._engine.driver.run_until(self, timeout):
             raise TimeoutError(f"after {timeout:g} s, still pending: {self.explain()}")
+        if self.status is OK and self._on_taken is None:  # the usual case of `result`, less a call
+            self._taken = True
+            return self._value  # type: ignore[return-value]
         return self.result()
 
     def __await__(self) -> Generator[Any, None, T]:

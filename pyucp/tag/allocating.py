@@ -29,6 +29,7 @@ class AllocatingReceive(TagReceive):
 
     def __init__(self, receiver: TagReceiver, tag: int, mask: int, max_length: int | None) -> None:
         super().__init__(receiver, NO_DATA, tag, mask)
+        self._plain_room = -1
         self._max_length = max_length
         self._view = NO_DATA
 

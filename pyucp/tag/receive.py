@@ -53,7 +53,7 @@ class TagReceive(Request[TagInfo]):
         self.matched = False
         # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
         self._value = TagInfo(tag, 0)
-        self._plain_room = len(data) if isinstance(data, memoryview) and engine.trace is None else 0
+        self._plain_room = len(data) if isinstance(data, memoryview) and engine.trace is None else -1
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""
@@ -76,9 +76,10 @@ class TagReceive(Request[TagInfo]):
     def take(self, tag: int, payload: bytes | memoryview) -> None:
         """Receive a message that is all here."""
         length = len(payload)
-        if 0 < length <= self._plain_room:
+        if length <= self._plain_room:
             info = self._value
-            info.sender_tag, info.length = tag, length
+            info.sender_tag = tag
+            info.length = length
             self.data[:length] = payload
             self.data = NO_DATA
             self._finish(info, None)

@@ -4,6 +4,7 @@ Ctrl-C can strike at any call. So a receive or a message leaves its queue only i
 receive: once in no queue, nothing else would.
 """
 
+import struct
 from typing import Final
 
 from pyucp.base.call_site import call_site
@@ -19,6 +20,7 @@ from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
 from pyucp.transports.base import Origin, Placement
 
+_unpack_only: Final = EAGER_ONLY.unpack_from
 _ONLY_PAYLOAD: Final = slice(EAGER_ONLY.size, None)
 
 
@@ -66,14 +68,16 @@ class TagReceiver:
     # From the transports.
 
     def _on_only(self, frame: memoryview, origin: Origin) -> None:
-        (tag,) = EAGER_ONLY.parse(frame)
-        payload = frame[_ONLY_PAYLOAD]
+        try:
+            (tag,) = _unpack_only(frame)
+        except struct.error:
+            (tag,) = EAGER_ONLY.parse(frame)  # says what is wrong
         receive = self.posted.take(tag)
         if receive is None:
-            self._queue(Whole(tag, bytes(payload), origin))
+            self._queue(Whole(tag, bytes(frame[_ONLY_PAYLOAD]), origin))
             return
         try:
-            receive.take(tag, payload)
+            receive.take(tag, frame[_ONLY_PAYLOAD])
         except BaseException as exception:
             receive.end(interruption(exception))
             raise
