@@ -119,6 +119,19 @@ class Settings:
         syntax.one_of(**{name: name for name in _SCHEMES}),
         "How the data of a rendezvous moves. Where the lanes cannot do the scheme named, sends stay eager.",
     )
+    rndv_frag_size: int = _setting(
+        "host:512k",
+        syntax.for_host_memory(syntax.SIZE.where("from 1 to 1g", lambda size: 1 <= size <= 2**30)),
+        "The size of the fragments of host memory through which a device's memory is staged.",
+    )
+    tm_thresh: int = _setting(
+        "1k", syntax.SIZE.or_word("inf", INF), "Receives of this size and up are posted to a device that matches tags."
+    )
+    tm_force_thresh: int = _setting(
+        "8k",
+        syntax.SIZE.or_word("inf", INF),
+        "A receive of this size and up takes earlier ones with its tag to that device too, however small.",
+    )
     max_eager_rails: int = _setting("1", _RAILS, "Over how many lanes the fragments of an eager message may go.")
     max_rndv_rails: int = _setting("2", _RAILS, "Over how many lanes the data of a rendezvous may go.")
     max_rma_rails: int = _setting("1", _RAILS, "Over how many lanes a put or a get may go.")

@@ -132,6 +132,18 @@ def list_of(item: Syntax[T]) -> Syntax[tuple[T, ...]]:
     return Syntax(f"a comma-separated list of {item.forms}", lambda text: tuple(map(item.parse, text.split(","))))
 
 
+def for_host_memory(item: Syntax[T]) -> Syntax[T]:
+    """`host:A,cuda:B`, of which only A is used."""
+
+    def parse(text: str) -> T:
+        values = {kind: item.parse(value) for kind, _, value in (part.rpartition(":") for part in text.split(","))}
+        if "host" not in values:
+            raise ValueError("it leaves host without a value")
+        return values["host"]
+
+    return Syntax(f"a comma-separated list of TYPE:VALUE that names host, each VALUE {item.forms}", parse)
+
+
 def by_locality(item: Syntax[T]) -> Syntax[ByLocality[T]]:
     """`intra:A,inter:B`, where an item with no key serves the keys that are not named."""
 

@@ -97,6 +97,8 @@ class TagReceive(Request[TagInfo]):
         if self.done or self.matched:
             return False
         self.receiver.posted.remove(self, self.tag, self.mask)
+        if self.matched:  # by a device, which had yet to say so
+            return False
         self.end(Canceled(f"the {self._describe()} was canceled"))
         self._engine.driver.settle()
         return True
