@@ -10,4 +10,5 @@ manager     listeners, and the sessions of their clients
 connection  what is in flight between a channel and its target
 channel     the sending end
 regions     memory open to put and get
+tag_list    receives that the device matches by itself
 """

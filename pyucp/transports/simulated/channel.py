@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from pyucp.base.errors import ConnectionReset, InvalidParam, PeerClosed
+from pyucp.base.errors import ConnectionReset, InvalidParam, PeerClosed, Unsupported
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.transports.base import AM_ID_COUNT, Capability, Channel, ChannelOwner, Completion, Payload
 from pyucp.transports.simulated.choices import Question
@@ -85,7 +85,15 @@ class SimulatedChannel(Channel):
     def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
         return self._send_frame(am_id, header, payload, completion, self.interface.device.max_zcopy)
 
-    def _send_frame(self, am_id: int, header: bytes, payload: Payload, done: Completion | None, limit: int) -> Status:
+    def tag_send(self, tag: int, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        if not self.interface.device.capabilities & Capability.TAG_EAGER:
+            raise Unsupported(f"channel {self.name} sends no tagged frames")
+        lent = bytes(payload) if completion is None else payload
+        return self._send_frame(am_id, header, lent, completion, self.interface.device.max_bcopy, tag)
+
+    def _send_frame(
+        self, am_id: int, header: bytes, payload: Payload, done: Completion | None, limit: int, tag: int | None = None
+    ) -> Status:
         size = len(header) + len(payload)
         if size > limit:
             raise InvalidParam(f"a frame of {size} bytes is over the segment_size of {self.interface.device}, {limit}")
@@ -94,6 +102,7 @@ class SimulatedChannel(Channel):
         if not self._has_room():
             return NO_RESOURCE
         frame = Transfer(am_id, bytes(header), payload, done)
+        frame.tag = tag
         self._connection.send(size, am_id, self._connection.on_frame, frame)
         return self._complete_by_choice(frame)
 

@@ -7,12 +7,14 @@ Each track keeps its order. A connection stays on its path until neither end has
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.base.errors import ConnectionReset, InvalidParam, ProtocolError, UcpError, Unreachable
 from pyucp.transports.base import MAX_HEADER_SIZE, Completion, Payload, Placement
 from pyucp.transports.simulated.choices import Question
 from pyucp.transports.simulated.scheduler import Label, Track
+from pyucp.transports.tag_list import TagEntry
 
 if TYPE_CHECKING:
     from pyucp.transports.simulated.channel import SimulatedChannel
@@ -28,7 +30,7 @@ _LANDED_FIRST: Final = 4
 class Transfer:
     """One frame, put, get or flush."""
 
-    __slots__ = ("address", "am_id", "awaits_ack", "completion", "header", "key", "payload", "shown", "view")
+    __slots__ = ("address", "am_id", "awaits_ack", "completion", "header", "key", "payload", "shown", "tag", "view")
 
     address: int
     key: bytes
@@ -39,6 +41,7 @@ class Transfer:
         self.payload = payload  # the sender's own memory, for as long as it is borrowed
         self.completion = completion
         self.view: memoryview | None = None  # where a get's bytes go
+        self.tag: int | None = None  # for the target's device to match
         self.awaits_ack = False
         self.shown = False  # to the network's watcher
 
@@ -78,7 +81,14 @@ class Connection:
 
     def send(self, size: int, label: Label, function: Callable[[Any], object], argument: Any = None) -> None:
         if not self.severed:
-            self.forward.add(self._arrival(self.source, size), label, function, argument)
+            self.forward.add(self._arrival(self.source, size), label, self._in_turn(function, argument), argument)
+
+    def _in_turn(self, function: Callable[[Any], object], argument: Any) -> Callable[[Any], object]:
+        """Only a tagged frame gets ahead of what the target's device has yet to report."""
+        tag_list = self.target.tag_list
+        if tag_list is None or (isinstance(argument, Transfer) and argument.tag is not None):
+            return function
+        return partial(tag_list.after_reports, function)
 
     def answer(self, size: int, label: Label, function: Callable[[Any], object], argument: Any = None) -> None:
         if not self.severed:
@@ -103,15 +113,28 @@ class Connection:
         if watcher is not None and not frame.shown:
             frame.shown = True
             if watcher(frame.am_id, self.source.host, self.target.host, False):
-                return self.forward.put_back(frame.am_id, self.on_frame, frame)
+                return self.forward.put_back(frame.am_id, self._in_turn(self.on_frame, frame), frame)
+        if frame.tag is None or self.target.tag_list is None:
+            self.hand_up(frame)
+        else:
+            self.target.tag_list.arrive(self, frame)
+
+    def hand_up(self, frame: Transfer) -> None:
         data = memoryview(frame.header + frame.payload)
         try:
-            if len(data) > MAX_HEADER_SIZE and self._place(frame, data):
+            if len(data) > MAX_HEADER_SIZE and frame.tag is None and self._place(frame, data):
                 return
             self.target.receiver.handlers[frame.am_id](data, self)
         except ProtocolError as error:
             return self._drop(error)
         data.release()  # it was only lent, so a handler that kept it should find out
+        self._handled(frame)
+
+    def report_match(self, frame: Transfer, entry: TagEntry, length: int) -> None:
+        try:
+            entry.on_matched(frame.am_id, frame.header, length, self)
+        except ProtocolError as error:
+            return self._drop(error)
         self._handled(frame)
 
     def _place(self, frame: Transfer, data: memoryview) -> bool:
@@ -237,7 +260,7 @@ class Connection:
         self.hold(False)
         now = self.network.scheduler.now
         if self.receiving:
-            self.forward.add(now, "loss", self._lose_origin, for_target)
+            self.forward.add(now, "loss", self._in_turn(self._lose_origin, for_target), for_target)
         if self.channel.owner is not None:
             error = for_sender if self.channel.connected else Unreachable(f"cannot connect: {for_sender}")
             self.back.add(now, "loss", self._lose_channel, error)

@@ -7,7 +7,7 @@ from typing import Any, Final
 import attrs
 
 from pyucp.base.errors import InvalidParam
-from pyucp.transports.base import Capability, Device, DeviceKind
+from pyucp.transports.base import Capability, Device, DeviceKind, MemoryAccess
 
 TRANSPORT_NAME: Final = "sim"
 
@@ -38,6 +38,7 @@ _SEGMENT = _must_be(
     lambda value: MIN_SEGMENT_SIZE <= value <= MAX_SEGMENT_SIZE,
 )
 _PRIORITY = _must_be((int,), "an integer from 0 to 255", lambda value: 0 <= value <= 255)
+_LIST_SIZE = _must_be((int,), "a number of receives from 0 up", lambda value: value >= 0)
 _FLAG = _must_be((bool,), "True or False")
 
 
@@ -47,7 +48,7 @@ class SimulatedDevice:
 
     `segment_size` is the largest frame, header included; None leaves it to the simulation's choices.
     Without `connects_to_interface` it connects channel to channel, as verbs does, so its worker needs
-    another device to carry the wireup.
+    another device to carry the wireup. With a `tag_list_size` it matches tags, for that many receives at once.
     """
 
     name: str = attrs.field(default="sim0", validator=_NAME)
@@ -60,6 +61,7 @@ class SimulatedDevice:
     put: bool = attrs.field(default=False, validator=_FLAG, kw_only=True)
     get: bool = attrs.field(default=False, validator=_FLAG, kw_only=True)
     connects_to_interface: bool = attrs.field(default=True, validator=_FLAG, kw_only=True)
+    tag_list_size: int = attrs.field(default=0, validator=_LIST_SIZE, kw_only=True)
 
     def as_device(self) -> Device:
         assert self.segment_size is not None, "the simulation chooses one first"
@@ -70,6 +72,8 @@ class SimulatedDevice:
             capabilities |= Capability.PUT_ZCOPY
         if self.get:
             capabilities |= Capability.GET_ZCOPY
+        if self.tag_list_size:
+            capabilities |= Capability.TAG_EAGER
         return Device(
             transport=TRANSPORT_NAME,
             name=self.name,
@@ -84,6 +88,7 @@ class SimulatedDevice:
             latency=self.latency,
             bandwidth=self.bandwidth,
             priority=self.priority,
+            memory=MemoryAccess.REGISTERS | MemoryAccess.NEEDS_KEY if self.put or self.get else MemoryAccess.NONE,
         )
 
 

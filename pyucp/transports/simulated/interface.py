@@ -13,12 +13,17 @@ from pyucp.transports.base import Capability, Channel, ChannelOwner, Device, Int
 from pyucp.transports.simulated.channel import SimulatedChannel
 from pyucp.transports.simulated.network import Host, Network
 from pyucp.transports.simulated.regions import Regions
+from pyucp.transports.simulated.tag_list import SimulatedTagList
 
 _NUMBER: Final = struct.Struct("<I")
 
 
 class SimulatedInterface(Interface):
-    def __init__(self, network: Network, host: Host, device: Device, receiver: Receiver) -> None:
+    tag_list: SimulatedTagList | None
+
+    def __init__(
+        self, network: Network, host: Host, device: Device, receiver: Receiver, tag_list_size: int = 0
+    ) -> None:
         self.network = network
         self.host = host
         self.device = device
@@ -28,6 +33,7 @@ class SimulatedInterface(Interface):
         self.address = _NUMBER.pack(self.number)
         self.description = f"{host.name} over {device}"
         self.regions = Regions(self.number)
+        self.tag_list = SimulatedTagList(self, tag_list_size) if tag_list_size else None
         self.channels: dict[int, SimulatedChannel] = {}  # the open ones, by serial
         self.serials = itertools.count()
         self.busy_until = 0.0  # its channels share one wire
@@ -79,6 +85,11 @@ class SimulatedInterface(Interface):
             return super().register(view, writable=writable)
         return self.regions.register(view, writable)
 
+    def register_at(self, view: memoryview, address: int, *, writable: bool) -> Region:
+        if not self.device.capabilities & (Capability.PUT_ZCOPY | Capability.GET_ZCOPY):
+            return super().register(view, writable=writable)
+        return self.regions.register(view, writable, address)
+
     def close(self) -> None:
         self.go_down(PeerClosed, f"{self.host.name} closed")
 
@@ -87,6 +98,8 @@ class SimulatedInterface(Interface):
             return
         self.gone = kind, reason
         self.regions.clear()
+        if self.tag_list is not None:
+            self.tag_list.clear()
         for channel in list(self.channels.values()):
             channel.detach()
         for connection in self.host.connections():

@@ -19,13 +19,15 @@ class Regions:
         self._next_address = 1 << 32
         self._live: dict[bytes, tuple[int, memoryview, bool]] = {}
 
-    def register(self, view: memoryview, writable: bool) -> Region:
+    def register(self, view: memoryview, writable: bool, address: int | None = None) -> Region:
         if not view.c_contiguous:
             raise InvalidParam("a region must be contiguous")
         if writable and view.readonly:
             raise InvalidParam("a read-only buffer cannot be registered as writable")
-        key, address = next(self._keys), self._next_address
-        self._next_address += (view.nbytes // _PAGE + 2) * _PAGE
+        if address is None:
+            address = self._next_address
+            self._next_address += (view.nbytes // _PAGE + 2) * _PAGE
+        key = next(self._keys)
         self._live[key] = address, view.cast("B"), writable
         return Region(address, key, partial(self._live.pop, key, None))
 

@@ -21,6 +21,9 @@ Label = str | int
 Entry = tuple[float, Label, Callable[[Any], object], Any]  # due, label, function, its argument
 Head = tuple[float, int, "Track"]
 
+_EMPTY: Final[deque[Entry]] = deque(maxlen=0)
+"""Shared by the tracks with nothing on them, which is most: a deque takes 760 bytes, and a large run has 130,000."""
+
 _PATIENCE: Final = 2
 """A worker's timer that has set itself again so often, while the program did nothing, is only a heartbeat."""
 
@@ -43,17 +46,21 @@ class Track:
         self.scheduler = scheduler
         self.name = name
         self.driver = driver
-        self.entries: deque[Entry] = deque()
+        self.entries = _EMPTY
         self.held = False
         self.competing = False  # it has a head in the scheduler's heap
 
     def add(self, due: float, label: Label, function: Callable[[Any], object], argument: Any = None) -> None:
+        if self.entries is _EMPTY:
+            self.entries = deque()
         self.entries.append((due, label, function, argument))
         if not self.competing:
             self.compete()
 
     def put_back(self, label: Label, function: Callable[[Any], object], argument: Any) -> None:
         """What has just been taken from this track is not finished."""
+        if self.entries is _EMPTY:
+            self.entries = deque()
         self.entries.appendleft((self.scheduler.now, label, function, argument))
         self.compete()
 
@@ -133,7 +140,10 @@ class Scheduler:
         heappop(heads)
         due, label, function, argument = track.entries.popleft()
         track.competing = False
-        track.compete()
+        if track.entries:
+            track.compete()
+        else:
+            track.entries = _EMPTY
         if due > self.now:
             self.now = due
         _round(track.driver, function, argument)

@@ -21,12 +21,14 @@ class SimulatedTransport(Transport):
         super().__init__(settings)
         self._network = network
         self._devices = [description.as_device() for description in descriptions]
+        self._tag_list_sizes = {description.name: description.tag_list_size for description in descriptions}
 
     def devices(self) -> Sequence[Device]:
         return self._devices
 
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
-        return SimulatedInterface(self._network, self._network.hosts[driver], device, receiver)
+        host = self._network.hosts[driver]
+        return SimulatedInterface(self._network, host, device, receiver, self._tag_list_sizes[device.name])
 
     def open_manager(self, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]) -> ConnectionManager:
         return SimulatedManager(self._network, self._network.hosts[driver], interfaces)
