@@ -1,5 +1,6 @@
 """`pyucp info`: the release, the devices and the settings, laid out as `ucx_info` does."""
 
+import enum
 import json
 import platform
 import textwrap
@@ -60,11 +61,14 @@ def _version_facts() -> dict[str, str]:
 
 
 def _transport_facts(finding: Finding) -> dict[str, object]:
-    devices = [
-        {**attrs.asdict(device), "kind": device.kind.value, "capabilities": _capabilities(device)}
-        for device in finding.devices
-    ]
+    devices = [attrs.asdict(device, value_serializer=_plain) for device in finding.devices]
     return {"name": finding.name, "absent": finding.absent, "devices": devices}
+
+
+def _plain(instance: object, field: object, value: object) -> object:
+    if isinstance(value, enum.Flag):
+        return _flag_names(value)
+    return value.value if isinstance(value, enum.Enum) else value
 
 
 def _transport_lines(findings: Sequence[Finding]) -> Iterator[str]:
@@ -88,7 +92,7 @@ def _device_rows(device: Device) -> dict[str, str]:
     }
     limits = {"am_short": device.max_short, "am_bcopy": device.max_bcopy, "am_zcopy": device.max_zcopy}
     rows |= {name: f"<= {_size(limit)}" for name, limit in limits.items() if limit}
-    return rows | {"device priority": str(device.priority), "capabilities": ", ".join(_capabilities(device))}
+    return rows | {"device priority": str(device.priority), "capabilities": ", ".join(_flag_names(device.capabilities))}
 
 
 def _block(rows: dict[str, str]) -> Iterator[str]:
@@ -97,8 +101,8 @@ def _block(rows: dict[str, str]) -> Iterator[str]:
         yield f"# {name:>{NAME_WIDTH}}: {value}"
 
 
-def _capabilities(device: Device) -> list[str]:
-    return [str(capability.name).lower() for capability in device.capabilities]
+def _flag_names(flags: enum.Flag) -> list[str]:
+    return [str(flag.name).lower() for flag in flags]
 
 
 def _size(count: int) -> str:

@@ -35,7 +35,10 @@ def explain_link(link: Link) -> str:
     lines = [f"endpoint from {link.engine.name} to {link.peer}: {link.state}"]
     if link.error is not None:
         return f"{lines[0]}: {link.error}"
-    lines += (f"  lane {index}: {lane.config.device}" for index, lane in enumerate(link.lanes))
+    for number, lane in enumerate(link.lanes):
+        types = " ".join(str(each.name).lower() for each in lane.config.types)
+        lines.append(f"  lane {number}: {lane.config.device} ({types})")
+    lines += (f"  not used: {reason}" for reason in getattr(link.wiring, "passed_over", ()))
     if link.config is None:
         return f"{lines[0]}; {link.why_blocked()}"
     for operation in Operation:

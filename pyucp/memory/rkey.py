@@ -6,12 +6,13 @@ It holds no address, length or secret. With no such domain it is nine zero bytes
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Final, Self
 
 import attrs
 
-from pyucp.base.errors import ProtocolError
+from pyucp.base.errors import ProtocolError, Unsupported
+from pyucp.transports.base import Device, Interface, MemoryAccess, Region
 
 HOST_MEMORY: Final = 0
 
@@ -40,3 +41,50 @@ class PackedKey:
                     raise ProtocolError(f"a remote key of {len(data)} bytes is cut short in memory domain {index}")
                 keys[index], offset = bytes(data[offset + 1 : end]), end
         return cls(keys, memory_type)
+
+
+def memory_domains(devices: Iterable[Device]) -> dict[Device, int]:
+    """The index by which a worker with these devices names each one's domain, in its address and in its keys.
+
+    A device that has keys is a domain of its own. The others of a transport share one.
+    """
+    indexes: dict[object, int] = {}
+    return {
+        device: indexes.setdefault(
+            device if MemoryAccess.NEEDS_KEY in device.memory else device.transport, len(indexes)
+        )
+        for device in devices
+    }
+
+
+class Registration:
+    """One buffer, opened to peers on some interfaces. A peer is told one address, so all of them use that one.
+
+    `address` is 0 until an interface has taken the buffer, unless the caller has chosen it.
+    """
+
+    def __init__(self, view: memoryview, *, writable: bool, address: int = 0) -> None:
+        self.address = address
+        self.keys: dict[int, bytes] = {}  # by memory domain
+        self._view: memoryview | None = view
+        self._writable = writable
+        self._regions: list[Region] = []
+
+    def add(self, interface: Interface, md_index: int) -> bool:
+        """False if the interface will not have it."""
+        assert self._view is not None
+        try:
+            if self.address:
+                region = interface.register_at(self._view, self.address, writable=self._writable)
+            else:
+                region = interface.register(self._view, writable=self._writable)
+        except Unsupported:
+            return False
+        self._regions.append(region)
+        self.address, self.keys[md_index] = region.address, region.key
+        return True
+
+    def close(self) -> None:
+        while self._regions:
+            self._regions.pop().deregister()
+        self._view = None

@@ -4,16 +4,25 @@ Time is split by the resource that spends it, because a message of many fragment
 the pace of its slowest stage, and the others hide behind that one. The rules are libucp's (`proto_perf.c`).
 """
 
+import enum
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import attrs
 
-from pyucp.base.linear import Linear
+from pyucp.base.linear import Linear, lower_envelope
 from pyucp.base.syntax import INF
 from pyucp.transports.base import Device
 
 _ZERO = Linear()
+
+
+class Goal(enum.StrEnum):
+    """What is to be least. pyucp sends for latency; libucp's other two are here so that their tables can be studied."""
+
+    LATENCY = "latency"  # until the peer has the message
+    FAST_COMPLETION = "fast-completion"  # until the sender has its buffer back
+    THROUGHPUT = "multi"  # between one message and the next
 
 
 class Factors(NamedTuple):
@@ -71,6 +80,17 @@ class Cost:
     def __mul__(self, scale: float) -> Self:
         return self._map(lambda factors: Factors(*(line * scale for line in factors)))
 
+    def lines(self, goal: Goal = Goal.LATENCY) -> Iterator[tuple[int, int, Linear]]:
+        """One line for each run of sizes: the sum of the factors, or for throughput the slowest stage."""
+        for first, last, factors in self:
+            if goal is not Goal.THROUGHPUT:
+                yield first, last, factors.total()
+                continue
+            start, stages = first, factors[:-1]
+            for end, index in lower_envelope([stage * -1 for stage in stages], first, last):
+                yield start, end, stages[index]
+                start = end + 1
+
     def mirrored(self) -> Self:
         """The peer's cost, seen from here."""
         return self._map(lambda f: Factors(f.remote_cpu, f.cpu, f.remote_transport, f.transport, f.latency))
@@ -93,24 +113,38 @@ def control_cost(device: Device, send_overhead: float = 0.0, receive_overhead: f
 
 
 def data_cost(
-    device: Device, *, fragment: int, multi: bool, overhead: float, send: Linear, receive: Linear, trips: int = 1
+    device: Device,
+    *,
+    fragment: int,
+    multi: bool,
+    overhead: float,
+    send: Linear,
+    receive: Linear | None,
+    trips: int = 1,
+    on_wire: bool = True,
 ) -> Cost:
     """Data in frames of up to `fragment` bytes: one frame, or with `multi` as many as it takes.
 
-    `send` and `receive` are what each side's CPU spends on a payload, such as copying it.
+    `send` and `receive` are what each side's CPU spends on a payload, such as copying it. With no `receive` the
+    peer's CPU does not count at all, as in a one-sided access; without `on_wire` the device's time does not.
     """
     if fragment < (1 if multi else 0):
         return Cost(())
     empty = Factors(
         cpu=Linear(device.overhead + overhead),
-        remote_cpu=Linear(device.overhead + overhead),
-        transport=Linear(0.0, 1 / device.bandwidth),
+        remote_cpu=_ZERO if receive is None else Linear(device.overhead + overhead),
+        transport=Linear(0.0, 1 / device.bandwidth) if on_wire else _ZERO,
         latency=Linear(device.latency * trips),
     )
-    one = empty.plus(Factors(cpu=send, remote_cpu=receive))
+    one = empty.plus(Factors(cpu=send, remote_cpu=receive or _ZERO))
     segments = [Segment(0, 0, empty)]
     if fragment:
         segments.append(Segment(1, fragment, one))
-    if multi:
+    if multi and fragment < INF:
         segments.append(Segment(fragment + 1, INF, one.pipelined(fragment)))
     return Cost(tuple(segments))
+
+
+def access_cost(device: Device, overhead: float = 0.0, trips: int = 1) -> Cost:
+    """A put, a get or a copy through a mapping, of any size, with no work for the peer."""
+    return data_cost(device, fragment=INF, multi=False, overhead=overhead, send=_ZERO, receive=None, trips=trips)

@@ -76,7 +76,7 @@ class Flush(_LinkRequest):
                 return False
             self._holds += status is INPROGRESS
             self._next_lane += 1
-        for ledger in link.in_order, link.out_of_order:
+        for ledger in link.in_order, link.out_of_order, link.unannounced:
             if ledger.open:
                 self._holds += 1
                 ledger.when_settled(self._release)

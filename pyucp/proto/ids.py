@@ -1,6 +1,6 @@
 """The ids by which a peer names our links and requests. libucp may use pointers; ours are always looked up."""
 
-from collections.abc import ValuesView
+from collections.abc import Callable, ValuesView
 from typing import Generic, TypeVar
 
 from pyucp.base.errors import ProtocolError
@@ -18,6 +18,7 @@ class IdTable(Generic[T]):
         self._noun = noun
         self._first = self._next = random_start | 1
         self._live: dict[int, T] = {}
+        self._on_removal: dict[int, Callable[[], object]] = {}
 
     def add(self, subject: T) -> int:
         new_id = self._next
@@ -27,6 +28,13 @@ class IdTable(Generic[T]):
 
     def remove(self, old_id: int) -> None:
         self._live.pop(old_id, None)
+        if old_id in self._on_removal:
+            self._on_removal[old_id]()
+            del self._on_removal[old_id]
+
+    def on_removal(self, live_id: int, callback: Callable[[], object]) -> None:
+        """For what the peer may use only as long as it may name that id. After Ctrl-C it may be called again."""
+        self._on_removal[live_id] = callback
 
     def get(self, any_id: int) -> T | None:
         return self._live.get(any_id)

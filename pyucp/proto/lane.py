@@ -1,10 +1,43 @@
 """A lane is one way to a peer: a local device paired with one of the peer's, and the channel between them."""
 
+import enum
+from collections.abc import Collection
+from typing import Final
+
 import attrs
 
 from pyucp.base.status import NO_RESOURCE, Status
 from pyucp.base.trace import FrameSent, Tracer
-from pyucp.transports.base import Channel, Completion, Device, Payload
+from pyucp.memory.rkey import HOST_MEMORY, PackedKey
+from pyucp.transports.base import Capability, Channel, Completion, Device, Interface, MemoryAccess, Payload
+
+_EVERYTHING: Final = ~Capability(0)
+
+
+class LaneType(enum.Flag):
+    """The jobs that a lane was chosen for, in the order in which libucp prints them."""
+
+    RMA = enum.auto()  # small puts and gets
+    RMA_BW = enum.auto()  # bulk puts and gets, a rendezvous's among them
+    AMO = enum.auto()  # atomics
+    AM = enum.auto()  # frames, in order
+    RKEY_PTR = enum.auto()  # maps a sender's buffer
+    AM_BW = enum.auto()  # the later fragments of a message
+    TAG = enum.auto()  # matches tags on the device
+    KEEPALIVE = enum.auto()
+    WIREUP = enum.auto()
+
+
+class Locality(enum.StrEnum):
+    SELF = "self"
+    INTRA_NODE = "intra-node"
+    INTER_NODE = "inter-node"
+
+
+class PeerKind(enum.Enum):
+    PYUCP = enum.auto()
+    LIBUCP = enum.auto()
+    OLD_LIBUCP = enum.auto()  # before 1.19, when even a domain that has no keys wanted an empty one
 
 
 @attrs.frozen(cache_hash=True)
@@ -13,6 +46,11 @@ class LaneConfig:
 
     device: Device
     segment_size: int | None = None
+    types: LaneType = LaneType.AM
+    peer_capabilities: Capability = _EVERYTHING
+    stated_capabilities: Capability = _EVERYTHING  # those of ours that the peer knows of
+    md_index: int = 0  # the lane's place in our packed keys
+    remote_md_index: int = 0  # and in the peer's
 
     @property
     def max_short(self) -> int:
@@ -26,25 +64,69 @@ class LaneConfig:
     def max_zcopy(self) -> int:
         return self._capped(self.device.max_zcopy)
 
+    @property
+    def needs_key(self) -> bool:
+        return MemoryAccess.NEEDS_KEY in self.device.memory
+
+    def can(self, capability: Capability) -> bool:
+        """Whether we can do that to the peer."""
+        return capability in self.device.capabilities & self.peer_capabilities
+
+    def peer_can(self, capability: Capability) -> bool:
+        return self.can(capability) and capability in self.stated_capabilities
+
+    def key_in(self, key: PackedKey) -> bytes:
+        """This lane's part of a peer's key, for `Channel.put`, `get` and `map`."""
+        return key.keys.get(self.remote_md_index, b"")
+
     def _capped(self, limit: int) -> int:
         return limit if self.segment_size is None else min(limit, self.segment_size)
 
 
 @attrs.frozen(cache_hash=True)
+class Reach:
+    """What selection knows of a peer's memory: which lanes its key opens, and its type (`ucp_rkey_config`)."""
+
+    lanes: frozenset[int] = frozenset()
+    memory_type: int = HOST_MEMORY
+
+
+@attrs.frozen(cache_hash=True)
 class LinkConfig:
-    """The lanes of a link, by job. Links with equal configurations share their protocol tables."""
+    """The lanes of a link. Lane 0 is the `am` lane. Links with equal configurations share their protocol tables."""
 
     am: LaneConfig
+    others: tuple[LaneConfig, ...] = ()
+    locality: Locality = Locality.INTRA_NODE
+    peer: PeerKind = PeerKind.PYUCP
+
+    @property
+    def lanes(self) -> tuple[LaneConfig, ...]:
+        return self.am, *self.others
 
     @property
     def intra_node(self) -> bool:
-        return not self.am.device.exposed
+        return self.locality is not Locality.INTER_NODE
+
+    def of_type(self, types: LaneType) -> list[int]:
+        """The numbers of the lanes that have any of those types."""
+        return [number for number, lane in enumerate(self.lanes) if lane.types & types]
+
+    def reach(self, key: PackedKey, refused: Collection[int] = ()) -> Reach:
+        host = key.memory_type == HOST_MEMORY
+        opened = (
+            number
+            for number, lane in enumerate(self.lanes)
+            if (lane.remote_md_index in key.keys if lane.needs_key else host) and number not in refused
+        )
+        return Reach(frozenset(opened), key.memory_type)
 
 
 @attrs.frozen
 class Lane:
     config: LaneConfig
     channel: Channel
+    interface: Interface
 
 
 class NoChannel(Channel):
@@ -78,6 +160,15 @@ class TracedChannel(Channel):
 
     def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
         return self._report(self._channel.am_zcopy(am_id, header, payload, completion), am_id, header, payload)
+
+    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        return self._channel.put(payload, address, key, completion)
+
+    def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        return self._channel.get(view, address, key, completion)
+
+    def map(self, address: int, length: int, key: bytes) -> memoryview:
+        return self._channel.map(address, length, key)
 
     def flush(self, completion: Completion) -> Status:
         return self._channel.flush(completion)

@@ -23,11 +23,11 @@ from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
 from pyucp.proto.engine import Abortable, Engine
 from pyucp.proto.inline import InlineSend
-from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, NoChannel, TracedChannel
+from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, Locality, NoChannel, PeerKind, TracedChannel
 from pyucp.proto.ledger import Ledger
 from pyucp.proto.protocol import Operation, Protocol
 from pyucp.proto.transfer import Transfer
-from pyucp.transports.base import Channel, Completion
+from pyucp.transports.base import Channel, Completion, Interface
 
 _NO_CHANNEL: Final = NoChannel()
 
@@ -74,7 +74,8 @@ class Link:
         self.endpoint: typing.Any = None  # the user's, once core has made one
         self.stream: typing.Any = None  # the bytes received, once the stream family has any to keep
 
-        self.lanes: Sequence[Lane] = ()
+        self.lanes: Sequence[Lane] = ()  # numbered as in `config`
+        self.refused: set[int] = set()  # the lanes on which the system has forbidden access to the peer's memory
         self.config: LinkConfig | None = None
         self.am: Channel = _NO_CHANNEL
         self.tables = engine.selector.tables(None)
@@ -90,6 +91,7 @@ class Link:
         self.confirmed = 0  # how many of them a flush has covered
         self.in_order = Ledger()  # operations on the peer's memory, which it applies in the order sent
         self.out_of_order = Ledger()  # those that a later one could overtake, were it not for a fence
+        self.unannounced = Ledger()  # rendezvous puts of whose end the peer has yet to be told
         self.completions_due: deque[int] = deque()  # tickets of `in_order` that a bare count will settle
         self.cut_short = False  # its end aborted a transfer
         if engine.trace is not None:
@@ -97,22 +99,22 @@ class Link:
 
     # Set-up, by wireup.
 
-    def make_lane(self, config: LaneConfig, channel: Channel) -> Lane:
+    def make_lane(self, config: LaneConfig, channel: Channel, interface: Interface) -> Lane:
         trace = self.engine.trace
         if trace is None:
-            return Lane(config, channel)
+            return Lane(config, channel, interface)
         trace.emit(LaneOpened, self.id, str(config.device), channel.name)
-        return Lane(config, TracedChannel(channel, trace))
+        return Lane(config, TracedChannel(channel, trace), interface)
 
-    def open(self, am: Lane) -> None:
-        """Start using the lanes. What was posted meanwhile selects its protocol now."""
-        self.lanes = (am,)
-        self.config = LinkConfig(am.config)
+    def open(self, lanes: Sequence[Lane], locality: Locality, peer: PeerKind) -> None:
+        """Start using the lanes, of which the first is `am`. What was posted meanwhile selects its protocol now."""
+        am, *others = self.lanes = tuple(lanes)
+        self.config = LinkConfig(am.config, tuple(lane.config for lane in others), locality, peer)
         self.am = am.channel
         self.tables = self.engine.selector.tables(self.config)
         if self.engine.trace is None:  # a trace shows every step
             self.inline_sizes = self.tables.inline_sizes
-        self._move(State.OPEN, str(am.config.device))
+        self._move(State.OPEN, self.route)
         self.on_room()
 
     def learn_remote_id(self, remote_id: int) -> None:
@@ -130,7 +132,10 @@ class Link:
         return bool(self.remote_id)
 
     def select(self, transfer: Transfer) -> Protocol:
-        table = self.tables[transfer.operation, type(transfer.data)]
+        if transfer.key is None or self.config is None:
+            table = self.tables[transfer.operation, type(transfer.data)]
+        else:
+            table = self.tables[transfer.operation, type(transfer.data), self.config.reach(transfer.key, self.refused)]
         transfer.protocol = protocol = table.protocols[bisect_left(table.ends, transfer.footprint)]
         trace = self.engine.trace
         if trace is not None and self.config is not None:
@@ -244,6 +249,7 @@ class Link:
         self.control.clear()
         self.in_order.forget_waiters()
         self.out_of_order.forget_waiters()
+        self.unannounced.forget_waiters()
         # The channels go first: a request must not end while one of them still reads its buffer.
         farewell = self.wiring.on_end()
         for lane in self.lanes:

@@ -11,8 +11,10 @@ import attrs
 
 from pyucp.base.linear import Linear
 from pyucp.base.settings import Settings
-from pyucp.proto.cost import Cost
-from pyucp.proto.lane import LinkConfig
+from pyucp.proto.cost import Cost, Goal
+from pyucp.proto.lane import LaneType, LinkConfig, Reach
+from pyucp.proto.profile import CostProfile, cost_profile
+from pyucp.transports.base import Capability
 
 if TYPE_CHECKING:
     from pyucp.proto.transfer import Transfer
@@ -44,15 +46,28 @@ class Operation(enum.StrEnum):
         return self in (Operation.GET_REPLY, Operation.RNDV_RECV, Operation.RNDV_SEND)
 
 
+class Unfit(Exception):
+    """Raised by a probe, to say why its protocol cannot serve."""
+
+
 @attrs.frozen
 class Query:
-    """The question put to every protocol: this operation, on this datatype, over these lanes."""
+    """The question put to every protocol: this operation, on this datatype, over these lanes.
+
+    `reach` describes the peer's memory that the operation names; None if it has no key to any.
+    """
 
     operation: Operation
     datatype: type
     lanes: LinkConfig
     settings: Settings
     ask: Callable[[Query], Sequence[Candidate]]
+    reach: Reach | None = None
+    goal: Goal = Goal.LATENCY
+
+    @property
+    def profile(self) -> CostProfile:
+        return cost_profile(self.settings)
 
     @property
     def contiguous(self) -> bool:
@@ -63,9 +78,22 @@ class Query:
         """The cost of one copy of a payload in memory."""
         return Linear(0.0, 1 / self.settings.bcopy_bw)
 
-    def nested(self, operation: Operation) -> Sequence[Candidate]:
+    def reaching(self, types: LaneType, capability: Capability | None = None) -> list[int]:
+        """The numbers of the lanes of those types that can do that to the peer's memory. Raises `Unfit` for none."""
+        lanes, what = self.lanes.lanes, str(types.name).lower()
+        able = [lane for lane in self.lanes.of_type(types) if capability is None or lanes[lane].can(capability)]
+        if not able:
+            with_it = "" if capability is None else f" with {str(capability.name).lower()}"
+            raise Unfit(f"the endpoint has no {what} lane{with_it}")
+        opened = [lane for lane in able if self.reach is not None and lane in self.reach.lanes]
+        if not opened:
+            raise Unfit(f"the peer's memory is not open to any {what} lane")
+        return opened
+
+    def nested(self, operation: Operation, reach: Reach | None = None) -> Sequence[Candidate]:
         """The candidates for a later step of this operation, taking the peer to be set up as we are."""
-        return self.ask(attrs.evolve(self, operation=operation))
+        goal = Goal.LATENCY if self.goal is Goal.FAST_COMPLETION else self.goal
+        return self.ask(attrs.evolve(self, operation=operation, reach=reach, goal=goal))
 
 
 @attrs.frozen
@@ -84,12 +112,13 @@ class Protocol(abc.ABC):
     name: ClassVar[str]  # libucp's, as `UCX_PROTOS` matches it
     operations: ClassVar[tuple[Operation, ...]]
     description: str  # libucp's, as `UCX_PROTO_INFO` prints it
+    carrier: str | None = None  # the lanes that move the data, in words; None for the `am` lane
     inline_size = -1  # up to this size it sends one copied frame and is done, so `Link.send_inline` may stand in
 
     @classmethod
     @abc.abstractmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
-        """The offers for one of `operations`; none if the lanes or the datatype do not suit."""
+        """The offers for one of `operations`; if the lanes or the datatype do not suit, raises `Unfit`."""
 
     @abc.abstractmethod
     def progress(self, transfer: Any) -> bool:

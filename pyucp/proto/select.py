@@ -5,16 +5,28 @@ those of lower priority; what is left competes on cost (`proto_select.c`).
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
-from pyucp.base.linear import lower_envelope
+from pyucp.base.linear import Linear, lower_envelope
 from pyucp.base.settings import Settings
 from pyucp.base.syntax import INF
-from pyucp.proto.lane import LinkConfig
-from pyucp.proto.protocol import Candidate, Operation, Protocol, Query
+from pyucp.proto.cost import Factors, Goal
+from pyucp.proto.lane import LinkConfig, Reach
+from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
 from pyucp.proto.reconfig import NoProtocol, Reconfig
+
+
+@attrs.frozen
+class Verdict:
+    """How one candidate fares at one size."""
+
+    candidate: Candidate
+    factors: Factors | None  # the terms of its cost; None if it cannot send that size
+    seconds: float | None
+    barred: str | None  # why it does not compete, if it does not
+    chosen: bool
 
 
 @attrs.frozen
@@ -23,6 +35,9 @@ class Table:
 
     ends: list[int]
     protocols: list[Protocol]
+    candidates: Sequence[Candidate] = ()
+    unfit: Mapping[str, str] = attrs.field(factory=dict)  # by name, each protocol that made no offer, and why
+    goal: Goal = Goal.LATENCY
 
     def protocol_for(self, length: int) -> Protocol:
         return self.protocols[bisect_left(self.ends, length)]
@@ -33,43 +48,75 @@ class Table:
             yield first, last, protocol
             first = last + 1
 
+    def verdicts(self, size: int) -> list[Verdict]:
+        """Why that size gets its protocol: one entry for each candidate."""
+        lines = _lines_at(size, [list(candidate.cost.lines(self.goal)) for candidate in self.candidates])
+        bars = _bars({index: self.candidates[index] for index in lines}, size)
+        verdicts = []
+        for index, candidate in enumerate(self.candidates):
+            if index in lines:
+                factors = next(each.factors for each in candidate.cost if each.first <= size <= each.last)
+                chosen = candidate.protocol is self.protocol_for(size)
+                verdicts.append(Verdict(candidate, factors, lines[index](size), bars.get(index), chosen))
+            else:
+                verdicts.append(Verdict(candidate, None, None, _sizes_of(candidate), False))
+        return verdicts
 
-def build_table(candidates: Sequence[Candidate]) -> Table:
-    table, first, no_protocol = Table([], []), 0, NoProtocol()
+
+_Pieces = Sequence[tuple[int, int, Linear]]
+
+
+def build_table(
+    candidates: Sequence[Candidate], unfit: Mapping[str, str] | None = None, goal: Goal = Goal.LATENCY
+) -> Table:
+    table, first, no_protocol = Table([], [], candidates, unfit or {}, goal), 0, NoProtocol()
+    costs = [list(candidate.cost.lines(goal)) for candidate in candidates]
     while first <= INF:
-        lines = [
-            (candidate, segment.factors.total())
-            for candidate in candidates
-            for segment in candidate.cost
-            if segment.first <= first <= segment.last
-        ]
-        last = _last_size_alike(candidates, first)
-        allowed = _allowed([candidate for candidate, _ in lines], first)
-        lines = [(candidate, line) for candidate, line in lines if any(candidate is other for other in allowed)]
-        if lines:
-            for end, index in lower_envelope([line for _, line in lines], first, last):
-                _extend(table, end, lines[index][0].protocol)
+        lines, last = _lines_at(first, costs), _last_size_alike(candidates, costs, first)
+        bars = _bars({index: candidates[index] for index in lines}, first)
+        rivals = [index for index in lines if index not in bars]
+        if rivals:
+            for end, winner in lower_envelope([lines[index] for index in rivals], first, last):
+                _extend(table, end, candidates[rivals[winner]].protocol)
         else:
             _extend(table, last, no_protocol)
         first = last + 1
     return table
 
 
-def _last_size_alike(candidates: Sequence[Candidate], first: int) -> int:
+def _lines_at(size: int, costs: Sequence[_Pieces]) -> dict[int, Linear]:
+    return {index: line for index, cost in enumerate(costs) for first, last, line in cost if first <= size <= last}
+
+
+def _last_size_alike(candidates: Sequence[Candidate], costs: Sequence[_Pieces], first: int) -> int:
     """How far from `first` no candidate changes its line or passes its threshold."""
-    edges = [INF]
-    for candidate in candidates:
-        for segment in candidate.cost:
-            edges += segment.first - 1, segment.last
-        if candidate.threshold is not None and candidate.threshold != INF:
-            edges.append(candidate.threshold - 1)
+    edges = [INF, *(edge for cost in costs for start, end, _ in cost for edge in (start - 1, end))]
+    edges += (each.threshold - 1 for each in candidates if each.threshold is not None and each.threshold != INF)
     return min(edge for edge in edges if edge >= first)
 
 
-def _allowed(candidates: list[Candidate], size: int) -> list[Candidate]:
-    enabled = [c for c in candidates if c.threshold is None or (c.threshold != INF and c.threshold <= size)]
-    floor = max((c.priority for c in enabled if c.threshold is not None), default=0)
-    return [c for c in enabled if c.priority >= floor] or candidates
+def _bars(candidates: Mapping[int, Candidate], size: int) -> dict[int, str]:
+    """Those that the thresholds keep from competing, and why. If that would be all of them, none is kept."""
+    bars = {
+        index: "it is a last resort, or a setting has turned it off"
+        if candidate.threshold == INF
+        else f"a threshold setting keeps it for {candidate.threshold} bytes and up"
+        for index, candidate in candidates.items()
+        if candidate.threshold is not None and (candidate.threshold == INF or candidate.threshold > size)
+    }
+    forced = [each for index, each in candidates.items() if each.threshold is not None and index not in bars]
+    if (top := max(forced, key=lambda each: each.priority, default=None)) is not None:
+        outranked = f"a threshold setting forces {top.protocol.name} from {top.threshold} bytes, which outranks it"
+        bars = {index: outranked for index, each in candidates.items() if each.priority < top.priority} | bars
+    return {} if len(bars) == len(candidates) else bars
+
+
+def _sizes_of(candidate: Candidate) -> str:
+    segments = candidate.cost.segments
+    if not segments:
+        return "its header leaves no room in a frame"
+    first, last = segments[0].first, segments[-1].last
+    return f"it serves only {first} bytes and up" if last == INF else f"it serves only {first} to {last} bytes"
 
 
 def _extend(table: Table, end: int, protocol: Protocol) -> None:
@@ -96,27 +143,40 @@ class InlineSizes(dict[Operation, int]):
         return size
 
 
-class Tables(dict[tuple[Operation, type], Table]):
-    """The tables of one link configuration, by operation and datatype class, built on first use."""
+class Tables(dict[tuple[Operation, type] | tuple[Operation, type, Reach], Table]):
+    """The tables of one link configuration, built on first use.
+
+    They go by operation and datatype class, and for an operation that has a key to the peer's memory, by its reach.
+    """
 
     def __init__(self, selector: "Selector", lanes: LinkConfig | None) -> None:
         self._selector = selector
         self._lanes = lanes
         self.inline_sizes = InlineSizes(self)
 
-    def __missing__(self, key: tuple[Operation, type]) -> Table:
+    def __missing__(self, key: tuple[Operation, type] | tuple[Operation, type, Reach]) -> Table:
+        selector = self._selector
         if self._lanes is None:
             table = Table([INF], [Reconfig()])
         else:
-            table = build_table(self._selector.candidates(self._selector.query(*key, self._lanes)))
+            query = selector.query(key[0], key[1], self._lanes, key[2] if len(key) == 3 else None)
+            table = selector.table(query)
+            if selector.on_table is not None:
+                selector.on_table(query, table)
         self[key] = table
         return table
 
 
 class Selector:
-    """Chooses among `protocols`, whose order breaks ties."""
+    """Chooses among `protocols`, whose order breaks ties. `on_table` is told of each table that a link needs."""
 
-    def __init__(self, protocols: Sequence[type[Protocol]], settings: Settings) -> None:
+    def __init__(
+        self,
+        protocols: Sequence[type[Protocol]],
+        settings: Settings,
+        on_table: Callable[[Query, Table], object] | None = None,
+    ) -> None:
+        self.on_table = on_table
         self._protocols = protocols
         self._settings = settings
         self._tables: dict[LinkConfig | None, Tables] = {}
@@ -127,16 +187,38 @@ class Selector:
             self._tables[lanes] = Tables(self, lanes)
         return self._tables[lanes]
 
-    def query(self, operation: Operation, datatype: type, lanes: LinkConfig) -> Query:
-        return Query(operation, datatype, lanes, self._settings, self.candidates)
+    def query(
+        self,
+        operation: Operation,
+        datatype: type,
+        lanes: LinkConfig,
+        reach: Reach | None = None,
+        goal: Goal = Goal.LATENCY,
+    ) -> Query:
+        return Query(operation, datatype, lanes, self._settings, self.candidates, reach, goal)
+
+    def table(self, query: Query) -> Table:
+        return build_table(*self._probe(query), query.goal)
 
     def candidates(self, query: Query) -> list[Candidate]:
+        return self._probe(query)[0]
+
+    def _probe(self, query: Query) -> tuple[list[Candidate], dict[str, str]]:
         found: list[Candidate] = []
+        unfit: dict[str, str] = {}
         for protocol in self._protocols:
-            if query.operation not in protocol.operations:
-                continue
-            if self._settings.protos.allows(protocol.name):
-                found += protocol.probe(query)
-            elif query.operation.answers_peer:
-                found += (attrs.evolve(candidate, threshold=INF) for candidate in protocol.probe(query))
-        return found
+            if query.operation in protocol.operations:
+                try:
+                    found += self._offers(protocol, query)
+                except Unfit as reason:
+                    unfit[protocol.name] = str(reason)
+        return found, unfit
+
+    def _offers(self, protocol: type[Protocol], query: Query) -> list[Candidate]:
+        allowed = self._settings.protos.allows(protocol.name)
+        if not allowed and not query.operation.answers_peer:
+            raise Unfit(f"{self._settings.describe('protos')}, leaves it out")
+        offers = [offer if allowed else attrs.evolve(offer, threshold=INF) for offer in protocol.probe(query)]
+        if not offers:
+            raise Unfit("it does not suit these lanes or this datatype")
+        return offers

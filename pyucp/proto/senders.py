@@ -8,14 +8,15 @@ from typing import Any, ClassVar, Final
 from pyucp.base.linear import Linear
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.dt.generic import Generic, PackFailed
-from pyucp.proto.cost import data_cost
-from pyucp.proto.protocol import BCOPY_PRIORITY, ZCOPY_PRIORITY, Candidate, Protocol, Query
+from pyucp.proto.cost import Goal, data_cost
+from pyucp.proto.lane import LaneConfig, LaneType
+from pyucp.proto.protocol import BCOPY_PRIORITY, ZCOPY_PRIORITY, Candidate, Operation, Protocol, Query, Unfit
+from pyucp.proto.rails import Rails
 from pyucp.proto.transfer import Transfer
-from pyucp.transports.base import Payload
+from pyucp.transports.base import MAX_HEADER_SIZE, Payload
 
-# Seconds, as libucp assumes (`UCX_PROTO_OVERHEAD`). Beside a lane's overhead they only break ties.
-_SINGLE_OVERHEAD: Final = 5e-9
-_MULTI_OVERHEAD: Final = 10e-9
+# These name the message and the offset in every fragment, so the fragments need not arrive in order.
+_SPREAD: Final = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC, Operation.AM_SEND, Operation.AM_SEND_REPLY)
 
 
 class Copying(enum.Enum):
@@ -27,7 +28,7 @@ class Copying(enum.Enum):
 
 
 class Sender(Protocol):
-    """Sends data in frames on the active-message lane."""
+    """Sends data in frames. The first goes on the `am` lane, and so in order; later ones may go on other rails."""
 
     copying: ClassVar[Copying]
     header_size: ClassVar[int]  # of its largest header
@@ -35,6 +36,7 @@ class Sender(Protocol):
     needs_remote_id: ClassVar[bool] = False
     may_inline: ClassVar[bool] = False  # its family has an inline send of the same frame
     expected: ClassVar[bool] = False  # the receiver is known to have a buffer ready
+    rails: Rails | None = None  # if there are several
 
     def __init__(self, frame_size: int) -> None:
         self.frame_size = frame_size
@@ -44,28 +46,53 @@ class Sender(Protocol):
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
-        lane, settings = query.lanes.am, query.settings
+        settings, profile = query.settings, query.profile
         if not cls._takes(query):
-            return
-        send, overhead = query.copy, _MULTI_OVERHEAD if cls.multi else 0.0
+            raise Unfit("the buffer is not contiguous")
+        rails = cls._rails(query)
+        device, send, overhead = rails.device, query.copy, profile.multi if cls.multi else 0.0
         match cls.copying:
             case Copying.SHORT:
-                frame_size, threshold, priority = lane.max_short, None, 0
+                threshold, priority = None, 0
             case Copying.BCOPY:
-                frame_size, threshold, priority = lane.max_bcopy, settings.bcopy_thresh, BCOPY_PRIORITY
-                overhead = overhead or _SINGLE_OVERHEAD
+                threshold, priority, overhead = settings.bcopy_thresh, BCOPY_PRIORITY, overhead or profile.single
             case Copying.ZCOPY:
-                frame_size, threshold, priority = lane.max_zcopy, settings.zcopy_thresh, ZCOPY_PRIORITY
-                send = Linear(lane.device.zcopy_overhead)
+                threshold, priority, send = settings.zcopy_thresh, ZCOPY_PRIORITY, Linear(device.zcopy_overhead)
+        # A send is complete once its data is copied; but a lent buffer comes back only when the peer has answered.
+        hasty, lent = query.goal is Goal.FAST_COMPLETION, cls.copying is Copying.ZCOPY
         cost = data_cost(
-            lane.device,
-            fragment=frame_size - cls.header_size,
+            device,
+            fragment=rails.fragment - cls.header_size,
             multi=cls.multi,
             overhead=overhead,
             send=send,
-            receive=query.copy * (1 if cls.expected else 1 + lane.device.unexpected_copies),
+            receive=None if hasty else query.copy * (1 if cls.expected else 1 + device.unexpected_copies),
+            trips=2 if hasty and lent else 1,
+            on_wire=lent or not hasty,
         )
-        yield Candidate(cls(frame_size), cost, threshold, priority)
+        protocol = cls(cls._frame_size(query.lanes.am))
+        if len(rails.rails) > 1:
+            protocol.rails, protocol.carrier = rails, str(rails)
+        yield Candidate(protocol, cost, threshold, priority)
+
+    @classmethod
+    def _frame_size(cls, lane: LaneConfig) -> int:
+        return {Copying.SHORT: lane.max_short, Copying.BCOPY: lane.max_bcopy, Copying.ZCOPY: lane.max_zcopy}[
+            cls.copying
+        ]
+
+    @classmethod
+    def _rails(cls, query: Query) -> Rails:
+        lanes, count = query.lanes, 1
+        if not cls._frame_size(lanes.am):
+            raise Unfit(f"{lanes.am.device} has no am_{cls.copying.value}")
+        if cls.multi and query.datatype is not Generic:  # which the user packs, and may count on doing in order
+            if query.operation in _SPREAD:
+                count = query.settings.max_eager_rails
+            elif query.operation is Operation.RNDV_SEND:
+                count = query.settings.max_rndv_rails
+        others = [lane for lane in lanes.of_type(LaneType.AM_BW) if lane and cls._frame_size(lanes.lanes[lane])]
+        return Rails.choose(query, [0, *others], count, limit=cls._frame_size, keep_first=True)
 
     @classmethod
     def _takes(cls, query: Query) -> bool:
@@ -120,10 +147,15 @@ class MultiFragment(Sender):
         if self.needs_remote_id and not link.has_remote_id():
             return False
         send = link.am.am_zcopy if self.zcopy else link.am.am_send
+        rails, frame_size, turn_end = self.rails, self.frame_size, length
         while True:
+            if rails is not None:
+                rail, turn_end = rails.cut(transfer.offset, length, MAX_HEADER_SIZE)
+                channel, frame_size = link.lanes[rail.lane].channel, self._frame_size(rail.config)
+                send = channel.am_zcopy if self.zcopy else channel.am_send
             am_id, header = self.header(transfer)
             trailer = self.trailer(transfer)
-            end = min(transfer.offset + self.frame_size - len(header) - len(trailer), length)
+            end = min(transfer.offset + frame_size - len(header) - len(trailer), turn_end)
             try:
                 payload = data[transfer.offset : end]
             except PackFailed as failure:

@@ -19,7 +19,7 @@ Rules that every transport keeps:
 import abc
 import enum
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol
+from typing import ClassVar, Final, Protocol
 
 import attrs
 
@@ -55,6 +55,9 @@ class Capability(enum.IntFlag):
     ATOMIC64 = 1 << 31
 
     ACTIVE_MESSAGES = AM_BCOPY | PENDING | CB_SYNC
+
+
+_NO_CAPABILITY: Final = Capability(0)
 
 
 class DeviceKind(enum.Enum):
@@ -96,13 +99,18 @@ class Device:
     exposed: bool = False  # other hosts can reach it, so it is opened only when the user asks
     memory: MemoryAccess = MemoryAccess.NONE
     peer_failure: bool = True  # libucp, too, will use it in error mode peer
+    unstated: Capability = _NO_CAPABILITY  # those that its address leaves out, and only pyucp peers know of
 
     def __str__(self) -> str:
         return f"{self.transport}/{self.name}"
 
 
 class Origin(Protocol):
-    """The connection on which a frame came. Compared by identity."""
+    """The connection on which a frame came. Compared by identity.
+
+    If only this user's own processes can write to it, it has `trusted = True`. A process or a shared-memory segment
+    that a wireup message names is touched only then.
+    """
 
     @property
     def name(self) -> str:
@@ -188,6 +196,7 @@ class Channel(abc.ABC):
         """With `PUT_ZCOPY`: write to a peer's region, borrowing the payload. It is there once a flush completes.
 
         Answers as a send does. A range or right that the region lacks changes nothing, and fails the channel.
+        If the system forbids the access, this raises `Unsupported`, and a rendezvous then goes by frames.
         """
         raise Unsupported(f"channel {self.name} cannot put")
 
@@ -234,6 +243,10 @@ class Interface(abc.ABC):
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         """Why a peer's interface of the same transport cannot be reached from here; None if it can."""
 
+    def why_passed_over(self, offered: tuple[bytes, bytes], among: Sequence[tuple[bytes, bytes]]) -> str | None:
+        """Why a reachable (device address, interface address) is not to be used, given all that the peer has."""
+        return None
+
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
         """With `CONNECT_TO_IFACE`: a channel to a reachable interface. A failure goes to the owner, later."""
         raise Unsupported(f"{self.device} does not connect to an interface")
@@ -243,8 +256,16 @@ class Interface(abc.ABC):
         raise Unsupported(f"{self.device} does not connect channel to channel")
 
     def register(self, view: memoryview, *, writable: bool) -> Region:
-        """Let peers `get` from a flat view of bytes, and `put` to it if `writable`."""
+        """Let peers `get` from a flat view of bytes, and `put` to it if `writable`. May raise `Unsupported`."""
         raise Unsupported(f"{self.device} has no put or get")
+
+    def register_at(self, view: memoryview, address: int, *, writable: bool) -> Region:
+        """The same, for a view that peers know by `address` already. Override it if addresses are made up."""
+        region = self.register(view, writable=writable)
+        if region.address != address:
+            region.deregister()
+            raise Unsupported(f"{self.device} cannot give a region the address {address:#x}")
+        return region
 
     @abc.abstractmethod
     def close(self) -> None:

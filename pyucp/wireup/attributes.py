@@ -2,6 +2,8 @@
 
 version 1   f32 overhead, f32 bandwidth, f32 latency, u32 capabilities and priority
 version 2   fp8 overhead, fp8 bandwidth, fp8 latency, u8 priority, u16 segment size / 64, u16 capabilities
+
+One capability bit that libucp neither sets nor reads marks the interface as pyucp's.
 """
 
 import math
@@ -19,6 +21,7 @@ OVERHEAD: Final = Float8(0, 12, per_unit=1e9)
 BANDWIDTH: Final = Float8(29, 42)
 LATENCY: Final = Float8(4, 17, per_unit=1e9)
 
+_PYUCP_MARK: Final = {1: 1 << 29, 2: 1 << 15}
 _SEGMENT_UNIT = 64
 _DEFAULT_SEGMENT_SIZE = 8192
 _RECEIVES = Capability.AM_BCOPY | Capability.CB_SYNC
@@ -48,6 +51,7 @@ class Attributes:
     latency: float = 0.0  # seconds
     priority: int = 0
     segment_size: int | None = None  # the largest frame that it wants to receive; version 1 cannot say
+    pyucp: bool = False
 
     def flaw(self) -> str | None:
         """Which figure would break the scoring of lanes, if any. NaN fails every comparison here."""
@@ -64,8 +68,9 @@ class Attributes:
         return None
 
     def pack_attributes(self, version: int) -> bytes:
+        mark = _PYUCP_MARK[version] * self.pyucp
         if version == 1:
-            word = self.capabilities.value | self.priority
+            word = self.capabilities.value | self.priority | mark
             return LAYOUTS[1].pack(self.overhead, self.bandwidth, self.latency, word)
         receives = _RECEIVES in self.capabilities
         stated = self.capabilities if receives else self.capabilities & ~Capability.ACTIVE_MESSAGES
@@ -76,16 +81,20 @@ class Attributes:
             LATENCY.pack(self.latency),
             self.priority,
             min(segment_size // _SEGMENT_UNIT, 0xFFFF),
-            sum(1 << bit for bit, group in enumerate(_V2_CAPABILITIES) if stated & group),
+            mark | sum(1 << bit for bit, group in enumerate(_V2_CAPABILITIES) if stated & group),
         )
 
     @classmethod
     def parse_attributes(cls, block: bytes, version: int) -> Self:
         if version == 1:
             overhead, bandwidth, latency, word = LAYOUTS[1].unpack(block)
-            capabilities, priority = Capability(word & ~0xFF), word & 0xFF
             return cls(
-                capabilities=capabilities, overhead=overhead, bandwidth=bandwidth, latency=latency, priority=priority
+                capabilities=Capability(word & ~0xFF & ~_PYUCP_MARK[1]),
+                overhead=overhead,
+                bandwidth=bandwidth,
+                latency=latency,
+                priority=word & 0xFF,
+                pyucp=bool(word & _PYUCP_MARK[1]),
             )
         overhead, bandwidth, latency, priority, segments, bits = LAYOUTS[2].unpack(block)
         capabilities = Capability(sum(group for bit, group in enumerate(_V2_CAPABILITIES) if bits >> bit & 1))
@@ -95,6 +104,7 @@ class Attributes:
             bandwidth=BANDWIDTH.unpack(bandwidth),
             latency=LATENCY.unpack(latency),
             priority=priority,
+            pyucp=bool(bits & _PYUCP_MARK[2]),
             # An interface that takes no frames, such as cma, has no segment size.
             segment_size=segments * _SEGMENT_UNIT if segments or _RECEIVES in capabilities else None,
         )

@@ -52,7 +52,7 @@ class ClientWiring(SockaddrWiring):
         reply = Greeting.parse(data)
         self._trace("reply", sent=False)
         try:
-            self._pair(offered_pair(self._interface, reply.address), reply.link_id)
+            self._pair(offered_pair(self._interface, reply.address), reply)
         except Unreachable as error:
             self.fail(error)
             return

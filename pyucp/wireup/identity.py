@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from pyucp.memory.rkey import memory_domains
 from pyucp.proto.engine import Engine
 from pyucp.transports.base import Interface
 from pyucp.wireup.address import ChannelAddress, DeviceEntry, InterfaceEntry, WorkerAddress, transport_checksum
@@ -21,12 +22,13 @@ def interface_entry(interface: Interface, resource_index: int, channel: ChannelA
     device = interface.device
     return InterfaceEntry(
         checksum=transport_checksum(device.transport),
-        capabilities=device.capabilities,
+        capabilities=device.capabilities & ~device.unstated,
+        pyucp=True,
         overhead=device.overhead,
         bandwidth=device.bandwidth,
         latency=device.latency,
         priority=device.priority,
-        segment_size=max(device.max_bcopy, device.max_zcopy),
+        segment_size=max(device.max_bcopy, device.max_zcopy) or None,
         address=interface.address,
         resource_index=resource_index,
         channels=() if channel is None else (channel,),
@@ -41,6 +43,7 @@ class Identity:
 
     def __init__(self, engine: Engine, interfaces: Sequence[Interface]) -> None:
         self._engine = engine
+        self.uuid = engine.uuid
         self.interfaces = interfaces
 
     def address(
@@ -54,10 +57,13 @@ class Identity:
             devices=tuple(self._entry(interface, (channels or {}).get(interface)) for interface in interfaces),
         )
 
+    def md_index(self, interface: Interface) -> int:
+        """An interface that was opened for one socket address is in no list, and has no keys."""
+        return memory_domains(each.device for each in self.interfaces).get(interface.device, 0)
+
     def _entry(self, interface: Interface, channel: ChannelAddress | None) -> DeviceEntry:
-        transports = list(dict.fromkeys(each.device.transport for each in self.interfaces))
         return DeviceEntry(
-            md_index=transports.index(interface.device.transport),
+            md_index=self.md_index(interface),
             address=interface.device_address,
             interfaces=(interface_entry(interface, self.interfaces.index(interface), channel),),
         )

@@ -1,110 +1,218 @@
-"""Lane selection: which of our interfaces to pair with which of the peer's (`wireup/select.c`)."""
+"""Lane selection: which pairs a link uses, and for which jobs (`wireup/select.c`).
 
-from collections.abc import Iterable, Sequence
+Each job goes to the pair that is fit for it and scores best. A pair that is chosen again gains a type, not a lane.
+Three rules are pyucp's own, since every lane costs interpreter time and a second one can only add ways to fail:
+
+- The rails of one job are all of one transport.
+- A worker reaches itself by `self` alone, where it has that.
+- tcp is used beyond the `am` lane only if the user has set a number of rails.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
 import attrs
 
 from pyucp.base.errors import Unreachable
-from pyucp.proto.lane import LaneConfig
-from pyucp.transports.base import Capability, Interface
-from pyucp.wireup.address import DeviceEntry, InterfaceEntry, WorkerAddress, transport_checksum, transport_name
+from pyucp.base.settings import Settings
+from pyucp.proto.lane import LaneConfig, LaneType, Locality, PeerKind
+from pyucp.proto.profile import cost_profile
+from pyucp.transports.base import Capability, DeviceKind, Interface, MemoryAccess
+from pyucp.wireup.address import WorkerAddress, transport_name
+from pyucp.wireup.identity import Identity
+from pyucp.wireup.pairs import Pair, pairs
+from pyucp.wireup.scores import Scored, Time, fastest, is_faster
+from pyucp.wireup.wire import ErrorMode
 
-_SMALLEST_FRAME: Final = 64
-_CARRIES_FRAMES: Final = Capability.AM_BCOPY | Capability.CB_SYNC
-_SCORE_TOLERANCE: Final = 1e-6
+_PUTS: Final = Capability.PUT_SHORT | Capability.PUT_BCOPY | Capability.PUT_ZCOPY
+_GETS: Final = Capability.GET_SHORT | Capability.GET_BCOPY | Capability.GET_ZCOPY
+_ATOMICS: Final = Capability.ATOMIC32 | Capability.ATOMIC64
+_MATCHES_TAGS: Final = Capability.TAG_EAGER | Capability.TAG_RNDV
+_BULK: Final = Capability.PUT_ZCOPY | Capability.GET_ZCOPY
+_BULK_OF_SCHEME: Final = {"get_zcopy": Capability.GET_ZCOPY, "put_zcopy": Capability.PUT_ZCOPY}
+_RAIL_SETTINGS: Final = ("max_eager_rails", "max_rndv_rails", "max_rma_rails")
+_FIRST_RELEASE_WITHOUT_EMPTY_KEYS: Final = 19
 
 
 @attrs.frozen
-class Pair:
-    """One of our interfaces, and one of the peer's on the same transport."""
-
-    interface: Interface
-    device: DeviceEntry
-    entry: InterfaceEntry
-
-    @property
-    def config(self) -> LaneConfig:
-        return LaneConfig(self.interface.device, self.entry.segment_size)
-
-    @property
-    def to_interface(self) -> bool:
-        """Whether a channel needs only the peer's address, and no word from the peer."""
-        return Capability.CONNECT_TO_IFACE in self.interface.device.capabilities
-
-    def why_unusable(self) -> str | None:
-        return self.why_unfit() or self.interface.why_unreachable(self.device.address, self.entry.address)
-
-    def why_unfit(self) -> str | None:
-        if _CARRIES_FRAMES not in self.interface.device.capabilities & self.entry.capabilities:
-            return "it does not carry active messages"
-        if self.config.max_bcopy < _SMALLEST_FRAME:
-            return f"its frames hold under {_SMALLEST_FRAME} bytes"
-        return None
-
-    def beats(self, other: "Pair") -> bool:
-        """The least time for a small frame; then the higher bandwidth; then the higher priority."""
-        ours, theirs = self._small_frame_time(), other._small_frame_time()
-        if abs(ours - theirs) > _SCORE_TOLERANCE * (ours + theirs):
-            return ours < theirs
-        return self._tie_breakers() > other._tie_breakers()
-
-    def _small_frame_time(self) -> float:
-        local = self.interface.device
-        return (local.latency + self.entry.latency) / 2 + local.overhead + self.entry.overhead
-
-    def _tie_breakers(self) -> tuple[float, int]:
-        local = self.interface.device
-        return min(local.bandwidth, self.entry.bandwidth), local.priority + self.entry.priority
+class Choice:
+    pair: Pair
+    config: LaneConfig
 
 
 @attrs.frozen
 class Route:
-    """`auxiliary` carries the wireup messages for an `am` lane that connects channel to channel."""
+    """`lanes[0]` is the `am` lane. `auxiliary` carries the wireup for lanes that connect channel to channel."""
 
-    am: Pair
-    auxiliary: Pair | None = None
+    lanes: tuple[Choice, ...]
+    auxiliary: Choice | None
+    locality: Locality
+    peer: PeerKind
+    passed_over: tuple[str, ...] = ()  # each pair that is no lane, and why
 
 
-def pairs(interfaces: Sequence[Interface], peer: WorkerAddress) -> list[Pair]:
-    return [
-        Pair(interface, device, entry)
-        for interface in interfaces
-        for device in peer.devices
-        for entry in device.interfaces
-        if entry.checksum == transport_checksum(interface.device.transport)
+def peer_kind(address: WorkerAddress) -> PeerKind:
+    if any(entry.pyucp for device in address.devices for entry in device.interfaces):
+        return PeerKind.PYUCP
+    return PeerKind.LIBUCP if (address.release or 0) >= _FIRST_RELEASE_WITHOUT_EMPTY_KEYS else PeerKind.OLD_LIBUCP
+
+
+class LaneChooser:
+    """Chooses the lanes of one link."""
+
+    def __init__(self, identity: Identity, settings: Settings, peer: WorkerAddress, error_mode: ErrorMode) -> None:
+        self._identity = identity
+        self._settings = settings
+        self._peer = peer
+        self._kind = peer_kind(peer)
+        self._error_mode = error_mode
+        # libucp then wants each lane to report a lost peer and to revoke keys. pyucp peers manage in any mode.
+        self._strict = error_mode is not ErrorMode.NONE and self._kind is not PeerKind.PYUCP
+
+    def choose(self, name: str, *, direct: bool = False, answering: bool = False, trusted: bool = True) -> Route:
+        """Raises `Unreachable`, with each pair's reason.
+
+        With `direct`, only lanes that need no wireup will do. `answering` says that the address came in a REQUEST.
+        Unless it is `trusted`, no process or shared memory that it names is touched.
+        """
+        reasons = {
+            pair: self._why_unusable(pair, direct, answering, trusted)
+            for pair in pairs(self._identity.interfaces, self._peer)
+        }
+        usable = [self._scored(pair) for pair, reason in reasons.items() if reason is None]
+        carriers = [each for each in usable if each.pair.why_no_frames() is None]
+        best_direct = fastest((each for each in carriers if each.pair.to_interface), Scored.am_time)
+        if best_direct is None:
+            raise Unreachable(_why_no_route(self._identity.interfaces, self._peer, name, reasons))
+        # A peer that has made a channel for its own `am` lane has chosen already.
+        agreed = (each for each in carriers if any(channel.lane == 0 for channel in each.pair.entry.channels))
+        am = fastest(agreed, Scored.am_time) or fastest(carriers, Scored.am_time) or best_direct
+        lanes = self._lanes(am, usable)
+        auxiliary = None
+        if not all(lane.pair.to_interface for lane in lanes):
+            auxiliary = lanes[0] if am.pair.to_interface else self._lanes(best_direct, [])[0]
+        used = [lane.pair for lane in lanes]
+        rest = (f"{pair}: {reason or 'another serves better'}" for pair, reason in reasons.items() if pair not in used)
+        return Route(lanes, auxiliary, self._locality(usable), self._kind, tuple(rest))
+
+    def only(self, pair: Pair) -> Route:
+        """Every job that it can do goes to the one pair that a connection manager has found."""
+        am = self._scored(pair)
+        return Route(self._lanes(am, [am]), None, self._locality([am]), self._kind)
+
+    def _why_unusable(self, pair: Pair, direct: bool, answering: bool, trusted: bool) -> str | None:
+        device = pair.interface.device
+        if device.kind is DeviceKind.SHARED_MEMORY and not trusted:
+            return "its address came over the network, and such an address is not trusted to name a process"
+        if self._strict and not device.peer_failure:
+            return "libucp does not use it in error mode peer"
+        if not pair.to_interface and (direct or (answering and not pair.entry.channels)):
+            return "it connects channel to channel, and the peer has no channel for it"
+        return pair.why_unreachable()
+
+    def _scored(self, pair: Pair) -> Scored:
+        return Scored(pair, cost_profile(self._settings).figures(pair.interface.device))
+
+    def _locality(self, usable: Sequence[Scored]) -> Locality:
+        if self._peer.uuid == self._identity.uuid:
+            return Locality.SELF
+        return Locality.INTER_NODE if all(each.local.exposed for each in usable) else Locality.INTRA_NODE
+
+    def _lanes(self, am: Scored, usable: Sequence[Scored]) -> tuple[Choice, ...]:
+        types = {am: LaneType.AM | LaneType.WIREUP}
+        if self._error_mode is not ErrorMode.NONE:
+            types[am] |= LaneType.KEEPALIVE
+        for lane_type, chosen in self._jobs(am, [each for each in usable if self._may_join(each, am)]):
+            for each in chosen:
+                # A wireup message has room for one channel of each interface.
+                rivals = (other for other in types if other is not each and other.pair.interface is each.pair.interface)
+                if each.pair.to_interface or not any(rivals):
+                    types[each] = types.get(each, LaneType(0)) | lane_type
+        return tuple(Choice(each.pair, self._config(each, lane_types)) for each, lane_types in types.items())
+
+    def _may_join(self, candidate: Scored, am: Scored) -> bool:
+        if candidate is am:
+            return True
+        if candidate.local.transport == "tcp" and all(map(self._settings.is_default, _RAIL_SETTINGS)):
+            return False
+        return am.local.kind is not DeviceKind.SELF or candidate.local.kind is DeviceKind.SELF
+
+    def _jobs(self, am: Scored, usable: Sequence[Scored]) -> Iterator[tuple[LaneType, Iterable[Scored]]]:
+        settings = self._settings
+        checked = [each for each in usable if MemoryAccess.UNCHECKED not in each.local.memory]
+        accessors = [each for each in checked if _shared(each) & _PUTS and _shared(each) & _GETS]
+        yield LaneType.RMA, _for_memory(accessors, Scored.rma_time)
+        yield LaneType.AMO, _for_memory([each for each in checked if _shared(each) & _ATOMICS], Scored.amo_time)
+        matcher = fastest((each for each in (am, *usable) if _MATCHES_TAGS in _shared(each)), Scored.am_time)
+        if matcher is not None and not is_faster(am, matcher, Scored.am_time):
+            yield LaneType.TAG, [matcher]
+        if not self._strict:
+            if settings.rndv_scheme in cost_profile(settings).schemes_that_map:
+                mappers = [each for each in usable if MemoryAccess.MAPS | MemoryAccess.REGISTERS in each.local.memory]
+                yield LaneType.RKEY_PTR, self._rails(mappers, Scored.rma_bw_time, 1)
+            movers = [each for each in usable if _shared(each) & _BULK_OF_SCHEME.get(settings.rndv_scheme, _BULK)]
+            count = max(settings.max_rndv_rails, settings.max_rma_rails)
+            yield LaneType.RMA_BW, self._rails(movers, Scored.rma_bw_time, count)
+        if settings.max_eager_rails > 1:
+            alike = [each for each in usable if each.local.transport == am.local.transport]
+            carriers = [each for each in alike if each.pair.why_no_frames() is None]
+            count = max(settings.max_eager_rails, settings.max_rndv_rails)
+            yield LaneType.AM_BW, self._rails(carriers, Scored.am_bw_time, count)
+
+    def _rails(self, candidates: Sequence[Scored], time: Time, count: int) -> list[Scored]:
+        """The best pairs that share no device at either end, less those that are too slow to help."""
+        rails: list[Scored] = []
+        while len(rails) < count and (best := fastest(candidates, time)) is not None:
+            rails.append(best)
+            candidates = [
+                each
+                for each in candidates
+                if each.local.transport == best.local.transport
+                and each.pair.interface is not best.pair.interface
+                and each.pair.device is not best.pair.device
+            ]
+        least = max((rail.bandwidth for rail in rails), default=0) / self._settings.multi_lane_max_ratio
+        return [rail for rail in rails if rail.bandwidth >= least]
+
+    def _config(self, scored: Scored, types: LaneType) -> LaneConfig:
+        pair, local = scored.pair, scored.local
+        return LaneConfig(
+            local,
+            pair.entry.segment_size,
+            types,
+            peer_capabilities=pair.peer_capabilities,
+            stated_capabilities=local.capabilities if pair.entry.pyucp else local.capabilities & ~local.unstated,
+            md_index=self._identity.md_index(pair.interface),
+            remote_md_index=pair.device.md_index,
+        )
+
+
+def _shared(scored: Scored) -> Capability:
+    return scored.local.capabilities & scored.pair.peer_capabilities
+
+
+def _for_memory(candidates: Sequence[Scored], time: Time) -> list[Scored]:
+    """The best lane to any memory, and each faster one that reaches only what its own transport has allocated."""
+    general = fastest((each for each in candidates if MemoryAccess.REGISTERS in each.local.memory), time)
+    special = [
+        each
+        for each in candidates
+        if MemoryAccess.ALLOCATES in each.local.memory and (general is None or is_faster(each, general, time))
     ]
+    return special if general is None else [*special, general]
 
 
-def choose_route(interfaces: Sequence[Interface], peer: WorkerAddress, name: str, *, direct: bool = False) -> Route:
-    """With `direct`, only a lane that needs no wireup will do. Raises `Unreachable`, with each pair's reason."""
-    all_pairs = pairs(interfaces, peer)
-    usable = [pair for pair in all_pairs if pair.why_unusable() is None]
-    best_direct = _best(pair for pair in usable if pair.to_interface)
-    if best_direct is None:
-        raise Unreachable(_why_no_route(interfaces, peer, name, all_pairs))
-    # A peer that has made a channel for us has chosen already.
-    best = best_direct if direct else _best(p for p in usable if p.entry.channels) or _best(usable) or best_direct
-    return Route(best) if best.to_interface else Route(best, best_direct)
-
-
-def _best(candidates: Iterable[Pair]) -> Pair | None:
-    best = None
-    for pair in candidates:
-        if best is None or pair.beats(best):
-            best = pair
-    return best
-
-
-def _why_no_route(interfaces: Sequence[Interface], peer: WorkerAddress, name: str, all_pairs: list[Pair]) -> str:
+def _why_no_route(
+    interfaces: Sequence[Interface], peer: WorkerAddress, name: str, reasons: dict[Pair, str | None]
+) -> str:
     theirs = [transport_name(entry.checksum) for device in peer.devices for entry in device.interfaces]
     lines = [
         f"no transport reaches {name}. This worker has {', '.join(str(interface.device) for interface in interfaces)};"
         f" that one has {', '.join(theirs) or 'none'}"
     ]
-    for pair in all_pairs:
-        reason = pair.why_unusable() or "it needs an auxiliary lane, such as tcp, to be wired up"
-        lines.append(f"{pair.interface.device} to its {pair.interface.device.transport}: {reason}")
-    if not all_pairs:
+    for pair, reason in reasons.items():
+        reason = pair.why_no_frames() or reason or "it needs an auxiliary lane, such as tcp, to be wired up"
+        lines.append(f"{pair}: {reason}")
+    if not reasons:
         lines.append("they have none in common; see UCX_TLS")
     return "\n  ".join(lines)

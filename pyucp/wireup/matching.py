@@ -15,7 +15,7 @@ from pyucp.transports.base import Interface, Origin
 from pyucp.wireup.address import WorkerAddress
 from pyucp.wireup.hints import memory_hint
 from pyucp.wireup.identity import Identity, peer_name
-from pyucp.wireup.lanes import choose_route
+from pyucp.wireup.lanes import LaneChooser
 from pyucp.wireup.sockaddr import SockaddrWiring
 from pyucp.wireup.wire import NO_CONN_SN, WIREUP, ErrorMode, Kind
 from pyucp.wireup.wiring import AddressWiring
@@ -52,11 +52,16 @@ class Wireup:
         self._endpoints_made[address.uuid] += 1
         return wiring.link
 
-    def _open(self, address: WorkerAddress, conn_sn: int, error_mode: ErrorMode) -> AddressWiring:
+    def _open(
+        self, address: WorkerAddress, conn_sn: int, error_mode: ErrorMode, origin: Origin | None = None
+    ) -> AddressWiring:
+        """`origin` brought the address, if the user did not."""
         engine, uuid = self._engine, address.uuid or 0
         name = engine.name if uuid == engine.uuid else peer_name(address)
         direct = uuid == engine.uuid or conn_sn == NO_CONN_SN
-        route = choose_route(self.identity.interfaces, address, name, direct=direct)
+        trusted = origin is None or getattr(origin, "trusted", False)
+        chooser = LaneChooser(self.identity, engine.settings, address, error_mode)
+        route = chooser.choose(name, direct=direct, answering=origin is not None, trusted=trusted)
         wiring = AddressWiring(self.identity, Link(engine, name), route, uuid, conn_sn, error_mode, self._forget)
         if conn_sn != NO_CONN_SN:
             self._numbered[uuid, conn_sn] = wiring
@@ -87,21 +92,21 @@ class Wireup:
             if kind is Kind.REQUEST and not destination_id:
                 wiring = self._numbered.get((address.uuid, conn_sn))
                 if wiring is None or wiring.link.error is not None:
-                    wiring = self._open(address, conn_sn, error_mode)
+                    wiring = self._open(address, conn_sn, error_mode, origin)
                 wiring.depend_on(origin)
                 wiring.on_request(source_id, error_mode, address)
             elif kind is Kind.EP_CHECK:
                 if self._engine.links.get(destination_id) is None:
-                    self._report_removed(source_id, error_mode, address)
+                    self._report_removed(source_id, error_mode, address, origin)
             elif (link := self._engine.links.find(destination_id)) is not None:
                 _pass_on(link, kind, source_id, error_mode, address, origin)
         except Unreachable as error:
             # To drop the connection is the one way left to tell the peer that no answer will come.
             raise ProtocolError(f"its wireup {kind.name} cannot be answered: {error}") from None
 
-    def _report_removed(self, remote_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
+    def _report_removed(self, remote_id: int, error_mode: ErrorMode, address: WorkerAddress, origin: Origin) -> None:
         """EP_REMOVED is what a link says as it ends, so make one only to end it."""
-        link = self._open(address, NO_CONN_SN, error_mode).link
+        link = self._open(address, NO_CONN_SN, error_mode, origin).link
         link.learn_remote_id(remote_id)
         ready = Ready(link)
         ready.add_done_callback(lambda _: link.close(Canceled("the link has answered a keepalive")))

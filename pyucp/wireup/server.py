@@ -66,7 +66,7 @@ class ServerWiring(SockaddrWiring):
         self._lane_number = client.pair.entry.channels[0].lane
         self._create_channel()
         self._greet("reply", client.request.version)
-        self._pair(client.pair, client.request.link_id)
+        self._pair(client.pair, client.request)
 
     def on_message(self, data: bytes) -> None:
         if self._notified:

@@ -32,7 +32,8 @@ from pyucp.wireup.address import ChannelAddress, DeviceEntry, WorkerAddress, tra
 from pyucp.wireup.greeting import RESOURCE_INDEX, Greeting
 from pyucp.wireup.hints import memory_hint
 from pyucp.wireup.identity import Identity, interface_entry
-from pyucp.wireup.lanes import Pair, pairs
+from pyucp.wireup.lanes import LaneChooser, Route
+from pyucp.wireup.pairs import Pair, pairs
 from pyucp.wireup.wire import NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 _FIRST_DATA_LANE = 1  # libucp's lane 0 is the session
@@ -41,7 +42,7 @@ _LINGER = 1.0  # seconds for which the lane of a peer that has hung up may stay 
 
 def offered_pair(interface: Interface, address: WorkerAddress) -> Pair:
     """The peer's interface that has a channel for ours."""
-    offered = [pair for pair in pairs([interface], address) if pair.entry.channels and pair.why_unfit() is None]
+    offered = [pair for pair in pairs([interface], address) if pair.entry.channels and pair.why_no_frames() is None]
     if not offered:
         theirs = ", ".join(transport_name(entry.checksum) for device in address.devices for entry in device.interfaces)
         raise Unreachable(f"it offers no lane for {interface.device}, only {theirs or 'nothing'}; see UCX_TLS")
@@ -69,6 +70,7 @@ class SockaddrWiring(abc.ABC):
 
     _session: Session
     _interface: Interface
+    _route: Route
 
     def __init__(self, engine: Engine, identity: Identity, peer: str, error_mode: ErrorMode) -> None:
         self.link: Link = _SockaddrLink(engine, peer)
@@ -126,11 +128,14 @@ class SockaddrWiring(abc.ABC):
             Greeting(self.link.id, self.error_mode, address, version, settings.cm_use_all_devices).pack()
         )
 
-    def _pair(self, pair: Pair, remote_id: int) -> None:
+    def _pair(self, pair: Pair, greeting: Greeting) -> None:
         assert self._channel is not None
         self._channel.connect_to(self._peer_device, pair.entry.channels[0].address)
-        self._lane = self.link.make_lane(pair.config, self._channel)
-        self.link.learn_remote_id(remote_id)
+        self._route = LaneChooser(self._identity, self.link.engine.settings, greeting.address, self.error_mode).only(
+            pair
+        )
+        self._lane = self.link.make_lane(self._route.lanes[0].config, self._channel, self._interface)
+        self.link.learn_remote_id(greeting.link_id)
 
     def _renew(self) -> None:
         if isinstance(self._channel, ReplaceableChannel):
@@ -143,14 +148,16 @@ class SockaddrWiring(abc.ABC):
     def _open(self) -> None:
         assert self._lane is not None
         if self.link.state is State.WIRING:
-            self.link.open(self._lane)
+            self.link.open([self._lane], self._route.locality, self._route.peer)
 
     def _own_device(self, device_address: bytes) -> DeviceEntry:
         """The same in the greeting and in wireup, or libucp would replace the lane for no gain."""
         assert self._channel is not None
         channel = ChannelAddress(self._lane_number, self._channel.address)
         return DeviceEntry(
-            address=device_address, interfaces=(interface_entry(self._interface, RESOURCE_INDEX, channel),)
+            md_index=self._identity.md_index(self._interface),
+            address=device_address,
+            interfaces=(interface_entry(self._interface, RESOURCE_INDEX, channel),),
         )
 
     def _send(self, kind: Kind, then: Completion) -> None:

@@ -5,9 +5,10 @@ an answer, and so the peer's id for the link.
 
     REQUEST(our id, our interfaces) -->        <-- REPLY(its id)
 
-A lane that connects channel to channel needs wireup first, over an auxiliary lane.
+Lanes that connect channel to channel need wireup first, over an auxiliary lane. One that the peer has no channel
+for is dropped; if that is the `am` lane, the auxiliary one takes its place.
 
-    REQUEST(our id, our channel) -->           <-- REPLY(its id, its channel)        ACK, on the new lane -->
+    REQUEST(our id, our channels) -->          <-- REPLY(its id, its channels)       ACK, on the `am` lane -->
 
 When two REQUESTs cross, only the worker with the larger uuid replies.
 
@@ -20,28 +21,49 @@ from collections import deque
 from collections.abc import Callable
 
 from pyucp.base.driver import Timer
-from pyucp.base.errors import Canceled, ProtocolError, UcpError, Unreachable
+from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unreachable
 from pyucp.base.status import NO_RESOURCE
-from pyucp.proto.lane import Lane
+from pyucp.proto.lane import Lane, PeerKind
 from pyucp.proto.link import Link, State
-from pyucp.transports.base import ChannelOwner, Completion, Origin
+from pyucp.transports.base import ChannelOwner, Completion, Interface, Origin
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
-from pyucp.wireup.lanes import Pair, Route, pairs
+from pyucp.wireup.lanes import Choice, Route
+from pyucp.wireup.pairs import pairs
 from pyucp.wireup.wire import WIREUP, ErrorMode, Kind
 
 
-def _connect(link: Link, pair: Pair, owner: ChannelOwner) -> Lane:
-    return link.make_lane(pair.config, pair.interface.connect(pair.device.address, pair.entry.address, owner))
+def _connect(link: Link, choice: Choice, owner: ChannelOwner) -> Lane:
+    pair, interface = choice.pair, choice.pair.interface
+    if pair.to_interface:
+        channel = interface.connect(pair.device.address, pair.entry.address, owner)
+    else:
+        channel = interface.create_channel(owner)
+    return link.make_lane(choice.config, channel, interface)
+
+
+class _Beside:
+    """Owns a lane other than the `am` lane."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def on_room(self) -> None:
+        self._link.on_room()
+
+    def fail(self, error: UcpError) -> None:
+        # The `am` lane hears of a close as well, and only after the peer's last frames, which this could overtake.
+        if not isinstance(error, PeerClosed):
+            self._link.fail(error)
 
 
 class _Auxiliary:
     """The lane that carries wireup messages while the link has no other."""
 
-    def __init__(self, link: Link, pair: Pair) -> None:
+    def __init__(self, link: Link, choice: Choice) -> None:
         self._link = link
         self._frames: deque[bytes] = deque()
-        self.lane = _connect(link, pair, self)
+        self.lane = _connect(link, choice, self)
 
     def send(self, frame: bytes) -> None:
         self._frames.append(frame)
@@ -79,17 +101,41 @@ class AddressWiring:
         self._route = route
         self._on_end = on_end
         self._requested = False
-        self._peer_lane = 0  # the requester's number for the lane, which a REPLY echoes
+        self._lanes: dict[int, Lane] = {}  # by their numbers in the route
+        self._paired: dict[int, int] = {}  # for each lane that has been paired, the requester's number for it
         self._auxiliary: _Auxiliary | None = None
         self._keepalive: Timer | None = None
         self._origin: Origin | None = None
         link.wiring = self
+        try:
+            self._connect_lanes()
+        except UcpError as error:
+            link.close(error)
+            raise
         if route.auxiliary is None:
-            self._lane = _connect(link, route.am, link)
-            link.open(self._lane)
-        else:
-            self._lane = link.make_lane(route.am.config, route.am.interface.create_channel(link))
+            self._open()
+
+    @property
+    def passed_over(self) -> tuple[str, ...]:
+        return self._route.passed_over
+
+    def _connect_lanes(self) -> None:
+        link, route = self.link, self._route
+        if route.auxiliary is not None:
             self._auxiliary = _Auxiliary(link, route.auxiliary)
+        for number, choice in enumerate(route.lanes):
+            if choice is not route.auxiliary:
+                self._lanes[number] = _connect(link, choice, _Beside(link) if number else link)
+
+    def _open(self) -> None:
+        for number in list(self._lanes):
+            if not self._route.lanes[number].pair.to_interface and number not in self._paired:
+                self._lanes.pop(number).channel.close()
+        lanes = list(self._lanes.values())
+        if 0 not in self._lanes:
+            assert self._auxiliary is not None
+            lanes.insert(0, self._auxiliary.lane)
+        self.link.open(lanes, self._route.locality, self._route.peer)
 
     # For the link.
 
@@ -122,7 +168,8 @@ class AddressWiring:
             # An even id is a pointer of libucp's, which may have been freed by now.
             farewell = WIREUP.am_id, self._message(Kind.EP_REMOVED, self._identity.address(()))
         if not link.lanes:
-            self._lane.channel.close()
+            for lane in self._lanes.values():
+                lane.channel.close()
         if self._auxiliary is not None and self._auxiliary.lane not in link.lanes:
             self._auxiliary.lane.channel.close(None if link.lanes else farewell)
         return farewell
@@ -151,12 +198,12 @@ class AddressWiring:
         elif self.peer_uuid > link.engine.uuid and not link.remote_id:
             return
         link.remote_id = source_id
-        if link.state is State.WIRING and self._pair_channels(address):
+        if link.state is State.WIRING and self._pair_channels(address, is_reply=False):
             self._send(Kind.REPLY, self._own_address())
         else:
             self._send(Kind.REPLY, self._identity.address(()))
             if link.state is State.WIRING:
-                self._fall_back()
+                self._open()
         self._plan_check()
         link.learn_remote_id(source_id)
 
@@ -168,13 +215,11 @@ class AddressWiring:
             link.fail(Unreachable(f"the address of {link.peer} now leads to another worker, {peer_name(address)}"))
             return
         link.remote_id = source_id
-        paired = link.state is State.WIRING and self._pair_channels(address)
+        paired = link.state is State.WIRING and self._pair_channels(address, is_reply=True)
         if paired or wants_ack:
             link.send_control(WIREUP.am_id, self._message(Kind.ACK, self._identity.address(())))
-        if paired:
-            link.open(self._lane)
-        elif link.state is State.WIRING:
-            self._fall_back()
+        if link.state is State.WIRING:
+            self._open()
         self._plan_check()
         link.learn_remote_id(source_id)
 
@@ -182,28 +227,31 @@ class AddressWiring:
         if self.link.state is State.WIRING:
             if not self.link.remote_id:
                 raise ProtocolError("a wireup ACK came before its REQUEST")
-            self.link.open(self._lane)
+            self._open()
 
-    def _pair_channels(self, address: WorkerAddress) -> bool:
-        for pair in pairs([self._route.am.interface], address):
-            if pair.entry.channels and pair.why_unusable() is None:
-                theirs = pair.entry.channels[0]
-                self._peer_lane = theirs.lane
-                self._lane.channel.connect_to(pair.device.address, theirs.address)
-                return True
-        return False
-
-    def _fall_back(self) -> None:
-        """The peer chose otherwise, and has no channel to pair with ours. The auxiliary lane serves."""
-        assert self._auxiliary is not None
-        self._lane.channel.close()
-        self.link.open(self._auxiliary.lane)
+    def _pair_channels(self, address: WorkerAddress, is_reply: bool) -> bool:
+        """Whether the peer has a channel for any of ours. A REPLY echoes our numbers for the lanes."""
+        for number, lane in self._lanes.items():
+            if number in self._paired or self._route.lanes[number].pair.to_interface:
+                continue
+            offers = (
+                (pair, theirs)
+                for pair in pairs([lane.interface], address)
+                for theirs in pair.entry.channels
+                if (theirs.lane == number if is_reply else theirs.lane not in self._paired.values())
+                and pair.why_unreachable() is None
+            )
+            if (offer := next(offers, None)) is not None:
+                pair, theirs = offer
+                self._paired[number] = theirs.lane
+                lane.channel.connect_to(pair.device.address, theirs.address)
+        return bool(self._paired)
 
     # To the peer.
 
     def _plan_check(self) -> None:
         """In this mode only tcp leads to libucp. So no simulated worker has the timer, and a simulation falls idle."""
-        engine, over_tcp = self.link.engine, self._route.am.interface.device.transport == "tcp"
+        engine, over_tcp = self.link.engine, self._route.lanes[0].config.device.transport == "tcp"
         interval = engine.settings.keepalive_interval
         if self._keepalive is None and over_tcp and self.error_mode is not ErrorMode.NONE and interval < math.inf:
             self._keepalive = engine.driver.call_at(engine.driver.now() + interval, self._check)
@@ -212,14 +260,27 @@ class AddressWiring:
         self._keepalive = None
         self._plan_check()
         if not self.link.control:  # or checks would pile up for a peer that does not read
-            self._send(Kind.EP_CHECK, self._identity.address([self._route.am.interface]))
+            self._send(Kind.EP_CHECK, self._identity.address([self._route.lanes[0].pair.interface]))
 
     def _own_address(self) -> WorkerAddress:
-        am, auxiliary = self._route.am, self._route.auxiliary
-        if auxiliary is None:
-            return self._identity.address([am.interface])
-        channel = ChannelAddress(self._peer_lane, self._lane.channel.address)
-        return self._identity.address([am.interface, auxiliary.interface], {am.interface: channel})
+        route = self._route
+        channels = {
+            lane.interface: ChannelAddress(self._paired.get(number, number), lane.channel.address)
+            for number, lane in self._lanes.items()
+            if not route.lanes[number].pair.to_interface and (number in self._paired or not self._paired)
+        }
+        if route.peer is not PeerKind.PYUCP:
+            # libucp selects again from this address, and may abort unless it gets what it got from the published one.
+            lenient = self.error_mode is ErrorMode.NONE
+            offered = (each for each in self._identity.interfaces if lenient or each.device.peer_failure)
+            return self._identity.address(offered, channels)
+        carrier = route.auxiliary or route.lanes[0]
+        interfaces: list[Interface] = list(dict.fromkeys(each.pair.interface for each in (carrier, *route.lanes)))
+        while True:  # the last lanes are left out if one frame cannot name them all
+            address = self._identity.address(interfaces, channels)
+            if len(interfaces) == 1 or WIREUP.size + len(address.pack(in_wireup=True)) <= carrier.config.max_bcopy:
+                return address
+            interfaces.pop()
 
     def _message(self, kind: Kind, address: WorkerAddress) -> bytes:
         link = self.link

@@ -126,7 +126,7 @@ def addresses(draw):
     if version == 1:
         seconds = st.floats(0, 1, width=32)
         figures = {"overhead": seconds, "latency": seconds, "bandwidth": st.floats(1, 2**40, width=32)}
-        figures["capabilities"] = st.integers(0, 2**24 - 1).map(lambda bits: Capability(bits << 8))
+        figures["capabilities"] = st.integers(0, 2**24 - 1).map(lambda bits: Capability(bits << 8 & ~(1 << 29)))
     else:
         scales = {"overhead": OVERHEAD, "bandwidth": BANDWIDTH, "latency": LATENCY}
         figures = {name: st.sampled_from(steps(scale)).map(scale.unpack) for name, scale in scales.items()}

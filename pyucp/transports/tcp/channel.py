@@ -106,7 +106,10 @@ class TcpChannel(Channel):
         if isinstance(cause, OSError) and not reset:
             reason = f"{cause.strerror}; is that worker still open?"
         else:
-            reason = f"the socket was closed {self._retries} times with no answer; is that a UCX worker's port?"
+            reason = (
+                f"the socket was closed {self._retries} times with no answer;"
+                " is that a UCX worker's port, and does it need a PYUCP_KEY?"
+            )
         self.fail(Unreachable(f"cannot connect to the worker at {self.key.peer}: {reason}"))
 
     def fail(self, error: UcpError) -> None:

@@ -1,0 +1,83 @@
+"""The figures that selection goes by: pyucp's own, or those that libucp 1.22 assumes (`PYUCP_COST_PROFILE`).
+
+A peer must take any protocol at any size, so the profile changes speed and never meaning.
+"""
+
+from collections.abc import Callable
+from typing import Final
+
+import attrs
+
+from pyucp.base.settings import Settings
+from pyucp.transports.base import Device
+
+_MEGABYTE: Final = 2**20
+
+
+@attrs.frozen(kw_only=True)
+class CostProfile:
+    """Seconds of CPU that a protocol adds to those of its lane."""
+
+    single: float  # for a message that is packed into one frame, at each end
+    multi: float  # for each of several fragments, at each end
+    emulation: float  # for each frame of an emulated put, get or atomic, at each end
+    rts: float  # at each end
+    rtr: float  # at each end
+    ack: float  # to send the frame that ends a rendezvous get or put
+    mapping: float  # to map a sender's buffer
+    registration: float  # to open a buffer to the peer, with a key
+    figures: Callable[[Device], Device]
+    schemes_that_map: tuple[str, ...]  # the values of `UCX_RNDV_SCHEME` under which an rkey_ptr lane is chosen
+
+
+def _as_libucp_sees(device: Device) -> Device:
+    """A transport that libucp lacks keeps its own figures."""
+    plain = attrs.evolve(device, zcopy_overhead=0.0, unexpected_copies=0.0)
+    match device.transport:
+        case "self":
+            frame = min(device.max_bcopy, 8192)
+            plain = attrs.evolve(plain, max_short=frame, max_bcopy=frame, max_zcopy=0)
+            return attrs.evolve(plain, overhead=10e-9, latency=0.0, bandwidth=19360.0 * _MEGABYTE)
+        case "posix":
+            plain = attrs.evolve(plain, max_short=min(device.max_short, 100), max_zcopy=0)
+            return attrs.evolve(plain, overhead=10e-9, latency=80e-9, bandwidth=15360.0 * _MEGABYTE)
+        case "cma":
+            return attrs.evolve(plain, overhead=500e-9, latency=80e-9, bandwidth=11145.0 * _MEGABYTE)
+        case "tcp":
+            # Loopback states no speed, and libucp then takes 100 Mbit/s. Elsewhere Ethernet's usual MTU is assumed.
+            speed, mtu, framing = (device.bandwidth * 8, 1500, 38) if device.exposed else (100e6, 65536, 0)
+            bandwidth = min(speed / 8 * (mtu - 40) / (mtu + framing), 2200.0 * _MEGABYTE)
+            return attrs.evolve(plain, overhead=50e-6, latency=576 / speed + 5.2e-6, bandwidth=bandwidth)
+    return device
+
+
+_PROFILES: Final = {
+    "libucp": CostProfile(
+        single=5e-9,
+        multi=10e-9,
+        emulation=40e-9,
+        rts=275e-9,
+        rtr=40e-9,
+        ack=50e-9,
+        mapping=0.0,
+        registration=50e-9,
+        figures=_as_libucp_sees,
+        schemes_that_map=("auto",),
+    ),
+    "pyucp": CostProfile(
+        single=5e-9,
+        multi=10e-9,
+        emulation=40e-9,
+        rts=275e-9,
+        rtr=40e-9,
+        ack=50e-9,
+        mapping=0.0,
+        registration=50e-9,
+        figures=lambda device: device,
+        schemes_that_map=("auto", "rkey_ptr"),
+    ),
+}
+
+
+def cost_profile(settings: Settings) -> CostProfile:
+    return _PROFILES[settings.cost_profile]

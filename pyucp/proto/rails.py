@@ -1,0 +1,120 @@
+"""Several lanes as one: which of them carry a message, and how it is cut among them (`proto_multi.c`).
+
+Each rail gets a share in proportion to its bandwidth, so all finish together. A message that is longer than one
+fragment on each goes round them again and again.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Final, Self
+
+import attrs
+
+from pyucp.base.syntax import INF
+from pyucp.proto.lane import LaneConfig
+from pyucp.proto.protocol import Query, Unfit
+from pyucp.transports.base import Device
+
+_WHOLE: Final = 1 << 16  # the weights add up to this, but for rounding
+_SMALLEST_CHUNK: Final = 64
+
+
+@attrs.frozen
+class Rail:
+    lane: int  # its number on the link
+    config: LaneConfig
+    weight: int
+    smallest: int  # no share is less, but for what ends a message
+    largest: int  # the most in one fragment
+
+
+@attrs.frozen
+class Rails:
+    rails: tuple[Rail, ...]
+
+    @classmethod
+    def choose(
+        cls,
+        query: Query,
+        lanes: Sequence[int],
+        count: int,
+        *,
+        limit: Callable[[LaneConfig], int] = lambda _: INF,
+        min_chunk: int = 0,
+        keep_first: bool = False,
+    ) -> Self:
+        """Up to `count` of those lanes, the fastest first. `limit` gives a lane's largest fragment.
+
+        With `keep_first`, the first lane leads whatever its speed. Raises `Unfit` if there is none.
+        """
+        if not lanes:
+            raise Unfit("no lane can carry it")
+        configs = query.lanes.lanes
+
+        def bandwidth(lane: int) -> float:
+            return configs[lane].device.bandwidth
+
+        least = max(map(bandwidth, lanes)) / query.settings.multi_lane_max_ratio
+        fast = sorted((lane for lane in lanes[keep_first:] if bandwidth(lane) >= least), key=bandwidth, reverse=True)
+        chosen = [*lanes[:keep_first], *fast][:count]
+        total, slowest = sum(map(bandwidth, chosen)), min(map(bandwidth, chosen))
+        # The fragments of one round take equally long, so the lane that needs the most of them sets the pace.
+        pace = max(chosen, key=lambda lane: bandwidth(lane) / limit(configs[lane]))
+        rails = []
+        for lane in chosen:
+            most = limit(configs[lane])
+            smallest = min(most, max(_SMALLEST_CHUNK, int(min_chunk * bandwidth(lane) / slowest)))
+            largest = min(most, round(limit(configs[pace]) * (bandwidth(lane) / bandwidth(pace))))
+            weight = math.ceil(_WHOLE * bandwidth(lane) / total)
+            rails.append(Rail(lane, configs[lane], weight, smallest, max(largest, smallest)))
+        return cls(tuple(rails))
+
+    @property
+    def lanes(self) -> tuple[int, ...]:
+        return tuple(rail.lane for rail in self.rails)
+
+    @property
+    def fragment(self) -> int:
+        """The bytes of one round."""
+        return min(INF, sum(rail.largest for rail in self.rails))
+
+    @property
+    def device(self) -> Device:
+        """All of them as one device, for the cost model."""
+        devices = [rail.config.device for rail in self.rails]
+        return attrs.evolve(
+            devices[0],
+            overhead=sum(device.overhead for device in devices),
+            zcopy_overhead=sum(device.zcopy_overhead for device in devices),
+            latency=max(device.latency for device in devices),
+            bandwidth=sum(device.bandwidth for device in devices),
+        )
+
+    def cut(self, offset: int, length: int, header: int = 0) -> tuple[Rail, int]:
+        """The rail whose turn it is at `offset` of a message, and the offset at which that turn ends.
+
+        `header` is the room that each fragment needs beside its data.
+        """
+        if len(self.rails) == 1 and length <= self.rails[0].largest - header:
+            return self.rails[0], length
+        shares = [
+            max(1, min(max(-(-length * rail.weight // _WHOLE), rail.smallest), rail.largest - header))
+            for rail in self.rails
+        ]
+        end = offset - offset % sum(shares)
+        for rail, share in zip(self.rails, shares, strict=True):
+            end += share
+            if offset < end:
+                return rail, min(end, length)
+        raise AssertionError("one round covers every offset in it")
+
+    def __str__(self) -> str:
+        """As `ucx_info` prints them: shares round up, and the last takes what is left."""
+        if len(self.rails) == 1:
+            return str(self.rails[0].config.device)
+        left, parts = 100, []
+        for rail in self.rails:
+            percent = min(left, math.ceil(100 * rail.weight / _WHOLE))
+            left -= percent
+            parts.append(f"{percent}% on {rail.config.device}")
+        return f"{', '.join(parts[:-1])} and {parts[-1]}"
