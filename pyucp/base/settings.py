@@ -192,6 +192,14 @@ class Settings:
         "How many unanswered keepalive probes mean a lost peer. inf turns probes off; auto is the system's.",
     )
 
+    posix_fifo_size: int | None = _setting(
+        "auto",
+        syntax.COUNT.where("a power of two from 2 to 16384", lambda n: 2 <= n <= 16384 and not n & n - 1).or_word(
+            "auto", None
+        ),
+        "The slots of a worker's shared-memory FIFO. auto serves the default of any libucp release.",
+    )
+
     cm_use_all_devices: bool = _setting(
         "y",
         syntax.BOOLEAN,
@@ -243,6 +251,18 @@ class Settings:
         "0",
         syntax.SIZE.or_word("inf", INF),
         "How many bytes after each frame's header a trace keeps. They are the program's own data.",
+        prefix="PYUCP_",
+    )
+    fifo_stall_timeout: float = _setting(
+        "5s",
+        syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
+        "How long a slot of the shared-memory FIFO may stay claimed and unwritten before that is reported.",
+        prefix="PYUCP_",
+    )
+    cma_allow_ptrace: bool = _setting(
+        "n",
+        syntax.BOOLEAN,
+        "Whether to let any process of this user trace this one, where Yama would otherwise keep cma from reading it.",
         prefix="PYUCP_",
     )
 
