@@ -32,17 +32,16 @@ class ActiveMessage:
         receiver: AmReceiver,
         am_id: int,
         header: bytes,
-        data: bytes | bytearray | None,
+        data: bytes | bytearray,
         reply_link: Link | None,
-        unanswered: _Unanswered | None = None,
     ) -> None:
         self.am_id = am_id
         self.header = header
-        self.data = data
-        self.length = len(data or b"") if unanswered is None else unanswered.size
+        self.data: bytes | bytearray | None = data
+        self.length = len(data)
         self._receiver = receiver
         self._reply_link = reply_link
-        self._unanswered = unanswered
+        self._unanswered: _Unanswered | None = None
         self._taken = False
 
     @property
@@ -69,7 +68,8 @@ class ActiveMessage:
         else:
             engine.unattached[receive] = None
             announcement.fetch(destination, receive.end)
-        engine.driver.settle()
+        if engine.driver.deferred:
+            engine.driver.settle()
         return receive
 
     def decline(self, status: Status = OK) -> None:
@@ -94,7 +94,6 @@ class _Unanswered:
     """Holds an announcement for a message. If the user drops that message, its sender is released."""
 
     def __init__(self, engine: Engine, announcement: Announcement) -> None:
-        self.size = announcement.size
         self._engine = engine
         self._announcement: Announcement | None = announcement
 
@@ -111,19 +110,24 @@ class _Unanswered:
 def rendezvous_message(
     receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, announcement: Announcement
 ) -> ActiveMessage:
-    return ActiveMessage(receiver, am_id, header, None, reply_link, _Unanswered(receiver.engine, announcement))
+    message = ActiveMessage(receiver, am_id, header, b"", reply_link)
+    message.data, message.length = None, announcement.size
+    message._unanswered = _Unanswered(receiver.engine, announcement)
+    return message
 
 
 class _AmReceive(Request[int]):
     __slots__ = ("_am_id", "_data", "_length")
 
     def __init__(self, engine: Engine, am_id: int, length: int, data: DataIterator) -> None:
-        super().__init__(engine)
+        Request.__init__(self, engine)
         self._am_id = am_id
         self._length = length
         self._data = data
 
     def end(self, error: UcpError | None) -> None:
+        if self.done:  # a fetch that Ctrl-C cut short reports again as its link fails
+            return
         if type(self._data) is Generic:
             error = self._data.finish(error)
         self._data = NO_DATA

@@ -1,11 +1,13 @@
 """Turns frames into active messages, and hands each to its handler once the stack is at rest."""
 
-import functools
 import logging
 import operator
 from collections.abc import Callable
+from functools import partial
+from typing import Final
 
 from pyucp.am import wire
+from pyucp.am.growing import GrowingBuffer
 from pyucp.am.message import ActiveMessage, rendezvous_message
 from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
 from pyucp.base.header import Header
@@ -21,6 +23,8 @@ from pyucp.transports.base import Origin
 logger = logging.getLogger("pyucp")
 
 AmHandler = Callable[[ActiveMessage], object]
+
+_AFTER_WORD: Final = slice(wire.SINGLE.size, None)
 
 
 def checked_am_id(am_id: int) -> int:
@@ -41,6 +45,7 @@ class AmReceiver:
         self.endpoint_for = endpoint_for
         self.handlers: dict[int, AmHandler] = {}
         self._reassembler = Reassembler(engine)
+        self._defer = engine.driver.deferred.append
         self._warned: set[int] = set()
         engine.handle(wire.SINGLE, self._on_single)
         engine.handle(wire.SINGLE_REPLY, self._on_single_reply)
@@ -49,8 +54,12 @@ class AmReceiver:
         announcements.route(Opcode.AM, self._on_rts)
 
     def _on_single(self, frame: memoryview, origin: Origin) -> None:
-        am_id, _, header, data = _split(frame, wire.SINGLE, len(frame))
-        self._arrived(ActiveMessage(self, am_id, header, bytes(data), None))
+        am_id, _, header_length = wire.SINGLE.parse(frame)
+        if header_length:
+            _, _, header, data = _split(frame, wire.SINGLE, len(frame))
+        else:
+            header, data = b"", frame[_AFTER_WORD]
+        self._defer(partial(self._dispatch, ActiveMessage(self, am_id, header, data.tobytes(), None)))
 
     def _on_single_reply(self, frame: memoryview, origin: Origin) -> None:
         footer = wire.SINGLE_REPLY_FOOTER
@@ -63,15 +72,14 @@ class AmReceiver:
         am_id, flags, header, data = _split(frame, wire.FIRST, len(frame) - wire.FIRST_FOOTER.size)
         message_id, link_id, length = wire.FIRST_FOOTER.parse(frame[-wire.FIRST_FOOTER.size :])
         link = self.engine.links.find(link_id)
+        whole = GrowingBuffer()
 
         def on_end(error: UcpError | None) -> None:
             if error is None and link is not None:
-                whole = bytearray(length)  # only now that the peer has really sent so much
-                assembly.aim(memoryview(whole))
-                assembly.aim(None)
-                self._arrived(ActiveMessage(self, am_id, header, whole, link if flags & wire.REPLY_FLAG else None))
+                reply_link = link if flags & wire.REPLY_FLAG else None
+                self._arrived(ActiveMessage(self, am_id, header, whole.data, reply_link))
 
-        assembly = self._reassembler.begin((link_id, message_id), length, origin, on_end)
+        self._reassembler.begin((link_id, message_id), length, origin, on_end).aim(None if link is None else whole)
         self._reassembler.add((link_id, message_id), 0, data, origin)
 
     def _on_middle(self, frame: memoryview, origin: Origin) -> None:
@@ -91,7 +99,7 @@ class AmReceiver:
             self._arrived(rendezvous_message(self, am_id, header, reply_link, announcement))
 
     def _arrived(self, message: ActiveMessage) -> None:
-        self.engine.driver.deferred.append(functools.partial(self._dispatch, message))
+        self._defer(partial(self._dispatch, message))
 
     def _dispatch(self, message: ActiveMessage) -> None:
         handler = self.handlers.get(message.am_id)

@@ -5,6 +5,7 @@ Bytes that have come stay readable after the peer has gone. Only when they run o
 
 import copy
 from collections import deque
+from typing import Final
 
 from pyucp.base.errors import Canceled, UcpError, interruption
 from pyucp.base.trace import StreamReceivePosted
@@ -16,6 +17,8 @@ from pyucp.proto.request import Request
 from pyucp.proto.transfer import NO_DATA
 from pyucp.stream.wire import STREAM_DATA
 from pyucp.transports.base import Origin
+
+_PAYLOAD: Final = slice(STREAM_DATA.size, None)
 
 
 class StreamReceive(Request[int]):
@@ -41,7 +44,8 @@ class StreamReceive(Request[int]):
 
     def abort(self, error: UcpError) -> None:
         if not self.done:
-            self.stream.receives.remove(self)
+            if self in self.stream.receives:
+                self.stream.receives.remove(self)
             error = copy.copy(error)  # the link's error is shared, and this count is ours alone
             error.length = self.filled
             self.end(error)
@@ -50,8 +54,8 @@ class StreamReceive(Request[int]):
         if type(self.data) is Generic:
             error = self.data.finish(error)
         self.data = NO_DATA
-        self.stream.link.operations.pop(self, None)
         self._finish(self.filled, error)
+        self.stream.link.operations.pop(self, None)  # last, so that `abort` still comes if Ctrl-C strikes on the way
 
     def _describe(self) -> str:
         return f"stream_recv on {self._engine.name} from {self.stream.link.peer}"
@@ -88,6 +92,15 @@ class Stream:
 
     def add(self, payload: memoryview) -> None:
         size = len(payload)
+        if self.receives and not self.size and size == len((receive := self.receives[0]).data) and not receive.filled:
+            try:  # the usual case: the two sides agree on the size, and nothing needs to be queued
+                receive.data[:size] = payload
+                receive.filled = size
+                self.receives.popleft().end(None)
+            except BaseException as exception:
+                self._lose_place(exception)
+                raise
+            return
         if not size:
             return
         pieces = self._pieces
@@ -113,8 +126,7 @@ class Stream:
                 if receive.filled == len(receive.data) or not receive.waitall:
                     receives.popleft().end(None)
         except BaseException as exception:
-            self._discard()  # nobody can tell which bytes are missing now
-            self.link.fail(interruption(exception))
+            self._lose_place(exception)
             raise
 
     def take_piece(self) -> bytes | None:
@@ -134,6 +146,10 @@ class Stream:
         self._discard()
         while self.receives:
             self.receives[0].abort(error)
+
+    def _lose_place(self, exception: BaseException) -> None:
+        self._discard()  # nobody can tell which bytes are missing now
+        self.link.fail(interruption(exception))
 
     def _keep_rest(self) -> None:
         """The last piece is what no receive has taken of a frame, and that is only lent."""
@@ -186,4 +202,4 @@ class Streams:
     def _on_data(self, frame: memoryview, origin: Origin) -> None:
         (link_id,) = STREAM_DATA.parse(frame)
         if (link := self._engine.links.find(link_id)) is not None:
-            (link.stream or self.of(link)).add(frame[STREAM_DATA.size :])
+            (link.stream or self.of(link)).add(frame[_PAYLOAD])

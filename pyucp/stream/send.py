@@ -12,6 +12,12 @@ class _StreamMulti(MultiFragment):
     needs_remote_id = True
     may_inline = True
 
+    def progress(self, send: Transfer) -> bool:
+        if send.length:
+            return super().progress(send)
+        send.release()  # it says nothing, and an empty frame aborts libucp 1.13
+        return True
+
     def header(self, send: Transfer) -> tuple[int, bytes]:
         return STREAM_DATA.am_id, STREAM_DATA.pack(send.link.remote_id)
 

@@ -4,7 +4,7 @@ import pytest
 import pyucp
 from pyucp import Status
 from tests.am.routes import connect, every_route, failure, join, socket_routes
-from tests.support import TIMEOUT, pattern
+from tests.support import TIMEOUT, pattern, progress_until, run_idle
 
 
 def deliver(ends, *pieces):
@@ -159,7 +159,7 @@ def test_rule_43_queued_bytes_outlive_the_peer_and_then_receives_fail_at_once(ma
         ends.far.stream_recv_data()
 
 
-def test_cancelling_a_receive_lets_the_next_take_its_bytes(make_context):
+def test_rule_31_cancelling_a_receive_lets_the_next_take_its_bytes(make_context):
     ends = connect(make_context, "address")
     buffer = bytearray(9)
     too_wide, behind = ends.far.stream_recv(np.zeros(1)), ends.far.stream_recv(buffer)
@@ -189,3 +189,15 @@ def test_a_receive_buffer_can_be_resized_once_the_request_has_ended(make_context
     source += b"!"
     buffer += b"!"
     assert buffer == source
+
+
+def test_rules_41_and_43_bytes_of_a_peer_that_has_gone_wait_for_the_endpoint_that_is_made_later(pair):
+    a, b = pair
+    address, errors = a.address, []
+    a.connect(b.address).stream_send(b"left behind")
+    a.close(TIMEOUT)
+    run_idle(b)
+    endpoint = b.connect(address, on_error=lambda _, error: errors.append(error))
+    assert read(endpoint, 99) == b"left behind"
+    assert isinstance(failure(endpoint.stream_recv(bytearray(1))), pyucp.ConnectionReset)
+    assert len(progress_until(lambda: errors, b)) == 1
