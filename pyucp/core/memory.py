@@ -26,7 +26,7 @@ class Memory:
         view = _allocate(buffer_or_length) if _is_length(buffer_or_length) else _plain_view(buffer_or_length, access)
         self._table = table
         self._address, self._length = locate(view), len(view)
-        self._region: Region | None = Region(self._address, view, access)
+        self._region = Region(self._address, view, access)
         table.add(self._region)
 
     @property
@@ -50,9 +50,7 @@ class Memory:
 
     def unmap(self) -> None:
         """Close it to peers. Views that the user holds stay valid."""
-        if self._region is not None:
-            self._table.remove(self._region)
-            self._region = None
+        self._table.remove(self._region)
 
     def __enter__(self) -> Self:
         return self
@@ -61,11 +59,11 @@ class Memory:
         self.unmap()
 
     def __repr__(self) -> str:
-        state = "unmapped" if self._region is None else f"access={self._region.access!r}"
+        state = f"access={self._region.access!r}" if self._region.mapped else "unmapped"
         return f"<Memory of {self._length} bytes at {self._address:#x}, {state}>"
 
     def _mapped(self) -> Region:
-        if self._region is None:
+        if not self._region.mapped:
             raise InvalidParam("the memory has been unmapped")
         return self._region
 

@@ -23,7 +23,7 @@ class GenericBuffer(Protocol):
         """Write the packed bytes from `offset` on into `view`, and say how many. It need not be filled."""
 
     def unpack(self, offset: int, view: memoryview) -> object:
-        """Take the packed bytes from `offset` on. They may be cut anywhere, and `view` is only lent."""
+        """Take the packed bytes from `offset` on. They may be cut anywhere and come in any order; `view` is lent."""
 
 
 class PackFailed(Exception):

@@ -15,10 +15,15 @@ class Region:
     address: int
     view: memoryview
     access: str  # "r", "w" or "rw": what peers may do
+    mapped: bool = True
 
     @property
     def end(self) -> int:
         return self.address + len(self.view)
+
+    def release(self) -> None:
+        self.mapped = False
+        self.view = memoryview(b"")  # a bytearray cannot be resized while a view of it lives
 
 
 class AccessRefused(Exception):
@@ -47,10 +52,12 @@ class RegionTable:
         with self._lock:
             if region in self._regions:
                 self._regions.remove(region)
+                region.release()
 
     def clear(self) -> None:
         with self._lock:
-            self._regions.clear()
+            while self._regions:
+                self._regions.pop().release()
 
     def resolve(self, address: int, length: int, access: str) -> memoryview:
         """The memory at that range, if one region holds all of it and allows the access."""

@@ -3,6 +3,7 @@
 import operator
 
 from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
+from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator
 from pyucp.memory.rkey import PackedKey
 from pyucp.proto.inbound import Inbound
@@ -48,21 +49,34 @@ def _checked_target(link: Link, address: int, length: int, rkey: RemoteKey) -> t
     return address, rkey._key
 
 
+def _checked_range(link: Link, address: int, data: DataIterator, rkey: RemoteKey) -> tuple[int, PackedKey]:
+    try:
+        return _checked_target(link, address, len(data), rkey)
+    except (TypeError, InvalidParam):
+        if type(data) is Generic:  # it has been asked for its size, and so has started
+            data.finish(None)
+        raise
+
+
 class Put(Transfer):
     __slots__ = ("address", "end_announced", "key")
+
+    key: PackedKey
 
     def __init__(self, link: Link, data: DataIterator, address: int, rkey: RemoteKey) -> None:
         super().__init__(link, Operation.PUT, data)
         self.end_announced = False
-        self.address, self.key = _checked_target(link, address, self.length, rkey)
+        self.address, self.key = _checked_range(link, address, data, rkey)
 
 
 class Get(Inbound):
     __slots__ = ("address", "key", "ticket")
 
+    key: PackedKey
+
     def __init__(self, link: Link, destination: DataIterator, address: int, rkey: RemoteKey) -> None:
         super().__init__(link, Operation.GET, destination)
-        self.address, self.key = _checked_target(link, address, self.length, rkey)
+        self.address, self.key = _checked_range(link, address, destination, rkey)
         self.ticket = 0
 
     def end(self, error: UcpError | None) -> None:
@@ -76,6 +90,8 @@ class Atomic(Transfer):
     """Its data is its operands. Swaps always fetch on the wire, whether or not the user wants the old value."""
 
     __slots__ = ("address", "fetch", "key", "op", "size", "ticket")
+
+    key: PackedKey
 
     def __init__(
         self,
