@@ -1,116 +1,98 @@
-"""Every rank waits until all have come: a dissemination barrier, of ceil(log2(size)) rounds.
+"""The start of every collective: each rank learns what every other has called, in ceil(log2(size)) rounds.
 
-    round k:    rank - 2**k  --news-->  rank  --news-->  rank + 2**k        (modulo the size)
+    round k:    rank + 2**k  --the cards it has-->  rank  --the cards it has-->  rank - 2**k      (modulo the size)
 
-After round k a rank has heard, directly or not, from the 2**(k+1) - 1 ranks before it.
+The pattern is the same whatever was called, so ranks that disagree still meet, and all reach one verdict. A barrier
+is nothing more than this, and small arrays ride on the cards, so they need nothing more either.
 
-Ranks count their meetings, and the count is in the tag, so several may be under way. Leaving the World is a
-meeting too, in the same count. The news says whether anyone has come to leave, and whether anyone has come to
-stay: so a barrier that some rank will never enter ends, and can name that rank.
+Leaving the World is a meeting too, in the same count. So a collective that some rank will never enter ends, and
+can name that rank.
 """
 
 import struct
-from collections.abc import Callable
-from typing import Any
-
-import attrs
+from typing import Final, NamedTuple
 
 import pyucp
-from pyucp.cluster import tags
+from pyucp.cluster.peers import distances
+from pyucp.cluster.rounds import Collective, Disagreement, Rounds
 
-NEWS = struct.Struct("<ii")
-NOBODY = -1
+LEAVE: Final = b"close()"
 
-
-@attrs.frozen
-class Attendance:
-    """The highest rank that came to leave, and the highest that came for a barrier; or `NOBODY`."""
-
-    leaving: int
-    staying: int
+_LENGTHS: Final = struct.Struct("<HHI")
 
 
-class Meeting:
-    """One rank's part in one meeting. `outcome` gives the `Attendance`, which is the same on every rank."""
+class Card(NamedTuple):
+    call: bytes  # as a program would write it, without the array
+    layout: bytes = b""  # empty if the rank gave no array
+    data: bytes = b""
 
-    def __init__(
-        self,
-        worker: pyucp.Worker,
-        endpoint: Callable[[int], pyucp.Endpoint],
-        *,
-        rank: int,
-        size: int,
-        count: int,
-        leaving: bool,
-    ) -> None:
-        self._worker = worker
-        self._endpoint = endpoint
-        self._rank = rank
-        self._size = size
-        self._count = count
-        self._known = Attendance(rank, NOBODY) if leaving else Attendance(NOBODY, rank)
-        self._distance = 1
-        self._news = bytearray(NEWS.size)
-        self.outcome: pyucp.Promise[Attendance] = pyucp.Promise(worker, explain=self.explain)
-        self._start_round()
 
-    def explain(self) -> str:
-        if self._distance >= self._size:
-            return "every rank has come"
-        return (
-            f"rank {self._rank} of {self._size} is in round {self._distance.bit_length()}, sending to rank "
-            f"{self._dest} and receiving from rank {self._source}; some rank has not come yet"
+def barrier(collective: Collective) -> Rounds[None]:
+    yield from agree(collective, Card(b"barrier()"))
+
+
+def leave(collective: Collective) -> Rounds[bool]:
+    """Says whether every rank came to leave."""
+    cards = yield from _meet(collective, Card(LEAVE))
+    return all(card.call == LEAVE for card in cards)
+
+
+def agree(collective: Collective, mine: Card) -> Rounds[list[Card]]:
+    """Every rank's card, in order, if they all made the same call with the same dtype and shape."""
+    cards = yield from _meet(collective, mine)
+    if len({card.call for card in cards}) > 1 or len({card.layout for card in cards} - {b""}) > 1:
+        raise Disagreement(_verdict(collective, cards))
+    return cards
+
+
+def _meet(collective: Collective, mine: Card) -> Rounds[list[Card]]:
+    rank, size = collective.rank, collective.size
+    cards = [mine]  # from this rank on, round the ring
+    packed = _LENGTHS.pack(*map(len, mine)) + b"".join(mine)
+    ends = [len(packed)]
+    collective.stage = "; some rank has not come yet"
+    for distance in distances(size):
+        count = min(distance, size - distance)
+        collective.send(packed[: ends[count - 1]], rank - distance)
+        heard = collective.recv_alloc(rank + distance)
+        yield
+        start, packed = len(packed), packed + heard.result().data
+        while start + _LENGTHS.size <= len(packed):
+            call, layout, data = _LENGTHS.unpack_from(packed, start)
+            a = start + _LENGTHS.size
+            b, c, start = a + call, a + call + layout, a + call + layout + data
+            cards.append(Card(packed[a:b], packed[b:c], packed[c:start]))
+            ends.append(start)
+        if start != len(packed) or len(cards) != distance + count:
+            raise pyucp.ProtocolError(f"rank {(rank + distance) % size} sent something other than {count} ranks' calls")
+    collective.stage = ""
+    return cards[size - rank :] + cards[: size - rank]
+
+
+def _verdict(collective: Collective, cards: list[Card]) -> pyucp.UcpError:
+    calls = [card.call for card in cards]
+    if LEAVE in calls:
+        return pyucp.ConnectionReset(
+            f"rank {calls.index(LEAVE)} closed its World without entering {collective}; "
+            "every rank must call the same collectives in the same order"
         )
+    if len(set(calls)) > 1:
+        first, other = 0, next(rank for rank, call in enumerate(calls) if call != calls[0])
+        rule = "call the same collectives in the same order, with the same root and op"
+    else:
+        first = next(rank for rank, card in enumerate(cards) if card.layout)
+        other = next(rank for rank, card in enumerate(cards) if card.layout not in (b"", cards[first].layout))
+        rule = "give the same shape and dtype"
+    return pyucp.InvalidParam(
+        f"the ranks disagree on collective {collective.number}: rank {first} called {_describe(cards[first])}, "
+        f"but rank {other} called {_describe(cards[other])}; every rank must {rule}"
+    )
 
-    @property
-    def _source(self) -> int:
-        return (self._rank - self._distance) % self._size
 
-    @property
-    def _dest(self) -> int:
-        return (self._rank + self._distance) % self._size
+def _describe(card: Card) -> str:
+    call = repr(card.call[:100])[2:-1]  # a peer's bytes, so nothing that a terminal would act on
+    if not card.layout:
+        return call
+    from pyucp.cluster.arrays import parse_layout
 
-    def _tag(self, source: int) -> int:
-        # No two rounds have the same source, so the tag need not hold the round.
-        return tags.pack(tags.Purpose.MEETING, source, self._count)
-
-    def _start_round(self) -> None:
-        if self._distance >= self._size:
-            self.outcome.set_result(self._known)
-            return
-        try:
-            news = NEWS.pack(self._known.leaving, self._known.staying)
-            sent = self._endpoint(self._dest).tag_send(news, self._tag(self._rank))
-            self._heard = self._worker.tag_recv(self._news, self._tag(self._source))
-        except pyucp.UcpError as error:
-            self._fail(self._dest, error)
-            return
-        # The send is waited for too: a rank that went back to computing with it unsent would hold up the rest.
-        sent.add_done_callback(self._on_sent)
-
-    def _on_sent(self, sent: pyucp.Request[Any]) -> None:
-        try:
-            sent.result()
-        except pyucp.UcpError as error:
-            self._heard.cancel()
-            self._fail(self._dest, error)
-        else:
-            self._heard.add_done_callback(self._on_heard)
-
-    def _on_heard(self, heard: pyucp.Request[pyucp.TagInfo]) -> None:
-        try:
-            length = heard.result().length
-            if length != NEWS.size:
-                raise pyucp.ProtocolError(f"its message has {length} bytes, not {NEWS.size}")
-        except pyucp.UcpError as error:
-            self._fail(self._source, error)
-            return
-        leaving, staying = NEWS.unpack(self._news)
-        self._known = Attendance(max(leaving, self._known.leaving), max(staying, self._known.staying))
-        self._distance *= 2
-        self._start_round()
-
-    def _fail(self, peer: int, cause: pyucp.UcpError) -> None:
-        error = type(cause)(f"rank {self._rank} could not meet rank {peer}: {cause}")
-        error.status = cause.status
-        self.outcome.set_error(error)
+    return f"{call} with {parse_layout(card.layout)}"

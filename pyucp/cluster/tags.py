@@ -1,32 +1,44 @@
 """How a World's messages are laid out in UCP's 64-bit tag.
 
-     63      56 55            32 31                     0
-    |  purpose |  source rank   |  tag, or meeting count |
+     63      56 55            32 31                                    0
+    |  purpose |  source rank   | array? |  tag                         |    a message
+    |  purpose |  source rank   |  the collective's number              |    part of a collective
 
 UCP tells a receiver nothing of the sender, so the source travels in the tag, and a wildcard is a hole in the mask.
-Every mask covers the purpose. So no World receive takes a barrier's message, nor one that a program sent on
+Every mask covers the purpose. So no World receive takes a collective's message, nor one that a program sent on
 `World.endpoint` with a small tag of its own.
 """
 
-import enum
+from typing import Final
 
-MAX_SIZE = 1 << 24
-MAX_TAG = (1 << 31) - 1
+ANY: Final = -(2**31)
+"""As a source or a tag, matches any. It is not -1, so that `rank - 1` on rank 0 is an error and not a wildcard."""
 
-PURPOSE_MASK = 0xFF << 56
-SOURCE_MASK = (MAX_SIZE - 1) << 32
-NUMBER_MASK = (1 << 32) - 1
+MAX_SIZE: Final = 1 << 24
+MAX_TAG: Final = (1 << 31) - 1
+ARRAY: Final = 1 << 31  # the message starts with a dtype and a shape. No mask covers this bit
+
+MESSAGE: Final = 0xF0 << 56
+COLLECTIVE: Final = 0xF1 << 56
+
+_PURPOSE_MASK: Final = 0xFF << 56
+_SOURCE_MASK: Final = (MAX_SIZE - 1) << 32
 
 
-class Purpose(enum.IntEnum):
-    MESSAGE = 0xF0 << 56
-    MEETING = 0xF1 << 56
-
-
-def pack(purpose: Purpose, source: int, number: int) -> int:
-    return purpose | source << 32 | number & NUMBER_MASK
+def pack(purpose: int, source: int, number: int) -> int:
+    return purpose | source << 32 | number & 0xFFFF_FFFF
 
 
 def unpack(wire_tag: int) -> tuple[int, int]:
-    """The source and the number."""
-    return (wire_tag & SOURCE_MASK) >> 32, wire_tag & NUMBER_MASK
+    """A message's source and tag."""
+    return (wire_tag & _SOURCE_MASK) >> 32, wire_tag & MAX_TAG
+
+
+def pattern(source: int, tag: int) -> tuple[int, int]:
+    """The UCP tag and mask that match the messages with this source and tag, either of which may be `ANY`."""
+    wire_tag, mask = MESSAGE, _PURPOSE_MASK
+    if source != ANY:
+        wire_tag, mask = wire_tag | source << 32, mask | _SOURCE_MASK
+    if tag != ANY:
+        wire_tag, mask = wire_tag | tag, mask | MAX_TAG
+    return wire_tag, mask

@@ -1,45 +1,55 @@
 """The ranks of a job, as one of them sees them."""
 
-import operator
-from collections.abc import Sequence
-from types import TracebackType
-from typing import Any, Final, Self
+from __future__ import annotations
 
-import attrs
+import contextlib
+import operator
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
 
 import pyucp
-from pyucp.cluster import tags
-from pyucp.cluster.meeting import NOBODY, Attendance, Meeting
+from pyucp.cluster import meeting, tags
+from pyucp.cluster.mailbox import Mailbox, ReceivedArray, RecvInfo
+from pyucp.cluster.peers import Peers
+from pyucp.cluster.rounds import Series
+from pyucp.cluster.tags import ANY
 
-ANY: Final = -(2**31)
-"""As a source or a tag, matches any. It is not -1, so that `rank - 1` on rank 0 is an error and not a wildcard."""
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
-
-@attrs.frozen
-class RecvInfo:
-    """What `World.recv` received. The length is in bytes."""
-
-    source: int
-    tag: int
-    length: int
+    from pyucp.cluster.arrays import Array
 
 
 class World:
-    """Sends, receives and barriers between the workers at `addresses`, of which `worker` is number `rank`.
+    """Messages and collectives between the workers at `addresses`, of which `worker` is number `rank`.
 
     `pyucp.cluster.join` makes one for a launched job. One made directly leaves its worker open when it closes.
+    Every rank must call the same collectives in the same order. An array is in use until its request is done.
     """
+
+    # The methods that take arrays import what they need, so that a job with none does not wait for numpy to load.
 
     def __init__(self, worker: pyucp.Worker, rank: int, addresses: Sequence[bytes]) -> None:
         self._worker = worker
-        self._addresses = tuple(addresses)
-        if not 1 <= len(self._addresses) <= tags.MAX_SIZE:
-            raise pyucp.InvalidParam(f"a World needs 1 to {tags.MAX_SIZE} addresses, not {len(self._addresses)}")
+        self._size = len(addresses)
+        if not 1 <= self._size <= tags.MAX_SIZE:
+            raise pyucp.InvalidParam(f"a World needs 1 to {tags.MAX_SIZE} addresses, not {self._size}")
         self._rank = self._check_rank("rank", rank)
-        self._endpoints: dict[int, pyucp.Endpoint] = {}
-        self._meeting_count = 0
+        self._peers = Peers(worker, self._rank, tuple(addresses))
+        self._mailbox = Mailbox(self._peers)
+        self._series = Series(self._peers)
         self._departure: pyucp.Promise[None] | None = None
         self._closed = False
+
+    @staticmethod
+    def from_workers(workers: Iterable[pyucp.Worker]) -> list[World]:
+        """A World for each of these workers, real or simulated, so that one process can be every rank."""
+        workers = list(workers)
+        addresses = tuple(worker.address for worker in workers)
+        if len(set(addresses)) < len(addresses):
+            raise pyucp.InvalidParam("each rank needs a worker of its own")
+        return [World(worker, rank, addresses) for rank, worker in enumerate(workers)]
 
     @property
     def rank(self) -> int:
@@ -47,7 +57,7 @@ class World:
 
     @property
     def size(self) -> int:
-        return len(self._addresses)
+        return self._size
 
     @property
     def worker(self) -> pyucp.Worker:
@@ -59,58 +69,87 @@ class World:
     def endpoint(self, rank: int) -> pyucp.Endpoint:
         """The endpoint to a rank, which may be this one. It is made on first use, and again if it was closed."""
         self._check_open()
-        return self._endpoint(self._check_rank("rank", rank))
+        return self._peers.endpoint(self._check_rank("rank", rank))
+
+    # From one rank to another
 
     def send(self, buffer: Any, dest: int, tag: int = 0) -> pyucp.Request[None]:
         """Send to rank `dest`. The request is done when the buffer may be used again."""
-        self._check_open()
-        wire_tag = tags.pack(tags.Purpose.MESSAGE, self._rank, _check_tag(tag))
-        return self._endpoint(self._check_rank("dest", dest)).tag_send(buffer, wire_tag)
+        return self._send(buffer, dest, _check_tag(tag))
 
     def recv(self, buffer: Any, source: int = ANY, tag: int = ANY) -> pyucp.Request[RecvInfo]:
-        """Receive the earliest message that matches. Those from one rank match in the order sent."""
-        self._check_open()
-        any_source, any_tag = _integer("source", source) == ANY, _integer("tag", tag) == ANY
-        wire_tag = tags.pack(
-            tags.Purpose.MESSAGE,
-            0 if any_source else self._check_rank("source", source),
-            0 if any_tag else _check_tag(tag),
-        )
-        mask = tags.PURPOSE_MASK | (0 if any_source else tags.SOURCE_MASK) | (0 if any_tag else tags.NUMBER_MASK)
-        posted = self._worker.tag_recv(buffer, wire_tag, mask)
+        """Receive the earliest message that matches. Those from one rank match in the order sent.
 
-        def explain() -> str:
-            sender = "any rank" if any_source else f"rank {source}"
-            wanted = "any tag" if any_tag else f"tag {tag}"
-            return f"rank {self._rank} is receiving a message from {sender} with {wanted}"
+        It fails with a `ConnectionError` once `source`, or for `ANY` every other rank, has died or closed its World.
+        """
+        return self._mailbox.recv(buffer, *self._check_pattern(source, tag))
 
-        received: pyucp.Promise[RecvInfo] = pyucp.Promise(self._worker, explain=explain, on_cancel=posted.cancel)
-        posted.add_done_callback(lambda posted: _finish_receive(posted, received))
-        return received
+    def send_array(self, array: ArrayLike, dest: int, tag: int = 0) -> pyucp.Request[None]:
+        """`send`, with the array's shape and dtype, for `recv_array`."""
+        from pyucp.cluster import arrays
+
+        return self._send(arrays.pack(arrays.checked(array)), dest, _check_tag(tag) | tags.ARRAY)
+
+    def recv_array(self, source: int = ANY, tag: int = ANY) -> pyucp.Request[ReceivedArray]:
+        """`recv`, into a new array of the sender's shape and dtype. What a plain `send` sent comes as uint8."""
+        return self._mailbox.recv_array(*self._check_pattern(source, tag))
+
+    def probe(self, source: int = ANY, tag: int = ANY) -> RecvInfo | None:
+        """The message that `recv` would take now, if any. It makes progress, but does not wait."""
+        return self._mailbox.probe(*self._check_pattern(source, tag))
+
+    # Collectives
 
     def barrier(self) -> pyucp.Request[None]:
-        """Done when every rank has entered its barrier of the same count. Fails if one has left in its place."""
-        self._check_open()
-        number = self._meeting_count + 1
-        meeting = self._meet(leaving=False)
-        passed: pyucp.Promise[None] = pyucp.Promise(
-            self._worker, explain=lambda: f"barrier {number}: {meeting.explain()}"
-        )
+        """Done when every rank has entered it."""
+        return self._open_series().start("barrier", meeting.barrier)
 
-        def on_met(outcome: pyucp.Request[Attendance]) -> None:
-            try:
-                if (gone := outcome.result().leaving) != NOBODY:
-                    raise pyucp.ConnectionReset(
-                        f"rank {gone} closed its World without entering barrier {number}; "
-                        "every rank must call barrier() the same number of times"
-                    )
-            except pyucp.UcpError as error:
-                passed.set_error(error)
-            else:
-                passed.set_result(None)
+    def broadcast(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Array]:
+        """The root's array. Any other rank gives one like it, which is filled, or None to get a new one."""
+        from pyucp.cluster import collectives
 
-        meeting.outcome.add_done_callback(on_met)
-        return passed
+        return collectives.broadcast(self._open_series(), array, self._check_rank("root", root))
+
+    def allreduce(self, array: ArrayLike, op: str = "sum", *, out: Array | None = None) -> pyucp.Request[Array]:
+        """The ranks' arrays, combined element by element: "sum", "prod", "min", "max", "and", "or" or "xor".
+
+        The result is a new array, or `out`, which may be `array` itself. It has the same bits on every rank.
+        """
+        from pyucp.cluster import collectives
+
+        return collectives.allreduce(self._open_series(), array, op, out)
+
+    def reduce(self, array: ArrayLike, op: str = "sum", root: int = 0) -> pyucp.Request[Array | None]:
+        """`allreduce` for the root alone. The others get None."""
+        from pyucp.cluster import collectives
+
+        return collectives.reduce(self._open_series(), array, op, self._check_rank("root", root))
+
+    def allgather(self, array: ArrayLike) -> pyucp.Request[Array]:
+        """The ranks' arrays, stacked: `result[r]` is rank r's."""
+        from pyucp.cluster import collectives
+
+        return collectives.allgather(self._open_series(), array)
+
+    def gather(self, array: ArrayLike, root: int = 0) -> pyucp.Request[Array | None]:
+        """`allgather` for the root alone. The others get None."""
+        from pyucp.cluster import collectives
+
+        return collectives.gather(self._open_series(), array, self._check_rank("root", root))
+
+    def scatter(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Array]:
+        """On rank r, a copy of the root's `array[r]`. What the other ranks give is not looked at."""
+        from pyucp.cluster import collectives
+
+        return collectives.scatter(self._open_series(), array, self._check_rank("root", root))
+
+    def alltoall(self, array: ArrayLike) -> pyucp.Request[Array]:
+        """On rank r, `result[s]` is rank s's `array[r]`."""
+        from pyucp.cluster import collectives
+
+        return collectives.alltoall(self._open_series(), array)
+
+    # The end
 
     def leave(self) -> pyucp.Request[None]:
         """The waiting part of `close`, as a request: done when this rank's sends are out and every rank has left.
@@ -125,20 +164,24 @@ class World:
             self._worker, explain=lambda: f"closing the World needs every rank: {step.explain()}"
         )
 
-        def advance(finished: pyucp.Request[Any]) -> None:
+        def advance(_: object) -> None:
+            # What a flush or the program's own collectives could not do, the meeting finds out for itself.
             nonlocal step
+            if not departure.done:
+                unfinished = next(iter(self._series.active), None)
+                step = self._series.start("close", meeting.leave) if unfinished is None else unfinished.outcome
+                step.add_done_callback(on_met if unfinished is None else advance)
+
+        def on_met(met: pyucp.Request[bool]) -> None:
             try:
-                result = finished.result()
+                everyone = met.result()
             except pyucp.UcpError as error:
-                departure.set_error(error)
-                return
-            if isinstance(result, Attendance) and result.staying == NOBODY:
-                departure.set_result(None)
-            else:  # after the flush, or after a meeting that was some rank's barrier
-                step = self._meet(leaving=True).outcome
-                step.add_done_callback(advance)
+                return departure.set_error(error)
+            return departure.set_result(None) if everyone else advance(met)
 
         self._departure = departure
+        self._mailbox.start_discarding()
+        self._peers.announce_leaving()
         step.add_done_callback(advance)
         return departure
 
@@ -165,24 +208,32 @@ class World:
             self._end(exception)  # the others may be waiting for this rank, so it must not wait for them
 
     def _end(self, failure: BaseException | None) -> None:
-        if not self._closed:
-            self._closed = True
-            self._release(failure)
+        if self._closed:
+            return
+        self._closed = True
+        self._mailbox.close(quiet=failure is not None)
+        self._release(failure)
+        if failure is not None:
+            with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
+                self._peers.announce_leaving()
+                self._series.abandon(pyucp.ConnectionReset(f"rank {self._rank} closed its World on {failure!r}"))
 
     def _release(self, failure: BaseException | None) -> None:
         """Give up what this World owns. The worker is its caller's."""
 
-    def _endpoint(self, rank: int) -> pyucp.Endpoint:
-        endpoint = self._endpoints.get(rank)
-        if endpoint is None or endpoint.closed:
-            endpoint = self._endpoints[rank] = self._worker.connect(self._addresses[rank])
-        return endpoint
+    def _send(self, buffer: Any, dest: int, number: int) -> pyucp.Request[None]:
+        self._check_open()
+        endpoint = self._peers.endpoint(self._check_rank("dest", dest))
+        return endpoint.tag_send(buffer, tags.pack(tags.MESSAGE, self._rank, number))
 
-    def _meet(self, *, leaving: bool) -> Meeting:
-        self._meeting_count += 1
-        return Meeting(
-            self._worker, self._endpoint, rank=self._rank, size=self.size, count=self._meeting_count, leaving=leaving
-        )
+    def _open_series(self) -> Series:
+        self._check_open()
+        return self._series
+
+    def _check_pattern(self, source: int, tag: int) -> tuple[int, int]:
+        self._check_open()
+        source, tag = _integer("source", source), _integer("tag", tag)
+        return ANY if source == ANY else self._check_rank("source", source), ANY if tag == ANY else _check_tag(tag)
 
     def _check_open(self) -> None:
         if self._closed or self._departure is not None:
@@ -190,7 +241,7 @@ class World:
 
     def _check_rank(self, name: str, value: int) -> int:
         rank = _integer(name, value)
-        if not 0 <= rank < len(self._addresses):
+        if not 0 <= rank < self._size:
             shown = "ANY" if rank == ANY else rank
             raise pyucp.InvalidParam(f"{name} is {shown}, but this World's ranks are 0 to {self.size - 1}")
         return rank
@@ -208,20 +259,3 @@ def _check_tag(value: int) -> int:
     if not 0 <= tag <= tags.MAX_TAG:
         raise pyucp.InvalidParam(f"tag is {'ANY' if tag == ANY else tag}, but a World's tags are 0 to 2**31 - 1")
     return tag
-
-
-def _finish_receive(posted: pyucp.Request[pyucp.TagInfo], received: pyucp.Promise[RecvInfo]) -> None:
-    """Restate the outcome of a tag receive in ranks and World tags."""
-    try:
-        info = posted.result()
-    except pyucp.MessageTruncated as error:
-        source, tag = tags.unpack(error.sender_tag or 0)
-        message = (
-            f"the message from rank {source} with tag {tag} has {error.length} bytes, more than the buffer holds, "
-            "and was dropped; receive into a larger buffer"
-        )
-        received.set_error(pyucp.MessageTruncated(message, sender_tag=tag, length=error.length))
-    except pyucp.UcpError as error:
-        received.set_error(error)
-    else:
-        received.set_result(RecvInfo(*tags.unpack(info.sender_tag), info.length))

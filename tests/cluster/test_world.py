@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.cluster import ANY, RecvInfo, World
+from pyucp.cluster import ANY, RecvInfo, World, peers, tags
 from pyucp.testing import Simulation
 
 seeds = st.integers(0, 2**32)
@@ -14,9 +14,7 @@ seeds = st.integers(0, 2**32)
 
 def make_worlds(size, seed=1, threshold="64"):
     sim = Simulation(seed=seed, config={"RNDV_THRESH": threshold})
-    workers = [sim.create_worker() for _ in range(size)]
-    addresses = [worker.address for worker in workers]
-    return sim, [World(worker, rank, addresses) for rank, worker in enumerate(workers)]
+    return sim, World.from_workers(sim.create_worker() for _ in range(size))
 
 
 @pytest.mark.parametrize("length", [0, 8, 1000])
@@ -87,7 +85,7 @@ def test_pending_requests_explain_themselves_in_ranks():
     _, (a, _) = make_worlds(2)
     assert "from rank 1 with tag 3" in a.recv(bytearray(1), 1, 3).explain()
     assert "from any rank with any tag" in a.recv(bytearray(1)).explain()
-    assert "barrier 1: rank 0 of 2 is in round 1" in a.barrier().explain()
+    assert "rank 0 of 2 is in barrier (collective 1), sending to rank 1" in a.barrier().explain()
 
 
 @pytest.mark.parametrize(
@@ -103,6 +101,10 @@ def test_pending_requests_explain_themselves_in_ranks():
         (lambda w: w.recv(bytearray(1), tag="7"), TypeError, "tag must be an integer, not str"),
         (lambda w: w.endpoint(-1), pyucp.InvalidParam, "rank is -1"),
         (lambda w: World(w.worker, 1, [w.worker.address]), pyucp.InvalidParam, "rank is 1"),
+        (lambda w: World.from_workers([w.worker] * 2), pyucp.InvalidParam, "a worker of its own"),
+        (lambda w: w.probe(2), pyucp.InvalidParam, "source is 2"),
+        (lambda w: w.send_array({"a": 1}, 1), pyucp.InvalidParam, "dict is not plain data"),
+        (lambda w: w.send_array(np.ma.array([1], mask=[1]), 1), pyucp.InvalidParam, "would lose its mask"),
         (lambda w: World(w.worker, 0, []), pyucp.InvalidParam, "addresses, not 0"),
     ],
 )
@@ -161,9 +163,7 @@ def test_a_barrier_that_a_rank_has_left_fails_everywhere_and_all_can_still_leave
     gone = data.draw(st.sampled_from(worlds))
     departure = gone.leave()
     for barrier in [world.barrier() for world in worlds if world is not gone]:
-        with pytest.raises(
-            pyucp.ConnectionReset, match=f"rank {gone.rank} closed its World without entering barrier 1"
-        ):
+        with pytest.raises(pyucp.ConnectionReset, match=f"rank {gone.rank} closed its World without entering barrier"):
             barrier.wait()
     assert not departure.done
     pyucp.wait_all([world.leave() for world in worlds])
@@ -172,7 +172,7 @@ def test_a_barrier_that_a_rank_has_left_fails_everywhere_and_all_can_still_leave
 def test_a_barrier_names_the_rank_that_it_cannot_reach():
     sim, (a, b) = make_worlds(2)
     sim.crash(b.worker)
-    with pytest.raises(ConnectionError, match="rank 0 could not meet rank 1"):
+    with pytest.raises(ConnectionError, match=r"rank 0 cannot finish barrier.*rank 1 is lost"):
         a.barrier().wait()
 
 
@@ -189,3 +189,139 @@ def test_a_rank_that_is_leaving_still_serves_its_sends_and_posts_no_more():
     a.close()
     a.close()
     assert departure.result() is None
+
+
+ARRAYS = {
+    "plain": np.arange(300.0).reshape(3, 100),
+    "transposed": np.arange(12, dtype=np.int16).reshape(3, 4).T,
+    "strided": np.arange(500, dtype=">u4")[::-3],
+    "no-axes": np.array(2 + 3j),
+    "empty": np.empty((0, 3)),
+    "dates": np.array(["2020-02-29", "1969-07-20"], "datetime64[D]"),
+    "text": np.array(["\u03c0", "two"]),
+    "records": np.array([(1, (2.0, 3.0))] * 2, np.dtype([("\u00e9", "u1"), ("b", "f8", 2)], align=True)),
+}
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_an_array_arrives_with_its_shape_and_dtype(name):
+    _, (a, b) = make_worlds(2)
+    b.send_array(ARRAYS[name], 0, tag=2**31 - 1)
+    received = a.recv_array(tag=2**31 - 1).wait()
+    assert (received.source, received.tag) == (1, 2**31 - 1)
+    np.testing.assert_array_equal(received.array, ARRAYS[name], strict=True)
+    assert received.array.flags.writeable
+    assert received.array.flags.aligned
+
+
+def test_arrays_and_plain_messages_share_one_order_and_are_never_confused():
+    _, (a, b) = make_worlds(2)
+    b.send(b"abc", 0)
+    b.send_array([1.0], 0)
+    b.send_array([2.0], 0)
+    b.send_array([3.0], 0)
+    assert a.recv_array().wait().array.tolist() == list(b"abc")
+    with pytest.raises(pyucp.InvalidParam, match="sent by send_array"):
+        a.recv(bytearray(1000)).wait()
+    with pytest.raises(pyucp.MessageTruncated, match="use recv_array"):
+        a.recv(np.empty(1)).wait()
+    assert a.recv_array().wait().array.tolist() == [3.0]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [b"", b"('|O', (1,))", b"('<f8', (2,))", b"('<f8', (-1, -1))", b"('<f8', 1)", b"__import__('os')", b"(" * 500],
+    ids=lambda layout: layout[:20].decode(),
+)
+def test_a_malformed_array_is_an_error_of_that_receive(layout):
+    _, (a, b) = make_worlds(2)
+    head = len(layout).to_bytes(2, "little") + layout
+    b.endpoint(0).tag_send(head + bytes(-len(head) % 64) + bytes(8), tags.pack(tags.MESSAGE, 1, tags.ARRAY))
+    with pytest.raises(pyucp.ProtocolError, match="array"):
+        a.recv_array().wait()
+
+
+def test_a_probe_makes_progress_and_leaves_the_message():
+    _, (a, b) = make_worlds(2)
+    assert a.probe() is None
+    b.send(bytes(1000), 0, tag=4)
+    found = next(filter(None, (a.probe() for _ in range(1000))))
+    assert found == a.probe(1, 4) == RecvInfo(1, 4, 1000)
+    assert a.probe(tag=5) is None
+    assert a.recv(bytearray(found.length), found.source, found.tag).wait() == found
+
+
+@settings(max_examples=15)
+@given(seed=seeds, posted_first=st.booleans(), threshold=st.sampled_from(["0", "64"]))
+@pytest.mark.parametrize("end", ["crash", "leave", "raise"])
+def test_a_receive_fails_when_its_source_has_gone_and_the_other_ranks_carry_on(end, seed, posted_first, threshold):
+    sim, (a, b, c) = make_worlds(3, seed, threshold)
+    other, wildcard = a.recv(bytearray(1), source=2), a.recv(bytearray(1), tag=1)
+    if posted_first:
+        received = a.recv(bytearray(1), source=1)
+        sim.run()
+    if end == "raise":
+        with pytest.raises(KeyError), b:
+            raise KeyError
+    else:
+        sim.crash(b.worker) if end == "crash" else b.leave()
+    if not posted_first:
+        sim.run()
+        received = a.recv_array(source=1)
+    why = "is lost" if end == "crash" else "has closed its World"
+    with pytest.raises(ConnectionError, match=f"rank 0 cannot receive a message from rank 1 .*: rank 1 {why}"):
+        received.wait()
+    with pytest.raises(ConnectionError, match=f"rank 1 {why}"):
+        a.probe(source=1)
+    c.send(b"x", 0)
+    c.send(b"y", 0, tag=1)
+    assert [info.source for info in pyucp.wait_all([other, wildcard])] == [2, 2]
+
+
+@settings(max_examples=25)
+@given(seed=seeds, lengths=st.lists(st.integers(0, 300), max_size=4), posted_first=st.booleans())
+def test_all_that_a_rank_sent_before_it_left_is_still_received(seed, lengths, posted_first):
+    sim, (a, b) = make_worlds(2, seed)
+    for length in lengths:
+        b.send(bytes(length), 0)
+    b.leave()
+    if not posted_first:
+        with pytest.raises(pyucp.ConnectionReset):
+            a.recv(bytearray(1), 1, tag=9).wait()
+    *received, extra = [a.recv(bytearray(300), 1) for _ in range(len(lengths) + 1)]
+    sim.run()
+    assert [request.result().length for request in received] == lengths
+    assert extra.status is pyucp.Status.CONNECTION_RESET
+
+
+@settings(max_examples=15)
+@given(seed=seeds, order=st.permutations(range(1, 5)))
+def test_a_wildcard_receive_fails_only_when_every_other_rank_has_gone(seed, order):
+    sim, worlds = make_worlds(5, seed)
+    wildcard = worlds[0].recv(bytearray(1))
+    for rank in order:
+        sim.run()
+        assert not wildcard.done
+        sim.crash(worlds[rank].worker) if rank == order[-1] else worlds[rank].leave()
+    with pytest.raises(pyucp.ConnectionReset, match=f"every other rank has gone; rank {order[-1]} is lost"):
+        wildcard.wait()
+
+
+def test_a_large_send_to_a_rank_that_has_left_ends_and_that_rank_reports_it(caplog):
+    sim, (a, b) = make_worlds(2)
+    early = a.send(bytes(1000), 1, tag=3)
+    sim.run()
+    b.leave()
+    pyucp.wait_all([early, a.send(bytes(1000), 1)])
+    a.close()
+    b.close()
+    assert "2 of its messages never received; the first had 1000 bytes, from rank 0 with tag 3" in caplog.text
+    assert not b.worker.pending_requests()
+
+
+def test_a_stray_active_message_is_reported_and_harms_nothing():
+    sim, (a, b) = make_worlds(2)
+    b.endpoint(0).am_send(peers.AM_ID, b"junk")
+    with pytest.raises(pyucp.ProtocolError, match="is for a World's notices"):
+        sim.run()
+    pyucp.wait_all([a.barrier(), b.barrier()])
