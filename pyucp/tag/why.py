@@ -41,6 +41,7 @@ def _nearest(tag: int, mask: int, queued: Collection[Tagged]) -> str:
     for message in queued:
         by_tag.setdefault(message.tag, message)
     near = heapq.nsmallest(_MOST_NEAR, by_tag, key=lambda other: ((other ^ tag) & mask).bit_count())
+    near[1:] = [other for other in near[1:] if ((other ^ tag) & mask).bit_count() <= _MOST_BITS]
     told = (f"{by_tag[other]}, which differs in {_bits((other ^ tag) & mask)}" for other in near)
     return f"of {len(queued)} queued the nearest is {'; then '.join(told)}"
 
