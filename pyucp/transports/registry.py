@@ -19,7 +19,11 @@ GROUP: Final = "pyucp.transports"
 BUILT_IN: Final = {
     "self": "pyucp.transports.loopback:SelfTransport",
     "tcp": "pyucp.transports.tcp:TcpTransport",
+    "posix": "pyucp.transports.posix:PosixTransport",
+    "cma": "pyucp.transports.cma:CmaTransport",
 }
+
+_ONLY_BY_NAME: Final = ("posix", "cma")
 
 _DEVICE_SETTINGS: Final = {
     DeviceKind.NETWORK: "net_devices",
@@ -65,7 +69,7 @@ def load_transports(settings: Settings) -> list[Transport]:
     entries, transports = _entry_points(), []
     warn_unknown(settings, "tls", entries)
     for name, entry in entries.items():
-        if settings.tls.allows(name):
+        if settings.tls.allows(name) and not (settings.tls.denies and name in _ONLY_BY_NAME):
             try:
                 transports.append(_load(entry, settings))
             except Exception as error:

@@ -1,0 +1,267 @@
+"""The `cma` transport: the kernel copies between two processes, in one step (`src/uct/sm/scopy/cma`).
+
+It carries no frames, and its target takes no part, so it serves rendezvous beside a transport that does.
+
+    interface address   u32 pid. With bit 31 set, the pid namespace follows: as a u32 for libucp 1.22, and at
+                        offset 8 for the older releases
+    key                 none from libucp. From pyucp, the address and contents of a guard
+
+A guard is a few bytes in the target that describe one region, and that are wiped when it is deregistered. A reader
+fetches it again after the data, so it never takes for the message a buffer that its sender has given up.
+"""
+
+import ctypes
+import errno
+import functools
+import itertools
+import os
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Final
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import ConnectionReset, NoMemory, ProtocolError, UcpError, Unsupported
+from pyucp.base.status import OK, Status
+from pyucp.transports.base import (
+    Capability,
+    Channel,
+    ChannelOwner,
+    Completion,
+    Device,
+    DeviceKind,
+    Interface,
+    MemoryAccess,
+    Payload,
+    Receiver,
+    Region,
+    Transport,
+)
+from pyucp.transports.locality import INODE, Locality
+from pyucp.transports.pointers import address_of
+
+YAMA_SCOPE: Final = Path("/proc/sys/kernel/yama/ptrace_scope")
+
+_PID: Final = struct.Struct("<I")
+_HAS_NAMESPACE: Final = 1 << 31
+_GUARD: Final = struct.Struct("<8sQQ?")  # a nonce; the region's address and length; whether it is writable
+_KEY: Final = struct.Struct(f"<Q{_GUARD.size}s")
+
+_PR_GET_DUMPABLE: Final = 3
+_PR_SET_PTRACER: Final = 0x59616D61
+_CAP_SYS_PTRACE: Final = 1 << 19
+
+_Vector: Final = ctypes.c_uint64 * 2  # struct iovec
+
+_DEVICE: Final = Device(
+    transport="cma",
+    name="memory",
+    kind=DeviceKind.SHARED_MEMORY,
+    capabilities=Capability.PUT_ZCOPY
+    | Capability.GET_ZCOPY
+    | Capability.PENDING
+    | Capability.CONNECT_TO_IFACE
+    | Capability.EVENT_RECV,
+    max_short=0,
+    max_bcopy=0,
+    overhead=6e-6,
+    latency=80e-9,
+    bandwidth=10e9,
+    memory=MemoryAccess.REGISTERS | MemoryAccess.UNCHECKED,
+    peer_failure=False,
+)
+
+
+@functools.cache
+def _system_call(name: str) -> Callable[..., int]:
+    try:
+        function = ctypes.CDLL(None, use_errno=True)[name]
+    except (OSError, AttributeError):
+        raise Unsupported(f"the C library has no {name}") from None
+    function.restype = ctypes.c_long
+    return function
+
+
+_ONE: Final = ctypes.c_ulong(1)
+_ZERO: Final = ctypes.c_ulong(0)
+
+
+def _copy(call: str, pid: int, local: int, remote: int, length: int) -> None:
+    """Raises `OSError`. The kernel stops short at 2 GiB, and at a page that it cannot reach."""
+    function, done = _system_call(call), 0
+    while done < length:
+        left = length - done
+        count = function(pid, _Vector(local + done, left), _ONE, _Vector(remote + done, left), _ONE, _ZERO)
+        if count <= 0:
+            code = ctypes.get_errno() if count else errno.EFAULT
+            raise OSError(code, os.strerror(code))
+        done += count
+
+
+def _prctl(option: int, argument: int = 0) -> int:
+    return ctypes.c_int(_system_call("prctl")(option, ctypes.c_long(argument), _ZERO, _ZERO, _ZERO)).value
+
+
+def _yama_scope() -> int:
+    """What Yama asks of one process that would read another: 0 nothing, 1 its consent, more than that too much."""
+    try:
+        scope = int(YAMA_SCOPE.read_text())
+    except (OSError, ValueError):
+        return 0
+    fields = dict(line.partition(":")[::2] for line in Path("/proc/self/status").read_text("latin-1").splitlines())
+    # Peers are of this user, so they are taken to have what this process has.
+    return 0 if scope < 3 and int(fields["CapEff"], 16) & _CAP_SYS_PTRACE else scope
+
+
+class CmaTransport(Transport):
+    name = "cma"
+
+    @functools.cached_property
+    def _here(self) -> Locality:
+        return Locality.find()
+
+    def devices(self) -> Sequence[Device]:
+        self._here  # noqa: B018 (raises where there is no such thing)
+        if (scope := _yama_scope()) > 1:
+            raise Unsupported(f"kernel.yama.ptrace_scope is {scope}, so no process may read another")
+        trial = (ctypes.c_char * 2)()
+        try:
+            _copy("process_vm_readv", os.getpid(), ctypes.addressof(trial), ctypes.addressof(trial) + 1, 1)
+        except OSError as error:
+            raise Unsupported(f"the system refuses process_vm_readv: {error.strerror}") from None
+        return [_DEVICE]
+
+    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
+        return CmaInterface(device, self._here, self._become_readable())
+
+    def remark(self) -> str | None:
+        if _yama_scope() == 1 and not self.settings.cma_allow_ptrace:
+            return _NEEDS_CONSENT
+        return None
+
+    def _become_readable(self) -> str | None:
+        """Why peers may not read this process, if they may not."""
+        if _yama_scope() == 1 and self.settings.cma_allow_ptrace and _prctl(_PR_SET_PTRACER, -1):
+            return f"prctl(PR_SET_PTRACER) failed: {os.strerror(ctypes.get_errno())}"
+        return self.remark()
+
+
+_NEEDS_CONSENT: Final = (
+    "kernel.yama.ptrace_scope is 1, so peers may not read this process, and its large messages go in frames."
+    " PYUCP_CMA_ALLOW_PTRACE=y lets any process of this user trace it"
+)
+
+
+class CmaInterface(Interface):
+    def __init__(self, device: Device, here: Locality, why_unreadable: str | None) -> None:
+        self.device = device
+        self.device_address = here.device_address
+        if here.pid_namespace is None:
+            self.address = _PID.pack(os.getpid())
+        else:
+            self.address = struct.pack("<IIQ", os.getpid() | _HAS_NAMESPACE, here.pid_namespace, here.pid_namespace)
+        self._here = here
+        self._why_unreadable = why_unreadable
+        self._guards: dict[int, ctypes.Array[ctypes.c_char]] = {}
+        self._name = f"cma {os.urandom(8).hex()}"
+        self._numbers = itertools.count()
+
+    def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        """Tries no read: one side may be allowed where the other is not, and both must choose the same lanes."""
+        try:
+            (pid,) = _PID.unpack_from(interface_address)
+            namespace = INODE.unpack_from(interface_address, _PID.size)[0] if pid & _HAS_NAMESPACE else None
+        except struct.error:
+            return "its address is cut short"
+        return self._here.why_apart(device_address, namespace)
+
+    def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        (pid,) = _PID.unpack_from(interface_address)
+        return CmaChannel(f"{self._name}#{next(self._numbers)}", pid & ~_HAS_NAMESPACE)
+
+    def register(self, view: memoryview, *, writable: bool) -> Region:
+        if self._why_unreadable is not None:
+            raise Unsupported(self._why_unreadable)
+        if _prctl(_PR_GET_DUMPABLE) != 1:
+            raise Unsupported("this process is not dumpable, so peers may not read it")
+        held, address = [view], address_of(view)
+        contents = _GUARD.pack(os.urandom(8), address, len(view), writable)
+        guard = (ctypes.c_char * _GUARD.size).from_buffer_copy(contents)
+        where = ctypes.addressof(guard)
+        self._guards[where] = guard
+
+        def deregister() -> None:
+            guard.raw = bytes(_GUARD.size)
+            self._guards.pop(where, None)
+            held.clear()
+
+        return Region(address, _KEY.pack(where, contents), deregister)
+
+    def close(self) -> None:
+        while self._guards:
+            self._guards.popitem()[1].raw = bytes(_GUARD.size)
+
+
+class CmaChannel(Channel):
+    """Each copy is done when its call returns. One that fails raises, and `Unsupported` means that it was refused."""
+
+    connected = True
+
+    def __init__(self, name: str, pid: int) -> None:
+        self.name = name
+        self._pid = pid
+        self._guard = (ctypes.c_char * _GUARD.size)()
+
+    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        raise Unsupported("cma carries no frames")
+
+    def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        self._check_range(address, len(view), key, writing=False)
+        self._copy("process_vm_readv", address_of(view), address, len(view))
+        self._check_guard(key)
+        return OK
+
+    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        view = memoryview(payload)
+        self._check_range(address, len(view), key, writing=True)
+        self._check_guard(key)
+        self._copy("process_vm_writev", address_of(view), address, len(view))
+        return OK
+
+    def flush(self, completion: Completion) -> Status:
+        return OK
+
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        pass
+
+    def _check_range(self, address: int, length: int, key: bytes, *, writing: bool) -> None:
+        if not key:
+            return
+        if len(key) != _KEY.size:
+            raise ProtocolError(f"a cma key has {len(key)} bytes, not {_KEY.size}")
+        _, start, size, writable = _GUARD.unpack(key[-_GUARD.size :])
+        if not start <= address <= start + size - length or (writing and not writable):
+            raise ProtocolError(f"process {self._pid} has not offered {length} bytes at {address:#x} for that")
+
+    def _check_guard(self, key: bytes) -> None:
+        if key:
+            where, contents = _KEY.unpack(key)
+            self._copy("process_vm_readv", ctypes.addressof(self._guard), where, _GUARD.size)
+            if self._guard.raw != contents:
+                raise ConnectionReset(f"process {self._pid} has taken its buffer back: it gave up the operation")
+
+    def _copy(self, call: str, local: int, remote: int, length: int) -> None:
+        try:
+            _copy(call, self._pid, local, remote, length)
+        except OSError as error:
+            raise self._explain(call, error) from None
+
+    def _explain(self, call: str, error: OSError) -> UcpError:
+        match error.errno:
+            case errno.EPERM | errno.EACCES | errno.ENOSYS:
+                return Unsupported(f"the system refuses {call} on process {self._pid}: {error.strerror}")
+            case errno.ESRCH:
+                return ConnectionReset(f"process {self._pid} ended before its buffer was copied")
+            case errno.ENOMEM:
+                return NoMemory(f"{call} on process {self._pid} ran out of memory")
+        return ConnectionReset(f"{call} failed: {error.strerror}. Process {self._pid} may have freed its buffer")

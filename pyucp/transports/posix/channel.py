@@ -1,0 +1,280 @@
+"""Writes frames into a peer's FIFO, and reaches the regions that the peer has allocated.
+
+A writer claims a slot by moving the head, fills it, and publishes it by storing its flags. The reader stops at a
+slot that is claimed and not published. So all that can fail is done before the claim, and from there to the flags
+there is no call and no loop, which are where Python raises KeyboardInterrupt and switches threads.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections import deque
+from typing import TYPE_CHECKING, Final
+
+from pyucp.base.errors import ConnectionReset, InvalidParam, ProtocolError, UcpError, Unreachable, interruption
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.transports.base import Channel, ChannelOwner, Completion, Payload
+from pyucp.transports.posix import atomics, wire
+from pyucp.transports.posix.line import Line, open_socket
+from pyucp.transports.posix.outbox import Outbox
+from pyucp.transports.posix.wire import (
+    ARMED,
+    COUNT,
+    HEAD_WORD,
+    INLINE,
+    INLINE_AT,
+    MAX_INLINE,
+    OWNER,
+    SLOT_SIZE,
+    SLOTS_AT,
+    STAMPED,
+    TAIL_WORD,
+)
+
+if TYPE_CHECKING:
+    from pyucp.transports.posix.interface import PosixInterface
+
+_unpack_buffer: Final = wire.BUFFER.unpack_from
+
+
+class PosixChannel(Channel):
+    connected = True
+
+    def __init__(self, interface: PosixInterface, outbox: Outbox, owner: ChannelOwner, stamp: int) -> None:
+        self.name = wire.channel_name(stamp)
+        self.peer = f"the worker in process {outbox.pid}"
+        self.outbox = outbox
+        self.line: Line | None = None
+        self._interface = interface
+        self._owner: ChannelOwner | None = owner
+        self._fences = atomics.fences()
+        self._fifo = outbox.memory, outbox.words, outbox.slots, outbox.swap.operands, outbox.swap.attempts
+        self._stamp = b"" if outbox.mark is None else stamp.to_bytes(8, "little")
+        self._stamp_at = INLINE_AT - len(self._stamp)
+        self._flags = STAMPED if self._stamp else 0
+        self._limit = 0  # frames below this are known to have a free slot
+        self._sent = 0  # the reader has handled all of ours once its tail is here
+        self._refusing = False
+        self.doomed = False  # and so refusing for good
+        self._pinged = False
+        self._flushes: deque[tuple[int, Completion]] = deque()
+        self._farewell: tuple[int, bytes] | None = None
+        if outbox.mark is not None:
+            self._dial(stamp, outbox.mark.nonce)
+
+    def _dial(self, stamp: int, nonce: int) -> None:
+        sock = open_socket(stamp)
+        try:
+            sock.connect(wire.socket_name(nonce))
+        except BaseException:
+            sock.close()
+            raise
+        self.line = Line(sock, self._interface.driver, self._on_pong, self._on_line_end)
+
+    # Frames.
+
+    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        if self._refusing:
+            return NO_RESOURCE
+        memory, words, slots, operands, attempts = self._fifo
+        length, claimed = len(header) + len(payload), False
+        while True:
+            index = head = words[HEAD_WORD]
+            if head >= ARMED:
+                index -= ARMED
+            if index >= self._limit and not self._has_room(index):
+                return self._refuse()
+            at = SLOTS_AT + index % slots * SLOT_SIZE
+            flags = self._flags | OWNER if index & slots else self._flags
+            if length > MAX_INLINE:
+                if (buffer := self._find_buffer(at, length, index)) is None:
+                    if self._refusing:
+                        return NO_RESOURCE
+                    continue
+                segment, start = buffer
+                middle = start + len(header)
+            operands[0], operands[1] = head, index + 1
+            try:
+                for claimed in attempts:  # noqa: B007 (one step; see atomics.py)
+                    break
+                if not claimed:
+                    continue
+                if length <= MAX_INLINE:
+                    memory[at + self._stamp_at : at + INLINE_AT + length] = self._stamp + header + payload
+                    flags |= INLINE
+                else:
+                    memory[at + self._stamp_at : at + INLINE_AT] = self._stamp
+                    segment[start:middle] = header
+                    segment[middle : start + length] = payload
+                memory[at + 1], memory[at + 2], memory[at + 3] = am_id, length & 0xFF, length >> 8
+                for _ in self._fences:
+                    break
+                memory[at], claimed, self._sent = flags, False, index + 1
+                if head >= ARMED:
+                    self._interface.ring(self.outbox.bell)
+                return OK
+            except BaseException:
+                if claimed:  # by a debugger, say
+                    self._publish_nothing(at, flags)
+                self._interface.ring(self.outbox.bell)
+                raise
+
+    def flush(self, completion: Completion) -> Status:
+        """libucp moves its tail only twice a lap. So to libucp, as from it, a frame in the FIFO counts as flushed."""
+        if self._refusing:
+            return NO_RESOURCE
+        next(self._fences)  # for the puts
+        if self.line is None or (not self._flushes and self._tail() >= self._sent):
+            return OK
+        self._interface.wait_for(self)
+        self._flushes.append((self._sent, completion))
+        return INPROGRESS
+
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        if self._owner is not None:
+            self._owner, self._farewell = None, farewell
+            self._flushes.clear()
+            self._interface.wait_for(self)
+            self._leave()
+
+    def _tail(self) -> int:
+        tail = self.outbox.words[TAIL_WORD]
+        next(self._fences)
+        return tail
+
+    def _has_room(self, index: int) -> bool:
+        self._limit = self._tail() + self.outbox.window
+        return index < self._limit
+
+    def _refuse(self) -> Status:
+        self._interface.wait_for(self)
+        self._refusing = True
+        return NO_RESOURCE
+
+    def _find_buffer(self, at: int, length: int, index: int) -> tuple[mmap.mmap, int] | None:
+        """A free slot keeps its buffer until it is claimed. None if it has been by now, or the channel is lost."""
+        outbox = self.outbox
+        if length > outbox.buffer_size:
+            raise InvalidParam(f"a frame of {length} bytes is over the {outbox.buffer_size} that {self.peer} takes")
+        segment_id, _, start = _unpack_buffer(outbox.memory, at)
+        try:
+            segment = outbox.segments.get(segment_id) or outbox.attach_buffers(segment_id)
+            if start + length <= len(segment):
+                return segment, start
+            error: UcpError = ProtocolError(f"the FIFO of {self.peer} is corrupt: a buffer is outside its segment")
+        except Unreachable as reason:
+            error = ConnectionReset(f"cannot write to {self.peer}: {reason}")
+        if outbox.words[HEAD_WORD] & COUNT == index:
+            self.fail_soon(error)
+        return None
+
+    def _publish_nothing(self, at: int, flags: int) -> None:
+        """An empty frame with id 0, which no protocol has: libucp warns and goes on, and pyucp drops this channel."""
+        memory = self.outbox.memory
+        memory[at + 1 : at + 4] = bytes(3)
+        memory[at + self._stamp_at : at + INLINE_AT] = self._stamp
+        next(self._fences)
+        memory[at] = flags | INLINE
+
+    # The peer's regions.
+
+    def map(self, address: int, length: int, key: bytes) -> memoryview:
+        if self.doomed:
+            raise Unreachable(f"{self.peer} has gone")
+        return self.outbox.regions.resolve(address, length, key)
+
+    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        target = self.map(address, len(payload), key)
+        next(self._fences)  # each operation follows the last, so a worker's fence has nothing to add
+        target[:] = payload
+        return OK
+
+    def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        source = self.map(address, len(view), key)
+        next(self._fences)
+        view[:] = source
+        return OK
+
+    def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
+        return atomics.apply(self.map(address, size, key), operation, value, compare)
+
+    # Waiting for the reader. The interface calls these while the channel is in its list.
+
+    def is_due(self) -> bool:
+        """Whether `serve` has something to do."""
+        tail = self.outbox.words[TAIL_WORD]
+        if self._flushes and self._flushes[0][0] <= tail:
+            return True
+        if self._refusing:
+            return not self.doomed and self.outbox.words[HEAD_WORD] & COUNT < tail + self.outbox.window
+        return not self._flushes
+
+    def serve(self) -> None:
+        self.end_flushes()
+        if self._owner is None:
+            self._leave()
+            return
+        if self._refusing and self.is_due():
+            try:
+                self._refusing = False
+                self._owner.on_room()
+            except BaseException as exception:
+                self.fail_soon(interruption(exception))  # or what is queued above would never hear of room
+                raise
+        if not (self._refusing or self._flushes):
+            self._interface.stop_waiting_for(self)
+
+    def end_flushes(self) -> None:
+        while self._flushes and self._flushes[0][0] <= self._tail():
+            try:
+                self._flushes.popleft()[1]()
+            except BaseException as exception:
+                self.fail_soon(interruption(exception))
+                raise
+
+    def ask_to_be_woken(self) -> bool:
+        """False if the reader cannot be asked, as libucp cannot."""
+        if self.line is not None and not self._pinged:
+            self.line.say(wire.PING)
+            self._pinged = True
+        return self.line is not None
+
+    def _on_pong(self) -> None:
+        self._pinged = False
+
+    def _leave(self) -> None:
+        """The owner has closed the channel. It lasts until its farewell has found room."""
+        self._refusing = False
+        if self.doomed or self._farewell is None or self.am_send(*self._farewell, b"", None) is OK:
+            self.release()
+
+    # The end.
+
+    def _on_line_end(self) -> None:
+        assert self.line is not None
+        self.fail_soon(self.line.loss(self.peer))
+
+    def fail_soon(self, error: UcpError) -> None:
+        """Take no more frames, and tell the owner once what the peer sent before it went has been handled."""
+        self._interface.inbox.when_read(lambda: self.fail(error))
+        self.doomed = self._refusing = True
+
+    def fail(self, error: UcpError) -> None:
+        self.end_flushes()
+        owner = self._owner
+        self.doomed = True
+        if owner is not None:
+            owner.fail(error)
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the peer's memory, which would otherwise outlive it."""
+        self._owner = self._farewell = None
+        self.doomed = self._refusing = True
+        self._flushes.clear()
+        if self.line is not None:
+            self.line.say(wire.GOODBYE if self._interface.closed else wire.FIN)
+            self.line.close()
+        self._interface.forget(self)
+        vars(self).pop("_fifo", None)
+        vars(self).pop("outbox", None)

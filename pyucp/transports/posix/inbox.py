@@ -1,0 +1,253 @@
+"""A worker's own FIFO: many writers, one reader.
+
+A libucp writer assumes 64 slots or 256, by its release, and tells nobody. So this reader does not go by the OWNER
+bit. It marks each slot EMPTY as it reads it, and looks for frame n in slot n mod s, for whichever s has one.
+That frame is n if the head is at most n + s, since no other unread frame could then have been put there.
+"""
+
+import math
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Final, Protocol
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import ProtocolError
+from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
+from pyucp.transports.posix import wire
+from pyucp.transports.posix.atomics import HeadSwap, fences
+from pyucp.transports.posix.segments import Segment
+from pyucp.transports.posix.wire import (
+    ARMED,
+    BUFFER_SIZE,
+    COUNT,
+    EMPTY,
+    HEAD_WORD,
+    INLINE,
+    INLINE_AT,
+    MAX_INLINE,
+    OWNER,
+    SLOT_SIZE,
+    SLOTS_AT,
+    STAMPED,
+    TAIL_WORD,
+)
+
+LEAST_CAPACITY: Final = 1024  # slots that exist, whatever the settings, so that a writer who assumes more is served
+
+_KNOWN_FLAGS: Final = OWNER | INLINE | STAMPED
+_FIRST_NAP: Final = 1e-3  # seconds
+_LONGEST_NAP: Final = 0.02
+
+_unpack_slot: Final = wire.SLOT.unpack_from
+
+
+def nap_after(waited: float) -> float:
+    """How long to sleep, where nothing will end the sleep, having waited so long already."""
+    return min(max(waited / 4, _FIRST_NAP), _LONGEST_NAP)
+
+
+class Source(Origin, Protocol):
+    """A writer, or all those that cannot be told apart."""
+
+    handlers: Sequence[Handler]
+
+
+class Writers(Protocol):
+    """Knows who writes to a FIFO, and decides what their faults cost."""
+
+    def __getitem__(self, stamp: int, /) -> Source:
+        """Zero stands for the frames that have no stamp."""
+
+    def on_exception(self, source: Source, exception: BaseException, /) -> None:
+        """A handler has raised it, so the frame is lost."""
+
+    def on_corrupt(self, source: Source, flaw: str, /) -> None: ...
+
+    def on_stall(self, index: int, /) -> None:
+        """That frame has been claimed and unwritten for too long. Told again while this lasts."""
+
+    def on_ruin(self, flaw: str, /) -> None:
+        """The FIFO cannot be read any further."""
+
+
+class Inbox:
+    def __init__(
+        self, mark: wire.Mark, in_pid_namespace: bool, driver: Driver, writers: Writers, stall_timeout: float
+    ) -> None:
+        self.capacity = max(mark.slots, LEAST_CAPACITY)
+        self._driver = driver
+        self._writers = writers
+        self._stall_timeout = stall_timeout
+        self._fifo = Segment(wire.slot_offsets(self.capacity + 1).stop, mark.nonce, in_pid_namespace)
+        self._buffer_segment = Segment(self.capacity * BUFFER_SIZE, mark.nonce, in_pid_namespace)
+        self.segment_id = self._fifo.id
+        self._view = memoryview(self._fifo.memory)
+        self._buffers = memoryview(self._buffer_segment.memory)
+        self._words = self._view[:SLOTS_AT].cast("Q")
+        self._swap = HeadSwap(self._words)
+        self._fences = fences()
+        self._slots = mark.slots  # as the last writer assumed
+        self._read = 0
+        self._idle_head = 0  # the head at which there is nothing to do
+        self._missed = -1  # the last frame that was claimed and not yet written when it was looked for
+        self._waiting_since = math.inf  # for that frame
+        self._nap_ends = 0.0
+        self._afterwards: deque[tuple[int, Callable[[], object]]] = deque()
+        self._reading = True
+        self.bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self.bell.bind("")
+        self._lay_out()
+        driver.watch(self.bell.fileno(), self._silence)
+        self._remove_poller = driver.add_poller(self.poll, self.arm)
+
+    def _lay_out(self) -> None:
+        view, bell, buffers = self._view, self.bell.getsockname(), self._buffer_segment
+        wire.CONTROL.pack_into(view, 0, 2 + len(bell), socket.AF_UNIX, bell, os.getpid())
+        for slot, at in enumerate(wire.slot_offsets(self.capacity)):
+            wire.BUFFER.pack_into(view, at, buffers.id, len(self._buffers), slot * BUFFER_SIZE)
+            view[at] = EMPTY
+
+    @property
+    def claimed(self) -> int:
+        return self._words[HEAD_WORD] & COUNT
+
+    @property
+    def handled(self) -> int:
+        return self._read
+
+    def poll(self) -> int:
+        """Handle the frames at hand. Ctrl-C outside a handler loses nothing: the next call goes on from there."""
+        if self._words[HEAD_WORD] == self._idle_head:
+            return 0
+        view, words, first = self._view, self._words, self._read
+        read, stop = first, words[HEAD_WORD] & COUNT
+        while read < stop:
+            slot = read % self._slots
+            at = SLOTS_AT + slot * SLOT_SIZE
+            found = view[at] != EMPTY
+            for _ in self._fences:
+                break
+            if not found or (words[HEAD_WORD] & COUNT) - read > self._slots:
+                if self._search(read):
+                    continue
+                break
+            flags, am_id, length, stamp = _unpack_slot(view, at)
+            source = self._writers[stamp if flags & STAMPED else 0]
+            if flags & INLINE:
+                frame, sound = view[at + INLINE_AT : at + INLINE_AT + length], length <= MAX_INLINE
+            else:
+                frame, sound = self._buffers[slot * BUFFER_SIZE : slot * BUFFER_SIZE + length], True
+            try:
+                view[at] = EMPTY
+                self._read = read = read + 1
+                if sound and am_id < AM_ID_COUNT and flags <= _KNOWN_FLAGS:
+                    source.handlers[am_id](frame, source)
+                else:
+                    self._writers.on_corrupt(source, f"a slot has flags {flags:#x}, id {am_id} and length {length}")
+            except BaseException as exception:
+                self._writers.on_exception(source, exception)
+                if not isinstance(exception, ProtocolError):
+                    raise
+        for _ in self._fences:
+            break
+        words[TAIL_WORD] = read
+        if read != stop or self._afterwards:
+            return read - first + self._tidy_up(stop)
+        self._idle_head = read
+        return read - first
+
+    def arm(self) -> bool:
+        head, read = self._words[HEAD_WORD], self._read
+        if head & COUNT != read:
+            return self._nap()
+        if self._afterwards or self._words[TAIL_WORD] != read:
+            return False
+        operands = self._swap.operands
+        operands[0], operands[1] = head, head | ARMED
+        if head & ARMED or next(self._swap.attempts):
+            self._idle_head = head | ARMED
+            return True
+        return False
+
+    def when_read(self, callback: Callable[[], object]) -> None:
+        """Call back, from a poll, once all that has been claimed so far is handled. Again, if that is interrupted."""
+        if self._reading:
+            self._idle_head = -1
+            self._afterwards.append((self.claimed, callback))
+            self._driver.call_soon(self.stir)
+
+    def skip(self) -> None:
+        """Give up on the frame that is waited for."""
+        self._read += 1
+
+    def close(self) -> None:
+        if not self._reading:
+            return
+        self._reading = False
+        self._remove_poller()
+        self._afterwards.clear()
+        self._driver.watch(self.bell.fileno(), None)
+        self.bell.close()
+        self._fifo.withdraw()
+        self._buffer_segment.withdraw()
+        # A closed worker that is still referred to then holds no memory and no descriptor.
+        self._view = self._buffers = memoryview(bytearray(SLOTS_AT))
+        self._words = self._view.cast("Q")
+        del self._fifo, self._buffer_segment, self._swap
+
+    def _search(self, index: int) -> bool:
+        """Whether the frame has been written where another slot count puts it."""
+        if self._missed != index:  # most likely its writer is at work this moment
+            return False
+        counts = (self.capacity >> shift for shift in range(self.capacity.bit_length() - 1))
+        for slots in counts:
+            if self._view[SLOTS_AT + index % slots * SLOT_SIZE] != EMPTY:
+                next(self._fences)
+                if self.claimed - index <= slots:
+                    self._slots = slots
+                    return True
+        return False
+
+    def _tidy_up(self, stop: int) -> int:
+        """What a poll seldom has to do. Says how much that was."""
+        count, afterwards = 0, self._afterwards
+        while afterwards and afterwards[0][0] <= self._read:
+            afterwards[0][1]()
+            afterwards.popleft()
+            count += 1
+        read = self._read
+        if read == stop:
+            return count
+        if not read < stop <= read + self.capacity:
+            self._writers.on_ruin(f"its head is at {stop} with {read} frames read")
+        elif self._missed != read:
+            self._missed, self._waiting_since = read, math.inf
+        elif self._waiting_since == math.inf:
+            self._waiting_since = self._driver.now()
+        elif self._driver.now() - self._waiting_since >= self._stall_timeout:
+            self._waiting_since = self._driver.now()
+            self._writers.on_stall(read)
+        else:
+            return count
+        return count + 1
+
+    def _nap(self) -> bool:
+        """A writer that has claimed its slot will not ring, so look again after a while, and then less often."""
+        if self._missed != self._read or self._waiting_since == math.inf or self._search(self._read):
+            return False
+        now = self._driver.now()
+        if now >= self._nap_ends:
+            self._nap_ends = now + nap_after(now - self._waiting_since)
+            self._driver.call_at(self._nap_ends, self.stir)
+        return True
+
+    def stir(self) -> None:
+        """All that is wanted is a round."""
+
+    def _silence(self) -> None:
+        try:
+            self.bell.recv(1)
+        except BlockingIOError:
+            pass

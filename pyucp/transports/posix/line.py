@@ -1,0 +1,79 @@
+"""The socket that goes with each channel between two pyucp workers. No frame travels on it.
+
+A FIFO cannot say that a peer has died, or wake a writer when there is room. A socket can, and costs nothing while
+frames flow. The writer's end is named after its stamp, which tells the reader whose frames are whose.
+"""
+
+import socket
+from collections.abc import Callable
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import ConnectionReset, PeerClosed, UcpError
+from pyucp.transports.posix import wire
+
+
+def open_socket(number: int) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        sock.bind(wire.socket_name(number))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+class Line:
+    """`on_word` hears of a ping or a pong. `on_end` hears that the other end has closed, perhaps more than once."""
+
+    def __init__(
+        self, sock: socket.socket, driver: Driver, on_word: Callable[[], object], on_end: Callable[[], object]
+    ) -> None:
+        self.closed = False
+        self._socket = sock
+        self._driver = driver
+        self._on_word = on_word
+        self._on_end = on_end
+        self.last_word = b""  # FIN or GOODBYE, if the other end has gone by choice
+        driver.watch(sock.fileno(), self._read)
+
+    def say(self, word: bytes) -> None:
+        try:
+            self._socket.send(word, socket.MSG_NOSIGNAL)
+        except OSError:
+            pass  # either it has gone, which `_read` will find, or it has plenty to wake it
+
+    def hang_up(self) -> None:
+        """The other end hears that this one has gone. This one still hears when the other has."""
+        try:
+            self._socket.shutdown(socket.SHUT_WR)
+        except OSError:
+            pass
+
+    def close(self) -> None:
+        if not self.closed:
+            self._driver.watch(self._socket.fileno(), None)
+            self.closed = True
+            self._socket.close()
+
+    def loss(self, peer: str) -> UcpError:
+        if self.last_word == wire.GOODBYE:
+            return PeerClosed(f"{peer} has closed")
+        if self.last_word == wire.FIN:
+            return ConnectionReset(f"{peer} closed its endpoint")
+        return ConnectionReset(f"lost the connection to {peer}: it has dropped it, or its process has ended")
+
+    def _read(self) -> None:
+        # Words are taken off only once they have been acted on, so that Ctrl-C cannot lose one.
+        try:
+            words = self._socket.recv(64, socket.MSG_PEEK)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            words = b""
+        if words[-1:] in (wire.FIN, wire.GOODBYE, b""):
+            self.last_word = words[-1:]
+            self._on_end()
+            self.close()
+        else:
+            self._on_word()
+            self._socket.recv(len(words))

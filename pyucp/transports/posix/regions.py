@@ -1,0 +1,90 @@
+"""Memory that peers map, and then read, write and update with no message and no progress at its owner.
+
+The key of a pyucp region ends in a nonce, which is also the last word of the segment until the region is
+deregistered. So a pyucp peer that uses a key for too long gets an error. libucp knows nothing of this.
+"""
+
+import ctypes
+import mmap
+import os
+from typing import Final
+
+import attrs
+
+from pyucp.base.errors import InvalidParam, NoMemory, Unreachable
+from pyucp.transports.base import Allocation, Region
+from pyucp.transports.posix import wire
+from pyucp.transports.posix.segments import Segment, attach
+
+_NONCE_SIZE: Final = 8
+_MOST_MAPPED: Final = 64  # regions of one peer
+
+
+def allocate(length: int, in_pid_namespace: bool) -> Allocation:
+    try:
+        # The system does not count a memory file against its limits until it is touched, and then it kills.
+        mmap.mmap(-1, length + 1, mmap.MAP_PRIVATE).close()
+    except (OSError, OverflowError) as error:
+        raise NoMemory(f"cannot allocate {length} bytes: {error}") from None
+    nonce = os.urandom(_NONCE_SIZE)
+    segment = Segment(length + _NONCE_SIZE, int.from_bytes(nonce), in_pid_namespace)
+    memory, owner = memoryview(segment.memory), os.getpid()
+    memory[length:] = nonce
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+    def deregister() -> None:
+        if os.getpid() == owner:  # a forked child shares the word
+            memory[length:] = bytes(_NONCE_SIZE)
+        segment.withdraw()
+
+    return Allocation(memory[:length], Region(address, wire.KEY.pack(segment.id, address, length) + nonce, deregister))
+
+
+@attrs.frozen
+class _Mapped:
+    key: bytes
+    address: int
+    view: memoryview
+    nonce: bytes
+    last_word: memoryview  # both are empty in a region of libucp's
+
+
+class RemoteRegions:
+    """The regions of one peer that are mapped here."""
+
+    def __init__(self) -> None:
+        self._mapped: dict[bytes, _Mapped] = {}
+
+    def resolve(self, address: int, length: int, key: bytes) -> memoryview:
+        region = self._mapped.get(key)
+        # libucp may free a region and give the next one the same key, so each copy of its keys is mapped anew.
+        if region is None or (region.key is not key and not region.nonce):
+            region = self._map(key)
+        if region.last_word != region.nonce:
+            del self._mapped[key]
+            raise Unreachable("the peer has unmapped the region of that remote key")
+        start = address - region.address
+        if start < 0 or start + length > len(region.view):
+            raise InvalidParam(
+                f"{length} bytes at {address:#x} are outside the remote key's region,"
+                f" which is {len(region.view)} bytes at {region.address:#x}"
+            )
+        return region.view[start : start + length]
+
+    def _map(self, key: bytes) -> _Mapped:
+        if len(key) < wire.KEY.size:
+            raise InvalidParam(f"a posix key has at least {wire.KEY.size} bytes, and this has {len(key)}")
+        segment_id, address, length = wire.KEY.unpack_from(key)
+        rest = key[wire.KEY.size :]
+        nonce = rest if segment_id & wire.IN_PROC and len(rest) == _NONCE_SIZE else b""
+        try:
+            memory = memoryview(attach(segment_id, rest.partition(b"\0")[0], int.from_bytes(nonce) if nonce else None))
+        except Unreachable as error:
+            raise Unreachable(f"the region of that remote key is unmapped or out of reach: {error}") from None
+        if length + len(nonce) > len(memory):
+            raise InvalidParam(f"the remote key states {length} bytes, and its segment has {len(memory)}")
+        # A mapping keeps its memory alive, so let go of those that are withdrawn, and of the oldest.
+        live = [region for region in self._mapped.values() if region.last_word == region.nonce]
+        live.append(_Mapped(key, address, memory[:length], nonce, memory[length : length + len(nonce)]))
+        self._mapped = {region.key: region for region in live[-_MOST_MAPPED:]}
+        return live[-1]

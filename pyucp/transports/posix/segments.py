@@ -1,0 +1,84 @@
+"""Makes shared memory, and maps other processes'.
+
+Ours are memory files, which peers open through /proc. They have no name to leave behind and take no room in
+/dev/shm, and they are sealed, so that nobody can shrink one under a process that has mapped it.
+
+Nothing here is ever unmapped by hand: a mapping goes with the last view of it.
+"""
+
+import mmap
+import os
+import stat
+import sys
+import weakref
+from typing import Any, Final
+
+from pyucp.base.errors import NoMemory, Unreachable
+from pyucp.transports.posix import wire
+
+_LIBUCP_NAME: Final = "ucx_shm_posix_"
+
+# Before this, every mapping holds a descriptor of its own.
+_NO_DESCRIPTOR: Final[dict[str, Any]] = {"trackfd": False} if sys.version_info >= (3, 13) else {}
+
+
+def _file_name(nonce: int) -> str:
+    return f"memfd:pyucp-{nonce:016x}"
+
+
+class Segment:
+    """Zeroed memory that peers can map until `withdraw` is called. A page costs nothing until it is touched."""
+
+    def __init__(self, size: int, nonce: int, in_pid_namespace: bool) -> None:
+        import fcntl  # Windows has none
+
+        try:
+            fd = os.memfd_create(_file_name(nonce).removeprefix("memfd:"), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.withdraw = weakref.finalize(self, os.close, fd)
+            self.withdraw.atexit = False  # an exit handler of the user's may still be sending
+            os.ftruncate(fd, size)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            self.memory = mmap.mmap(fd, size, **_NO_DESCRIPTOR)
+        except (OSError, OverflowError) as error:
+            raise NoMemory(f"cannot make {size} bytes of shared memory: {error}") from None
+        flags = wire.IN_PROC | wire.IN_DEV_SHM | (wire.IN_PID_NAMESPACE if in_pid_namespace else 0)
+        self.id = flags | fd << wire.PID_BITS | os.getpid()
+
+
+def path_of(segment_id: int, folder: bytes) -> str:
+    number = segment_id & wire.NUMBER
+    if segment_id & wire.IN_PROC:
+        fd, pid = divmod(number, 1 << wire.PID_BITS)
+        return f"/proc/{pid}/fd/{fd}"
+    directory = "/dev/shm" if segment_id & wire.IN_DEV_SHM else os.fsdecode(folder)
+    return f"{directory}/{_LIBUCP_NAME}{number:x}"
+
+
+def attach(segment_id: int, folder: bytes = b"", nonce: int | None = None) -> mmap.mmap:
+    """Map all of a peer's segment: a pyucp peer's with that nonce, or else libucp's. Raises `Unreachable`."""
+    path = path_of(segment_id, folder)
+    try:
+        # By now that number may be any other file of the peer's, so look at it before opening it for writing.
+        handle = os.open(path, os.O_PATH | os.O_CLOEXEC)
+        try:
+            return _map(f"/proc/self/fd/{handle}", _LIBUCP_NAME if nonce is None else _file_name(nonce))
+        finally:
+            os.close(handle)
+    except (FileNotFoundError, ProcessLookupError):
+        raise Unreachable("its shared memory has gone: it was released, or its process has ended") from None
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise Unreachable(f"its shared memory, {path!a}, cannot be mapped: {reason}") from None
+
+
+def _map(path: str, name: str) -> mmap.mmap:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode) or not os.path.basename(os.readlink(path)).startswith(name):
+        raise FileNotFoundError
+    if status.st_uid != os.geteuid():  # root could map it, but would get no answer
+        raise ValueError("it is another user's")
+    fd = os.open(path, os.O_RDWR | os.O_CLOEXEC)
+    try:
+        return mmap.mmap(fd, 0, **_NO_DESCRIPTOR)
+    finally:
+        os.close(fd)

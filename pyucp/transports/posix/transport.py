@@ -1,0 +1,75 @@
+"""Finds out whether shared memory works here, and says what it costs."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Final
+
+from pyucp.base.driver import Driver
+from pyucp.base.errors import NoMemory, UcpError, Unsupported
+from pyucp.transports.base import (
+    Allocation,
+    Capability,
+    Device,
+    DeviceKind,
+    Interface,
+    MemoryAccess,
+    Receiver,
+    Transport,
+)
+from pyucp.transports.locality import Locality
+from pyucp.transports.posix import atomics, regions, wire
+from pyucp.transports.posix.interface import PosixInterface
+from pyucp.transports.posix.line import open_socket
+from pyucp.transports.posix.segments import Segment, attach
+
+_ONE_SIDED: Final = (
+    Capability.PUT_SHORT | Capability.PUT_BCOPY | Capability.GET_BCOPY | Capability.ATOMIC32 | Capability.ATOMIC64
+)
+
+# These are the costs of this implementation, in which a frame takes microseconds of interpreter time.
+_DEVICE: Final = Device(
+    transport="posix",
+    name="memory",
+    kind=DeviceKind.SHARED_MEMORY,
+    capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV | _ONE_SIDED,
+    max_short=wire.MAX_INLINE,
+    max_bcopy=wire.LIBUCP_BUFFER_SIZE,
+    overhead=2e-6,
+    unexpected_copies=1,
+    latency=80e-9,
+    bandwidth=16e9,
+    memory=MemoryAccess.ALLOCATES | MemoryAccess.NEEDS_KEY | MemoryAccess.MAPS,
+    peer_failure=False,
+)
+
+
+class PosixTransport(Transport):
+    name = "posix"
+
+    @functools.cached_property
+    def _here(self) -> Locality:
+        return Locality.find()
+
+    def devices(self) -> Sequence[Device]:
+        """Tries each facility, since a sandbox may have taken any of them away."""
+        in_namespace = self._here.pid_namespace is not None
+        atomics.fences()
+        if not hasattr(os, "memfd_create"):
+            raise Unsupported("this build of Python has no os.memfd_create")
+        try:
+            trial = Segment(1, 0, in_namespace)
+            attach(trial.id, nonce=0)
+            open_socket(int.from_bytes(os.urandom(8))).close()
+        except (UcpError, OSError) as error:
+            raise Unsupported(f"this process cannot share memory: {error}") from None
+        return [_DEVICE]
+
+    def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
+        try:
+            return PosixInterface(device, self._here, self.settings, driver, receiver)
+        except OSError as error:
+            raise NoMemory(f"cannot open {device}: {error}") from None
+
+    def allocate(self, length: int) -> Allocation:
+        return regions.allocate(length, self._here.pid_namespace is not None)

@@ -1,0 +1,132 @@
+"""The bytes that two processes share: a FIFO, and the address and keys that lead to segments.
+
+    FIFO      0  u64 head: frames claimed so far, and ARMED if the reader wants a datagram
+              8  u32 length of the bell's socket address, then that address
+            128  u64 tail: frames handled so far
+            136  i32 the reader's pid
+            192  the slots, 128 bytes each
+
+    slot      0  u8 flags, written last; u8 frame id; u16 length
+              4  u64 segment id, u32 size and u32 offset of the slot's buffer
+             20  8 bytes that are the reader's own. A pyucp reader lends them to pyucp writers, for their stamps
+             28  the frame, if it is INLINE
+
+Frame n is in slot n mod slots, and OWNER is set on every second lap. Each writer applies its own idea of `slots`.
+"""
+
+import re
+import struct
+from typing import Final, Self
+
+import attrs
+
+from pyucp.base.errors import ProtocolError
+from pyucp.transports.locality import INODE
+
+HEAD_WORD: Final = 0
+TAIL_WORD: Final = 16
+ARMED: Final = 1 << 63
+COUNT: Final = ARMED - 1
+CONTROL: Final = struct.Struct("<8xIH108s14xi52x")  # the bell's length, family and name; the pid
+
+SLOTS_AT: Final = CONTROL.size
+SLOT_SIZE: Final = 128
+SLOT: Final = struct.Struct("<BBH16xQ")  # flags, frame id, length, stamp
+BUFFER: Final = struct.Struct("<4xQII")
+INLINE_AT: Final = SLOT.size
+MAX_INLINE: Final = SLOT_SIZE - INLINE_AT
+
+OWNER: Final = 1
+INLINE: Final = 2
+STAMPED: Final = 4  # only in a pyucp reader's FIFO
+EMPTY: Final = 0x81  # what a pyucp reader leaves in the flags of a slot that it has read. No writer looks
+
+LIBUCP_BUFFER_SIZE: Final = 8256
+BUFFER_SIZE: Final = 1 << 16  # ours: no length that a slot can state overruns one
+DEFAULT_SLOTS: Final = 256  # libucp's since 1.16
+OLD_DEFAULT_SLOTS: Final = 64
+
+# The bits of a segment id.
+IN_PROC: Final = 1 << 63  # it is /proc/<pid>/fd/<fd>
+IN_DEV_SHM: Final = 1 << 62  # if not that, a file in /dev/shm; if neither, in a folder that is named beside the id
+IN_PID_NAMESPACE: Final = 1 << 60
+NUMBER: Final = IN_PID_NAMESPACE - 1
+PID_BITS: Final = 30
+
+KEY: Final = struct.Struct("<QQQ")  # segment id, address in its owner, length; then the folder, or a pyucp nonce
+
+# What pyucp peers say on the socket that goes with each channel.
+PING: Final = b"?"  # the writer would like to sleep until what is in the FIFO has been read
+PONG: Final = b"!"
+FIN: Final = b","  # the channel is closing
+GOODBYE: Final = b"."  # the worker is closing in good order
+
+_ID: Final = struct.Struct("<Q")
+_MARK: Final = struct.Struct("<4sQHH")
+_MAGIC: Final = b"pyu1"
+
+
+@attrs.frozen
+class Mark:
+    """Follows the address of a pyucp FIFO, where libucp does not look."""
+
+    nonce: int  # descriptor numbers are used again, and this is not
+    slots: int
+    window: int  # how far a pyucp writer may run ahead of the reader
+
+
+@attrs.frozen
+class FifoAddress:
+    segment_id: int
+    pid_namespace: int | None = None
+    folder: bytes = b""
+    mark: Mark | None = None
+
+    def pack(self) -> bytes:
+        namespace = b"" if self.pid_namespace is None else _ID.pack(self.pid_namespace)
+        mark = b"" if self.mark is None else _MARK.pack(_MAGIC, *attrs.astuple(self.mark))
+        return _ID.pack(self.segment_id) + namespace + mark
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            (segment_id,) = _ID.unpack_from(data)
+            rest = data[_ID.size :]
+            if not segment_id & IN_PROC:
+                return cls(segment_id, folder=rest.partition(b"\0")[0])
+            if not segment_id & IN_PID_NAMESPACE:
+                return cls(segment_id, mark=_parse_mark(rest))
+            return cls(segment_id, INODE.unpack_from(rest)[0], mark=_parse_mark(rest[_ID.size :]))
+        except struct.error:
+            raise ProtocolError("its address is cut short") from None
+
+
+def _parse_mark(data: bytes) -> Mark | None:
+    if not data.startswith(_MAGIC):
+        return None
+    mark = Mark(*_MARK.unpack_from(data)[1:])
+    if not is_slot_count(mark.slots) or not 0 < mark.window <= mark.slots:
+        raise ProtocolError(f"its address states {mark.slots} slots and a window of {mark.window}")
+    return mark
+
+
+def is_slot_count(count: int) -> bool:
+    return count > 1 and not count & count - 1
+
+
+def slot_offsets(slots: int) -> range:
+    return range(SLOTS_AT, SLOTS_AT + slots * SLOT_SIZE, SLOT_SIZE)
+
+
+def socket_name(number: int) -> bytes:
+    """In Linux's abstract namespace, so that it goes with its process. `number` is a nonce or a stamp."""
+    return b"\0pyucp-%016x" % number
+
+
+def number_in(name: bytes | str) -> int | None:
+    found = re.fullmatch(rb"\0pyucp-([0-9a-f]{16})", name) if isinstance(name, bytes) else None
+    return None if found is None else int(found[1], 16)
+
+
+def channel_name(stamp: int) -> str:
+    return f"posix {stamp:016x}"
