@@ -42,7 +42,7 @@ def explain_link(link: Link) -> str:
     if link.config is None:
         return f"{lines[0]}; {link.why_blocked()}"
     for operation in Operation:
-        if not operation.answers_peer:
+        if not (operation.answers_peer or operation.forced):
             lines.append(f"  {operation}:")
             for first, last, protocol in link.tables[operation, memoryview].ranges():
                 sizes = f"{first}..{'inf' if last == INF else last}"

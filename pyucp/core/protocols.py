@@ -6,7 +6,7 @@ from pyucp.am import send as am
 from pyucp.proto.protocol import Protocol
 from pyucp.rma import emulation, target
 from pyucp.rndv import am as rndv_am
-from pyucp.rndv import ats
+from pyucp.rndv import ats, get, put, rkey_ptr, rtr
 from pyucp.stream import send as stream
 from pyucp.tag import send as tag
 
@@ -37,6 +37,9 @@ PROTOCOLS: Final[tuple[type[Protocol], ...]] = (
     target.ReplyToGetZcopy,
     rndv_am.SendDataBcopy,
     rndv_am.SendDataZcopy,
+    get.GetData,
     ats.AcknowledgeOnly,
-    rndv_am.AskForData,
+    rtr.AskForData,
+    put.PutData,
+    rkey_ptr.CopyFromMapping,
 )

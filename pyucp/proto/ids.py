@@ -33,7 +33,12 @@ class IdTable(Generic[T]):
             del self._on_removal[old_id]
 
     def on_removal(self, live_id: int, callback: Callable[[], object]) -> None:
-        """For what the peer may use only as long as it may name that id. After Ctrl-C it may be called again."""
+        """For what the peer may use only as long as it may name that id. After Ctrl-C it may be called again.
+
+        An id has one callback. To set a second calls the first.
+        """
+        if live_id in self._on_removal:
+            self._on_removal[live_id]()
         self._on_removal[live_id] = callback
 
     def get(self, any_id: int) -> T | None:

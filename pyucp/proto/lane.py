@@ -170,6 +170,12 @@ class TracedChannel(Channel):
     def map(self, address: int, length: int, key: bytes) -> memoryview:
         return self._channel.map(address, length, key)
 
+    def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
+        return self._channel.atomic(operation, size, value, compare, address, key)
+
+    def tag_send(self, tag: int, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        return self._report(self._channel.tag_send(tag, am_id, header, payload, completion), am_id, header, payload)
+
     def flush(self, completion: Completion) -> Status:
         return self._channel.flush(completion)
 

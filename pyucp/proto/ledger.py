@@ -1,6 +1,6 @@
 """Keeps count of operations that the peer has yet to finish, for those who wait on all the earlier ones."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 
 
@@ -8,7 +8,7 @@ class Ledger:
     def __init__(self) -> None:
         self.open: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._issued = 0
-        self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
+        self._waiters: list[tuple[int, Callable[[], object]]] = []  # few, and an empty deque is large
 
     def add(self) -> int:
         self._issued += 1
@@ -19,7 +19,7 @@ class Ledger:
         del self.open[ticket]
         waiters = self._waiters
         while waiters and waiters[0][0] < next(iter(self.open), self._issued + 1):
-            waiters.popleft()[1]()
+            waiters.pop(0)[1]()
 
     def when_settled(self, callback: Callable[[], object]) -> None:
         """Call back once all that is open now has been settled. Something must be."""

@@ -93,6 +93,8 @@ class Link:
         self.out_of_order = Ledger()  # those that a later one could overtake, were it not for a fence
         self.unannounced = Ledger()  # rendezvous puts of whose end the peer has yet to be told
         self.completions_due: deque[int] = deque()  # tickets of `in_order` that a bare count will settle
+        self.fenced = 0  # the last ticket of `in_order` that a fence has put before all later operations
+        self.unflushed: set[int] = set()  # the lanes with puts that a fence has yet to confirm
         self.cut_short = False  # its end aborted a transfer
         if engine.trace is not None:
             engine.trace.emit(LinkOpened, self.id, peer)

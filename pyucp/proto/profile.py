@@ -39,7 +39,7 @@ def _as_libucp_sees(device: Device) -> Device:
             plain = attrs.evolve(plain, max_short=frame, max_bcopy=frame, max_zcopy=0)
             return attrs.evolve(plain, overhead=10e-9, latency=0.0, bandwidth=19360.0 * _MEGABYTE)
         case "posix":
-            plain = attrs.evolve(plain, max_short=min(device.max_short, 100), max_zcopy=0)
+            plain = attrs.evolve(plain, max_short=100, max_bcopy=min(device.max_bcopy, 8256), max_zcopy=0)
             return attrs.evolve(plain, overhead=10e-9, latency=80e-9, bandwidth=15360.0 * _MEGABYTE)
         case "cma":
             return attrs.evolve(plain, overhead=500e-9, latency=80e-9, bandwidth=11145.0 * _MEGABYTE)

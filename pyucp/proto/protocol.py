@@ -31,6 +31,9 @@ class Operation(enum.StrEnum):
     TAG_SEND_SYNC = "tag_send_sync"
     AM_SEND = "am_send"
     AM_SEND_REPLY = "am_send_reply"
+    AM_SEND_EAGER = "am_send_eager"  # these three: the sender has chosen the kind of protocol
+    AM_SEND_EAGER_REPLY = "am_send_eager_reply"
+    AM_SEND_RNDV = "am_send_rndv"
     STREAM_SEND = "stream_send"
     PUT = "put"
     GET = "get"
@@ -44,6 +47,11 @@ class Operation(enum.StrEnum):
     def answers_peer(self) -> bool:
         """The peer has begun this one, so it must be served whatever the settings prefer."""
         return self in (Operation.GET_REPLY, Operation.RNDV_RECV, Operation.RNDV_SEND)
+
+    @property
+    def forced(self) -> bool:
+        """Another operation, with fewer protocols to choose from."""
+        return self in (Operation.AM_SEND_EAGER, Operation.AM_SEND_EAGER_REPLY, Operation.AM_SEND_RNDV)
 
 
 class Unfit(Exception):

@@ -16,7 +16,14 @@ from pyucp.proto.transfer import Transfer
 from pyucp.transports.base import MAX_HEADER_SIZE, Payload
 
 # These name the message and the offset in every fragment, so the fragments need not arrive in order.
-_SPREAD: Final = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC, Operation.AM_SEND, Operation.AM_SEND_REPLY)
+_SPREAD: Final = (
+    Operation.TAG_SEND,
+    Operation.TAG_SEND_SYNC,
+    Operation.AM_SEND,
+    Operation.AM_SEND_REPLY,
+    Operation.AM_SEND_EAGER,
+    Operation.AM_SEND_EAGER_REPLY,
+)
 
 
 class Copying(enum.Enum):

@@ -17,6 +17,4 @@ class AcknowledgeOnly(Protocol):
         yield Candidate(cls(), control_cost(query.lanes.am.device).within(0, 0), None, SCHEME_PRIORITY)
 
     def progress(self, fetch: Fetch) -> bool:
-        fetch.announcement.acknowledge()
-        fetch.release()
-        return True
+        return fetch.acknowledge()

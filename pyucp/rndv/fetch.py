@@ -1,20 +1,26 @@
 """The receiver's half of a rendezvous: an RTS becomes an `Announcement`, which its family fetches or declines."""
 
 from collections.abc import Callable
+from typing import Final
 
 import attrs
 
-from pyucp.base.errors import Canceled, ProtocolError, UcpError
-from pyucp.base.status import OK, Status
+from pyucp.base.errors import Canceled, ProtocolError, UcpError, error_for
+from pyucp.base.status import NO_RESOURCE, OK, Status
 from pyucp.dt.iterator import DataIterator
+from pyucp.memory.rkey import PackedKey
 from pyucp.proto.engine import Engine
 from pyucp.proto.inbound import Inbound, handle_data_frames
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
-from pyucp.rndv.wire import ATS, DATA, RTS, Opcode
+from pyucp.rndv.exposure import peers_key
+from pyucp.rndv.wire import ATP, ATS, DATA, RTS, SHORT_ATP, Opcode
 from pyucp.transports.base import Origin
 
 OnFetched = Callable[[UcpError | None], object]
+
+# Buffers of failed receives that another process may still write to. Were they freed, it would corrupt the heap.
+_ABANDONED: Final[list[DataIterator]] = []
 
 
 @attrs.define(eq=False)
@@ -24,6 +30,8 @@ class Announcement:
     link: Link | None
     send_id: int
     size: int
+    address: int = 0  # of the sender's buffer
+    key: PackedKey | None = None  # None if that is not open to us
 
     def fetch(self, destination: DataIterator, on_fetched: OnFetched) -> None:
         if self.link is None:
@@ -40,7 +48,7 @@ class Announcement:
 class Fetch(Inbound):
     """Brings the data of an announcement into a buffer, by the scheme that selection gives."""
 
-    __slots__ = ("announcement", "on_fetched")
+    __slots__ = ("announcement", "cannot_be_closed", "key", "on_fetched", "open_to_puts", "reading")
 
     internal = True
 
@@ -51,9 +59,22 @@ class Fetch(Inbound):
         self.length = self.footprint = announcement.size
         self.announcement = announcement
         self.on_fetched = on_fetched
+        self.key = announcement.key
+        self.reading = 0  # gets that have yet to complete
+        self.open_to_puts = self.cannot_be_closed = False
+
+    def acknowledge(self) -> bool:
+        """We have the data. The receive ends only once the ATS is on its way, for its user may then stop progress."""
+        ats = ATS.pack(self.announcement.send_id, OK, self.length)
+        if self.link.am.am_send(ATS.am_id, ats, b"", None) is NO_RESOURCE:
+            return False
+        self.release()
+        return True
 
     def end(self, error: UcpError | None) -> None:
         if not self.done:
+            if error is not None and self.cannot_be_closed:
+                _ABANDONED.append(self.data)
             # First: if Ctrl-C strikes on the way, this is not done yet, so the link's end comes back here.
             self.on_fetched(error)
             super().end(error)
@@ -64,20 +85,37 @@ RtsHandler = Callable[[int, Announcement, memoryview, Origin], object]
 
 
 class Announcements:
-    """Handles RTS and DATA frames."""
+    """Handles RTS, DATA and ATP frames."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._families: dict[int, RtsHandler] = {}
         engine.handle(RTS, self._on_rts)
+        engine.handle(ATP, self._on_atp)
         handle_data_frames(engine, DATA, Fetch)
 
     def route(self, opcode: Opcode, handler: RtsHandler) -> None:
         self._families[opcode] = handler
 
     def _on_rts(self, frame: memoryview, origin: Origin) -> None:
-        word, link_id, send_id, _address, size, opcode = RTS.parse(frame)
+        word, link_id, send_id, address, size, opcode = RTS.parse(frame)
         if opcode not in self._families:
             raise ProtocolError(f"an RTS has opcode {opcode}, which this worker does not serve")
-        announcement = Announcement(self._engine.links.find(link_id), send_id, size)
-        self._families[opcode](word, announcement, frame[RTS.size :], origin)
+        link, rest = self._engine.links.find(link_id), frame[RTS.size :]
+        self._families[opcode](word, Announcement(link, send_id, size, address, peers_key(address, rest)), rest, origin)
+
+    def _on_atp(self, frame: memoryview, origin: Origin) -> None:
+        receive_id, status, *sized = (ATP if len(frame) > SHORT_ATP.size else SHORT_ATP).parse(frame)
+        if (fetch := self._engine.transfers.find(receive_id)) is None:
+            return
+        if not isinstance(fetch, Fetch) or not fetch.open_to_puts or (fetch.assembly and fetch.assembly.received):
+            raise ProtocolError("an ATP names a request that is not waiting for a put")
+        size = sized[0] if sized else fetch.length
+        if status:
+            fetch.abort(error_for(status, f"{fetch.link.peer} could not write the message"))
+        elif fetch.offset + size > fetch.length:
+            raise ProtocolError(f"the ATPs of a rendezvous add up to more than its {fetch.length} bytes")
+        else:
+            fetch.offset += size
+            if fetch.offset == fetch.length:
+                fetch.release()

@@ -1,29 +1,29 @@
 """The sender's half of a rendezvous.
 
     sender                          receiver
-      RTS(size, send id)   ------>    waits for a receive, then chooses the scheme:
+      RTS(size, id, key)   ------>    waits for a receive, then chooses the scheme:
                            <------    RTR: send me the data      (a `Delivery` starts here)
-                           <------    ATS: I need no more from you
+                           <------    ATS: I have taken it, or want none of it
 
 The send ends when deliveries and ATS frames have accounted for every byte.
 """
 
-from collections.abc import Iterator
-from typing import ClassVar, Final
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 from pyucp.base.errors import ProtocolError, UcpError, error_for
-from pyucp.base.status import NO_RESOURCE
+from pyucp.base.status import NO_RESOURCE, Status
 from pyucp.base.syntax import INF
 from pyucp.dt.generic import PackFailed
 from pyucp.dt.iterator import DataIterator
-from pyucp.proto.cost import control_cost
+from pyucp.memory.rkey import PackedKey
+from pyucp.proto.cost import Goal, control_cost
 from pyucp.proto.engine import Engine
 from pyucp.proto.protocol import RENDEZVOUS_PRIORITY, Candidate, Operation, Protocol, Query
 from pyucp.proto.transfer import Transfer
+from pyucp.rndv.exposure import NOT_EXPOSED, expected_reach, expose, peers_key, readable_lanes, registration_time
 from pyucp.rndv.wire import ATS, RTR, RTS, SHORT_ATS, Opcode
 from pyucp.transports.base import Origin
-
-_RTS_OVERHEAD: Final = 275e-9
 
 
 class Offer(Protocol):
@@ -35,19 +35,24 @@ class Offer(Protocol):
     opcode: ClassVar[Opcode]
     awaited: ClassVar = "the peer to post a matching receive"
 
-    def __init__(self, expected_scheme: Protocol) -> None:
+    def __init__(self, expected_scheme: Protocol, lanes: Sequence[int] = ()) -> None:
+        self._lanes = lanes  # on which the receiver may read the buffer
+        self.carrier = expected_scheme.carrier
         self.description = f"(?) rendezvous {expected_scheme.description}"
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
         settings = query.settings
         threshold = settings.rndv_thresh.intra if query.lanes.intra_node else settings.rndv_thresh.inter
-        rts = control_cost(query.lanes.am.device, _RTS_OVERHEAD, _RTS_OVERHEAD)
-        for scheme in query.nested(Operation.RNDV_RECV):
+        if threshold is None and query.goal is Goal.FAST_COMPLETION:
+            threshold = settings.rndv_send_nbr_thresh
+        overhead, lanes = query.profile.rts, readable_lanes(query)
+        rts = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
+        for scheme in query.nested(Operation.RNDV_RECV, expected_reach(query)):
             # The discount settles near-ties for rendezvous, which never makes the receiver hold data.
             cost = (rts + scheme.cost.mirrored()) * (1 - settings.rndv_perf_diff / 100)
             yield Candidate(
-                cls(scheme.protocol), cost, INF if scheme.threshold == INF else threshold, RENDEZVOUS_PRIORITY
+                cls(scheme.protocol, lanes), cost, INF if scheme.threshold == INF else threshold, RENDEZVOUS_PRIORITY
             )
 
     def word_and_trailer(self, transfer: Transfer) -> tuple[int, bytes]:
@@ -60,8 +65,16 @@ class Offer(Protocol):
         if not link.has_remote_id():
             return False
         word, trailer = self.word_and_trailer(transfer)
-        rts = RTS.pack(word, link.remote_id, transfer.expose(), 0, transfer.length, self.opcode)
-        return link.am.am_send(RTS.am_id, rts, trailer, None) is not NO_RESOURCE
+        address, key = NOT_EXPOSED
+        if self._lanes and transfer.length:
+            address, key = expose(transfer, transfer.data[:], self._lanes, writable=False)
+        if key and RTS.size + len(key) + len(trailer) > link.lanes[0].config.max_bcopy:
+            address, key = NOT_EXPOSED  # the family's trailer has left no room for it
+        rts = RTS.pack(word, link.remote_id, transfer.expose(), address, transfer.length, self.opcode)
+        return self.send_rts(transfer, rts, key + trailer) is not NO_RESOURCE
+
+    def send_rts(self, send: Transfer, header: bytes, rest: bytes) -> Status:
+        return send.link.am.am_send(RTS.am_id, header, rest, None)
 
     def stage(self, transfer: Transfer) -> str:
         link = transfer.link
@@ -85,15 +98,25 @@ class Offer(Protocol):
 class Delivery(Transfer):
     """The data that one RTR asked for. It holds the send until it has gone."""
 
-    __slots__ = ("parent", "receive_id")
+    __slots__ = ("address", "flushes_posted", "flushing", "key", "parent", "receive_id", "ticket")
 
     internal = True
 
-    def __init__(self, send: Transfer, data: DataIterator, receive_id: int) -> None:
+    def __init__(
+        self, send: Transfer, data: DataIterator, receive_id: int, address: int, key: PackedKey | None
+    ) -> None:
         super().__init__(send.link, Operation.RNDV_SEND, data)
         self.parent = send
         self.receive_id = receive_id
+        self.address, self.key = address, key  # of the receiver's buffer, if that is open to puts
+        self.ticket = self.flushes_posted = self.flushing = 0
         send.holds += 1
+
+    def settle(self) -> None:
+        """A flush of the link need no longer wait for it."""
+        if self.ticket:
+            ticket, self.ticket = self.ticket, 0
+            self.link.unannounced.settle(ticket)
 
     def end(self, error: UcpError | None) -> None:
         if self.done:
@@ -103,6 +126,7 @@ class Delivery(Transfer):
             self.parent.release()
         else:
             self.parent.abort(error)
+            self.settle()
 
 
 class Offers:
@@ -114,7 +138,7 @@ class Offers:
         engine.handle(ATS, self._on_ats)
 
     def _on_rtr(self, frame: memoryview, origin: Origin) -> None:
-        send_id, receive_id, _address, size, offset = RTR.parse(frame)
+        send_id, receive_id, address, size, offset = RTR.parse(frame)
         if (send := self._find(send_id, "RTR")) is None:
             return
         size = size or send.length  # libucp 1.13 says 0 when its buffer is not contiguous
@@ -126,8 +150,9 @@ class Offers:
         except PackFailed as failure:
             send.link.fail(failure.error)
             return
+        key = peers_key(address, frame[RTR.size :])
         send.link.posted += 1
-        send.link.answer(Delivery(send, data, receive_id))
+        send.link.answer(Delivery(send, data, receive_id, address, key))
         _claim(send, size)
 
     def _on_ats(self, frame: memoryview, origin: Origin) -> None:

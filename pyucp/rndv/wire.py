@@ -28,3 +28,7 @@ ATS = Header(AmId.RNDV_ATS, "ATS", send_id="Q", status="b", size="Q")
 
 # Before 1.12 an ATS had no size, and was about the whole message.
 SHORT_ATS = Header(AmId.RNDV_ATS, "ATS", send_id="Q", status="b")
+
+# Ack to put: `size` bytes are in the receiver's buffer. The sizes add up, as those of an ATS do.
+ATP = Header(AmId.RNDV_ATP, "ATP", receive_id="Q", status="b", size="Q")
+SHORT_ATP = Header(AmId.RNDV_ATP, "ATP", receive_id="Q", status="b")

@@ -19,7 +19,7 @@ Rules that every transport keeps:
 import abc
 import enum
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Final, Protocol
+from typing import TYPE_CHECKING, ClassVar, Final, Protocol
 
 import attrs
 
@@ -27,6 +27,9 @@ from pyucp.base.driver import Driver
 from pyucp.base.errors import UcpError, Unsupported
 from pyucp.base.settings import Settings
 from pyucp.base.status import Status
+
+if TYPE_CHECKING:
+    from pyucp.transports.tag_list import TagList
 
 AM_ID_COUNT = 32
 
@@ -211,6 +214,14 @@ class Channel(abc.ABC):
         """
         raise Unsupported(f"channel {self.name} cannot map a peer's memory")
 
+    def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
+        """With `ATOMIC32` or `ATOMIC64`: add, and, or, xor, swap or cswap, at once. Gives the old value."""
+        raise Unsupported(f"channel {self.name} has no atomics")
+
+    def tag_send(self, tag: int, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        """With `TAG_EAGER`: a frame that the peer's `TagList` may match. With a completion it borrows the payload."""
+        raise Unsupported(f"channel {self.name} sends no tagged frames")
+
     @abc.abstractmethod
     def flush(self, completion: Completion) -> Status:
         """Complete when the peer has handled all that was sent before. Answers as a send does."""
@@ -238,6 +249,7 @@ class Interface(abc.ABC):
     device: Device
     device_address: bytes
     address: bytes
+    tag_list: "TagList | None" = None  # if the device matches tags
 
     @abc.abstractmethod
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
@@ -245,6 +257,10 @@ class Interface(abc.ABC):
 
     def why_passed_over(self, offered: tuple[bytes, bytes], among: Sequence[tuple[bytes, bytes]]) -> str | None:
         """Why a reachable (device address, interface address) is not to be used, given all that the peer has."""
+        return None
+
+    def frame_limit(self, interface_address: bytes) -> int | None:
+        """The largest frame that a reachable peer's interface takes, if the transport can tell."""
         return None
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
@@ -291,3 +307,10 @@ class Transport(abc.ABC):
     def allocate(self, length: int) -> Allocation:
         """With `MemoryAccess.ALLOCATES`. Its key is good for every worker of the context. May raise `NoMemory`."""
         raise Unsupported(f"{self.name} allocates no memory")
+
+    def register(self, device: Device, view: memoryview, address: int, *, writable: bool) -> Region:
+        """`Interface.register_at` for memory that a user maps: its key is good for every worker of the context.
+
+        Raises `Unsupported` if the device has no such keys. The target's worker then serves the accesses.
+        """
+        raise Unsupported(f"{device} registers no memory for a whole context")

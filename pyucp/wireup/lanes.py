@@ -27,9 +27,13 @@ from pyucp.wireup.wire import ErrorMode
 _PUTS: Final = Capability.PUT_SHORT | Capability.PUT_BCOPY | Capability.PUT_ZCOPY
 _GETS: Final = Capability.GET_SHORT | Capability.GET_BCOPY | Capability.GET_ZCOPY
 _ATOMICS: Final = Capability.ATOMIC32 | Capability.ATOMIC64
-_MATCHES_TAGS: Final = Capability.TAG_EAGER | Capability.TAG_RNDV
 _BULK: Final = Capability.PUT_ZCOPY | Capability.GET_ZCOPY
-_BULK_OF_SCHEME: Final = {"get_zcopy": Capability.GET_ZCOPY, "put_zcopy": Capability.PUT_ZCOPY}
+_BULK_OF_SCHEME: Final = {
+    "get_zcopy": Capability.GET_ZCOPY,
+    "get_ppln": Capability.GET_ZCOPY,
+    "put_zcopy": Capability.PUT_ZCOPY,
+    "put_ppln": Capability.PUT_ZCOPY,
+}
 _RAIL_SETTINGS: Final = ("max_eager_rails", "max_rndv_rails", "max_rma_rails")
 _FIRST_RELEASE_WITHOUT_EMPTY_KEYS: Final = 19
 
@@ -143,7 +147,7 @@ class LaneChooser:
         accessors = [each for each in checked if _shared(each) & _PUTS and _shared(each) & _GETS]
         yield LaneType.RMA, _for_memory(accessors, Scored.rma_time)
         yield LaneType.AMO, _for_memory([each for each in checked if _shared(each) & _ATOMICS], Scored.amo_time)
-        matcher = fastest((each for each in (am, *usable) if _MATCHES_TAGS in _shared(each)), Scored.am_time)
+        matcher = fastest((each for each in (am, *usable) if Capability.TAG_EAGER in _shared(each)), Scored.am_time)
         if matcher is not None and not is_faster(am, matcher, Scored.am_time):
             yield LaneType.TAG, [matcher]
         if not self._strict:
@@ -176,9 +180,10 @@ class LaneChooser:
 
     def _config(self, scored: Scored, types: LaneType) -> LaneConfig:
         pair, local = scored.pair, scored.local
+        limits = pair.entry.segment_size, pair.interface.frame_limit(pair.entry.address)
         return LaneConfig(
             local,
-            pair.entry.segment_size,
+            min(filter(None, limits), default=None),
             types,
             peer_capabilities=pair.peer_capabilities,
             stated_capabilities=local.capabilities if pair.entry.pyucp else local.capabilities & ~local.unstated,

@@ -49,6 +49,18 @@ class TcpChannel(Channel):
         self._unflushed = True
         return writer.send_borrowed(_pack_frame(am_id, len(header) + len(payload)) + header, payload, completion)
 
+    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        writer = self._writer
+        if writer is None or writer.full:
+            self._refused = True
+            return NO_RESOURCE
+        self._unflushed = True
+        return writer.send_borrowed(self._next_put(address, len(payload)), payload, completion)
+
+    def _next_put(self, address: int, length: int) -> bytes:
+        sn, self._puts_sent = self._puts_sent & wire.SN_MASK, self._puts_sent + 1
+        return wire.frame(wire.PUT_REQUEST.am_id, wire.PUT_REQUEST.pack(address, length, sn))
+
     def flush(self, completion: Completion) -> Status:
         """The peer acknowledges an empty PUT when it reads it, and so after all that went before."""
         writer = self._writer
@@ -57,8 +69,7 @@ class TcpChannel(Channel):
             return NO_RESOURCE
         if self._unflushed:
             self._unflushed = False
-            writer.send(wire.frame(wire.PUT_REQUEST.am_id, wire.PUT_REQUEST.pack(0, 0, self._puts_sent & wire.SN_MASK)))
-            self._puts_sent += 1
+            writer.send(self._next_put(0, 0))
         elif not self._flushes:
             return OK
         self._flushes.append((self._puts_sent, completion))

@@ -23,6 +23,14 @@ _MOST_READS: Final = 64  # in one round, so that one large message does not star
 _unpack_frame: Final = FRAME.unpack_from
 
 
+class RawBytesFollow(Exception):
+    """Raised by the handler of a frame that is followed by bytes outside any frame, to say where they belong."""
+
+    def __init__(self, length: int, placement: Placement) -> None:
+        self.length = length
+        self.placement = placement
+
+
 class FrameReader:
     """`handlers` has an entry for every id. Its owner may replace it between two frames.
 
@@ -106,10 +114,24 @@ class FrameReader:
             if start > end:
                 self._begin_frame(am_id, length, body - 5, end)
                 return
-            self.handlers[am_id](ring[body:start], self._origin)
+            try:
+                self.handlers[am_id](ring[body:start], self._origin)
+            except RawBytesFollow as raw:
+                start = self._begin_raw(raw.length, raw.placement, start, end)
             if start == end:
                 return
         self._kept = bytes(ring[start:end])
+
+    def _begin_raw(self, length: int, placement: Placement, start: int, end: int) -> int:
+        """Gives the place in the ring at which frames go on."""
+        here = min(length, end - start)
+        if placement.view is not None:
+            placement.view[:here] = self._ring[start : start + here]
+        if here == length:
+            placement.on_landed()
+        else:
+            self._placement, self._placed, self._to_place = placement, here, length - here
+        return start + here
 
     def _begin_frame(self, am_id: int, length: int, start: int, end: int) -> None:
         ring = self._ring

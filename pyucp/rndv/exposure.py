@@ -1,0 +1,75 @@
+"""Opens the buffer of a rendezvous to the peer, for just as long as the peer may name its transfer."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from pyucp.memory.rkey import PackedKey, Registration
+from pyucp.proto.lane import LaneType, LinkConfig, PeerKind, Reach
+from pyucp.proto.protocol import Query
+from pyucp.proto.transfer import Transfer
+from pyucp.transports.base import Capability, MemoryAccess
+
+NOT_EXPOSED: Final = 0, b""
+
+
+def readable_lanes(query: Query) -> list[int]:
+    """Those by which the receiver could take the data from a sender's buffer."""
+    if not query.contiguous or query.settings.rndv_scheme in ("am", "put_zcopy", "put_ppln"):
+        return []
+    config = query.lanes
+    return sorted({*_bulk_lanes(config, Capability.GET_ZCOPY), *config.of_type(LaneType.RKEY_PTR)})
+
+
+def writable_lanes(query: Query) -> list[int]:
+    """Those by which the sender could put the data in a receiver's buffer.
+
+    A lane that cannot be closed to the peer again could write after the receive has failed. It takes the user's word.
+    """
+    scheme, config = query.settings.rndv_scheme, query.lanes
+    if not query.contiguous or scheme == "am":
+        return []
+    lanes = _bulk_lanes(config, Capability.PUT_ZCOPY)
+    return [each for each in lanes if scheme == "put_zcopy" or not is_unchecked(config, each)]
+
+
+def is_unchecked(config: LinkConfig, lane: int) -> bool:
+    return MemoryAccess.UNCHECKED in config.lanes[lane].device.memory
+
+
+def expected_reach(query: Query) -> Reach | None:
+    """What the key to a buffer like ours would open, for an estimate of what the peer will do."""
+    if not query.contiguous:
+        return None
+    lanes = enumerate(query.lanes.lanes)
+    return Reach(frozenset(number for number, lane in lanes if MemoryAccess.REGISTERS in lane.device.memory))
+
+
+def registration_time(query: Query) -> float:
+    lanes, config = query.lanes.of_type(LaneType.RMA_BW | LaneType.RKEY_PTR), query.lanes.lanes
+    return query.profile.registration if query.contiguous and any(config[each].needs_key for each in lanes) else 0.0
+
+
+def expose(transfer: Transfer, view: memoryview, lanes: Sequence[int], *, writable: bool) -> tuple[int, bytes]:
+    """The address and the packed key for an RTS or an RTR; `NOT_EXPOSED` if no lane will have the buffer."""
+    link = transfer.link
+    assert link.config is not None
+    registration, keys, peer = Registration(view, writable=writable), {}, link.config.peer
+    link.engine.transfers.on_removal(transfer.expose(), registration.close)
+    for number in lanes:
+        lane = link.lanes[number]
+        if registration.add(lane.interface, index := lane.config.md_index):
+            key = registration.keys[index]
+            if lane.config.needs_key or (peer is PeerKind.PYUCP and key):
+                keys[index] = key
+            elif peer is PeerKind.OLD_LIBUCP:
+                keys[index] = b""  # which it needs, and which later releases refuse
+    return (registration.address, PackedKey(keys).pack()) if registration.address else NOT_EXPOSED
+
+
+def peers_key(address: int, packed: memoryview) -> PackedKey | None:
+    """The key that follows an RTS or an RTR, if that offers memory."""
+    return PackedKey.parse(packed) if address and packed else None
+
+
+def _bulk_lanes(config: LinkConfig, capability: Capability) -> list[int]:
+    return [each for each in config.of_type(LaneType.RMA_BW) if config.lanes[each].peer_can(capability)]

@@ -1,0 +1,69 @@
+"""The `put_zcopy` scheme: the sender writes to the receiver's buffer, and then says that the data is there.
+
+    RTS -->       <-- RTR(address, key)       == put ==>       ATP -->
+
+On one lane that carries frames too, the ATP simply follows the put: that is "fenced". Otherwise every rail is flushed
+first. There is one ATP however many rails there are, since libucp 1.13 ends its receive at the first.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, Status
+from pyucp.proto.lane import Lane
+from pyucp.proto.protocol import Candidate, Operation, Query
+from pyucp.proto.rails import Rails
+from pyucp.rndv.bulk import Bulk, bulk_cost, bulk_rails, resume
+from pyucp.rndv.offer import Delivery
+from pyucp.rndv.schemes import scheme_candidate
+from pyucp.rndv.wire import ATP
+from pyucp.transports.base import Capability
+
+
+class PutData(Bulk):
+    name = "rndv/put/zcopy"
+    operations = (Operation.RNDV_SEND,)
+
+    def __init__(self, rails: Rails) -> None:
+        super().__init__(rails)
+        self.fenced = len(rails.rails) == 1 and rails.rails[0].config.can(Capability.AM_BCOPY)
+        self.description = f"zero-copy {'fenced' if self.fenced else 'flushed'} write to remote"
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        rails = bulk_rails(query, Capability.PUT_ZCOPY)
+        yield scheme_candidate(query, cls(rails), bulk_cost(query, rails), "put_zcopy")
+
+    def move(self, delivery: Delivery, lane: Lane, end: int) -> Status:
+        assert delivery.key is not None
+        payload, address = delivery.data[delivery.offset : end], delivery.address + delivery.offset
+        status = lane.channel.put(payload, address, lane.config.key_in(delivery.key), delivery.release)
+        delivery.holds += status is INPROGRESS
+        if not delivery.ticket and status is not NO_RESOURCE:
+            delivery.ticket = delivery.link.unannounced.add()
+        return status
+
+    def conclude(self, delivery: Delivery) -> bool:
+        link, lanes = delivery.link, self.rails.lanes
+        while not self.fenced and delivery.flushes_posted < len(lanes):
+            channel = link.lanes[lanes[delivery.flushes_posted]].channel
+            status = channel.flush(partial(_on_flushed, delivery, len(lanes)))
+            if status is NO_RESOURCE:
+                return False
+            delivery.flushes_posted += 1
+            delivery.flushing += status is INPROGRESS
+        if delivery.flushing:
+            return True
+        channel = link.lanes[lanes[0]].channel if self.fenced else link.am
+        if channel.am_send(ATP.am_id, ATP.pack(delivery.receive_id, 0, delivery.length), b"", None) is NO_RESOURCE:
+            return False
+        link.posted += 1  # a flush that has passed already did not cover the ATP
+        delivery.release()
+        delivery.settle()
+        return True
+
+
+def _on_flushed(delivery: Delivery, rails: int) -> None:
+    delivery.flushing -= 1
+    if not delivery.flushing and delivery.flushes_posted == rails:
+        resume(delivery)

@@ -1,0 +1,44 @@
+"""The receiver leaves the moving to the sender, which answers with data frames (`am.py`) or a put (`put.py`)."""
+
+from collections.abc import Iterator, Sequence
+
+from pyucp.base.syntax import INF
+from pyucp.proto.cost import control_cost
+from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol, Query
+from pyucp.rndv.exposure import NOT_EXPOSED, expected_reach, expose, is_unchecked, registration_time, writable_lanes
+from pyucp.rndv.fetch import Fetch
+from pyucp.rndv.schemes import scheme_threshold
+from pyucp.rndv.wire import RTR
+
+
+class AskForData(Protocol):
+    """Sends the RTR. There is one for each way in which the sender might answer, but the sender chooses."""
+
+    name = "rndv/rtr"
+    operations = (Operation.RNDV_RECV,)
+
+    def __init__(self, expected_answer: Protocol, lanes: Sequence[int], unchecked: bool) -> None:
+        self.description = expected_answer.description
+        self.carrier = expected_answer.carrier
+        self._lanes = lanes
+        self._unchecked = unchecked
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        overhead, lanes = query.profile.rtr, writable_lanes(query)
+        unchecked = any(is_unchecked(query.lanes, lane) for lane in lanes)
+        rtr = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
+        for answer in query.nested(Operation.RNDV_SEND, expected_reach(query)):
+            protocol, cost = cls(answer.protocol, lanes, unchecked), (rtr + answer.cost.mirrored()).within(1)
+            threshold = INF if answer.threshold == INF else scheme_threshold(query, "am", "put_zcopy")
+            yield Candidate(protocol, cost, threshold, SCHEME_PRIORITY)
+
+    def progress(self, fetch: Fetch) -> bool:
+        address, key = NOT_EXPOSED
+        if self._lanes:
+            address, key = expose(fetch, fetch.data[: fetch.length], self._lanes, writable=True)
+            fetch.open_to_puts, fetch.cannot_be_closed = bool(address), bool(address) and self._unchecked
+        # One RTR for the whole message: libucp 1.13 aborts on a second.
+        rtr = RTR.pack(fetch.announcement.send_id, fetch.expect_frames(), address, fetch.length, 0)
+        fetch.link.send_control(RTR.am_id, rtr + key)
+        return True

@@ -1,0 +1,61 @@
+"""The buffers to which peers may PUT on one interface. libucp takes a PUT's address as a pointer; here it is a name.
+
+Addresses count up from a random start and are never used twice, so a PUT that is merely late can be told from a false
+one: it is read and dropped.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import attrs
+
+from pyucp.base.errors import ProtocolError, Unsupported
+from pyucp.transports.base import Placement, Region
+
+
+@attrs.define(eq=False)
+class _Target:
+    address: int
+    view: memoryview
+    landing: list[Placement] = attrs.field(factory=list)
+
+
+class PutTargets:
+    def __init__(self, random_start: int) -> None:
+        self._first = self._next = random_start | 1 << 62  # above every real address, which mapped memory goes by
+        self._live: dict[_Target, None] = {}  # oldest first, which is the order in which PUTs tend to come
+
+    def register(self, view: memoryview, writable: bool, address: int | None = None) -> Region:
+        if not writable:
+            raise Unsupported("tcp has no get")
+        if address is None:
+            address, self._next = self._next, self._next + len(view) + 1
+        target = _Target(address, view)
+        self._live[target] = None
+        return Region(address, b"", partial(self._deregister, target))
+
+    def place(self, address: int, length: int, on_landed: Callable[[], object]) -> Placement:
+        for target in tuple(self._live):  # a region may be unmapped from another thread
+            if 0 <= (start := address - target.address) <= len(target.view) - length:
+                break
+            if 0 <= start < len(target.view) and target.address >= self._first:
+                raise ProtocolError(f"a PUT of {length} bytes runs past the end of the buffer that was offered")
+        else:
+            if self._first <= address <= self._next - length:
+                return Placement(0, None, on_landed)
+            raise ProtocolError(f"a PUT of {length} bytes at {address:#x} is not within memory that was offered")
+
+        def landed() -> None:
+            target.landing.remove(placement)
+            placement.view = None
+            on_landed()
+
+        placement = Placement(0, target.view[start : start + length], landed)
+        target.landing.append(placement)
+        return placement
+
+    def _deregister(self, target: _Target) -> None:
+        self._live.pop(target, None)
+        target.view = memoryview(b"")
+        for placement in target.landing:
+            placement.view = None
