@@ -6,12 +6,14 @@ from pyucp.base.errors import InvalidParam, Unsupported
 from pyucp.dt.generic import Generic
 from pyucp.dt.iov import Iov
 from pyucp.dt.iterator import DataIterator
+from pyucp.dt.memory_types import DeviceMemory
 
 Buffer: TypeAlias = Any
-"""Anything with the buffer protocol or DLPack, a list or tuple of those, or a `GenericBuffer`."""
+"""Anything with the buffer protocol, DLPack or the CUDA array interface, a list or tuple of those, or a `GenericBuffer`."""
 
-_DLPACK_CPU: Final = 1
-_DLPACK_DEVICES: Final = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 13: "CUDA managed", 14: "oneAPI"}
+_DLPACK_HOST: Final = (1, 3)  # the second is pinned by CUDA
+_DLPACK_CUDA: Final = (2, 13)  # the second is managed memory
+_DLPACK_DEVICES: Final = {4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
 
 
 def iterate(buffer: Buffer, writing: bool) -> DataIterator:
@@ -53,10 +55,12 @@ def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
         if buffer.dtype.hasobject:
             raise _objects_refused()
         return iterate(buffer.view(f"V{buffer.dtype.itemsize}"), writing)  # numpy exports no buffer for dates
+    if (memory := _on_device(buffer)) is not None:
+        if writing and memory.readonly:
+            raise InvalidParam(f"cannot receive into a read-only {kind}")
+        return memory
     if hasattr(buffer, "__dlpack__"):
         return iterate(_from_dlpack(buffer), writing)
-    if hasattr(buffer, "__cuda_array_interface__"):
-        raise Unsupported(f"this {kind} is in CUDA memory; copy it to the host first")
     if isinstance(buffer, memoryview):
         raise InvalidParam("this memoryview has been released")
     hint = "; encode it first" if isinstance(buffer, str) else ""
@@ -71,11 +75,24 @@ def _iterate_entry(entry: Buffer, writing: bool) -> DataIterator:
     return iterate(entry, writing)
 
 
+def _on_device(buffer: Buffer) -> DeviceMemory | None:
+    if isinstance(buffer, DeviceMemory):
+        return buffer
+    if hasattr(buffer, "__dlpack__"):
+        if int(buffer.__dlpack_device__()[0]) not in _DLPACK_CUDA:
+            return None
+    elif not hasattr(buffer, "__cuda_array_interface__"):
+        return None
+    from pyucp.dt.cuda import cuda_memory
+
+    return cuda_memory(buffer)
+
+
 def _from_dlpack(buffer: Buffer) -> Buffer:
     import numpy as np
 
     kind, device = type(buffer).__name__, int(buffer.__dlpack_device__()[0])
-    if device != _DLPACK_CPU:
+    if device not in _DLPACK_HOST:
         memory = _DLPACK_DEVICES.get(device, f"DLPack device type {device}")
         raise Unsupported(f"this {kind} is in {memory} memory; copy it to the host first")
     try:

@@ -25,6 +25,7 @@ from pyucp.core.worker import Worker
 from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.request import check_timeout
+from pyucp.testing.device_memory import SimulatedMemory
 from pyucp.testing.faults import FaultStruck, Trigger, Triggers, frame_name, frames_named
 from pyucp.testing.recorder import Recorder
 from pyucp.testing.runner import Runner, SimulatedDriver
@@ -161,6 +162,13 @@ class Simulation:
     def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
         """As `Context.mem_map`, for every worker. The address is invented, so that runs repeat."""
         return Memory(self._regions, buffer_or_length, access, self._invent_address)
+
+    def device_memory(self, contents_or_length: bytes | int) -> SimulatedMemory:
+        """A buffer on a simulated accelerator: these bytes, or so many zeros. Its data moves only by staging."""
+        if isinstance(contents_or_length, int) and contents_or_length < 0:
+            raise InvalidParam(f"cannot allocate {contents_or_length} bytes")
+        contents = bytearray(contents_or_length)
+        return SimulatedMemory(self._invent_address(memoryview(contents)), contents)
 
     # Running
 

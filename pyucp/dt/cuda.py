@@ -1,0 +1,126 @@
+"""CUDA memory, copied by NVIDIA's `cuda-bindings` as libucp's `cuda_copy` does.
+
+Every copy is on the legacy default stream, and has ended when it returns. The producer's own stream comes first:
+DLPack makes ours wait for it, and one that `__cuda_array_interface__` names is waited for at the call.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any, Final
+
+import numpy as np
+
+from pyucp.base.errors import InvalidParam, UcpError, Unsupported
+from pyucp.base.linear import Linear
+from pyucp.dt.dlpack import Extent, contiguous_length, extent_of
+from pyucp.dt.memory_types import DeviceMemory, MemoryType
+
+_LEGACY_STREAM: Final = 1  # in the driver, in DLPack and in the array interface alike
+
+
+class _Driver:
+    """The driver API, with its statuses turned into exceptions."""
+
+    def __init__(self, api: Any) -> None:
+        self._api = api
+        self._contexts: dict[int, Any] = {}
+        self.call("cuInit", 0)
+
+    def call(self, function: str, *arguments: object) -> Any:
+        status, *results = getattr(self._api, function)(*arguments)
+        if status:
+            raise UcpError(f"cuda_copy: {function} failed with {getattr(status, 'name', status)}")
+        return results[0] if results else None
+
+    def context_of(self, address: int) -> Any:
+        attribute = self._api.CUpointer_attribute
+        context = self.call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_CONTEXT, address)
+        if int(context):
+            return context
+        # Memory from a pool belongs to no context. The device's primary one is then kept, for good.
+        ordinal = int(self.call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+        if ordinal not in self._contexts:
+            self._contexts[ordinal] = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal))
+        return self._contexts[ordinal]
+
+    @contextlib.contextmanager
+    def inside(self, context: Any) -> Iterator[None]:
+        """The thread that makes progress may have another context, or none."""
+        self.call("cuCtxPushCurrent", context)
+        try:
+            yield
+        finally:
+            self.call("cuCtxPopCurrent")
+
+
+@functools.cache
+def _driver() -> _Driver:
+    return _Driver(importlib.import_module("cuda.bindings.driver"))
+
+
+class CudaMemory(DeviceMemory):
+    memory_type = MemoryType.CUDA
+    copy_cost = Linear(10e-6, 1 / 10e9)  # assumed: a launch, and a PCIe link from pageable memory
+
+    def __init__(self, driver: _Driver, extent: Extent, producer_stream: int | None) -> None:
+        super().__init__(extent.address, extent.length, readonly=extent.readonly)
+        self._driver = driver
+        self._owner = extent.owner
+        if extent.length:  # an empty array need have no address
+            self._context = driver.context_of(extent.address)
+            if producer_stream is not None:
+                with driver.inside(self._context):
+                    driver.call("cuStreamSynchronize", producer_stream)
+
+    def copy_to_host(self, address: int, view: memoryview) -> None:
+        with self._driver.inside(self._context):
+            self._driver.call("cuMemcpyDtoH", _pointer_to(view), address, len(view))
+
+    def copy_from_host(self, address: int, payload: bytes | memoryview) -> None:
+        with self._driver.inside(self._context):
+            self._driver.call("cuMemcpyHtoD", address, _pointer_to(payload), len(payload))
+            # From pageable memory, that returns before the bytes have reached the device.
+            self._driver.call("cuStreamSynchronize", _LEGACY_STREAM)
+
+
+def cuda_memory(buffer: Any) -> CudaMemory:
+    """Of an object that has DLPack on a CUDA device, or else `__cuda_array_interface__`."""
+    kind = type(buffer).__name__
+    try:
+        driver = _driver()
+    except ImportError:
+        raise Unsupported(
+            f"this {kind} is in CUDA memory, which needs pyucp's cuda extra (the package cuda-bindings);"
+            " install it, or copy the data to the host first"
+        ) from None
+    except (RuntimeError, OSError, UcpError) as error:
+        raise Unsupported(f"this {kind} is in CUDA memory, but the CUDA driver cannot start: {error}") from None
+    if hasattr(buffer, "__dlpack__"):  # first, since PyTorch's array interface names no stream
+        extent, stream = extent_of(buffer, _LEGACY_STREAM), None
+    else:
+        extent, stream = _read_array_interface(buffer)
+    try:
+        return CudaMemory(driver, extent, stream)
+    except UcpError as error:
+        raise InvalidParam(f"the CUDA driver cannot use this {kind}: {error}") from None
+
+
+def _read_array_interface(buffer: Any) -> tuple[Extent, int | None]:
+    kind, interface = type(buffer).__name__, buffer.__cuda_array_interface__
+    try:
+        (address, readonly), shape, dtype = interface["data"], interface["shape"], np.dtype(interface["typestr"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidParam(f"the __cuda_array_interface__ of this {kind} is malformed: {error!r}") from None
+    if interface.get("mask") is not None:
+        raise InvalidParam(f"this {kind} has a mask, which would not be sent; pass its data and its mask apart")
+    if (stream := interface.get("stream")) == 0:
+        raise InvalidParam(f"this {kind} names stream 0, which could be either default stream; it must be 1 or 2")
+    length = contiguous_length(kind, shape, interface.get("strides"), dtype.itemsize)
+    return Extent(address, length, bool(readonly), buffer), stream
+
+
+def _pointer_to(host: bytes | memoryview) -> int:
+    address: int = np.frombuffer(host, np.uint8).ctypes.data
+    return address

@@ -1,0 +1,93 @@
+"""Reads where a DLPack tensor's bytes are. numpy does that for host memory, and refuses any other."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any, Final
+
+import attrs
+
+from pyucp.base.errors import InvalidParam
+
+_READ_ONLY: Final = 1
+_IS_COPIED: Final = 2
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+# Prototypes of our own: those in `ctypes.pythonapi` are shared with every other library.
+_name_of: Final = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_pointer_in: Final = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@attrs.frozen
+class Extent:
+    """A contiguous range, which stays valid while `owner` lives."""
+
+    address: int
+    length: int
+    readonly: bool
+    owner: object
+
+
+def contiguous_length(kind: str, shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> int:
+    """The bytes in an array whose `strides`, in bytes, must be those of C order."""
+    length, expected = math.prod(shape) * itemsize, itemsize
+    if length and strides is not None:
+        for count, stride in zip(reversed(shape), reversed(strides), strict=True):
+            if count != 1 and stride != expected:
+                raise InvalidParam(f"this {kind} is on a device and not contiguous in C order; make a contiguous copy")
+            expected *= count
+    return length
+
+
+def extent_of(buffer: Any, stream: int | None) -> Extent:
+    """The producer makes `stream` wait for its own work on the tensor."""
+    kind = type(buffer).__name__
+    try:
+        try:
+            capsule = buffer.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # a producer from before version 1
+            capsule = buffer.__dlpack__(stream=stream)
+        name = _name_of(capsule)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidParam(f"cannot use this {kind} through DLPack: {error}") from None
+    # The capsule is kept and never renamed, so it is still the producer's to free, when it is dropped.
+    if name == b"dltensor":
+        tensor, flags = _Tensor.from_address(_pointer_in(capsule, name)), 0
+    elif name == b"dltensor_versioned" and (managed := _Versioned.from_address(_pointer_in(capsule, name))).major == 1:
+        tensor, flags = managed.tensor, managed.flags
+    else:
+        raise InvalidParam(f"this {kind} gives a DLPack capsule of a kind or version that pyucp does not know")
+    itemsize, odd_bits = divmod(tensor.bits * tensor.lanes, 8)
+    if odd_bits:
+        raise InvalidParam(f"the elements of this {kind} are not whole bytes; view it as uint8")
+    strides = [stride * itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    length = contiguous_length(kind, tensor.shape[: tensor.ndim] if tensor.ndim else (), strides, itemsize)
+    return Extent((tensor.data or 0) + tensor.byte_offset, length, bool(flags & (_READ_ONLY | _IS_COPIED)), capsule)
