@@ -9,7 +9,7 @@ from pyucp.dt.iterator import DataIterator
 from pyucp.dt.memory_types import DeviceMemory
 
 Buffer: TypeAlias = Any
-"""Anything with the buffer protocol, DLPack or the CUDA array interface, a list or tuple of those, or a `GenericBuffer`."""
+"""Anything with the buffer protocol, DLPack or the CUDA array interface; a list of those; or a `GenericBuffer`."""
 
 _DLPACK_HOST: Final = (1, 3)  # the second is pinned by CUDA
 _DLPACK_CUDA: Final = (2, 13)  # the second is managed memory

@@ -34,7 +34,7 @@ def _tables_of(source: Endpoint | Mapping[str, str] | None) -> Iterable[Tables]:
     settings = read_settings(source)
     selector = Selector(PROTOCOLS, settings)
     devices = choose_devices(settings, load_transports(settings))  # lists them, and opens none
-    return [selector.tables(LinkConfig(LaneConfig(device))) for _, device in devices]
+    return [selector.tables(LinkConfig(LaneConfig(device))) for _, device in devices if device.max_bcopy]
 
 
 def _edges(tables: Tables) -> Iterator[int]:

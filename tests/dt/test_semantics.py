@@ -96,7 +96,7 @@ UNFIT = {
     "text": ("text", TypeError, "encode it"),
     "numbers": ([1, 2], TypeError, "not of numbers"),
     "a packer in a list": ([Packer(b"x")], TypeError, "entry of a list"),
-    "device memory": (Tensor(np.zeros(1), device=2), pyucp.Unsupported, "CUDA memory"),
+    "device memory": (Tensor(np.zeros(1), device=10), pyucp.Unsupported, "ROCm memory"),
 }
 
 
