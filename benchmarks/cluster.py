@@ -1,0 +1,157 @@
+"""Jobs and Dask, each against its peer in the same run: `python -m benchmarks.cluster [PART...]`.
+
+The two sides of a comparison take turns, and each figure is the median of its turns. Every result is checked.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from benchmarks.network import NoPrivateNetwork, PrivateNetwork
+
+PROGRAMS = Path(__file__).with_name("cluster_programs.py")
+LIMIT = 120  # seconds for one process; only a hang comes near it
+
+MPI_OVER_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+
+Row = dict[str, object]
+
+
+class Missing(Exception):
+    """A part cannot run on this machine."""
+
+
+def run(argv: list[str], **variables: str) -> str:
+    environment = {**os.environ, "UCX_NET_DEVICES": "lo", **variables}
+    finished = subprocess.run(argv, env=environment, capture_output=True, text=True, timeout=LIMIT)
+    if finished.returncode:
+        sys.exit(f"{' '.join(argv)} failed:\n{finished.stderr}")
+    return finished.stdout
+
+
+def job(size: int, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", "pyucp", "run", "-n", str(size), str(PROGRAMS), *arguments]
+
+
+def reported(output: str) -> float:
+    """A program prints its seconds last."""
+    return float(output.split()[-1])
+
+
+def elapsed(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def compare(what: str, peer: str, turn: Callable[[], Iterable[float]], target: float | None, turns: int) -> Row:
+    """`turn()` gives our seconds and the peer's."""
+    pairs = [turn() for _ in range(turns)]
+    our_time, their_time = map(statistics.median, zip(*pairs, strict=True))
+    figures = {"seconds": our_time, "peer_seconds": their_time, "ratio": our_time / their_time}
+    return {"what": what, "peer": peer, **figures, "target": target}
+
+
+def against_numpy(size: int, program: str) -> tuple[float, float]:
+    return elapsed(lambda: run(job(size, program))), elapsed(lambda: import_numpy(size))
+
+
+def import_numpy(count: int) -> None:
+    processes = [subprocess.Popen([sys.executable, "-c", "import numpy"]) for _ in range(count)]
+    if any([process.wait(LIMIT) for process in processes]):  # noqa: C419 - every one is waited for
+        sys.exit("an interpreter could not import numpy")
+
+
+def start(turns: int) -> list[Row]:
+    def row(what: str, program: str, target: float | None) -> Row:
+        return compare(what, "8 x import numpy", lambda: against_numpy(8, program), target, turns)
+
+    return [
+        row("8 ranks start, pass a barrier and exit", "barrier", 1.5),
+        row("the same, with numpy and an allreduce", "sum_ranks", None),
+    ]
+
+
+def crowd(turns: int) -> list[Row]:
+    if not hasattr(os, "sched_setaffinity"):
+        raise Missing("this system cannot confine a job to two cores")
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        what = "32 ranks on two cores, 100 collectives"
+        return [compare(what, "32 x import numpy", lambda: against_numpy(32, "work"), None, 1)]
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def allreduce(turns: int) -> list[Row]:
+    mpirun = shutil.which("mpirun", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    if mpirun is None or importlib.util.find_spec("mpi4py") is None:
+        raise Missing("mpi4py and Open MPI are not installed")
+    mpi = [mpirun, "--allow-run-as-root", "--oversubscribe", *MPI_OVER_TCP]
+
+    def row(size: int) -> Row:
+        ours = network.command(job(size, "allreduce"))
+        theirs = network.command([*mpi, "-n", str(size), sys.executable, str(PROGRAMS), "mpi_allreduce"])
+        what = f"allreduce of 16 MiB over tcp, {size} ranks"
+        return compare(
+            what, "mpi4py", lambda: (reported(run(ours, UCX_TLS="tcp,self")), reported(run(theirs))), 1.25, turns
+        )
+
+    with PrivateNetwork() as network:  # MPI's launcher listens on every interface
+        return [row(2), row(4)]
+
+
+def dask(turns: int) -> list[Row]:
+    if importlib.util.find_spec("distributed") is None:
+        raise Missing("Dask is not installed")
+
+    def row(what: str, length: int) -> Row:
+        argv = [sys.executable, str(PROGRAMS), "dask", str(length)]
+        return compare(f"a Dask comm fetches {what}", "tcp://", lambda: map(float, run(argv).split()), 1.0, turns)
+
+    return [row("8 bytes", 8), row("1 MiB", 2**20), row("16 MiB", 2**24), row("128 MiB", 2**27)]
+
+
+PARTS = {part.__name__: part for part in (start, crowd, allreduce, dask)}
+
+
+def describe(row: Row) -> str:
+    text = "{what:42} {seconds:9.3g} s   {peer:18} {peer_seconds:9.3g} s   ratio {ratio:.2f}".format(**row)
+    if row["target"] is None:
+        return text
+    return f"{text}, {'within' if row['ratio'] <= row['target'] else 'OVER'} {row['target']}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all if none is named")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if options.turns < 1 or not set(options.parts) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}, and --turns is 1 or more")
+    rows = []
+    for name in options.parts or PARTS:
+        try:
+            measured = PARTS[name](options.turns)
+        except (Missing, NoPrivateNetwork) as reason:
+            print(f"{name} is left out: {reason}", file=sys.stderr)
+            continue
+        rows += measured
+        if not options.json:
+            print(*map(describe, measured), sep="\n", flush=True)
+    if options.json:
+        print(json.dumps({"version": 1, "rows": rows}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

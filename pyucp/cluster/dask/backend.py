@@ -1,0 +1,149 @@
+"""Addresses, connecting and listening. An address is `pyucp://HOST:PORT`, of a UCP listener."""
+
+import asyncio
+import errno
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, Final
+
+from distributed.comm.addressing import parse_host_port, unparse_host_port
+from distributed.comm.core import BaseListener, Comm, CommClosedError, Connector
+from distributed.comm.registry import Backend
+from distributed.comm.utils import ensure_concrete_host
+from distributed.protocol.utils import host_array
+from distributed.utils import ensure_ip, get_ip
+
+import pyucp
+from pyucp.cluster.dask.comm import PyucpComm
+from pyucp.cluster.dask.hub import Hub
+from pyucp.cluster.dask.pipe import Pipe
+
+logger = logging.getLogger("pyucp")
+
+_SCHEME: Final = "pyucp://"
+
+
+class PyucpConnector(Connector):
+    async def connect(self, address: str, deserialize: bool = True, **arguments: Any) -> Comm:
+        _refuse_encryption(address, arguments)
+        target, hub = parse_host_port(address), Hub.current()
+        pipe = Pipe(hub, lambda on_error: hub.worker.connect(target, on_error=on_error), host_array)
+        try:
+            await pipe.endpoint.ready()
+        except BaseException as exception:
+            pipe.drop()
+            if isinstance(exception, pyucp.UcpError):  # Dask tries again after an OSError
+                raise CommClosedError(f"cannot connect to {_SCHEME}{address}: {exception}") from exception
+            raise
+        return PyucpComm(pipe, _uri(pipe.endpoint.local_address), _SCHEME + address, deserialize)
+
+
+class PyucpListener(BaseListener):
+    prefix = _SCHEME  # a Dask worker reads this
+
+    def __init__(
+        self,
+        address: str,
+        handle_comm: Callable[[Comm], Any],
+        deserialize: bool = True,
+        *,
+        allow_offload: bool = True,
+        default_host: str | None = None,
+        default_port: int = 0,
+        **arguments: Any,
+    ) -> None:
+        super().__init__()
+        _refuse_encryption(address, arguments)
+        self._host, self._port = parse_host_port(address, default_port)
+        self._handle_comm = handle_comm
+        self._deserialize = deserialize
+        self._allow_offload = allow_offload
+        self._default_host = default_host
+        self._listener: pyucp.Listener | None = None
+        self._serving: set[asyncio.Task[None]] = set()  # a loop does not keep its tasks alive
+
+    async def start(self) -> None:
+        self._hub = Hub.current()
+        try:
+            self._listener = self._hub.worker.listen(self._host or "0.0.0.0", self._port, on_request=self._on_request)
+        except pyucp.Busy as error:  # on this errno Dask tries the next port of a range
+            raise OSError(errno.EADDRINUSE, str(error)) from None
+        self._host, self._port = self._listener.host, self._listener.port
+        self._hub.hold(self)
+
+    def stop(self) -> None:
+        if self._listener is not None:
+            self._hub.call(self.drop)
+
+    def drop(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener.close()
+            self._hub.release(self)
+
+    def get_host_port(self) -> tuple[str, int]:
+        return self._host, self._port
+
+    @property
+    def listen_address(self) -> str:
+        return _uri((self._host, self._port))
+
+    @property
+    def contact_address(self) -> str:
+        return _uri((ensure_concrete_host(self._host, self._default_host), self._port))
+
+    def _on_request(self, request: pyucp.ConnectionRequest) -> None:
+        pipe = Pipe(self._hub, request.accept, host_array)
+        local_address = pipe.endpoint.local_address or (self._host, self._port)
+        comm = PyucpComm(pipe, _uri(local_address), _uri(request.client_address), self._deserialize)
+        comm.allow_offload = self._allow_offload
+        task = self._hub.loop.create_task(self._serve(comm))
+        self._serving.add(task)
+        task.add_done_callback(self._serving.discard)
+
+    async def _serve(self, comm: PyucpComm) -> None:
+        if self._listener is None:  # the client would wait for the handshake with no time limit
+            return comm.abort()
+        try:
+            await self.on_connection(comm)
+        except CommClosedError:
+            return logger.info("%s closed its connection during Dask's handshake", comm.peer_address)
+        try:
+            if inspect.isawaitable(handled := self._handle_comm(comm)):
+                await handled
+        except Exception:
+            logger.exception("the handler of %r failed", comm)
+            comm.abort()
+
+
+class PyucpBackend(Backend):
+    def get_connector(self) -> Connector:
+        return PyucpConnector()
+
+    def get_listener(
+        self, loc: str, handle_comm: Callable[[Comm], Any], deserialize: bool, **arguments: Any
+    ) -> BaseListener:
+        return PyucpListener(loc, handle_comm, deserialize, **arguments)
+
+    def get_address_host(self, loc: str) -> str:
+        return parse_host_port(loc)[0]
+
+    def get_address_host_port(self, loc: str) -> tuple[str, int]:
+        return parse_host_port(loc)
+
+    def resolve_address(self, loc: str) -> str:
+        host, port = parse_host_port(loc)
+        return unparse_host_port(ensure_ip(host), port)
+
+    def get_local_address_for(self, loc: str) -> str:
+        return unparse_host_port(get_ip(ensure_ip(parse_host_port(loc)[0])), None)
+
+
+def _uri(address: tuple[str, int] | None) -> str:
+    return _SCHEME + unparse_host_port(*address or ("", 0))
+
+
+def _refuse_encryption(address: str, arguments: dict[str, Any]) -> None:
+    if arguments.get("require_encryption"):
+        raise RuntimeError(f"Dask's settings require encryption, which {_SCHEME}{address} cannot give; use tls://")
