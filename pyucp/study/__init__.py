@@ -1,3 +1,5 @@
 """Seeing the protocol: traces as diagrams, exports and profiles."""
 
-__all__: list[str] = []
+from pyucp.study.trace import Trace
+
+__all__ = ["Trace"]

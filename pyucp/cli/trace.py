@@ -1,0 +1,103 @@
+"""`pyucp trace`: look at what PYUCP_TRACE recorded."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pyucp.study.timeline import duration
+from pyucp.study.trace import Trace
+from pyucp.tag.receive import checked_tag
+
+_paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True))
+_FILE = click.Path(dir_okay=False, allow_dash=True)
+
+
+def _tag(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else checked_tag(int(text, 0))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a tag, such as 7 or 0x100000007") from None
+
+
+@click.group()
+def trace() -> None:
+    """Draw, export or sum up a trace. PATH is a directory that PYUCP_TRACE named, or a file in it."""
+
+
+@trace.command()
+@_paths
+@click.option("-o", "--output", type=_FILE, default="trace.html", show_default=True, help="The page to write.")
+def view(paths: Sequence[str], output: str) -> None:
+    """Write a sequence diagram as one HTML file that needs no network."""
+    recorded = _read(paths)
+    _write(output, recorded.html(title=", ".join(Path(path).resolve().name for path in paths)))
+    if output != "-":
+        click.echo(f"wrote {len(recorded.events)} events to {output}; open {Path(output).resolve().as_uri()}")
+
+
+@trace.command()
+@_paths
+@click.option(
+    "-f", "--format", "form", type=click.Choice(["text", "mermaid", "perfetto"]), default="text", show_default=True
+)
+@click.option("-o", "--output", type=_FILE, default="-", help="The file to write, in place of standard output.")
+@click.option("--tag", callback=_tag, metavar="TAG", help="Keep only what concerns this tag.")
+@click.option("--peer", metavar="NAME", help="Keep only what concerns this worker.")
+@click.option("--details", is_flag=True, help="Add links, lanes and the steps inside a rendezvous.")
+def export(paths: Sequence[str], form: str, output: str, tag: int | None, peer: str | None, details: bool) -> None:
+    """Write a trace as text, as a Mermaid diagram, or as JSON for Perfetto."""
+    _write(output, getattr(_read(paths), form)(tag=tag, peer=peer, details=details))
+
+
+@trace.command()
+@_paths
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with times in seconds.")
+def profile(paths: Sequence[str], as_json: bool) -> None:
+    """Show counts, bytes and time by protocol and peer."""
+    tables = _read(paths).profile()
+    if as_json:
+        click.echo(json.dumps(tables, indent=2))
+        return
+    titles = {"requests": "Requests, timed from post to completion", "frames": "Frames, timed from send to arrival"}
+    click.echo("\n\n".join("\n".join([title, *_table(tables[name])]) for name, title in titles.items()))
+
+
+def _read(paths: Sequence[str]) -> Trace:
+    recorded = Trace.read(*paths)
+    for note in recorded.notes:
+        click.echo(f"Warning: {note}", err=True)
+    return recorded
+
+
+def _write(output: str, text: str) -> None:
+    if output == "-":
+        click.echo(text, nl=False)
+    elif output.endswith(".jsonl"):
+        raise click.UsageError(f"{output} is named like a trace, which this would overwrite; choose another name")
+    else:
+        try:
+            Path(output).write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise click.ClickException(f"cannot write {output}: {error.strerror}") from None
+
+
+def _table(lines: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Plain columns, never cut to fit a terminal: the names are what the reader came for."""
+    if not lines:
+        yield "none"
+        return
+    columns = []
+    for name, first in lines[0].items():
+        cells = [name.removesuffix("_time"), *(_cell(name, line[name]) for line in lines)]
+        width = max(map(len, cells))
+        columns.append([cell.ljust(width) if isinstance(first, str) else cell.rjust(width) for cell in cells])
+    yield from ("  ".join(row) for row in zip(*columns, strict=True))
+
+
+def _cell(name: str, value: Any) -> str:
+    if value is None or value == "":
+        return "-"
+    return duration(value) if name.endswith("_time") else str(value)

@@ -1,0 +1,302 @@
+"""Builds a timeline by replaying events: one method for each kind that it knows."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Final
+
+import attrs
+
+from pyucp.base.trace import Taken
+from pyucp.study.frames import Frames
+from pyucp.study.peers import Peers
+from pyucp.study.reading import Record
+from pyucp.study.timeline import Arrow, Kind, Lifeline, Message, Request, Row, Timeline, printable
+from pyucp.tag.match import TAG_MASK_FULL
+from pyucp.tag.why import why_unmatched
+
+_INTERNAL: Final = ("rndv_recv", "rndv_send", "get_reply")
+_FAULTS: Final = {"crash": "crashes", "partition": "is cut off from", "heal": "is rejoined to", "lost": "gives up on"}
+_MOST_EXPLAINED: Final = 200  # receives of one worker; each costs a scan of its queue
+_MOST_TAKEN: Final = 4096
+_LONGEST_NOTE: Final = 120
+
+
+@attrs.define
+class _State:
+    """What one worker holds at the moment reached."""
+
+    pending: dict[int, Request] = attrs.Factory(dict)
+    unexpected: dict[int, Message] = attrs.Factory(dict)
+    dequeued: defaultdict[int | None, deque[Message]] = attrs.Factory(lambda: defaultdict(deque))  # by tag
+    taken: deque[Taken] = attrs.Factory(lambda: deque(maxlen=_MOST_TAKEN))
+    current: Message | None = None  # the one being handled
+    just_posted: bool = False  # the event before, leaving aside a dequeue, posted a receive
+    closing: bool = False
+
+
+def build(records: Sequence[Record]) -> Timeline:
+    return _Builder(records).timeline
+
+
+class _Builder:
+    _record: Record
+    _worker: Lifeline
+    _state: _State
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.timeline = Timeline()
+        self._peers = Peers(records)
+        self._frames = Frames(self.timeline, self._peers)
+        self._handshakes: defaultdict[tuple[Lifeline, str], deque[Arrow]] = defaultdict(deque)
+        self._start = records[0]["time"] if records else 0.0
+        states: defaultdict[Lifeline, _State] = defaultdict(_State)
+        for record in records:
+            self._record, self._worker = record, self._peers.workers[record["worker"]]
+            self._state = state = states[self._worker]
+            _REPLAY.get(record["event"], _Builder._unknown)(self, record)
+            if record["event"] != "MessageDequeued":
+                state.just_posted = record["event"] == "ReceivePosted"
+        for state in states.values():
+            if not state.closing:
+                _explain_pending(state)
+        self.timeline.lifelines = self._peers.lifelines()
+
+    def _row(
+        self,
+        kind: Kind,
+        label: str,
+        *,
+        detail: bool = False,
+        peer: Lifeline | None = None,
+        request: Request | None = None,
+        message: Message | None = None,
+    ) -> Row:
+        rows, record = self.timeline.rows, self._record
+        if request is not None:
+            detail, peer = detail or request.internal, request.peer
+        row = Row(len(rows), record["time"] - self._start, self._worker, kind, printable(label), record, detail, peer)
+        row.request, row.own_message = request, message
+        rows.append(row)
+        if not row.detail and not self._state.closing and row.message is not None:
+            row.message.last = row
+        return row
+
+    def _link_peer(self, record: Record) -> Lifeline:
+        return self._peers.of_link(record["worker"], record["link"])
+
+    def _post(self, request: Request) -> None:
+        request.site = printable(str(self._record.get("site", "")))
+        request.posted = self._row(Kind.CALL, request.label, request=request)
+        request.label = request.posted.label
+        self._state.pending[request.number] = request
+        self.timeline.requests.append(request)
+
+    # Workers and links.
+
+    def worker_opened(self, record: Record) -> None:
+        self._row(Kind.NOTE, "worker opens", detail=True)
+
+    def worker_closing(self, record: Record) -> None:
+        _explain_pending(self._state)
+        self._state.closing = True
+        self._row(Kind.NOTE, "worker closes")
+
+    def worker_closed(self, record: Record) -> None:
+        self._row(Kind.NOTE, "worker is closed", detail=True)
+
+    def link_opened(self, record: Record) -> None:
+        peer = self._link_peer(record)
+        self._row(Kind.NOTE, f"new link to {peer.name}", detail=True, peer=peer)
+
+    def lane_opened(self, record: Record) -> None:
+        peer = self._link_peer(record)
+        self._row(Kind.NOTE, f"lane to {peer.name} over {record['device']}", detail=True, peer=peer)
+
+    def remote_id_learnt(self, record: Record) -> None:
+        peer = self._link_peer(record)
+        self._row(Kind.NOTE, f"learns {peer.name}'s id for the link", detail=True, peer=peer)
+
+    def link_moved(self, record: Record) -> None:
+        peer = self._link_peer(record)
+        if record["after"] == "failed":
+            self._row(Kind.ERROR, f"link to {peer.name} fails", peer=peer)
+        else:
+            self._row(Kind.NOTE, f"link to {peer.name} is {record['after']}", detail=True, peer=peer)
+
+    def origin_lost(self, record: Record) -> None:
+        self._row(Kind.NOTE, f"connection ends: {record['reason']}", detail=True)
+
+    def fault_struck(self, record: Record) -> None:
+        peer = self._peers.named(record["peer"]) if type(record.get("peer")) is str else None
+        label = f"{_FAULTS.get(record['fault'], record['fault'])} {peer.name if peer else ''}".rstrip()
+        self._row(Kind.NOTE if record["fault"] == "heal" else Kind.ERROR, label, peer=peer)
+
+    # The wire.
+
+    def frame_sent(self, record: Record) -> None:
+        self._depart(self._frames.sent(record, self._worker))
+
+    def frame_received(self, record: Record) -> None:
+        arrow = self._frames.received(record, self._worker)
+        self._state.current = arrow.message
+        self._arrive(arrow)
+
+    def handshake(self, record: Record) -> None:
+        """Sessions have no channel names, so a step is joined to the earliest such step that is on its way here."""
+        step, link = record["step"], record.get("link")
+        name = printable(f"CM {step}")
+        on_its_way = self._handshakes[self._worker, step]
+        if not record["sent"] and on_its_way:
+            self._arrive(on_its_way.popleft())
+            return
+        peer = self._link_peer(record) if link and type(link) is int else self._peers.named(record["peer"])
+        arrow = Arrow(name, "wireup", *((self._worker, peer) if record["sent"] else (peer, self._worker)))
+        self.timeline.arrows.append(arrow)
+        if record["sent"]:
+            self._handshakes[peer, step].append(arrow)
+            self._depart(arrow)
+        else:
+            self._arrive(arrow)
+
+    def _depart(self, arrow: Arrow) -> None:
+        arrow.sent = self._row(
+            Kind.SEND, arrow.label, detail=self._state.closing, peer=arrow.target, message=arrow.message
+        )
+        arrow.sent.arrow = arrow
+
+    def _arrive(self, arrow: Arrow) -> None:
+        detail = arrow.sent is not None and arrow.sent.detail
+        arrow.received = self._row(Kind.ARRIVE, arrow.label, detail=detail, peer=arrow.source, message=arrow.message)
+        arrow.received.arrow = arrow
+
+    # Requests.
+
+    def transfer_posted(self, record: Record) -> None:
+        operation, length, peer = printable(record["operation"]), record["length"], self._link_peer(record)
+        tag = record["tag"] if type(record.get("tag")) is int else None
+        label = f"{operation} {length} B" if tag is None else f"{operation} tag {tag:#x}, {length} B"
+        send = Request(self._worker, record["request"], operation, label, length, peer, tag)
+        if operation in _INTERNAL:
+            send.internal, send.message = True, self._state.current
+        else:
+            send.message = Message(self._worker, peer, tag, length)
+            self.timeline.messages.append(send.message)
+            self._frames.expect(send, record["link"])
+        self._post(send)
+
+    def protocol_chosen(self, record: Record) -> None:
+        send, protocol = self._state.pending.get(record["request"]), printable(record["protocol"])
+        if send is not None:
+            send.protocol = protocol
+            send.posted.label = f"{send.label} ({protocol})"
+            if send.message is not None and not send.internal:
+                send.message.protocol = protocol
+
+    def flush_posted(self, record: Record) -> None:
+        peer = self._link_peer(record)
+        self._post(Request(self._worker, record["request"], "flush", f"flush to {peer.name}", peer=peer))
+
+    def receive_posted(self, record: Record) -> None:
+        tag, mask = record["tag"], record["mask"]
+        wanted = "any tag" if not mask else f"tag {tag:#x}" + ("" if mask == TAG_MASK_FULL else f" mask {mask:#x}")
+        self._post(Request(self._worker, record["request"], "tag_recv", f"tag_recv {wanted}", tag=tag, mask=mask))
+
+    def stream_receive_posted(self, record: Record) -> None:
+        label = f"stream_recv up to {record['capacity']} B"
+        self._post(Request(self._worker, record["request"], "stream_recv", label, peer=self._link_peer(record)))
+
+    def request_completed(self, record: Record) -> None:
+        request, status = self._state.pending.pop(record["request"], None), printable(record["status"])
+        kind, outcome = (Kind.DONE, "done") if status == "OK" else (Kind.ERROR, f"ends {status}")
+        if request is None:
+            self._row(kind, f"request {record['request']} {outcome}", detail=status == "OK" or self._state.closing)
+            return
+        self._frames.expect_no_more(request)
+        request.status = status
+        request.ended = self._row(kind, f"{request.operation} {outcome}", request=request)
+
+    # Matching and handlers.
+
+    def _current(self, record: Record) -> Message:
+        message = self._state.current
+        if message is None or message.tag != record["tag"]:  # its frame is missing from the trace
+            message = Message(self._peers.named("a peer"), self._worker, record["tag"], record["length"])
+            self.timeline.messages.append(message)
+        return message
+
+    def message_queued(self, record: Record) -> None:
+        message = self._state.unexpected[record["message"]] = self._current(record)
+        message.queued = self._row(Kind.QUEUE, f"tag {record['tag']:#x} is unexpected", message=message)
+
+    def message_dequeued(self, record: Record) -> None:
+        state = self._state
+        if (message := state.unexpected.pop(record["message"], None)) is None:
+            return
+        label = f"{'a receive' if state.just_posted else 'a probe'} takes tag {message.tag or 0:#x} from the queue"
+        message.dequeued = self._row(Kind.MATCH, label, detail=state.just_posted, message=message)
+        if state.just_posted:
+            state.dequeued[message.tag].appendleft(message)
+        else:
+            state.dequeued[message.tag].append(message)
+
+    def message_matched(self, record: Record) -> None:
+        state, tag = self._state, record["tag"]
+        from_queue = state.just_posted and state.dequeued.get(tag)
+        state.current = message = from_queue.popleft() if from_queue else self._current(record)
+        receive = state.pending.get(record["request"])
+        if receive is not None:
+            receive.message, receive.peer, receive.length = message, message.source, record["length"]
+            state.taken.append(Taken(tag, receive.length, (receive.tag or 0, receive.mask or 0), receive.site))
+        row = self._row(
+            Kind.MATCH, f"matches tag {tag:#x} from {message.source.name}", request=receive, message=message
+        )
+        if receive is not None:
+            receive.matched = row
+
+    def handler_called(self, record: Record) -> None:
+        self._row(Kind.MATCH, f"handler {record['am_id']} gets {record['length']} B", message=self._state.current)
+
+    def memory_accessed(self, record: Record) -> None:
+        label = f"serves {record['operation']}, {record['length']} B"
+        self._row(Kind.MATCH, label, peer=self._link_peer(record), message=self._state.current)
+
+    def _unknown(self, record: Record) -> None:
+        number = record.get("request")
+        request = self._state.pending.get(number) if type(number) is int else None
+        facts = (f"{name}={value}" for name, value in record.items() if name not in _UNSAID and value != "")
+        self._row(Kind.NOTE, " ".join([record["event"], *facts])[:_LONGEST_NOTE], request=request)
+
+
+_UNSAID: Final = ("event", "time", "worker", "request", "link", "site", "channel", "address")
+_REPLAY: Final[dict[str, Callable[[_Builder, Record], None]]] = {
+    name.title().replace("_", ""): method for name, method in vars(_Builder).items() if not name.startswith("_")
+}
+
+
+@attrs.frozen
+class _Queued:
+    tag: int
+    message: Message
+
+    def __str__(self) -> str:
+        return str(self.message)
+
+
+def _explain_pending(state: _State) -> None:
+    queued = [_Queued(message.tag or 0, message) for message in state.unexpected.values()]
+    for position, request in enumerate(state.pending.values()):
+        message = request.message
+        if request.internal:
+            continue
+        if message is not None and message.queued is not None and message.dequeued is None:
+            request.stuck = (
+                f"waiting for {message.target.name} to post a receive; the message is in its unexpected queue"
+            )
+        elif message is not None and message.last is not None and message.last is not request.posted:
+            last = message.last
+            verb = {Kind.SEND: "sent ", Kind.ARRIVE: "got "}.get(last.kind, "")
+            request.stuck = f"the last step was at {last.worker.name}: {verb}{last.label}"
+        elif request.tag is not None and request.mask is not None and position < _MOST_EXPLAINED:
+            request.stuck = why_unmatched(request.tag, request.mask, queued, state.taken)
+        else:
+            request.stuck = "waiting for a message" if request.operation.endswith("_recv") else "waiting for the link"

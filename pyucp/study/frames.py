@@ -1,0 +1,135 @@
+"""Turns frames into arrows, and finds each one's message by the ids in its header, as its receiver does."""
+
+from collections import OrderedDict, defaultdict, deque
+from typing import Final
+
+from pyucp.proto.am_id import AmId
+from pyucp.study.headers import FOOTERS, decode_header, frame_name, header_for
+from pyucp.study.peers import Peers
+from pyucp.study.reading import Record
+from pyucp.study.timeline import Arrow, Lifeline, Message, Request, Timeline
+
+_FAMILIES: Final = {"EAGER": "eager", "RNDV": "rendezvous", "AM": "am", "STREAM": "stream", "WIREUP": "wireup"}
+_FAMILY: Final = {am_id.value: _FAMILIES.get(am_id.name.partition("_")[0], "rma") for am_id in AmId}
+
+# The frames that begin a message, and the first word of the operations that send each.
+_OPENERS: Final[dict[int, str]] = {
+    **dict.fromkeys((AmId.EAGER_ONLY, AmId.EAGER_FIRST, AmId.EAGER_SYNC_ONLY, AmId.EAGER_SYNC_FIRST), "tag"),
+    **dict.fromkeys((AmId.AM_SINGLE, AmId.AM_SINGLE_REPLY, AmId.AM_FIRST), "am"),
+    AmId.RNDV_RTS: "tag",
+    AmId.STREAM_DATA: "stream",
+    AmId.PUT: "put",
+    AmId.GET_REQ: "get",
+    AmId.ATOMIC_REQ: "amo",
+}
+_UNFRAMED: Final = (AmId.STREAM_DATA, AmId.PUT)  # a long one is many such frames, which name no message
+_FRAGMENTS: Final = (*_UNFRAMED, AmId.EAGER_MIDDLE, AmId.RNDV_DATA, AmId.AM_MIDDLE, AmId.GET_REP)
+_IDS: Final = ("message_id", "send_id", "receive_id", "request_id")
+
+
+class Frames:
+    def __init__(self, timeline: Timeline, peers: Peers) -> None:
+        self._timeline = timeline
+        self._peers = peers
+        self._in_flight: defaultdict[str, deque[Arrow]] = defaultdict(deque)
+        self._by_id: dict[tuple[Lifeline, str, int], Message] = {}  # by the worker that gave the id out
+        self._fragmented_am: dict[tuple[Lifeline, Lifeline], Message] = {}
+        self._uncompleted: defaultdict[tuple[Lifeline, Lifeline], deque[Message]] = defaultdict(deque)
+        self._unsent: defaultdict[tuple[Lifeline, int, str], OrderedDict[Message, int]] = defaultdict(OrderedDict)
+        self._queues: dict[Request, OrderedDict[Message, int]] = {}
+
+    def expect(self, send: Request, link: int) -> None:
+        """A link begins its sends in the order in which they were posted."""
+        assert send.message is not None
+        queue = self._queues[send] = self._unsent[send.worker, link, send.operation.partition("_")[0]]
+        queue[send.message] = send.length
+
+    def expect_no_more(self, send: Request) -> None:
+        if send.message is not None and send in self._queues:
+            self._queues.pop(send).pop(send.message, None)
+
+    def sent(self, record: Record, worker: Lifeline) -> Arrow:
+        arrow = self._arrow(record, worker, self._peers.receiver(record["channel"]))
+        self._in_flight[record["channel"]].append(arrow)
+        return arrow
+
+    def received(self, record: Record, worker: Lifeline) -> Arrow:
+        in_flight = self._in_flight[record["channel"]]
+        return in_flight.popleft() if in_flight else self._arrow(record, self._peers.sender(record["channel"]), worker)
+
+    def _arrow(self, record: Record, source: Lifeline, target: Lifeline) -> Arrow:
+        am_id = record["am_id"]
+        try:
+            head = bytes.fromhex(record["header"])
+        except ValueError:
+            head = b""
+        arrow = Arrow(frame_name(am_id), _FAMILY.get(am_id, "other"), source, target, record["length"])
+        self._timeline.arrows.append(arrow)
+        header = header_for(am_id, len(head))
+        if header is None:
+            arrow.about = f"{arrow.length} B"
+            return arrow
+        arrow.fields = decode_header(am_id, head)
+        framing = header.size + (FOOTERS[am_id].size if am_id in FOOTERS else 0)
+        framing += 0 if am_id == AmId.RNDV_RTS else arrow.fields.get("header_length", 0)
+        data_length = max(0, arrow.length - framing)
+        arrow.data_length = data_length if am_id in _FRAGMENTS else None
+        arrow.about = _about(am_id, arrow, data_length)
+        if am_id in _OPENERS:
+            arrow.message = self._open(am_id, arrow, self._peers.link_of(record["channel"]), data_length)
+        else:
+            arrow.message = self._follow(am_id, arrow)
+        if arrow.message is not None and (am_id in _OPENERS or am_id == AmId.RNDV_RTR):
+            for name in ("receive_id",) if am_id == AmId.RNDV_RTR else _IDS:
+                if name in arrow.fields:
+                    self._by_id[source, name, arrow.fields[name]] = arrow.message
+        return arrow
+
+    def _open(self, am_id: int, arrow: Arrow, link: int, data_length: int) -> Message:
+        fields, ends = arrow.fields, (arrow.source, arrow.target)
+        unsent = self._unsent[arrow.source, link, "am" if "am_id" in fields else _OPENERS[am_id]]
+        if unsent:
+            message = next(iter(unsent))
+            unsent[message] -= data_length
+            if am_id not in _UNFRAMED or unsent[message] <= 0:
+                del unsent[message]
+        else:
+            message = Message(*ends, fields.get("tag"), fields.get("total_length", fields.get("size", data_length)))
+            self._timeline.messages.append(message)
+        if am_id == AmId.AM_FIRST:
+            self._fragmented_am[ends] = message
+        elif am_id == AmId.PUT or (am_id == AmId.ATOMIC_REQ and not fields["request_id"]):
+            self._uncompleted[ends].append(message)
+        return message
+
+    def _follow(self, am_id: int, arrow: Arrow) -> Message | None:
+        if am_id == AmId.AM_MIDDLE:  # its id is in a footer, behind the user's data
+            return self._fragmented_am.get((arrow.source, arrow.target))
+        if am_id == AmId.CMPL:
+            uncompleted = self._uncompleted[arrow.target, arrow.source]
+            return uncompleted.popleft() if uncompleted else None
+        for name in _IDS:
+            if name in arrow.fields:
+                return self._by_id.get(
+                    (arrow.source if name == "message_id" else arrow.target, name, arrow.fields[name])
+                )
+        return None
+
+
+def _about(am_id: int, arrow: Arrow, data_length: int) -> str:
+    """The little that is written on an arrow. No ids, so that equal runs draw equal diagrams."""
+    fields = arrow.fields
+    if am_id == AmId.WIREUP:
+        return str(fields["kind"])
+    if am_id == AmId.ATOMIC_REQ:
+        return str(fields["opcode"])
+    if "status" in fields:
+        return "" if fields["status"] == "OK" else str(fields["status"])
+    if am_id in (AmId.CMPL, AmId.ATOMIC_REP):
+        return ""
+    size = f"{fields.get('size', fields.get('length', data_length))} B"
+    if "total_length" in fields:
+        size = f"{data_length} of {fields['total_length']} B"
+    if "tag" in fields:
+        return f"tag {fields['tag']:#x}, {size}"
+    return f"handler {fields['am_id']}, {size}" if "am_id" in fields else size

@@ -1,0 +1,76 @@
+"""A timeline as text and as Mermaid. Neither can slant an arrow, so each stands where its frame arrives."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from pyucp.study.timeline import Arrow, Kind, Lifeline, Row, Timeline
+
+
+@attrs.frozen
+class Step:
+    row: Row
+    label: str
+    arrow: Arrow | None
+
+
+def steps(rows: Sequence[Row]) -> Iterator[Step]:
+    """A run of one message's fragments is one step."""
+    drawn = [row for row in rows if not (row.kind is Kind.SEND and row.arrow and row.arrow.received)]
+    for _, group in itertools.groupby(drawn, _run_key):
+        *others, row = group
+        label = row.label
+        if others and row.arrow is not None:
+            total = sum(each.arrow.data_length or 0 for each in (*others, row) if each.arrow)
+            label = f"{row.arrow.name} x {len(others) + 1}, {total} B"
+        if row.arrow is not None and row.arrow.lost:
+            label += " (never arrives)"
+        yield Step(row, label, row.arrow)
+
+
+def _run_key(row: Row) -> object:
+    arrow = row.arrow
+    if arrow is None or arrow.data_length is None or arrow.message is None:
+        return row
+    return arrow.name, arrow.message, arrow.lost
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    listed = [
+        (step, f"{step.arrow.source.name} -> {step.arrow.target.name}" if step.arrow else step.row.worker.name)
+        for step in steps(rows)
+    ]
+    width = max((len(who) for _, who in listed), default=0)
+    lines = [f"{step.row.time * 1e6:12.1f} us  {who:<{width}}  {step.label}" for step, who in listed]
+    for row in rows:
+        if (request := row.request) is not None and request.stuck and row is request.posted:
+            site = f", posted at {request.site}" if request.site else ""
+            lines.append(f"unfinished: {request.name}, {request.label}{site}: {request.stuck}")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def as_mermaid(timeline: Timeline, rows: Sequence[Row]) -> str:
+    involved = {side for row in rows for side in (row.worker, row.peer if row.arrow else None)}
+    ids: dict[Lifeline, str] = {}
+    lines = []
+    for lifeline in timeline.lifelines:
+        if lifeline in involved:
+            ids[lifeline] = f"w{len(ids)}"
+            lines.append(f"participant {ids[lifeline]} as {_escaped(lifeline.name)}")
+    for step in steps(rows):
+        row, arrow = step.row, step.arrow
+        if arrow is not None:
+            lines.append(
+                f"{ids[arrow.source]}{'--x' if arrow.lost else '->>'}{ids[arrow.target]}: {_escaped(step.label)}"
+            )
+        else:
+            unfinished = row.request is not None and row.request.stuck and row is row.request.posted
+            lines.append(f"Note over {ids[row.worker]}: {_escaped(step.label)}{' - UNFINISHED' if unfinished else ''}")
+    return "sequenceDiagram\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _escaped(text: str) -> str:
+    """Only what is known to be harmless stays: Mermaid gives a meaning to most punctuation."""
+    return re.sub(r"[^A-Za-z0-9 _.,()/'-]", lambda found: f"#{ord(found[0])};", text).strip() or "#32;"

@@ -1,0 +1,88 @@
+"""`Trace`: a run's events, and the ways to look at them."""
+
+import functools
+import json
+import os
+from collections.abc import Iterable
+from typing import Any, Final, Self
+
+from pyucp.base.errors import InvalidParam
+from pyucp.base.trace import Event
+from pyucp.base.trace_file import as_record
+from pyucp.study import reading
+from pyucp.study.builder import build
+from pyucp.study.page import as_frame, as_page
+from pyucp.study.perfetto import as_perfetto
+from pyucp.study.profile import profile
+from pyucp.study.steps import as_mermaid, as_text
+from pyucp.study.timeline import Row, Timeline, printable
+from pyucp.tag.receive import checked_tag
+
+_NOTEBOOK_HEIGHT: Final = 600
+
+
+class Trace:
+    """`Trace(sim.events)`, or `Trace.read(directory)`. In a notebook it shows as a sequence diagram.
+
+    The exports take `tag` and `peer` (a worker's name), to keep only what concerns those, and `details`, to add
+    links, lanes and the steps inside a rendezvous.
+    """
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.events: list[dict[str, Any]] = [as_record(_checked(event)) for event in events]
+        """Each as it stands in a trace file."""
+        self.notes: list[str] = []
+        """What could not be read, and where a file is cut off."""
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:
+        """Merge trace files, or directories of them. Of a damaged one, all that is readable is kept."""
+        trace = cls()
+        trace.events, notes = reading.read((path, *more))
+        trace.notes = [printable(note) for note in notes]
+        return trace
+
+    def text(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
+        """A line for each step, and then for each unfinished request."""
+        return as_text(self._select(tag, peer, details))
+
+    def mermaid(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
+        """A sequence diagram in Mermaid's language, with no times or ids."""
+        return as_mermaid(self._timeline, self._select(tag, peer, details))
+
+    def perfetto(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
+        """JSON for ui.perfetto.dev: requests as spans, frames as flows, and the depths of the queues."""
+        return json.dumps(as_perfetto(self._timeline, self._select(tag, peer, details)), separators=(",", ":"))
+
+    def html(self, *, title: str = "pyucp trace") -> str:
+        """The viewer: one page that needs no network."""
+        return as_page(self._timeline, self.notes, printable(title))
+
+    def profile(self) -> dict[str, list[dict[str, Any]]]:
+        """Counts, bytes and seconds: of "requests" by peer and protocol, and of "frames" by peer and kind."""
+        return profile(self._timeline)
+
+    def __repr__(self) -> str:
+        workers = {event["worker"] for event in self.events}
+        return f"<Trace of {len(self.events)} events on {len(workers)} workers>"
+
+    def _repr_html_(self) -> str:
+        return as_frame(self.html(), _NOTEBOOK_HEIGHT)
+
+    @functools.cached_property
+    def _timeline(self) -> Timeline:
+        return build(self.events)
+
+    def _select(self, tag: int | None, peer: str | None, details: bool) -> list[Row]:
+        names = [lifeline.name for lifeline in self._timeline.lifelines]
+        if peer is not None and peer not in names:
+            raise InvalidParam(f"the trace has no worker called {peer!r}; it has {', '.join(names[:20]) or 'none'}")
+        return self._timeline.select(None if tag is None else checked_tag(tag), peer, details)
+
+
+def _checked(event: Event) -> Event:
+    if not isinstance(event, Event):
+        raise TypeError(
+            f"Trace takes events, such as sim.events, not {type(event).__name__}; for files, use Trace.read"
+        )
+    return event
