@@ -32,6 +32,11 @@ class WorkerOpened(Event):
 
 
 @attrs.frozen
+class WorkerClosing(Event):
+    """The requests that end from here on were still pending, and end only because the worker does."""
+
+
+@attrs.frozen
 class WorkerClosed(Event):
     pass
 

@@ -10,7 +10,7 @@ from pyucp.am.wire import HEADER_MARGIN
 from pyucp.base.driver import Driver
 from pyucp.base.errors import Canceled, InvalidParam
 from pyucp.base.settings import Settings
-from pyucp.base.trace import Event, Tracer, WorkerClosed, WorkerOpened
+from pyucp.base.trace import Event, Tracer, WorkerClosed, WorkerClosing, WorkerOpened
 from pyucp.base.trace_file import TraceFile
 from pyucp.core.endpoint import Endpoint, ErrorHandler
 from pyucp.core.explain import explain_worker
@@ -296,6 +296,8 @@ class Worker:
         self._closed = True
         engine, error = self._engine, Canceled(f"{self.name} was closed")
         try:
+            if engine.trace is not None:
+                engine.trace.emit(WorkerClosing)
             self._connections.close()
             for interface in self._interfaces:
                 interface.close()
