@@ -1,4 +1,4 @@
-"""Takes the clients off a listening socket."""
+"""Takes the clients off a listening socket. With a key, it passes on only those that have proved it."""
 
 import logging
 import socket
@@ -8,6 +8,7 @@ from typing import Final
 from pyucp.base.driver import Driver
 from pyucp.base.settings import Settings
 from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.gate import Gatekeeper
 
 logger = logging.getLogger("pyucp")
 
@@ -17,13 +18,19 @@ _PAUSE: Final = 1.0  # seconds
 
 class Acceptor:
     def __init__(
-        self, listener: socket.socket, settings: Settings, driver: Driver, on_socket: Callable[[socket.socket], object]
+        self,
+        listener: socket.socket,
+        settings: Settings,
+        driver: Driver,
+        on_socket: Callable[[socket.socket], object],
+        keeper: Gatekeeper | None,
     ) -> None:
         self.closed = False
         self._listener = listener
         self._settings = settings
         self._driver = driver
-        self._on_socket = on_socket
+        self._keeper = keeper
+        self._on_socket = on_socket if keeper is None else lambda sock: keeper.admit(sock, on_socket)
         self._watch()
 
     def accept(self) -> None:
@@ -49,6 +56,8 @@ class Acceptor:
             self.closed = True
             self._driver.watch(self._listener.fileno(), None)
             self._listener.close()
+            if self._keeper is not None:
+                self._keeper.close()
 
     def _watch(self) -> None:
         if not self.closed:

@@ -2,17 +2,20 @@
 
 import socket
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from pyucp.base.driver import Driver
-from pyucp.base.errors import ProtocolError
+from pyucp.base.errors import ProtocolError, UcpError, Unreachable
 from pyucp.base.settings import Settings
 from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
 from pyucp.transports.tcp.channel import TcpChannel
 from pyucp.transports.tcp.connection import Connection, Name, handler_table
+from pyucp.transports.tcp.gate import DiallingGate, Gate, Gatekeeper
 from pyucp.transports.tcp.paired import PairedChannel
+from pyucp.transports.tcp.paths import Offer, Paths
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
 
 _RING_SIZE: Final = 2**18
@@ -20,7 +23,13 @@ _RING_SIZE: Final = 2**18
 
 class TcpInterface(Interface):
     def __init__(
-        self, device: Device, address: DeviceAddress, settings: Settings, driver: Driver, receiver: Receiver
+        self,
+        device: Device,
+        address: DeviceAddress,
+        settings: Settings,
+        driver: Driver,
+        receiver: Receiver,
+        paths: Paths,
     ) -> None:
         self.device = device
         self.settings = settings
@@ -29,6 +38,9 @@ class TcpInterface(Interface):
         self.handlers = handler_table(receiver.handlers)
         self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
         self._own = address
+        self._paths = paths
+        self._keeper = None if settings.key is None else Gatekeeper(settings, driver, b"data")
+        self._gates: dict[TcpChannel, Gate] = {}  # of the channels whose sockets have yet to pass the key challenge
         listener, self.listening = sockets.listen(address.ip, settings)
         self.device_address = address.pack()
         self.address = self.listening.port.to_bytes(2, "big")
@@ -37,7 +49,7 @@ class TcpInterface(Interface):
         self._channels_made: Counter[SocketAddress] = Counter()
         self._expected: dict[int, PairedChannel] = {}  # by key
         self.closed = False
-        self._acceptor = Acceptor(listener, settings, driver, lambda sock: self._adopt(sock, None))
+        self._acceptor = Acceptor(listener, settings, driver, lambda sock: self.adopt(sock, None), self._keeper)
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         try:
@@ -57,25 +69,38 @@ class TcpInterface(Interface):
             )
         return None
 
+    def why_passed_over(self, offered: Offer, among: Sequence[Offer]) -> str | None:
+        return None if self._own.host is not None else self._paths.why_not(self.device.name, offered, among)
+
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
         peer = SocketAddress(DeviceAddress.parse(device_address).ip, int.from_bytes(interface_address, "big"))
-        channel = TcpChannel(self, Name(peer, self._channels_made[peer]), owner)
+        kind = TcpChannel if self._keeper is None else _GatedChannel
+        channel = kind(self, Name(peer, self._channels_made[peer]), owner)
         self._channels_made[peer] += 1
         self.attach(channel)
         return channel
 
     def attach(self, channel: TcpChannel) -> None:
         """Give a channel its connection. If the peer has opened it, it must be shared: libucp refuses a second."""
-        connection = self._named.get(channel.key)
-        dialling = connection is None
-        if connection is None:
-            try:
-                connection = self._named[channel.key] = self.dial(channel.key)
-            except OSError as error:
-                self._fail_soon(channel, error)
-                return
-        channel.connection = connection
-        connection.request(channel, dialling)
+        if channel.key in self._named:
+            self._request(channel, dialling=False)
+            return
+        try:
+            self.dial(channel, lambda sock: self._on_dialled(channel, sock))
+        except OSError as error:
+            self._fail_soon(channel, error)
+
+    def _on_dialled(self, channel: TcpChannel, sock: socket.socket) -> None:
+        dialling = channel.key not in self._named  # the peer may have opened it during the key challenge
+        if dialling:
+            self._named[channel.key] = self.adopt(sock, channel.key)
+        else:
+            sock.close()
+        self._request(channel, dialling)
+
+    def _request(self, channel: TcpChannel, dialling: bool) -> None:
+        channel.connection = self._named[channel.key]
+        channel.connection.request(channel, dialling)
 
     def on_request(self, accepted: Connection, key: Name) -> None:
         """The first CONN_REQ on an accepted socket."""
@@ -134,8 +159,29 @@ class TcpInterface(Interface):
                 connection.say_goodbye()
                 connection.close()
 
-    def dial(self, key: Name) -> Connection:
-        return self._adopt(sockets.dial(key.peer, self.settings), key)
+    def dial(self, channel: TcpChannel, on_socket: Callable[[socket.socket], object]) -> None:
+        """With no key, give the socket at once, or raise `OSError`. With one, give it or fail the channel later."""
+        if self._keeper is None:
+            on_socket(sockets.dial(channel.key.peer, self.settings))
+            return
+
+        def on_open(sock: socket.socket) -> None:
+            del self._gates[channel]
+            on_socket(sock)
+
+        def on_failure(error: UcpError | OSError) -> None:
+            failure = f"cannot connect to the worker at {channel.key.peer}"
+            if isinstance(error, UcpError):
+                channel.fail(type(error)(f"{failure}: {error}"))
+            else:
+                channel.fail(Unreachable(f"{failure}: {error.strerror}; is that worker still open?"))
+
+        self.stop_dialling(channel)
+        self._gates[channel] = DiallingGate(self._keeper, channel.key.peer, on_open, on_failure)
+
+    def stop_dialling(self, channel: TcpChannel) -> None:
+        if (gate := self._gates.pop(channel, None)) is not None:
+            gate.close()
 
     def _fail_soon(self, channel: TcpChannel, error: OSError) -> None:
         def report() -> None:
@@ -144,7 +190,15 @@ class TcpInterface(Interface):
 
         self.driver.call_soon(report)
 
-    def _adopt(self, sock: socket.socket, dialled: Name | None) -> Connection:
+    def adopt(self, sock: socket.socket, dialled: Name | None) -> Connection:
         connection = Connection(self, sock, dialled)
         self._connections[connection] = None
         return connection
+
+
+class _GatedChannel(TcpChannel):
+    """A channel that may end while its socket is still in the key challenge."""
+
+    def _let_go(self) -> None:
+        super()._let_go()
+        self._interface.stop_dialling(self)

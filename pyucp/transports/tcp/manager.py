@@ -20,7 +20,7 @@ from pyucp.transports.cm import ConnectionManager, HostPort, OnClient, Port, Ses
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
 from pyucp.transports.tcp.interface import TcpInterface
-from pyucp.transports.tcp.session import ClientSession, TcpSession
+from pyucp.transports.tcp.session import ClientSession, TcpSession, gatekeeper
 from pyucp.transports.tcp.wire import DeviceAddress, SocketAddress
 
 if TYPE_CHECKING:
@@ -76,7 +76,8 @@ class TcpManager(ConnectionManager):
         return interface, self._transport.device_address(peer_ip).pack()
 
     def _open(self, address: DeviceAddress) -> TcpInterface:
-        interface = TcpInterface(self._device(address.ip), address, self.settings, self.driver, self._receiver)
+        device = self._device(address.ip)
+        interface = TcpInterface(device, address, self.settings, self.driver, self._receiver, self._transport.paths)
         self._interfaces[address.ip] = interface
         self._opened.append(interface)
         return interface
@@ -108,7 +109,9 @@ class TcpPort(Port):
         self.manager = manager
         self.on_client = on_client
         self.callers: dict[_Caller, None] = {}
-        self._acceptor = Acceptor(listener, manager.settings, manager.driver, lambda sock: _Caller(self, sock))
+        self._acceptor = Acceptor(
+            listener, manager.settings, manager.driver, lambda sock: _Caller(self, sock), gatekeeper(manager)
+        )
         manager.ports[self] = None
 
     def close(self) -> None:

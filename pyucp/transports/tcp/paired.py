@@ -7,6 +7,7 @@ A channel's address is its interface's port and a key. The peer may dial before 
 
 from __future__ import annotations
 
+import socket
 from typing import TYPE_CHECKING, Final
 
 from pyucp.base.errors import Canceled, ConnectionReset, UcpError, Unreachable
@@ -86,12 +87,14 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
 
     def _dial(self) -> None:
         try:
-            connection = self._connections[self.key.number] = self._interface.dial(self.key)
+            self._interface.dial(self, self._on_socket)
         except OSError as error:
             self._fail_soon(Unreachable(f"cannot connect to the data port {self.key.peer}: {error.strerror}"))
-        else:
-            connection.pair(dialling=True)
-            self._use(connection)
+
+    def _on_socket(self, sock: socket.socket) -> None:
+        connection = self._connections[self.key.number] = self._interface.adopt(sock, self.key)
+        connection.pair(dialling=True)
+        self._use(connection)
 
     def _use(self, connection: Connection) -> None:
         if connection.closed:
@@ -110,6 +113,7 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
 
     def _let_go(self) -> None:
         super()._let_go()
+        self._interface.stop_dialling(self)
         for key in self._own_keys:
             self._interface.stop_expecting(key)
         while self._connections:

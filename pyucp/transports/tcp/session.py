@@ -19,12 +19,21 @@ from pyucp.base.status import Status
 from pyucp.transports.base import Interface
 from pyucp.transports.cm import HostPort, Session, SessionOwner
 from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.gate import DiallingGate, Gatekeeper
 from pyucp.transports.tcp.wire import SESSION_MESSAGE, SocketAddress
 
 if TYPE_CHECKING:
     from pyucp.transports.tcp.manager import TcpManager
 
 _LONGEST_MESSAGE: Final = 4096  # twice what libucp sends or takes
+
+# To libucp this is a plain rejection. The words are in a header's padding.
+_NEEDS_KEY: Final = SESSION_MESSAGE.pack(0, Status.REJECTED)[:-7] + b"the key"
+
+
+def gatekeeper(manager: TcpManager) -> Gatekeeper | None:
+    settings = manager.settings
+    return None if settings.key is None else Gatekeeper(settings, manager.driver, b"session", _NEEDS_KEY)
 
 
 class TcpSession(Session):
@@ -104,6 +113,8 @@ class TcpSession(Session):
             if len(self._received) < SESSION_MESSAGE.size:
                 return
             length, status = SESSION_MESSAGE.unpack_from(self._received)
+            if self._received.startswith(_NEEDS_KEY):
+                return self._end(Rejected("it takes only clients that have its PYUCP_KEY, and none is set here"))
             if status == Status.REJECTED:
                 return self._end(Rejected("it rejected the connection"))
             if status != Status.OK:
@@ -133,6 +144,9 @@ class ClientSession(TcpSession):
         self.owner = owner
         self._on_connected = on_connected
         self._timer: Timer | None = None
+        self._keeper = gatekeeper(manager)
+        self._gate: DiallingGate | None = None
+        self._failure: type[UcpError] = Unreachable
         self._reasons: list[str] = []
         self._host = target.host
         self._untried: deque[SocketAddress] = deque()
@@ -144,19 +158,34 @@ class ClientSession(TcpSession):
 
     def _dial_next(self) -> None:
         if not self._untried:
-            self._driver.call_soon(lambda: self._end(Unreachable("; ".join(self._reasons))))
+            self._driver.call_soon(lambda: self._end(self._failure("; ".join(self._reasons))))
             return
         address, settings = self._untried.popleft(), self._manager.settings
         try:
             self._manager.check_device(sockets.source_for(address))
-            self._socket = sockets.dial(address, settings)
+            self._dial(address)
         except (UcpError, OSError) as error:
             self._pass_over(address, error)
             return
-        self._driver.watch(self._socket.fileno(), None, lambda: self._on_writable(address))
         if self._untried:  # the last one gets as long as the system allows
             deadline = self._driver.now() + settings.handshake_timeout
-            self._timer = self._driver.call_at(deadline, lambda: self._pass_over(address, Unreachable("no answer")))
+            self._timer = self._driver.call_at(deadline, lambda: self._on_silence(address))
+
+    def _dial(self, address: SocketAddress) -> None:
+        if self._keeper is None:
+            self._socket = sockets.dial(address, self._manager.settings)
+            self._driver.watch(self._socket.fileno(), None, lambda: self._on_writable(address))
+            return
+
+        def on_open(sock: socket.socket) -> None:
+            self._socket = sock
+            self._on_writable(address)
+
+        self._gate = DiallingGate(self._keeper, address, on_open, lambda error: self._pass_over(address, error))
+
+    def _on_silence(self, address: SocketAddress) -> None:
+        if self._gate is None or not self._gate.connected:  # else the host has answered, and its server is only busy
+            self._pass_over(address, Unreachable("no answer"))
 
     def _on_writable(self, address: SocketAddress) -> None:
         assert self._socket is not None
@@ -175,6 +204,8 @@ class ClientSession(TcpSession):
     def _pass_over(self, address: SocketAddress, error: Exception) -> None:
         self._drop_socket()
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        if isinstance(error, Rejected):
+            self._failure = Rejected
         if isinstance(error, ConnectionRefusedError):
             reason += ", so nothing listens on that port"
         self._reasons.append(reason if address.host == self._host else f"at {address}, {reason}")
@@ -182,6 +213,8 @@ class ClientSession(TcpSession):
 
     def _drop_socket(self) -> None:
         self._stop_timer()
+        if self._gate is not None:
+            self._gate.close()
         super()._drop_socket()
 
     def _stop_timer(self) -> None:

@@ -52,6 +52,18 @@ def source_for(address: SocketAddress) -> bytes:
         return address_of(probe.getsockname()).ip
 
 
+def is_local(ip: bytes) -> bool:
+    """Whether this machine has that address."""
+    try:
+        with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
+            probe.bind((SocketAddress(ip, 0).host, 0))
+    except OSError as error:
+        if not is_from_system(error):
+            raise
+        return False
+    return True
+
+
 def dial(address: SocketAddress, settings: Settings) -> socket.socket:
     """Begin to connect."""
     sock = socket.socket(family_of(address.ip), socket.SOCK_STREAM)

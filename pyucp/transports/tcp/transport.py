@@ -17,6 +17,7 @@ from pyucp.transports.base import Capability, Device, DeviceKind, Interface, Rec
 from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.tcp.interface import TcpInterface
 from pyucp.transports.tcp.manager import TcpManager
+from pyucp.transports.tcp.paths import Paths, device_name
 from pyucp.transports.tcp.sockets import FAMILIES
 from pyucp.transports.tcp.wire import DeviceAddress, Host
 
@@ -33,6 +34,7 @@ class TcpTransport(Transport):
         super().__init__(settings)
         self._addresses: dict[str, DeviceAddress] = {}
         self._host = this_host()
+        self.paths = Paths(settings, self._host, self._addresses)
 
     def devices(self) -> Sequence[Device]:
         statistics, devices = psutil.net_if_stats(), []
@@ -45,7 +47,7 @@ class TcpTransport(Transport):
         return devices
 
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
-        return TcpInterface(device, self._addresses[device.name], self.settings, driver, receiver)
+        return TcpInterface(device, self._addresses[device.name], self.settings, driver, receiver, self.paths)
 
     def open_manager(self, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]) -> ConnectionManager:
         return TcpManager(self, driver, receiver, interfaces)
@@ -56,11 +58,9 @@ class TcpTransport(Transport):
     def device_with(self, ip: bytes) -> Device | None:
         """The device that has this address, among others perhaps."""
         address, statistics = self.device_address(ip), psutil.net_if_stats()
-        for name, entries in psutil.net_if_addrs().items():
-            ips = [ipaddress.ip_address(entry.address).packed for entry in entries if entry.family in FAMILIES.values()]
-            if address.ip in ips:
-                return self._device(name, address.host is not None, statistics[name].speed if name in statistics else 0)
-        return None
+        if (name := device_name(address.ip)) is None:
+            return None
+        return self._device(name, address.host is not None, statistics[name].speed if name in statistics else 0)
 
     def _usable_addresses(self) -> Iterator[tuple[str, DeviceAddress]]:
         """For each device, its first address in the most preferred family."""

@@ -1,0 +1,104 @@
+"""How the two ends of a socket prove that they know `PYUCP_KEY`, before either reads anything else. No I/O.
+
+    dialler                                     acceptor
+    MAGIC, nonce                          -->
+                                          <--   MAGIC, nonce
+    the address dialled, proof            -->
+                                          <--   verdict, proof
+
+A proof is the HMAC-SHA256 of the prover's role, the socket's purpose, both nonces and the address dialled.
+
+- Each side's fresh nonce is in the other's proof, so a recording is of no use.
+- The role keeps a proof from being sent back to its maker.
+- The address keeps whoever was dialled from passing the exchange on to some other holder of the key.
+- The dialler goes first, so a stranger who dials gets nothing to test guesses against.
+
+libucp has no such exchange.
+"""
+
+import hmac
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Generator
+from typing import Final
+
+from pyucp.base.errors import Rejected
+from pyucp.transports.tcp.sockets import address_of
+from pyucp.transports.tcp.wire import SocketAddress
+
+MAGIC: Final = b"PYUCPK01"  # ends in the version of this exchange
+
+_NONCE_SIZE = _PROOF_SIZE = 32
+_ADDRESS: Final = struct.Struct("!17pH")
+_ACCEPTED, _WRONG_KEY, _WRONG_ADDRESS = b"\0", b"\1", b"\2"
+
+Steps = Generator[tuple[bytes, int], bytes, None]
+"""Yields what to send, and how many bytes to be given next. It wants none after its last words."""
+
+
+class NoChallenge(Rejected):
+    """The other end speaks some other protocol."""
+
+
+class WrongKey(Rejected):
+    """The other end knows this exchange, and failed it."""
+
+
+def begin(sock: socket.socket, key: bytes, purpose: bytes, *, dialling: bool) -> Steps:
+    """This side's part, on a connected socket."""
+    if dialling:
+        return dial(key, purpose, address_of(sock.getpeername()))
+    return accept(key, purpose, address_of(sock.getsockname()))
+
+
+def dial(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
+    nonce, address = secrets.token_bytes(_NONCE_SIZE), _ADDRESS.pack(*acceptor)
+    if (yield MAGIC + nonce, len(MAGIC)) != MAGIC:
+        raise NoChallenge("it does not answer pyucp's key challenge")
+    transcript = nonce + (yield b"", _NONCE_SIZE) + address + purpose
+    answer = yield address + _proof(key, b"D", transcript), 1 + _PROOF_SIZE
+    verdict, proof = answer[:1], answer[1:]
+    if not hmac.compare_digest(proof, _proof(key, b"A" + verdict, transcript)):
+        raise WrongKey("the two ends do not have the same PYUCP_KEY")
+    if verdict != _ACCEPTED:
+        raise WrongKey(f"it has the key, but not the address {acceptor}; a key does not pass through port forwarding")
+
+
+def accept(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
+    if (yield b"", len(MAGIC)) != MAGIC:
+        raise NoChallenge("it offered no proof of PYUCP_KEY")
+    theirs, nonce = (yield b"", _NONCE_SIZE), secrets.token_bytes(_NONCE_SIZE)
+    answer = yield MAGIC + nonce, _ADDRESS.size + _PROOF_SIZE
+    address, proof = answer[: _ADDRESS.size], answer[_ADDRESS.size :]
+    transcript = theirs + nonce + address + purpose
+    if not hmac.compare_digest(proof, _proof(key, b"D", transcript)):
+        yield _WRONG_KEY + bytes(_PROOF_SIZE), 0
+        raise WrongKey("the two ends do not have the same PYUCP_KEY")
+    verdict = _ACCEPTED if address == _ADDRESS.pack(*acceptor) else _WRONG_ADDRESS
+    yield verdict + _proof(key, b"A" + verdict, transcript), 0
+    if verdict != _ACCEPTED:
+        raise WrongKey("it dialled another address, and something passed its connection on")
+
+
+def _proof(key: bytes, role: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(key, MAGIC + role + transcript, "sha256")
+
+
+def run_blocking(sock: socket.socket, steps: Steps, timeout: float) -> None:
+    """Raises `Rejected`, `TimeoutError` or another `OSError`; `EOFError` if the other end closes first."""
+    deadline = time.monotonic() + timeout
+    try:
+        outgoing, wanted = next(steps)
+        while True:
+            sock.sendall(outgoing)
+            received = b""
+            while len(received) < wanted:
+                sock.settimeout(max(deadline - time.monotonic(), 1e-3))
+                if not (data := sock.recv(wanted - len(received))):
+                    raise EOFError
+                received += data
+            outgoing, wanted = steps.send(received)
+    except StopIteration:
+        return

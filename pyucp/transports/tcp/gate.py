@@ -1,0 +1,218 @@
+"""Holds a new socket back until both ends have passed the key challenge. It reads no byte beyond that.
+
+With no `PYUCP_KEY` there are no gates, and the wire is libucp's.
+"""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable
+from typing import Final
+
+from pyucp.base.driver import Driver, Timer
+from pyucp.base.errors import PeerClosed, Rejected, UcpError, Unreachable, interruption
+from pyucp.base.settings import Settings
+from pyucp.transports.tcp import challenge, sockets
+from pyucp.transports.tcp.wire import SocketAddress
+
+logger = logging.getLogger("pyucp")
+
+_GOODBYE: Final = b"PYUCPBYE"  # in place of its next words, from an acceptor that is closing in good order
+_MOST_WARNINGS: Final = 16
+
+OnOpen = Callable[[socket.socket], object]
+OnFailure = Callable[[UcpError | OSError], object]
+
+
+class Gatekeeper:
+    """The gates of one listening socket, or of one client. `purpose` says which kind of port they belong to."""
+
+    def __init__(self, settings: Settings, driver: Driver, purpose: bytes, refusal: bytes = b"") -> None:
+        assert settings.key is not None
+        self.key = settings.key
+        self.settings = settings
+        self.driver = driver
+        self.purpose = purpose
+        self.refusal = refusal  # what is said to a caller that offers no proof
+        self.gates: dict[Gate, None] = {}
+        self._warned: set[bytes] = set()
+
+    def admit(self, sock: socket.socket, on_open: OnOpen) -> None:
+        AcceptingGate(self, sock, on_open)
+
+    def close(self) -> None:
+        for gate in list(self.gates):
+            gate.dismiss()
+
+    def report(self, caller: SocketAddress, error: Rejected) -> None:
+        """Once for each host, since a peer with no key dials again and again."""
+        if caller.ip not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(caller.ip)
+            logger.warning("turned away a connection from %s: %s", caller.host, error)
+
+
+class Gate:
+    def __init__(self, keeper: Gatekeeper, on_open: OnOpen) -> None:
+        self._keeper = keeper
+        self._on_open = on_open
+        self._socket: socket.socket | None = None
+        self._steps: challenge.Steps | None = None
+        self._received = b""
+        self._wanted = 0
+        self._timer: Timer | None = None
+        keeper.gates[self] = None
+
+    def close(self) -> None:
+        """Drop the socket, and tell nobody."""
+        self._keeper.gates.pop(self, None)
+        if (sock := self._release()) is not None:
+            sock.close()
+
+    def dismiss(self) -> None:
+        self.close()
+
+    def _fail(self, error: UcpError | OSError | EOFError) -> None:
+        self.close()
+
+    def _release(self) -> socket.socket | None:
+        sock, self._socket, self._steps, self._received = self._socket, None, None, b""
+        if self._timer is not None:
+            self._timer.cancel()
+        if sock is not None:
+            self._keeper.driver.watch(sock.fileno(), None)
+        return sock
+
+    def _begin(self, sock: socket.socket, *, dialling: bool) -> None:
+        self._steps = challenge.begin(sock, self._keeper.key, self._keeper.purpose, dialling=dialling)
+        outgoing, self._wanted = next(self._steps)
+        self._send(outgoing)
+        self._keeper.driver.watch(sock.fileno(), self._read)
+
+    def _send(self, data: bytes) -> None:
+        """These few bytes always fit a new socket. If it is broken, the next read says so."""
+        try:
+            if data and self._socket is not None:
+                self._socket.sendall(data)
+        except OSError as error:
+            if not sockets.is_from_system(error):
+                raise
+
+    def _read(self) -> None:
+        try:
+            self._advance()
+        except BlockingIOError:
+            return
+        except StopIteration:
+            self._keeper.gates.pop(self, None)
+            if (sock := self._release()) is not None:
+                self._on_open(sock)
+        except BaseException as exception:
+            if isinstance(exception, EOFError | UcpError):
+                return self._fail(exception)
+            if isinstance(exception, OSError) and sockets.is_from_system(exception):
+                return self._fail(exception)
+            self._fail(interruption(exception))
+            raise
+
+    def _advance(self) -> None:
+        """Raises `StopIteration` once both ends have passed."""
+        while self._socket is not None:
+            if self._wanted:
+                if not (data := self._socket.recv(self._wanted - len(self._received))):
+                    raise EOFError
+                self._received += data
+                self._on_data()
+            if len(self._received) == self._wanted:
+                # A generator that an exception has ended stops too, and must not be taken for one that passed.
+                steps, received, self._steps, self._received = self._steps, self._received, None, b""
+                if steps is None:
+                    raise EOFError
+                outgoing, self._wanted = steps.send(received)
+                self._send(outgoing)
+                self._steps = steps
+
+    def _on_data(self) -> None:
+        pass
+
+
+class AcceptingGate(Gate):
+    def __init__(self, keeper: Gatekeeper, sock: socket.socket, on_open: OnOpen) -> None:
+        super().__init__(keeper, on_open)
+        self._socket = sock
+        self._timer = keeper.driver.call_at(keeper.driver.now() + keeper.settings.handshake_timeout, self.close)
+        try:
+            self._caller = sockets.address_of(sock.getpeername())
+            self._begin(sock, dialling=False)
+        except OSError:  # it has been reset already
+            self.close()
+
+    def dismiss(self) -> None:
+        self._send(_GOODBYE)
+        self.close()
+
+    def _fail(self, error: UcpError | OSError | EOFError) -> None:
+        if isinstance(error, challenge.NoChallenge) and self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.recv(4096)  # unread bytes would turn the close into a reset, which may lose the refusal
+            self._send(self._keeper.refusal)
+        if isinstance(error, Rejected):
+            self._keeper.report(self._caller, error)
+        self.close()
+
+
+class DiallingGate(Gate):
+    """It has no time limit, since a peer answers only while it makes progress. It calls back later, never at once.
+
+    The acceptor does have one, which we miss if our own user is busy. So a socket that ends early is dialled again.
+    """
+
+    def __init__(self, keeper: Gatekeeper, address: SocketAddress, on_open: OnOpen, on_failure: OnFailure) -> None:
+        super().__init__(keeper, on_open)
+        self.connected = False  # the host has answered, though perhaps not its worker
+        self._address = address
+        self._on_failure = on_failure
+        self._retries = 0
+        self._dial()
+
+    def _dial(self) -> None:
+        driver = self._keeper.driver
+        try:
+            self._socket = sockets.dial(self._address, self._keeper.settings)
+        except OSError as error:
+            cause = error
+            self._timer = driver.call_at(driver.now(), lambda: self._give_up(cause))
+        else:
+            driver.watch(self._socket.fileno(), None, self._on_writable)
+
+    def _on_writable(self) -> None:
+        assert self._socket is not None
+        try:
+            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+            self.connected = True
+            self._begin(self._socket, dialling=True)
+        except OSError as error:
+            if not sockets.is_from_system(error):
+                raise
+            self._fail(error)
+
+    def _on_data(self) -> None:
+        if self._received == _GOODBYE:
+            raise PeerClosed("it has closed")
+
+    def _fail(self, error: UcpError | OSError | EOFError) -> None:
+        if not isinstance(error, EOFError | ConnectionResetError | ConnectionAbortedError | BrokenPipeError):
+            self._give_up(error)
+        elif self._retries < self._keeper.settings.tcp_max_conn_retries:
+            self._retries += 1
+            if (sock := self._release()) is not None:
+                sock.close()
+            self._dial()
+        else:
+            reason = "it hangs up on the key challenge; PYUCP_KEY is set here, but that side has none or is libucp"
+            self._give_up(Unreachable(reason))
+
+    def _give_up(self, error: UcpError | OSError) -> None:
+        self.close()
+        self._on_failure(error)

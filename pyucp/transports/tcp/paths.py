@@ -1,0 +1,134 @@
+"""Which of a peer's addresses lead to it, and from which of our devices.
+
+A worker that has opened every device publishes some addresses that are of no use from another host: a container
+bridge, which has the same address everywhere, and tunnels that are up but dead. libucp leaves those to the user.
+"""
+
+import ipaddress
+import os
+import selectors
+import socket
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Final
+
+import psutil
+
+from pyucp.base.errors import ProtocolError
+from pyucp.base.settings import Settings
+from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.wire import DeviceAddress, Host, SocketAddress
+
+Offer = tuple[bytes, bytes]
+"""A device address and an interface address."""
+
+PROBE_TIMEOUT: Final = 3.0
+_LEAST_GRACE: Final = 0.02  # seconds for the other addresses, once one has answered
+_REMEMBERED_SECONDS: Final = 60.0
+_REMEMBERED_PEERS: Final = 1024
+
+
+class Paths:
+    """`devices` are the addresses of this machine's devices, by name, whether the settings allow them or not."""
+
+    def __init__(self, settings: Settings, host: Host, devices: Mapping[str, DeviceAddress]) -> None:
+        self._settings = settings
+        self._host = host
+        self._devices = devices
+        self._probed: dict[tuple[SocketAddress, ...], tuple[float, dict[SocketAddress, str]]] = {}
+
+    def why_not(self, device: str, offered: Offer, among: Sequence[Offer]) -> str | None:
+        """For a pair of devices that are not loopback. The first call may block for a round trip to the peer."""
+        (address,), theirs = _parse([offered]), _parse(among)
+        hosts = {host for host in theirs.values() if host is not None}
+        if self._host in hosts:
+            shared = any(self._is_open(each.ip) for each, host in theirs.items() if host is not None)
+            return "the peer is on this host, where loopback serves" if shared else None
+        remote = [each for each, host in theirs.items() if host is None and not sockets.is_local(each.ip)]
+        if address not in remote:
+            return f"{address.host} is this host's address too, as a container bridge's is" if hosts or remote else None
+        try:
+            exit_device = device_name(sockets.source_for(address))
+        except OSError as error:
+            return f"there is no route to {address.host} ({error.strerror})"
+        if exit_device != device and exit_device is not None and self._uses(exit_device, address):
+            return f"the route to {address.host} leaves by {exit_device}"
+        candidates = tuple(each for each in remote if self._is_open(each.ip))
+        return self._dead(candidates).get(address) if len(candidates) > 1 else None
+
+    def _uses(self, device: str, address: SocketAddress) -> bool:
+        own = self._devices.get(device)
+        return own is not None and len(own.ip) == len(address.ip) and self._settings.net_devices.allows(device)
+
+    def _is_open(self, ip: bytes) -> bool:
+        """Whether some device of ours is of this address's kind."""
+        loopback = ipaddress.ip_address(ip).is_loopback
+        return any(
+            (own.host is not None) == loopback and self._uses(name, SocketAddress(ip, 0))
+            for name, own in self._devices.items()
+        )
+
+    def _dead(self, candidates: tuple[SocketAddress, ...]) -> dict[SocketAddress, str]:
+        when, dead = self._probed.get(candidates, (None, {}))
+        if when is None or time.monotonic() > when + _REMEMBERED_SECONDS:
+            dead = probe(candidates, self._settings)
+            if len(dead) == len(candidates):
+                dead = {}  # perhaps the peer has gone. That is for the endpoint to find and report
+            if len(self._probed) >= _REMEMBERED_PEERS:
+                self._probed.clear()
+            self._probed[candidates] = time.monotonic(), dead
+        return dead
+
+
+def probe(addresses: Iterable[SocketAddress], settings: Settings) -> dict[SocketAddress, str]:
+    """Dial them all at once and hang up. Gives those that failed or were far slower than the first, with why.
+
+    The peer's system answers, so its worker need not be making progress.
+    """
+    began, failed = time.monotonic(), {}
+    deadline = began + PROBE_TIMEOUT
+    with selectors.DefaultSelector() as selector:
+        try:
+            for address in addresses:
+                try:
+                    selector.register(sockets.dial(address, settings), selectors.EVENT_WRITE, address)
+                except OSError as error:
+                    failed[address] = f"dialling {address} failed ({error.strerror})"
+            while selector.get_map() and (ready := selector.select(max(0, deadline - time.monotonic()))):
+                for key, _ in ready:
+                    selector.unregister(key.fileobj)
+                    assert isinstance(key.fileobj, socket.socket)
+                    with key.fileobj as sock:
+                        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                            failed[key.data] = f"dialling {key.data} failed ({os.strerror(code)})"
+                        else:
+                            now = time.monotonic()
+                            deadline = min(deadline, now + max(_LEAST_GRACE, 3 * (now - began)))
+        finally:
+            for key in list(selector.get_map().values()):
+                failed[key.data] = f"{key.data} did not answer, and another of the peer's addresses did"
+                assert isinstance(key.fileobj, socket.socket)
+                selector.unregister(key.fileobj)
+                key.fileobj.close()
+    return failed
+
+
+def device_name(ip: bytes) -> str | None:
+    """The device that has this address, among others perhaps."""
+    for name, entries in psutil.net_if_addrs().items():
+        ips = (each.address for each in entries if each.family in sockets.FAMILIES.values())
+        if any(ipaddress.ip_address(text).packed == ip for text in ips):
+            return name
+    return None
+
+
+def _parse(offers: Iterable[Offer]) -> dict[SocketAddress, Host | None]:
+    parsed = {}
+    for device_address, port in offers:
+        try:
+            device = DeviceAddress.parse(device_address)
+        except ProtocolError:
+            continue
+        if len(port) == 2:
+            parsed[SocketAddress(device.ip, int.from_bytes(port, "big"))] = device.host
+    return parsed
