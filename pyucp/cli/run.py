@@ -1,41 +1,118 @@
-"""`pyucp run`: a job on this machine."""
+"""`pyucp run`: a job on this machine, or this machine's part in a job on several."""
 
+import contextlib
+import math
+import secrets
 import warnings
 
 import click
 
 from pyucp.base.config import read_settings
 from pyucp.base.errors import ConfigWarning
-from pyucp.cluster.launcher import launch
+from pyucp.base.settings import Settings
+from pyucp.cli.options import host_port
+from pyucp.cluster import network
+from pyucp.cluster.launcher import Plan, launch
+from pyucp.transports.cm import HostPort
 
 MAX_RANKS = 4096
 """More interpreters than one machine can serve: a larger count is a slip, and would exhaust its memory."""
 
+MAX_NODES = 4096
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-n", "--ranks", type=int, required=True, metavar="N", help="How many ranks to start.")
+@click.option("-n", "--ranks", type=int, required=True, metavar="N", help="How many ranks to start on this machine.")
+@click.option("--nodes", type=int, metavar="K", help="How many machines the job has.")
+@click.option("--node-rank", type=int, metavar="I", help="This machine's number, from 0 to K-1.")
+@click.option(
+    "--coordinator", metavar="HOST:PORT", callback=host_port, help="A free port on node 0; the same on every machine."
+)
+@click.option("--no-key", is_flag=True, help="Let anyone who can reach a rank connect to it, as libucp does.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Then print what each rank waits for, and stop.")
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
-def run(ctx: click.Context, ranks: int, script: str, args: tuple[str, ...]) -> None:
+def run(
+    ctx: click.Context,
+    ranks: int,
+    nodes: int | None,
+    node_rank: int | None,
+    coordinator: HostPort | None,
+    no_key: bool,
+    timeout: float | None,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
     """Run a Python script as N ranks on this machine.
 
     In SCRIPT, pyucp.cluster.join() gives each rank its World. ARGS reach every rank as typed.
     If one rank fails, all are stopped, and its exit status becomes this command's.
+
+    To span machines, run this on each of them, in any order, with --nodes, --node-rank and --coordinator,
+    and with the same secret in the variable PYUCP_KEY.
     """
     if not 1 <= ranks <= MAX_RANKS:
-        raise click.UsageError(f"-n is {ranks}, but a job has 1 to {MAX_RANKS} ranks")
-    failure = launch(script, args, ranks, python_options=_check_settings())
-    if failure is not None:
-        click.echo(f"pyucp run: {failure.reason}; the job was stopped", err=True)
-        ctx.exit(failure.status)
+        raise click.UsageError(f"-n is {ranks}, but a job has 1 to {MAX_RANKS} ranks on a machine")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise click.UsageError(f"--timeout is {timeout:g}, not a number of seconds above zero")
+    nodes, node_rank = _check_nodes(nodes, node_rank, coordinator)
+    settings, python_options = _check_settings()
+    key = None if no_key else _choose_key(settings, nodes)
+    with contextlib.ExitStack():
+        plan = Plan(
+            script=script,
+            arguments=args,
+            python_options=python_options,
+            ranks=ranks,
+            nodes=nodes,
+            node=node_rank,
+            coordinator=coordinator or network.LOOPBACK,
+            key=key,
+            timeout=timeout,
+        )
+        outcome = launch(plan, settings, _notify)
+        for line in outcome.reports:
+            click.echo(line, err=True)
+    if outcome.failure is not None:
+        _notify(f"{outcome.failure.reason}; the job was stopped")
+        ctx.exit(outcome.failure.status)
 
 
-def _check_settings() -> list[str]:
-    """Report a slip in the settings once, here. Returns the options that keep each rank from repeating it."""
+def _notify(line: str) -> None:
+    click.echo(f"pyucp run: {line}", err=True)
+
+
+def _check_nodes(nodes: int | None, node_rank: int | None, coordinator: HostPort | None) -> tuple[int, int]:
+    if nodes is None and (node_rank is not None or coordinator is not None):
+        raise click.UsageError("--node-rank and --coordinator need --nodes, the number of machines")
+    nodes = 1 if nodes is None else nodes
+    if not 1 <= nodes <= MAX_NODES:
+        raise click.UsageError(f"--nodes is {nodes}, but a job has 1 to {MAX_NODES} machines")
+    if nodes > 1 and (node_rank is None or coordinator is None):
+        raise click.UsageError(f"--nodes {nodes} needs --node-rank, from 0 to {nodes - 1}, and --coordinator HOST:PORT")
+    if node_rank is not None and not 0 <= node_rank < nodes:
+        raise click.UsageError(f"--node-rank is {node_rank}, but with --nodes {nodes} it is from 0 to {nodes - 1}")
+    return nodes, node_rank or 0
+
+
+def _choose_key(settings: Settings, nodes: int) -> bytes | None:
+    if not settings.is_default("key"):
+        return settings.key
+    if nodes > 1:
+        raise click.UsageError(
+            "a job across machines needs a key. Set PYUCP_KEY to the same secret on each, such as one from"
+            ' `python -c "import secrets; print(secrets.token_hex(16))"`; or pass --no-key if everyone on the'
+            " network is trusted"
+        )
+    return secrets.token_hex(32).encode()
+
+
+def _check_settings() -> tuple[Settings, list[str]]:
+    """Report a slip in the settings once, here. Also gives the options that keep each rank from repeating it."""
     with warnings.catch_warnings(record=True, action="always", category=ConfigWarning) as slips:
-        read_settings()
+        settings = read_settings()
     for slip in slips:
         warnings.showwarning(slip.message, slip.category, slip.filename, slip.lineno)
     # -W matches the start of a message, and has no way to quote a colon.
-    return [f"-Wignore:{str(slip.message).partition(':')[0]}" for slip in slips]
+    return settings, [f"-Wignore:{str(slip.message).partition(':')[0]}" for slip in slips]

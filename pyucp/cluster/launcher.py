@@ -1,92 +1,97 @@
-"""Runs a script as several ranks on this machine, and sees that they all end.
-
-Threads wait for exits, pipes and connections, and write what they learn in the roster; the main thread reads
-it and decides. Each rank leads a session of its own, so Ctrl-C reaches the launcher alone, and stopping a rank
-stops what it started.
-"""
+"""`pyucp run` on one machine of a job: meets the other machines, runs its share of the ranks, and stops them."""
 
 import contextlib
+import math
 import os
 import signal
-import subprocess
-import sys
-import threading
+import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import attrs
+
+from pyucp import UcpError
+from pyucp.base.settings import Settings
+from pyucp.cluster import messages, network
 from pyucp.cluster.coordinator import Coordinator
-from pyucp.cluster.guardian import stop_tree
-from pyucp.cluster.output import Forwarder
-from pyucp.cluster.roster import Failure, signal_name
-
-GRACE = 2.0
-"""Seconds between asking the ranks to end and killing them."""
-
-TICK = 0.1
-"""Seconds between looks at the clock and at signals, which do not end a wait for a lock on every system."""
-
-STDOUT, STDERR = 1, 2
+from pyucp.cluster.muster import Application, Muster
+from pyucp.cluster.node import Node, Start
+from pyucp.cluster.processes import Guardian, Processes, python_command
+from pyucp.cluster.recordings import Recordings
+from pyucp.cluster.roster import TIMED_OUT, Failure, signal_name
+from pyucp.cluster.supervisor import Supervisor
+from pyucp.cluster.ticket import Ticket
+from pyucp.transports.cm import HostPort
 
 
-def launch(script: str, arguments: Sequence[str], size: int, python_options: Sequence[str] = ()) -> Failure | None:
-    """Run the job to its end, from the main thread. Returns the first cause if it failed."""
+@attrs.frozen(kw_only=True)
+class Plan:
+    script: str
+    arguments: Sequence[str] = ()
+    python_options: Sequence[str] = ()
+    ranks: int  # on this machine
+    nodes: int = 1
+    node: int = 0
+    coordinator: HostPort = network.LOOPBACK
+    key: bytes | None = attrs.field(repr=False)
+    timeout: float | None = None
+    traces: Path | None = None  # an empty folder, for the traces of every rank of the job
+
+
+@attrs.frozen
+class Outcome:
+    failure: Failure | None  # the first cause
+    reports: Sequence[str] = ()  # after a timeout, what each rank was doing, in labelled lines
+
+
+def launch(plan: Plan, settings: Settings, notify: Callable[[str], object]) -> Outcome:
+    """Run the job to its end, from the main thread. `notify` gets a line now and then about other machines."""
     with contextlib.ExitStack() as stack:
+        address = plan.coordinator
         try:
-            coordinator = stack.enter_context(contextlib.closing(Coordinator(size)))
+            if plan.node == 0:
+                listener = network.listen(address)
+                supervisor = Supervisor(Muster(plan.nodes, "node"), settings.node_timeout)
+                coordinator = Coordinator(listener, plan.key, supervisor, notify)
+                address = stack.enter_context(contextlib.closing(coordinator)).address
             guardian = stack.enter_context(contextlib.closing(Guardian()))
+        except UcpError as error:
+            return Outcome(Failure(f"{error}. --node-rank 0, which runs the coordinator, is for one machine only", 1))
         except OSError as error:
-            return Failure(f"the job could not be started: {error}", 1)
-        job = Job(coordinator, guardian)
+            return Outcome(Failure(f"the job could not be started: {error}", 1))
+        job = stack.enter_context(contextlib.closing(Job(plan, address, settings, guardian)))
         with job.catching_signals():
-            return job.run([*_python("runner.py", python_options), script, *arguments])
-
-
-def _python(program: str, options: Sequence[str] = ()) -> list[str]:
-    # -u: a pipe would make Python hold lines back. -P: this folder's modules must not shadow the script's.
-    return [sys.executable, "-u", "-P", *options, str(Path(__file__).with_name(program))]
-
-
-class Guardian:
-    """The launcher's end of `guardian.py`."""
-
-    def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            _python("guardian.py"), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
-        )
-
-    def watch(self, pid: int) -> None:
-        self._tell(f"+{pid}\n")
-
-    def forget(self, pid: int) -> None:
-        self._tell(f"-{pid}\n")
-
-    def _tell(self, line: str) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # the job can go on without it
-            self._process.stdin.write(line.encode())
-
-    def close(self) -> None:
-        self._process.communicate()
+            return job.run(notify)
 
 
 class Job:
-    def __init__(self, coordinator: Coordinator, guardian: Guardian) -> None:
-        self._coordinator = coordinator
-        self._roster = coordinator.roster
-        self._changed = coordinator.changed
-        self._guardian = guardian
-        self._running: set[int] = set()  # process ids; guarded by `_changed`
-        self._forwarders: list[Forwarder] = []
-        self._interruption: Failure | None = None  # a cause outside the ranks
+    def __init__(self, plan: Plan, coordinator: HostPort, settings: Settings, guardian: Guardian) -> None:
+        self._plan = plan
+        self._settings = settings
+        self._deadline = time.monotonic() + (math.inf if plan.timeout is None else plan.timeout)
+        self._interruption: Failure | None = None  # a cause on this machine, outside the ranks
         self._signals = 0
+        self._reports: list[str] = []
+        self._recordings = Recordings(plan.traces)
+        self._processes = Processes(guardian, self._on_exit, self._on_output_error)
+        application = Application(
+            node=plan.node,
+            nodes=plan.nodes,
+            ranks=plan.ranks,
+            host=socket.gethostname(),
+            timed=plan.timeout is not None,
+            traced=plan.traces is not None,
+        )
+        self._node = Node(application, lambda: (coordinator, plan.key), settings, self._on_news)
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
         numbers = [signal.SIGINT, signal.SIGTERM]
-        hangup = getattr(signal, "SIGHUP", None)
-        if hangup is not None and signal.getsignal(hangup) != signal.SIG_IGN:  # as under nohup
-            numbers.append(hangup)
+        for name in ("SIGHUP", "SIGBREAK"):
+            number = getattr(signal, name, None)
+            if number is not None and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                numbers.append(number)
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
@@ -94,77 +99,71 @@ class Job:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def run(self, command: Sequence[str]) -> Failure | None:
+    def run(self, notify: Callable[[str], object]) -> Outcome:
+        node = self._node
         try:
-            for rank in range(self._roster.size):
-                if self._interruption is None:
-                    self._start(rank, command)
-            failure = self._watch()
+            start = node.gather(notify, lambda: self._interruption or time.monotonic() >= self._deadline)
+            if start is not None:
+                self._start_ranks(start)
+                self._watch()
+            elif time.monotonic() >= self._deadline:
+                self._interrupt(Failure(f"{self._timed_out()} of waiting for {node.awaited}", TIMED_OUT))
+            if self._interruption is not None:
+                node.fail(self._interruption)
         finally:
-            self._stop()
-        self._drain()
-        return failure or self._interruption
+            self._processes.stop(self._hurried)
+        if self._plan.nodes > 1:
+            self._recordings.share(node, self._hurried)
+        node.leave(self._hurried)
+        self._processes.drain(lambda: self._signals > 0)
+        return Outcome(node.outcome() or self._interruption, self._reports)
 
-    def _start(self, rank: int, command: Sequence[str]) -> None:
-        label = f"[{rank:>{len(str(self._roster.size - 1))}}] "
-        try:
-            process = subprocess.Popen(
-                command,
-                env={**os.environ, **self._coordinator.ticket(rank).to_environment()},
-                stdin=None if rank == 0 else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._interrupt(Failure(f"rank {rank} could not be started: {error}", 1))
-            return
-        self._guardian.watch(process.pid)
-        with self._changed:
-            self._running.add(process.pid)
-        threading.Thread(target=self._reap, args=(rank, process), name=f"exit {label}", daemon=True).start()
-        for pipe, descriptor in ((process.stdout, STDOUT), (process.stderr, STDERR)):
-            assert pipe is not None
-            self._forwarders.append(Forwarder(pipe, label, descriptor, self._on_output_error))
+    def close(self) -> None:
+        self._node.close()
+        self._recordings.close()
 
-    def _reap(self, rank: int, process: subprocess.Popen[bytes]) -> None:
-        returncode = process.wait()
-        with self._changed:
-            stop_tree(process.pid, force=True)  # now, before the system gives the id to another process
-            self._guardian.forget(process.pid)
-            self._running.remove(process.pid)
-            self._roster.exit(rank, returncode, time.monotonic())
-            self._changed.notify_all()
+    def _start_ranks(self, start: Start) -> None:
+        plan = self._plan
+        command = [*python_command("runner.py", plan.python_options), plan.script, *plan.arguments]
+        common = {**os.environ, **network.settings_for(start.ips, self._settings)}
+        if start.traced:
+            common["PYUCP_TRACE"] = str(self._recordings.begin())
+        for rank in range(start.first, start.first + plan.ranks):
+            if self._interruption is None and self._node.verdict is None:
+                ticket = Ticket(rank, start.size, start.coordinator, start.job, start.key)
+                try:
+                    self._processes.start(rank, self._label(rank), command, common | ticket.to_environment())
+                except OSError as error:
+                    self._interrupt(Failure(f"rank {rank} could not be started: {error}", 1))
 
-    def _watch(self) -> Failure | None:
-        with self._changed:
-            while True:
-                failure = self._roster.failure(time.monotonic()) or self._interruption
-                if failure is not None or self._roster.all_exited:
-                    return failure
-                self._changed.wait(TICK)
+    def _watch(self) -> None:
+        while not self._node.wait(lambda: self._node.verdict) and self._interruption is None:
+            if time.monotonic() >= self._deadline:
+                self._deadline = math.inf
+                self._node.say("expire", reason=self._timed_out())
 
-    def _stop(self) -> None:
-        deadline = time.monotonic() + GRACE
-        with self._changed:
-            for pid in self._running:
-                stop_tree(pid, force=False)
-            while self._running:
-                if time.monotonic() >= deadline or self._signals > 1:
-                    for pid in self._running:
-                        stop_tree(pid, force=True)
-                self._changed.wait(TICK)
+    def _timed_out(self) -> str:
+        return f"timed out after {self._plan.timeout:g} s"
 
-    def _drain(self) -> None:
-        """Wait for the last lines, however slowly they are read, unless the user has asked to stop."""
-        ended = time.monotonic()
-        for forwarder in self._forwarders:
-            while not forwarder.drained(ended, TICK):
-                if self._signals and time.monotonic() >= ended + GRACE:
-                    return
+    def _label(self, rank: int) -> str:
+        size = 1 if self._node.start is None else self._node.start.size
+        return f"[{rank:>{len(str(size - 1))}}] "
+
+    def _hurried(self) -> bool:
+        return self._signals > 1
 
     def _interrupt(self, failure: Failure) -> None:
         self._interruption = self._interruption or failure
+
+    def _on_news(self, message: messages.Message) -> None:
+        if message["kind"] == "trace":
+            self._recordings.take(message)
+        else:
+            label = self._label(messages.field(message, "rank", int))
+            self._reports += (label + line for line in messages.words(message, "text").splitlines())
+
+    def _on_exit(self, rank: int, returncode: int) -> None:
+        self._node.say("exit", rank=rank, returncode=returncode)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signals += 1

@@ -1,60 +1,95 @@
-"""What a rank and the coordinator say to each other: one JSON object a line, over one TCP connection.
+"""What is said to the coordinator: one JSON object a line, over TCP, after both ends have proved the job's key.
 
     rank                                        coordinator
     join(job, rank, address)             -->
-                                         <--    welcome(addresses), once all have joined; or refused(reason)
+                                         <--    welcome(addresses, timed), once all have joined; or refused(reason)
+                                         <--    explain, only if the job is timed and its time is up
+    explained(text)                      -->
     leave(orderly)                       -->
                                          <--    noted
 
 A rank waits for `noted`, so the launcher knows how a rank left before it, or any other rank, sees the consequences.
+`supervisor.py` has what the launchers say.
 """
 
+import contextlib
 import json
 import socket
-from typing import Any, TypeVar
+import threading
+from typing import Any, Self, TypeVar
 
 from pyucp import ConnectionReset, ProtocolError, Rejected
-
-RANK_VARIABLE = "PYUCP_RANK"
-SIZE_VARIABLE = "PYUCP_SIZE"
-COORDINATOR_VARIABLE = "PYUCP_COORDINATOR"
-JOB_VARIABLE = "PYUCP_JOB"
+from pyucp.transports.tcp import challenge
 
 MAX_MESSAGE = 64 * 1024
 """Bytes in a message that holds one address at most."""
+
+ANSWER_TIMEOUT = 30.0
+"""Seconds for what needs only the other end of a conversation, and no other rank."""
 
 Message = dict[str, Any]
 T = TypeVar("T")
 
 
 class Conversation:
-    """One end of the connection. A broken socket raises `OSError`."""
+    """One end of the connection. Any thread may speak, and one listens. A broken socket raises `OSError`."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
-        self._lines = connection.makefile("rb")
+        self._unread = bytearray()
+        self._speaking = threading.Lock()
+
+    @classmethod
+    def open(
+        cls, connection: socket.socket, key: bytes | None, *, dialling: bool, timeout: float = ANSWER_TIMEOUT
+    ) -> Self:
+        """A job with no key proves the empty one, so that a key on one side alone is found out like a wrong one."""
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            steps = challenge.begin(connection, key or b"", b"coordinator", dialling=dialling)
+            try:
+                challenge.run_blocking(connection, steps, timeout)
+            except (EOFError, TimeoutError, ConnectionError):
+                raise challenge.NoChallenge("it does not answer pyucp's key challenge") from None
+        except BaseException:
+            connection.close()
+            raise
+        connection.settimeout(ANSWER_TIMEOUT)
+        return cls(connection)
 
     def say(self, kind: str, **fields: object) -> None:
-        self.connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        with self._speaking:
+            self.connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
-    def expect(self, kind: str, limit: int = MAX_MESSAGE) -> Message:
-        line = self._lines.readline(limit)
-        if not line.endswith(b"\n"):
-            if len(line) == limit:
-                raise ProtocolError(f"a {kind} message is longer than {limit} bytes")
-            raise ConnectionReset("the connection was closed")
+    def expect(self, *kinds: str, limit: int = MAX_MESSAGE) -> Message:
+        """The next message, which must be of one of these kinds, if any are given."""
         try:
-            message = json.loads(line)
+            message = json.loads(self._line(limit))
         except (ValueError, RecursionError):
-            raise ProtocolError(f"a {kind} message is not JSON") from None
-        if field(message, "kind", str) == "refused":
-            raise Rejected(field(message, "reason", str))
-        if message["kind"] != kind:
-            raise ProtocolError(f"expected a {kind} message")
+            raise ProtocolError("a message is not JSON") from None
+        kind = field(message, "kind", str)
+        if kind == "refused":
+            raise Rejected(words(message, "reason"))
+        if kinds and kind not in kinds:
+            raise ProtocolError(f"expected a {' or '.join(kinds)} message")
         return dict(message)
 
+    def _line(self, limit: int) -> bytearray:
+        searched = 0
+        while (end := self._unread.find(b"\n", searched, limit)) < 0:
+            searched = len(self._unread)
+            if searched >= limit:
+                raise ProtocolError(f"a message is longer than {limit} bytes")
+            if not (data := self.connection.recv(MAX_MESSAGE)):
+                raise ConnectionReset("the connection was closed")
+            self._unread += data
+        line = self._unread[:end]
+        del self._unread[: end + 1]
+        return line
+
     def close(self) -> None:
-        self._lines.close()
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)  # closing alone does not wake the thread that listens
         self.connection.close()
 
 
@@ -63,6 +98,17 @@ def field(message: object, name: str, kind: type[T]) -> T:
     if type(value) is not kind:
         raise ProtocolError(f"a message has no {name} of type {kind.__name__}")
     return value
+
+
+def number(message: object, name: str, lowest: int, highest: int) -> int:
+    if not lowest <= (value := field(message, name, int)) <= highest:
+        raise ProtocolError(f"a message's {name} is not from {lowest} to {highest}")
+    return value
+
+
+def words(message: object, name: str) -> str:
+    """Text that may be printed: it cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in field(message, name, str))
 
 
 def parse_address(text: object) -> bytes:

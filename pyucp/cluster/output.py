@@ -12,6 +12,8 @@ MAX_LINE = 16 * 1024 * 1024
 SILENCE = 1.0
 """Seconds after which a pipe that outlives its rank is given up: a process that escaped holds it open."""
 
+STDOUT, STDERR = 1, 2
+
 
 class Forwarder:
     """Copies one pipe to one of the launcher's descriptors, as bytes. A thread, since Windows cannot select a pipe."""

@@ -7,6 +7,7 @@ fail of that and exit while it is still printing its traceback. So ranks report 
 
 import enum
 import signal
+from collections.abc import Callable
 
 import attrs
 
@@ -14,6 +15,9 @@ from pyucp import Rejected
 
 PATIENCE = 2.0
 """Seconds to wait for an exit that is expected, and that would explain or excuse an earlier one."""
+
+TIMED_OUT = 124
+"""The exit status of a job that ran out of time, as with `timeout`."""
 
 
 class Standing(enum.Enum):
@@ -33,13 +37,14 @@ class Failure:
 @attrs.frozen
 class Exit:
     rank: int
+    name: str
     returncode: int  # as `subprocess` gives it: a signal is negative
     when: float
 
     def failure(self) -> Failure:
         if self.returncode >= 0:
-            return Failure(f"rank {self.rank} exited with status {self.returncode}", self.returncode)
-        return Failure(f"rank {self.rank} was killed by {signal_name(-self.returncode)}", 128 - self.returncode)
+            return Failure(f"{self.name} exited with status {self.returncode}", self.returncode)
+        return Failure(f"{self.name} was killed by {signal_name(-self.returncode)}", 128 - self.returncode)
 
 
 def signal_name(number: int) -> str:
@@ -47,8 +52,9 @@ def signal_name(number: int) -> str:
 
 
 class Roster:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, name: Callable[[int], str] = "rank {}".format) -> None:
         self.size = size
+        self._name = name
         self._standing = [Standing.OUTSIDE] * size
         self._joins = [0] * size
         self._worlds: list[dict[int, bytes]] = []  # a script may join again after it has closed
@@ -80,8 +86,22 @@ class Roster:
         if not orderly:
             self._abandoners.append(rank)
 
+    def vanish(self, rank: int) -> None:
+        """Its connection ended with no word, so its exit, which may be on its way from another machine, came first."""
+        self._abandoners.append(rank)
+
+    def state(self, rank: int) -> str:
+        """What a rank that has not explained itself is doing."""
+        if rank in self._exits:
+            return "has exited"
+        if self._standing[rank] is not Standing.INSIDE:
+            return "has closed its World, and still runs" if self._joins[rank] else "has not called join()"
+        if len(self._worlds[self._joins[rank] - 1]) < self.size:
+            return "waits in join() for the other ranks"
+        return "gave no answer; it is suspended, or in compiled code that keeps the interpreter's lock"
+
     def exit(self, rank: int, returncode: int, now: float) -> None:
-        self._exits[rank] = Exit(rank, returncode, now)
+        self._exits[rank] = Exit(rank, self._name(rank), returncode, now)
 
     def failure(self, now: float) -> Failure | None:
         """The first cause, if the job has failed and it is time to say so."""
@@ -91,9 +111,9 @@ class Roster:
         for end in self._exits.values():
             if self._joins[end.rank] < len(self._worlds):
                 waiting = min(self._worlds[-1])
-                return Failure(f"rank {end.rank} exited without joining, while rank {waiting} waits in join()", 1)
+                return Failure(f"{end.name} exited without joining, while rank {waiting} waits in join()", 1)
             if self._deserted(end) and now >= end.when + PATIENCE and (members := self._members()):
-                return Failure(f"rank {end.rank} exited without closing its World, which rank {members[0]} needs", 1)
+                return Failure(f"{end.name} exited without closing its World, which rank {members[0]} needs", 1)
         return None
 
     def _trace_back(self, end: Exit, now: float) -> Failure | None:
@@ -105,9 +125,9 @@ class Roster:
             return failure if now >= end.when + PATIENCE else None
         for earlier in self._exits.values():
             if earlier is not end and self._deserted(earlier):
-                reason = f"rank {earlier.rank} exited without closing its World, and {failure.reason}"
+                reason = f"{earlier.name} exited without closing its World, and {failure.reason}"
                 return Failure(reason, failure.status)
-        return first.failure()
+        return first.failure() if first.returncode else failure
 
     def _deserted(self, end: Exit) -> bool:
         return end.returncode == 0 and self._standing[end.rank] is not Standing.OUTSIDE

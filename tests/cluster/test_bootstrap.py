@@ -9,23 +9,44 @@ import attrs
 import pytest
 
 import pyucp
-from pyucp.cluster import RecvInfo, join
-from pyucp.cluster.bootstrap import Membership, Ticket
+from pyucp.base.settings import Settings
+from pyucp.cluster import RecvInfo, join, network
 from pyucp.cluster.coordinator import Coordinator
-from pyucp.cluster.messages import MAX_MESSAGE
+from pyucp.cluster.membership import Membership
+from pyucp.cluster.messages import MAX_MESSAGE, Conversation
+from pyucp.cluster.muster import Application, Muster
+from pyucp.cluster.node import Node
+from pyucp.cluster.supervisor import Supervisor
+from pyucp.cluster.ticket import Ticket
+from pyucp.transports.cm import HostPort
 
-GOOD = Ticket(0, 2, "127.0.0.1", 1, "token").to_environment()
+KEY = b"the job's key"
+GOOD = Ticket(0, 2, HostPort("127.0.0.1", 1), "token", KEY).to_environment()
 
 
 @pytest.fixture
-def coordinator():
-    with contextlib.closing(Coordinator(2)) as coordinator:
-        yield coordinator
+def notices():
+    return []
 
 
-def gather(coordinator):
+@pytest.fixture
+def ticket(notices):
+    """Rank 0's, in a job of two whose launcher has applied."""
+    supervisor = Supervisor(Muster(1, "node"), node_timeout=10)
+    application = Application(node=0, nodes=1, ranks=2, host="here")
+    with (
+        contextlib.closing(
+            Coordinator(network.listen(network.LOOPBACK), KEY, supervisor, notices.append)
+        ) as coordinator,
+        contextlib.closing(Node(application, lambda: (coordinator.address, KEY), Settings(), print)) as node,
+    ):
+        start = node.gather(print)
+        yield Ticket(0, start.size, start.coordinator, start.job, KEY)
+
+
+def gather(ticket):
     with ThreadPoolExecutor() as pool:
-        members = list(pool.map(lambda rank: Membership(coordinator.ticket(rank), bytes([rank, 255])), (0, 1)))
+        members = list(pool.map(lambda rank: Membership(attrs.evolve(ticket, rank=rank), bytes([rank, 255])), (0, 1)))
     for member in members:
         member.leave(orderly=True)
     return [member.addresses for member in members]
@@ -51,7 +72,7 @@ def test_started_alone_a_script_is_a_world_of_one():
         (GOOD | {"PYUCP_RANK": "2"}, "PYUCP_RANK is '2', not a number from 0 to 1"),
         (GOOD | {"PYUCP_SIZE": "many"}, "PYUCP_SIZE is 'many'"),
         (GOOD | {"PYUCP_COORDINATOR": "127.0.0.1"}, "not HOST:PORT"),
-        (GOOD | {"PYUCP_COORDINATOR": "127.0.0.1:70000"}, "port in PYUCP_COORDINATOR is '70000'"),
+        (GOOD | {"PYUCP_COORDINATOR": "127.0.0.1:70000"}, "a port from 1 to 65535"),
     ],
 )
 def test_a_bad_environment_is_named(variables, message):
@@ -59,16 +80,34 @@ def test_a_bad_environment_is_named(variables, message):
         Ticket.from_environment(variables)
 
 
-def test_a_coordinator_that_has_gone_is_named(coordinator):
-    coordinator.close()
-    with pytest.raises(pyucp.Unreachable, match=r"rank 1 could not join the job at 127\.0\.0\.1:"):
-        Membership(coordinator.ticket(1), b"address")
+def test_a_coordinator_that_has_gone_is_named():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(pyucp.Unreachable, match=r"rank 1 could not join the job at 127\.0\.0\.1:"):
+            Membership(Ticket(1, 2, HostPort(*unused.getsockname()), "token", KEY), b"address")
 
 
-def test_a_wrong_token_is_refused_and_takes_no_ranks_place(coordinator):
-    with pytest.raises(pyucp.Rejected, match="not this job's token"):
-        Membership(attrs.evolve(coordinator.ticket(0), job="anoth\xe9r"), b"address")
-    assert gather(coordinator) == [[b"\0\xff", b"\1\xff"]] * 2
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"job": "anoth\xe9r"}, "serves another job"),
+        ({"key": b"other"}, "same PYUCP_KEY"),
+        ({"key": None}, "same PYUCP_KEY"),
+    ],
+)
+def test_a_wrong_ticket_is_refused_and_takes_no_ranks_place(ticket, change, message):
+    with pytest.raises(pyucp.Rejected, match=message):
+        Membership(attrs.evolve(ticket, **change), b"address")
+    assert gather(ticket) == [[b"\0\xff", b"\1\xff"]] * 2
+
+
+def test_a_caller_that_skips_the_key_is_not_listened_to(ticket, notices):
+    message = {"kind": "join", "job": ticket.job, "rank": 0, "address": "00"}
+    with socket.create_connection(ticket.coordinator, 10) as stray, contextlib.suppress(ConnectionResetError):
+        stray.sendall(json.dumps(message).encode() + b"\n")
+        assert stray.recv(100) == b""
+    assert gather(ticket) == [[b"\0\xff", b"\1\xff"]] * 2
+    assert notices == []
 
 
 @pytest.mark.parametrize(
@@ -85,15 +124,16 @@ def test_a_wrong_token_is_refused_and_takes_no_ranks_place(coordinator):
         ({"rank": True}, "no rank of type int"),
         ({"address": "xyz"}, "not hexadecimal"),
         ({"address": None}, "not hexadecimal"),
+        ({"kind": "apply", "nodes": 1, "node": 1}, "node is not from 0 to 0"),
     ],
 )
-def test_a_malformed_message_is_refused_and_the_job_goes_on(coordinator, message, reason):
-    ticket = coordinator.ticket(0)
+def test_a_malformed_message_is_refused_and_the_job_goes_on(ticket, message, reason):
     if isinstance(message, dict):
         message = json.dumps({"kind": "join", "job": ticket.job, "rank": 0, "address": "00"} | message).encode() + b"\n"
-    where = (ticket.host, ticket.port)
+    where = ticket.coordinator
     with socket.create_connection(where, 10), socket.create_connection(where, 10) as stray:  # the first says nothing
+        conversation = Conversation.open(stray, KEY, dialling=True)
         stray.sendall(message)
-        with stray.makefile("rb") as replies:
-            assert reason in json.loads(replies.readline())["reason"]
-        assert gather(coordinator) == [[b"\0\xff", b"\1\xff"]] * 2
+        with pytest.raises(pyucp.Rejected, match=reason):
+            conversation.expect("welcome")
+        assert gather(ticket) == [[b"\0\xff", b"\1\xff"]] * 2

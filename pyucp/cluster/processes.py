@@ -1,0 +1,118 @@
+"""The ranks on this machine, as processes: starts them, and sees that they all end.
+
+Each rank leads a session of its own, so Ctrl-C reaches the launcher alone, and stopping a rank stops what it started.
+"""
+
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from pyucp.cluster.guardian import stop_tree
+from pyucp.cluster.output import STDERR, STDOUT, Forwarder
+
+GRACE = 2.0
+"""Seconds between asking the ranks to end and killing them."""
+
+TICK = 0.1
+
+if sys.platform == "win32":
+    _OWN_GROUP = subprocess.CREATE_NEW_PROCESS_GROUP  # which Ctrl-C does not reach
+else:
+    _OWN_GROUP = 0
+
+
+def python_command(program: str, options: Sequence[str] = ()) -> list[str]:
+    # -u: a pipe would make Python hold lines back. -P: this folder's modules must not shadow the script's.
+    return [sys.executable, "-u", "-P", *options, str(Path(__file__).with_name(program))]
+
+
+class Guardian:
+    """The launcher's end of `guardian.py`."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            python_command("guardian.py"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+            creationflags=_OWN_GROUP,
+        )
+
+    def watch(self, pid: int) -> None:
+        self._tell(f"+{pid}\n")
+
+    def forget(self, pid: int) -> None:
+        self._tell(f"-{pid}\n")
+
+    def _tell(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # the job can go on without it
+            self._process.stdin.write(line.encode())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+class Processes:
+    """`on_exit(rank, returncode)` and `on_output_error` are called from other threads."""
+
+    def __init__(
+        self, guardian: Guardian, on_exit: Callable[[int, int], object], on_output_error: Callable[[OSError], object]
+    ) -> None:
+        self._guardian = guardian
+        self._on_exit = on_exit
+        self._on_output_error = on_output_error
+        self._changed = threading.Condition()
+        self._running: set[int] = set()  # process ids
+        self._forwarders: list[Forwarder] = []
+
+    def start(self, rank: int, label: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=None if rank == 0 else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            creationflags=_OWN_GROUP,
+        )
+        self._guardian.watch(process.pid)
+        with self._changed:
+            self._running.add(process.pid)
+        threading.Thread(target=self._reap, args=(rank, process), name=f"exit {label}", daemon=True).start()
+        for pipe, descriptor in ((process.stdout, STDOUT), (process.stderr, STDERR)):
+            assert pipe is not None
+            self._forwarders.append(Forwarder(pipe, label, descriptor, self._on_output_error))
+
+    def stop(self, hurry: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + GRACE
+        with self._changed:
+            for pid in self._running:
+                stop_tree(pid, force=False)
+            while self._running:
+                if time.monotonic() >= deadline or hurry():
+                    for pid in self._running:
+                        stop_tree(pid, force=True)
+                self._changed.wait(TICK)
+
+    def drain(self, interrupted: Callable[[], bool]) -> None:
+        """Wait for the last lines, however slowly they are read, unless the user has asked to stop."""
+        ended = time.monotonic()
+        for forwarder in self._forwarders:
+            while not forwarder.drained(ended, TICK):
+                if interrupted() and time.monotonic() >= ended + GRACE:
+                    return
+
+    def _reap(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        returncode = process.wait()
+        with self._changed:
+            stop_tree(process.pid, force=True)  # now, before the system gives the id to another process
+            self._guardian.forget(process.pid)
+            self._running.remove(process.pid)
+            self._on_exit(rank, returncode)
+            self._changed.notify_all()
