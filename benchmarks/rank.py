@@ -1,108 +1,118 @@
 """One of the two processes of a Python contender. Rank 0 keeps the time, and tells rank 1 how much to do next.
 
-Each workload warms up, then runs in batches for a fixed time; its figure is the median. What arrived is
-then compared with what was sent.
+Each workload warms up, then runs in batches for a fixed time. What arrived is then compared with what was sent.
 """
 
+import faulthandler
 import json
 import os
+import select
 import signal
 import socket
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks.contenders import CONTENDERS
-from benchmarks.contenders.base import RESULT_MARK
-from benchmarks.trial import LIMIT_SECONDS, cpu_of
-from benchmarks.workloads import MIB, WORKLOADS, Workload
+from benchmarks.trial import LIMIT_SECONDS, cpu_of, leave_figures
+from benchmarks.workloads import MIB
+
+
+class Control:
+    """The socket on which the ranks keep in step."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        # The other rank may be a line ahead. A text file would lose that line, since a write discards its read-ahead.
+        self.unread = b""
+
+    @classmethod
+    def meet(cls, path: Path, rank: int) -> "Control":
+        sock = socket.socket(socket.AF_UNIX)
+        if rank == 0:
+            while sock.connect_ex(str(path)):
+                time.sleep(0.005)
+            return cls(sock)
+        with sock:
+            sock.bind(str(path))
+            sock.listen()
+            return cls(sock.accept()[0])
+
+    def swap(self, value: Any = None, meanwhile: Callable[[], object] | None = None) -> Any:
+        """Give a value to the other rank, and return the one that it gave. Also a barrier."""
+        self.sock.sendall(json.dumps(value).encode() + b"\n")
+        while b"\n" not in self.unread:
+            while meanwhile and not select.select([self.sock], [], [], 0)[0]:
+                meanwhile()
+            self.unread += self.sock.recv(65536) or sys.exit("the other rank has gone")
+        line, _, self.unread = self.unread.partition(b"\n")
+        return json.loads(line)
 
 
 class Rank:
-    def __init__(self, name: str, rank: int, control: socket.socket, quick: bool) -> None:
-        self.rank = rank
-        self.control = control.makefile("rw")
-        self.seconds, self.shortest_batch = (0.06, 0.0025) if quick else (0.8, 0.02)
-        contender = CONTENDERS[name]
-        if contender.pinned:
-            os.sched_setaffinity(0, {cpu_of(rank)})
-        bytearray(20 * MIB)  # freed at once; glibc then stops using mmap for each large malloc
-        self.contender = contender(rank, self.swap)
+    def __init__(self, name: str, number: int, folder: Path, quick: bool) -> None:
+        self.number, self.leads, self.quick = number, number == 0, quick
+        self.seconds = 0.02 if quick else 0.25
+        self.kind = CONTENDERS[name]
+        self.kept: list[object] = []  # what a workload needs to stay alive
+        self.swap = Control.meet(folder / "control", number).swap
+        if self.kind.pinned:
+            os.sched_setaffinity(0, {cpu_of(number)})
+        if self.kind.warm_allocator:
+            bytearray(20 * MIB)  # freed at once; glibc then stops using mmap for each large malloc
+        self.connect()
 
-    def swap(self, value: Any = None) -> Any:
-        """Give a value to the other rank, and return the one that it gave. Also a barrier."""
-        print(json.dumps(value), file=self.control, flush=True)
-        return json.loads(self.control.readline() or sys.exit("the other rank has gone"))
+    def connect(self) -> None:
+        self.contender = self.kind(self.number, self.swap)
+        self.swap()
 
-    def lead(self, run: Callable[[int], Any]) -> Iterator[tuple[int, float, Any]]:
+    def reconnect(self) -> None:
+        """Start again with empty queues."""
+        self.swap()
+        self.contender.close()
+        self.kept.clear()
+        self.connect()
+
+    def lead(self, run: Callable[[int], Any], share: float = 1.0) -> Iterator[tuple[int, float, Any]]:
         """Yield the count, the seconds and the result of each batch after the warm-up."""
-        count = 1
-        while self.time_batch(run, count)[0] < self.shortest_batch:
+        seconds, count = self.seconds * share, 1
+        while self.time_batch(run, count)[0] < seconds / 25:
             count *= 2
-        deadline = time.perf_counter() + self.seconds
-        yield count, *self.time_batch(run, count)
-        while time.perf_counter() < deadline:
+        deadline, batches = time.perf_counter() + seconds, 0
+        while batches < (1 if self.quick else 3) or time.perf_counter() < deadline:
             yield count, *self.time_batch(run, count)
+            batches += 1
         self.swap(0)
 
     def time_batch(self, run: Callable[[int], Any], count: int) -> tuple[float, Any]:
         self.swap(count)
-        run(1)  # untimed: both ranks are awake after it
+        if count > 1:
+            run(1)  # untimed: both ranks are awake after it. A batch of one is too long for that to matter
         start = time.perf_counter()
         result = run(count)
         return time.perf_counter() - start, result
 
     def follow(self, run: Callable[[int], None]) -> None:
         while count := self.swap():
-            run(1)
+            if count > 1:
+                run(1)
             run(count)
 
-    def measure(self, workload: Workload) -> float:
-        """As rank 0: the seconds that one message takes."""
-        out, window = pattern(workload.size), workload.window
-        if workload.is_ping_pong:
-            into = np.zeros_like(out)
-            trips = [np.diff(stamps) for _, _, stamps in self.lead(lambda n: self.contender.ping(out, into, n))]
-            check(into)
-            return float(np.median(np.concatenate(trips))) / 2e9
-        batches = self.lead(lambda n: self.contender.source(out, window, n))
-        return statistics.median(seconds / (count * window) for count, seconds, _ in batches)
 
-    def serve(self, workload: Workload) -> None:
-        """As rank 1."""
-        buffer = np.full(workload.size, 0, np.uint8)  # unlike `zeros`, this touches every page
-        if workload.is_ping_pong:
-            self.follow(lambda n: self.contender.pong(buffer, n))
-        else:
-            self.follow(lambda n: self.contender.sink(buffer, workload.window, n))
-        check(buffer)
-
-    def run(self) -> None:
-        if self.rank == 0:
-            figures = {workload.key: workload.figure(self.measure(workload)) for workload in WORKLOADS}
-            print(RESULT_MARK + json.dumps(figures), flush=True)
-        else:
-            for workload in WORKLOADS:
-                self.serve(workload)
-        self.swap()
-        self.contender.close()
-
-
-def pattern(size: int) -> np.ndarray:
-    """Bytes that are never zero, with a period that divides no fragment size."""
-    return np.resize(np.arange(1, 252, dtype=np.uint8), size)
-
-
-def check(received: np.ndarray) -> None:
-    if not np.array_equal(received, pattern(received.size)):
-        sys.exit("the bytes received are not the bytes sent")
+def main(name: str, folder: str, length: str, *keys: str) -> None:
+    signal.alarm(LIMIT_SECONDS + 10)  # a spinning rank never outlives a killed harness for long
+    faulthandler.register(signal.SIGTERM, chain=True)  # a trial that is stopped shows where each rank was
+    kind = CONTENDERS[name]
+    rank = Rank(name, int(os.environ[kind.rank_variable]), Path(folder), length == "quick")
+    for workload in kind.workloads:
+        if workload.key in keys:
+            leave_figures(Path(folder), workload.run(rank))
+    rank.swap()
+    rank.contender.close()
+    os._exit(0)  # some rivals take seconds to unwind their queues and threads
 
 
 if __name__ == "__main__":
-    signal.alarm(LIMIT_SECONDS + 10)  # a spinning rank never outlives a killed harness for long
-    name, rank, control, length = sys.argv[1:]
-    Rank(name, int(rank), socket.socket(fileno=int(control)), length == "quick").run()
+    main(*sys.argv[1:])

@@ -4,7 +4,6 @@ The receiver knows what comes next, and spins on `recv_into`. This is a floor fo
 but not for message rate: it makes one system call per message, and joining messages beats that.
 """
 
-import platform
 import socket
 import struct
 from time import perf_counter_ns as now
@@ -20,18 +19,8 @@ class BareSocket(PythonContender):
 
     name = "socket"
 
-    @classmethod
-    def version(cls):
-        return f"Python {platform.python_version()}"
-
     def __init__(self, rank, swap):
-        if rank == 0:
-            self.sock = socket.create_connection(("127.0.0.1", swap(None)))
-        else:
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                swap(listener.getsockname()[1])
-                self.sock = listener.accept()[0]
-        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.sock = connect_ranks(rank, swap)
         self.sock.setblocking(False)
         self.ring = memoryview(bytearray(65536))
 
@@ -120,3 +109,14 @@ class BareSocket(PythonContender):
 
 def peer_closed():
     raise ConnectionResetError("the peer closed the connection")
+
+
+def connect_ranks(rank, swap):
+    if rank == 0:
+        sock = socket.create_connection(("127.0.0.1", swap(None)))
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            swap(listener.getsockname()[1])
+            sock = listener.accept()[0]
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock

@@ -1,25 +1,32 @@
 """What the harness needs from a contender."""
 
 import abc
+import importlib.metadata
 import importlib.util
-import json
-import socket
+import platform
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from benchmarks.trial import Trial
+from benchmarks.workloads import BASICS, Figures
 
-UCX_OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-RESULT_MARK = "figures: "
+OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+OVER_SHM = {"UCX_TLS": "posix,cma", "UCX_NET_DEVICES": "lo"}
 
 
 class Contender(abc.ABC):
     name: ClassVar[str]
+    workloads: ClassVar[Sequence[Any]] = BASICS
     settings: ClassVar[Mapping[str, str]] = {}  # added to the environment of its processes
     listens_everywhere: ClassVar[bool] = False  # if so, it runs in a private network or not at all
+
+    @classmethod
+    def variant(cls, name: str, **changes: object) -> type["Contender"]:
+        """The same contender under another name, with other class attributes."""
+        return type(cls.__name__, (cls,), {"name": name, **changes})
 
     @classmethod
     @abc.abstractmethod
@@ -32,8 +39,8 @@ class Contender(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def measure(cls, trial: Trial) -> dict[str, float]:
-        """A figure for each workload, by its key."""
+    def measure(cls, trial: Trial, workloads: Sequence[Any]) -> Figures:
+        """The figures of these, which are among its own workloads."""
 
 
 class PythonContender(Contender):
@@ -42,23 +49,30 @@ class PythonContender(Contender):
     Write each loop in the fastest ordinary way that the library allows.
     """
 
-    needs: ClassVar[tuple[str, ...]] = ()  # importable modules
+    needs: ClassVar[Mapping[str, str]] = {}  # importable modules, and the distribution that has each
     pinned: ClassVar[bool] = True  # a CPU for each rank; not for those that block or use threads
+    warm_allocator: ClassVar[bool] = True
+    rank_variable: ClassVar[str] = "BENCHMARK_RANK"
 
     @classmethod
     def missing(cls) -> str | None:
-        return next(
-            (f"{module} is not installed" for module in cls.needs if not importlib.util.find_spec(module)), None
-        )
+        absent = (package for module, package in cls.needs.items() if not importlib.util.find_spec(module))
+        return next((f"{package} is not installed" for package in absent), None)
 
     @classmethod
-    def measure(cls, trial: Trial) -> dict[str, float]:
-        for rank, control in enumerate(socket.socketpair()):
-            with control:
-                arguments = [cls.name, str(rank), str(control.fileno()), "quick" if trial.quick else "full"]
-                trial.start([sys.executable, "-m", "benchmarks.rank", *arguments], pass_fds=[control.fileno()])
-        (result,) = (line for line in trial.finish() if line.startswith(RESULT_MARK))
-        return json.loads(result.removeprefix(RESULT_MARK))
+    def version(cls) -> str:
+        return ", ".join(map(_release, cls.needs.values())) or f"Python {platform.python_version()}"
+
+    @classmethod
+    def measure(cls, trial: Trial, workloads: Sequence[Any]) -> Figures:
+        arguments = [cls.name, str(trial.folder), "quick" if trial.quick else "full"]
+        cls.launch(trial, [sys.executable, "-m", "benchmarks.rank", *arguments, *(each.key for each in workloads)])
+        return trial.figures()
+
+    @classmethod
+    def launch(cls, trial: Trial, argv: list[str]) -> None:
+        for rank in "01":
+            trial.start(argv, **{cls.rank_variable: rank})
 
     @abc.abstractmethod
     def __init__(self, rank: int, swap: Callable[[Any], Any]) -> None:
@@ -80,5 +94,12 @@ class PythonContender(Contender):
     def sink(self, buffer: np.ndarray, window: int, count: int) -> None:
         """`count` times: receive a window of messages, then acknowledge them."""
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Only what the end of the process would not do."""
+
+
+def _release(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:  # installed under another name
+        return package

@@ -1,4 +1,4 @@
-"""UCX's own benchmark, in C.
+"""UCX's own benchmark, in C, against itself or against `pyucp perftest`.
 
 Its window slides, with no acknowledgement after each, which favours it a little. It reports a mean rate,
 and does not check what it received.
@@ -9,14 +9,18 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
-from benchmarks.contenders.base import UCX_OVER_TCP, Contender
+from benchmarks.contenders.base import OVER_TCP, Contender
 from benchmarks.trial import Trial, TrialFailed, cpu_of
-from benchmarks.workloads import MIB, WORKLOADS, Workload
+from benchmarks.workloads import MIB, PingPong, Window
 
 PORT = 13337  # always free, in a private network
-SECONDS = 0.6
+SECONDS = 0.25
+RAISED_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
+
+_paces: dict[tuple[str, str], float] = {}  # seconds per message, when a contender last ran a workload
 
 
 @functools.cache
@@ -35,8 +39,9 @@ def release_of(program: Path) -> tuple[int, ...]:
 
 class StockPerftest(Contender):
     name = "ucx_perftest"
-    settings = UCX_OVER_TCP
+    settings = OVER_TCP
     listens_everywhere = True
+    pyucp_role = None  # or "client", which sends, or "server"
 
     @classmethod
     def missing(cls):
@@ -47,35 +52,36 @@ class StockPerftest(Contender):
         return "UCX " + ".".join(map(str, newest_install()[0]))
 
     @classmethod
-    def measure(cls, trial):
+    def measure(cls, trial, workloads):
         figures = {}
-        for workload in WORKLOADS:
-            # It counts iterations, not seconds, so a short run sizes the real one.
-            count = 16 if workload.size >= MIB else 100 * workload.window
-            median, mean = cls.run(trial, workload, count)
+        for workload in workloads:
+            # It counts iterations, not seconds, so each run sizes the next.
+            pace = cls.name, workload.key
+            if trial.quick or pace not in _paces:
+                median, _paces[pace] = cls.run(trial, workload, 4 if workload.size >= MIB else 200)
             if not trial.quick:
-                median, mean = cls.run(trial, workload, max(int(SECONDS / mean), 16))
-            figures[workload.key] = workload.figure(median if workload.is_ping_pong else mean)
+                median, _paces[pace] = cls.run(trial, workload, max(int(SECONDS / _paces[pace]), 16))
+            figures[workload.key] = workload.figure(median if isinstance(workload, PingPong) else _paces[pace])
         return figures
 
-    @staticmethod
-    def run(trial: Trial, workload: Workload, count: int) -> tuple[float, float]:
+    @classmethod
+    def program(cls, role: str) -> list[str]:
+        release, path = newest_install()
+        if role == cls.pyucp_role:
+            return [sys.executable, "-m", "pyucp", "perftest", "--peer-release", f"{release[0]}.{release[1]}"]
+        return [str(path)]
+
+    @classmethod
+    def run(cls, trial: Trial, workload: PingPong | Window, count: int) -> tuple[float, float]:
         """The median and the mean seconds per message."""
-        program = [str(newest_install()[1]), "-p", str(PORT)]
-        trial.start([*program, "-c", str(cpu_of(1))])
+        trial.start([*cls.program("server"), "-p", str(PORT), "-c", str(cpu_of(1))])
         while not trial.network.listens_on(PORT):
             trial.pause()
-        flags = {
-            "-t": "tag_lat" if workload.is_ping_pong else "tag_bw",
-            "-s": workload.size,
-            "-O": workload.window,
-            "-n": count,
-            "-w": max(count // 10, 2),
-            "-c": cpu_of(0),
-        }
-        trial.start([*program, "127.0.0.1", "-f", "-v", *(str(word) for pair in flags.items() for word in pair)])
+        test = ["-t", "tag_lat"] if isinstance(workload, PingPong) else ["-t", "tag_bw", "-O", workload.window]
+        flags = [*test, "-s", workload.size, "-n", count, "-w", max(count // 10, 2), "-p", PORT, "-c", cpu_of(0)]
+        trial.start([*cls.program("client"), "127.0.0.1", "-f", "-v", *map(str, flags)])
         lines = trial.finish()
         for cells in (line.split(",") for line in lines):
             if cells[0].strip() == str(count):
                 return float(cells[1]) / 1e6, float(cells[3]) / 1e6
-        raise TrialFailed("ucx_perftest printed no result:\n" + "\n".join(lines))
+        raise TrialFailed("the client printed no result:\n" + "\n".join(lines))
