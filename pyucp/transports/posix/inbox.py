@@ -5,7 +5,6 @@ bit. It marks each slot EMPTY as it reads it, and looks for frame n in slot n mo
 That frame is n if the head is at most n + s, since no other unread frame could then have been put there.
 """
 
-import math
 import os
 import socket
 from collections import deque
@@ -37,6 +36,7 @@ from pyucp.transports.posix.wire import (
 LEAST_CAPACITY: Final = 1024  # slots that exist, whatever the settings, so that a writer who assumes more is served
 
 _KNOWN_FLAGS: Final = OWNER | INLINE | STAMPED
+_PATIENCE: Final = range(64)  # looks at a claimed slot: a few microseconds, which is what a pyucp writer needs
 _FIRST_NAP: Final = 1e-3  # seconds
 _LONGEST_NAP: Final = 0.02
 
@@ -92,7 +92,7 @@ class Inbox:
         self._read = 0
         self._idle_head = 0  # the head at which there is nothing to do
         self._missed = -1  # the last frame that was claimed and not yet written when it was looked for
-        self._waiting_since = math.inf  # for that frame
+        self._waiting_since = 0.0  # for that frame
         self._nap_ends = 0.0
         self._afterwards: deque[tuple[int, Callable[[], object]]] = deque()
         self._reading = True
@@ -124,12 +124,17 @@ class Inbox:
         view, words, first = self._view, self._words, self._read
         read, stop = first, words[HEAD_WORD] & COUNT
         while read < stop:
-            slot = read % self._slots
-            at = SLOTS_AT + slot * SLOT_SIZE
-            found = view[at] != EMPTY
+            slots = self._slots
+            slot = read % slots
+            at, furthest = SLOTS_AT + slot * SLOT_SIZE, read + slots
+            for _ in _PATIENCE:
+                if view[at] != EMPTY:
+                    break
+            else:
+                furthest = -1
             for _ in self._fences:
                 break
-            if not found or (words[HEAD_WORD] & COUNT) - read > self._slots:
+            if words[HEAD_WORD] > furthest:
                 if self._search(read):
                     continue
                 break
@@ -199,13 +204,11 @@ class Inbox:
 
     def _search(self, index: int) -> bool:
         """Whether the frame has been written where another slot count puts it."""
-        if self._missed != index:  # most likely its writer is at work this moment
-            return False
         counts = (self.capacity >> shift for shift in range(self.capacity.bit_length() - 1))
         for slots in counts:
             if self._view[SLOTS_AT + index % slots * SLOT_SIZE] != EMPTY:
                 next(self._fences)
-                if self.claimed - index <= slots:
+                if self._words[HEAD_WORD] <= index + slots:
                     self._slots = slots
                     return True
         return False
@@ -223,9 +226,7 @@ class Inbox:
         if not read < stop <= read + self.capacity:
             self._writers.on_ruin(f"its head is at {stop} with {read} frames read")
         elif self._missed != read:
-            self._missed, self._waiting_since = read, math.inf
-        elif self._waiting_since == math.inf:
-            self._waiting_since = self._driver.now()
+            self._missed, self._waiting_since = read, self._driver.now()
         elif self._driver.now() - self._waiting_since >= self._stall_timeout:
             self._waiting_since = self._driver.now()
             self._writers.on_stall(read)
@@ -235,7 +236,7 @@ class Inbox:
 
     def _nap(self) -> bool:
         """A writer that has claimed its slot will not ring, so look again after a while, and then less often."""
-        if self._missed != self._read or self._waiting_since == math.inf or self._search(self._read):
+        if self._missed != self._read or self._search(self._read):
             return False
         now = self._driver.now()
         if now >= self._nap_ends:
