@@ -1,0 +1,142 @@
+"""What the tests of posix and cma share: a writer played by hand, and the programs of child processes."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+import pyucp
+from pyucp.base.config import read_settings
+from pyucp.proto.am_id import AmId
+from pyucp.transports.posix import wire
+from pyucp.transports.posix.outbox import Outbox
+from pyucp.transports.registry import survey
+from pyucp.wireup.address import WorkerAddress, transport_checksum
+from tests.support import TIMEOUT, hear, pattern, say, u64
+
+
+def needs(transport):
+    """Skips on a user's machine that lacks it. CI must have it."""
+    absent = next(finding.absent for finding in survey(read_settings({})) if finding.name == transport)
+    return pytest.mark.skipif(bool(absent) and not os.environ.get("CI"), reason=f"{transport}: {absent}")
+
+
+def addresses_of(worker_address, transport):
+    """The device address and interface address of one transport."""
+    return next(
+        (device.address, entry.address)
+        for device in WorkerAddress.parse(worker_address).devices
+        for entry in device.interfaces
+        if entry.checksum == transport_checksum(transport)
+    )
+
+
+class RawWriter:
+    """Writes to a FIFO as a libucp that assumes `slots` does, one step at a time."""
+
+    def __init__(self, worker_address, slots=256):
+        self.outbox = Outbox(wire.FifoAddress.parse(addresses_of(worker_address, "posix")[1]))
+        self.slots = slots
+
+    def claim(self):
+        """Not atomic: nobody else is writing at this moment."""
+        index = self.outbox.words[wire.HEAD_WORD] & wire.COUNT
+        assert index - self.outbox.words[wire.TAIL_WORD] < self.slots
+        self.outbox.words[wire.HEAD_WORD] = index + 1
+        return index
+
+    def publish(self, index, frame, am_id=AmId.EAGER_ONLY, length=None, flags=wire.INLINE):
+        memory, at = self.outbox.memory, wire.slot_offsets(self.slots)[index % self.slots]
+        memory[at + wire.INLINE_AT : at + wire.INLINE_AT + len(frame)] = frame
+        memory[at + 1 : at + 4] = bytes([am_id]) + (len(frame) if length is None else length).to_bytes(2, "little")
+        memory[at] = flags | index // self.slots % 2
+
+    def send(self, tag, data=b""):
+        self.publish(self.claim(), u64(tag) + data)
+
+
+def meet(**options):
+    """In a child: a worker, the parent's address, and an endpoint to it."""
+    worker = pyucp.Context().create_worker()
+    say(worker.address.hex())
+    address = bytes.fromhex(hear())
+    return worker, address, worker.connect(address, **options)
+
+
+def sized(rank, number):
+    return pattern(number * 37 % 300 if number % 50 else 70_000, rank * 10_000 + number)
+
+
+def send_many(rank, count):
+    worker, _, endpoint = meet()
+    hear()
+    pyucp.wait_all([endpoint.tag_send(sized(rank, number), rank) for number in range(count)], TIMEOUT)
+    worker.close()
+
+
+def send_and_stop(size, error_mode):
+    """As much of one message as goes at once. Then it makes no progress."""
+    worker, _, endpoint = meet(error_mode=error_mode)
+    endpoint.tag_send(b"first", 1, sync=True).wait(TIMEOUT)
+    endpoint.tag_send(pattern(size), 2)
+    memory = pyucp.Context().mem_map(4096)
+    say([worker.name, memory.length])
+    hear()
+
+
+def send_and_die(count):
+    _, _, endpoint = meet()
+    for number in range(count):
+        endpoint.tag_send(pattern(200, number), 1).result()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def claim_a_slot():
+    _, address, endpoint = meet()
+    endpoint.tag_send(b"first", 1).result()
+    writer = RawWriter(address)
+    index = writer.claim()
+    say("claimed")
+    hear()
+    writer.publish(index, u64(1) + b"late")
+    hear()
+
+
+def idle(how, seconds):
+    """Says the share of a core that it used while it waited."""
+    worker, _, endpoint = meet()
+    if how == "receive":
+        request = worker.tag_recv(bytearray(8), 1)
+    else:
+        request = [endpoint.tag_send(b"12345678", 1) for _ in range(300)][-1]
+    started = time.process_time()
+    try:
+        request.wait(seconds)
+    except TimeoutError:
+        say((time.process_time() - started) / seconds)
+    request.wait(TIMEOUT)
+    worker.close()
+
+
+def without(what):
+    """Says what a worker has on a system that lacks something, and why."""
+    if what == "libatomic":
+        pyucp.transports.posix.atomics.LIBRARY = "libatomic-that-is-not-installed.so"
+        pyucp.transports.posix.atomics._function.cache_clear()
+    elif what == "memfd":
+        del os.memfd_create
+    elif what == "ctypes":
+        for name in [
+            name for name in sys.modules if name.startswith(("pyucp.transports.posix", "pyucp.transports.cma"))
+        ]:
+            del sys.modules[name]
+        sys.modules["ctypes"] = None
+    else:
+        sys.platform = what
+    with pyucp.Context() as context:
+        a, b = context.create_worker(), context.create_worker()
+        endpoint = a.connect(b.address)
+        pyucp.wait_all([b.tag_recv(bytearray(2), 1), endpoint.tag_send(b"hi", 1)], TIMEOUT)
+        say([endpoint.transports, {finding.name: finding.absent for finding in survey(read_settings({}))}])

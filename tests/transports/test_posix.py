@@ -1,0 +1,256 @@
+"""posix between pyucp workers: its contract, its FIFO, waiting, and peers that go."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+import pyucp
+from pyucp.base.errors import PeerClosed
+from pyucp.testing import check_transport
+from pyucp.transports.posix import PosixTransport, wire
+from tests.support import TIMEOUT, Child, assert_reaches, connected, pattern, progress_until, run_idle
+from tests.transports import shared_memory
+from tests.transports.shared_memory import RawWriter, addresses_of, needs
+
+pytestmark = needs("posix")
+
+POSIX = {"UCX_TLS": "posix"}
+
+
+@pytest.fixture
+def worker(make_context):
+    return make_context(TLS="posix").create_worker()
+
+
+def receive_all(worker, tag, count, room=100_000):
+    messages, buffer = [], bytearray(room)
+    for _ in range(count):
+        length = worker.tag_recv(buffer, tag).wait(TIMEOUT).length
+        messages.append(bytes(buffer[:length]))
+    return messages
+
+
+@pytest.mark.parametrize("config", [{}, {"POSIX_FIFO_SIZE": "8"}])
+def test_it_keeps_the_contract(config):
+    report = check_transport(PosixTransport, config)
+    for check in "flush", "sleeping_and_waking", "farewell", "lost_peer", "protocol_error":
+        assert report[f"posix/memory: {check}"] == "passed"
+
+
+@pytest.mark.parametrize("slots", ["auto", "2", "2048"])
+def test_messages_of_every_size_go_round_the_fifo_many_times(make_context, slots):
+    a, b, endpoint = connected(make_context, "posix", POSIX_FIFO_SIZE=slots)
+    edges = [0, 1, 91, 92, 93, 8247, 8248, 8249, 65_463, 65_464, 65_465, 99_999]
+    messages = [pattern(edges[n // 100 % len(edges)] if n % 100 == 0 else n % 120, n) for n in range(2500)]
+    for message in messages:
+        endpoint.tag_send(message, 1)
+    assert receive_all(b, 1, len(messages)) == messages
+    assert endpoint.transports == ("posix",)
+    assert_reaches(b.connect(a.address), a)
+
+
+def test_many_processes_write_into_one_fifo(worker):
+    ranks, count = range(4), 1200
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(Child(shared_memory.send_many, rank, count, env=POSIX)) for rank in ranks]
+        for child in children:
+            child.meet(worker)
+        for child in children:
+            child.say()
+        for rank in ranks:
+            assert receive_all(worker, rank, count) == [shared_memory.sized(rank, number) for number in range(count)]
+        for child in children:
+            child.finish(worker)
+
+
+@pytest.mark.parametrize("counts", [[16], [64], [256], [1024], [64, 256, 1024, 4]])
+def test_writers_may_assume_any_slot_count(make_context, counts):
+    _, b, endpoint = connected(make_context, "posix")
+    writers, burst = [RawWriter(b.address, slots) for slots in counts], min(*counts, 64) // 2
+    for lap in range(2200 // (2 * burst)):
+        sent = [b"%d %d" % (lap, number) for number in range(2 * burst)]
+        for number, message in enumerate(sent):
+            if number % 3:
+                writers[(lap + number) % len(writers)].send(1, message)
+            else:
+                endpoint.tag_send(message, 1).result()
+        assert receive_all(b, 1, len(sent), 20) == sent
+
+
+def test_a_later_frame_is_not_taken_for_one_that_is_still_being_written(worker):
+    narrow, wide = RawWriter(worker.address, 64), RawWriter(worker.address, 256)
+    for _ in range(128):  # the reader now expects frame 128 in slot 0, where the wide writer will put frame 256
+        narrow.send(0)
+        receive_all(worker, 0, 1)
+    slow = wide.claim()
+    for number in range(1, 200):
+        wide.send(1, bytes([number]))
+    run_idle(worker)
+    assert worker.unexpected_messages() == []
+    wide.publish(slow, (1).to_bytes(8, "little") + b"\0")
+    assert receive_all(worker, 1, 200) == [bytes([number]) for number in range(200)]
+
+
+@pytest.mark.parametrize("how", ["receive", "full FIFO"])
+def test_a_wait_sleeps_and_is_woken(worker, how):
+    with Child(shared_memory.idle, how, 0.5, env=POSIX) as child:
+        address = child.meet(worker)
+        assert child.hear() < 0.02
+        child.wait_until_asleep()
+        if how == "receive":
+            worker.connect(address).tag_send(b"wake up", 1).wait(TIMEOUT)
+        else:
+            receive_all(worker, 1, 300)
+        child.finish(worker)
+
+
+@pytest.mark.parametrize("error_mode", ["none", "peer"])
+@pytest.mark.parametrize("threshold", ["inf", "1k"], ids=["eager", "rendezvous"])
+def test_a_killed_peer_fails_all_that_waits_on_it_and_leaves_nothing(worker, error_mode, threshold):
+    env, size, errors = {**POSIX, "UCX_RNDV_THRESH": threshold}, 8 << 20, []
+    files = set(os.listdir("/dev/shm"))
+    with Child(shared_memory.send_and_stop, size, error_mode, env=env) as child:
+        address = child.meet(worker)
+        endpoint = worker.connect(address, error_mode=error_mode, on_error=lambda _, error: errors.append(error))
+        assert receive_all(worker, 1, 1) == [b"first"]
+        child.hear()
+        blocked = [endpoint.tag_send(b"", 3) for _ in range(300)][-1]
+        waiting = [worker.tag_recv(bytearray(size), 2), blocked, endpoint.flush()]
+        run_idle(worker)
+        assert not any(request.done for request in waiting)
+        child.kill()
+    for request in waiting:
+        with pytest.raises(pyucp.ConnectionReset, match=f"process {child.process.pid}.*has ended"):
+            request.wait(TIMEOUT)
+    assert len(errors) == 1
+    assert not any("pyucp" in name for name in set(os.listdir("/dev/shm")) - files)
+    nonce = wire.FifoAddress.parse(addresses_of(address, "posix")[1]).mark.nonce
+    gc.collect()
+    assert not any(f"{nonce:016x}" in mapping.path for mapping in psutil.Process().memory_maps())
+
+
+def test_what_a_peer_sent_before_it_died_is_received(worker):
+    with Child(shared_memory.send_and_die, 50, env=POSIX) as child:
+        child.meet(worker)
+        assert child.process.wait(TIMEOUT) == -signal.SIGKILL
+    assert receive_all(worker, 1, 50) == [pattern(200, number) for number in range(50)]
+
+
+def test_a_flush_that_the_peer_covered_ends_well_though_the_peer_has_closed(make_context):
+    a, b = (make_context(TLS="posix").create_worker() for _ in range(2))
+    errors = []
+    endpoint = a.connect(b.address, on_error=lambda _, error: errors.append(error))
+    endpoint.tag_send(b"last", 1)
+    flush = endpoint.flush()
+    assert receive_all(b, 1, 1) == [b"last"]
+    b.close()
+    flush.wait(TIMEOUT)
+    assert [type(error) for error in progress_until(lambda: errors, a)] == [PeerClosed]
+
+
+def test_the_address_of_a_closed_worker_does_not_lead_to_the_one_that_has_its_descriptor(make_context):
+    context = make_context(TLS="posix")
+    a, closed = context.create_worker(), context.create_worker()
+    closed.close()
+    heir = context.create_worker()
+    assert addresses_of(heir.address, "posix")[1][:8] == addresses_of(closed.address, "posix")[1][:8]
+    with pytest.raises(pyucp.Unreachable, match="shared memory has gone"):
+        a.connect(closed.address)
+
+
+def test_closing_gives_back_every_descriptor(make_context):
+    gc.collect()
+    before = psutil.Process().num_fds()
+    a, b, endpoint = connected(make_context, "posix")
+    assert_reaches(endpoint, b)
+    for _ in range(50):
+        a.connect(b.address).close().wait(TIMEOUT)
+    run_idle(a, b)
+    assert psutil.Process().num_fds() < before + 40
+    a.close()
+    b.close()
+    assert psutil.Process().num_fds() == before
+
+
+class Struck(KeyboardInterrupt):
+    pass
+
+
+def fifo_is_whole(sender, receiver, endpoint):
+    """The link may have failed. But every claimed slot is published, and a new endpoint gets through."""
+    words = RawWriter(receiver.address).outbox.words
+    run_idle(sender, receiver)
+    assert words[wire.TAIL_WORD] == words[wire.HEAD_WORD] & wire.COUNT
+    return sender.connect(receiver.address)
+
+
+@pytest.mark.timeout(120, method="thread")  # the default method needs SIGALRM too
+def test_a_signal_never_comes_between_a_claim_and_its_frame(make_context, caplog):
+    _, b, endpoint = connected(make_context, "posix")
+    channel, words, strikes = endpoint._link.am, RawWriter(b.address).outbox.words, []
+    b._engine.handlers[31] = lambda frame, origin: None
+
+    def strike(number, frame):
+        if frame.f_code.co_name == "am_send":
+            strikes.append(frame.f_lineno)
+            raise Struck
+
+    before, deadline = signal.signal(signal.SIGALRM, strike), time.monotonic() + TIMEOUT
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        while len(strikes) < 300 and time.monotonic() < deadline:
+            for size in [8, 200] * 30:
+                with contextlib.suppress(Struck):
+                    channel.am_send(31, b"", bytes(size), None)
+            b.progress()
+            assert words[wire.TAIL_WORD] == words[wire.HEAD_WORD]
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert len(strikes) >= 300
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("size", [8, 200])
+def test_an_exception_at_any_line_of_a_send_leaves_the_fifo_whole(make_context, size):
+    a, b, endpoint = connected(make_context, "posix")
+    for line in range(100):
+        lines = iter(range(100))
+
+        def trace(frame, event, argument, lines=lines, line=line):
+            if frame.f_code.co_name != "am_send":
+                return None
+            if event == "line" and next(lines) == line:
+                raise Struck
+            return trace
+
+        tracer = sys.gettrace()
+        try:
+            sys.settrace(trace)
+            endpoint.tag_send(bytes(size), 1)
+            break
+        except Struck:
+            sys.settrace(tracer)
+            endpoint = fifo_is_whole(a, b, endpoint)
+        finally:
+            sys.settrace(tracer)
+    assert 15 < line < 99
+    assert_reaches(endpoint, b)
+
+
+@pytest.mark.parametrize(
+    ("what", "reason"),
+    [("libatomic", "libatomic1"), ("memfd", "memfd_create"), ("darwin", "Linux"), ("ctypes", "ctypes")],
+)
+def test_tcp_serves_where_shared_memory_cannot(what, reason):
+    with Child(shared_memory.without, what, env={"UCX_TLS": None}) as child:
+        transports, absent = child.hear()
+        child.finish()
+    assert transports[0] == "tcp"
+    assert reason in absent["posix"]
