@@ -8,9 +8,15 @@ from pyucp.rma import emulation, target
 from pyucp.rndv import am as rndv_am
 from pyucp.rndv import ats, get, put, rkey_ptr, rtr
 from pyucp.stream import send as stream
+from pyucp.tag import offload_send
 from pyucp.tag import send as tag
 
 PROTOCOLS: Final[tuple[type[Protocol], ...]] = (
+    offload_send.OffloadedShort,
+    offload_send.OffloadedBcopy,
+    offload_send.OffloadedZcopy,
+    offload_send.OffloadedSync,
+    offload_send.OffloadedRendezvous,
     tag.EagerMultiBcopy,
     tag.EagerSync,
     tag.EagerMultiZcopy,

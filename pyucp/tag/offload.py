@@ -1,0 +1,176 @@
+"""Tag offload, the receiving side: receives are also posted to a device that matches tags (`tag/offload.c`).
+
+Every receive stays in the software queue, since its message may come by another lane, or in a frame that the
+device does not match. Order is kept by three rules:
+
+- A receive goes to the device only if no earlier one that stayed behind could take the same message.
+- Software takes a receive back from the device before it gives it a message.
+- If that is too late, the receive belongs to the device's message, and software passes over it.
+
+A worker with no such device has a plain `PostedQueue`, and runs none of this.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import attrs
+
+from pyucp.base.errors import ProtocolError, interruption
+from pyucp.base.trace import Event, FrameReceived
+from pyucp.proto.engine import Engine
+from pyucp.tag.arrivals import SyncAck
+from pyucp.tag.match import TAG_MASK_FULL, PostedQueue
+from pyucp.tag.receive import TagReceive
+from pyucp.tag.receiver import TagReceiver
+from pyucp.tag.wire import EAGER_ONLY, SYNC_ONLY
+from pyucp.transports.base import Interface, Origin
+from pyucp.transports.tag_list import TagList
+
+
+@attrs.frozen
+class OffloadMoved(Event):
+    """A receive was "posted" to a device, "matched" by it or "withdrawn"; or else `step` says why it stayed behind."""
+
+    request: int
+    step: str
+
+
+def offload_matching(receiver: TagReceiver, interfaces: Sequence[Interface]) -> None:
+    """Use the first device that matches tags, if there is one. No receive may have been posted yet."""
+    for interface in interfaces:
+        if interface.tag_list is not None:
+            receiver.posted = OffloadedQueue(receiver.engine, interface.tag_list)
+            return
+
+
+@attrs.define(eq=False)
+class _Entry:
+    queue: "OffloadedQueue"
+    receive: TagReceive
+    tag: int
+
+    @property
+    def view(self) -> memoryview:
+        return cast(memoryview, self.receive.data)  # not kept: a receive lets go of it as it ends
+
+    def on_matched(self, am_id: int, header: bytes, length: int, origin: Origin) -> None:
+        self.queue.on_matched(self.receive, am_id, memoryview(header), length, origin)
+
+
+class OffloadedQueue(PostedQueue[TagReceive]):
+    def __init__(self, engine: Engine, device: TagList) -> None:
+        super().__init__()
+        self._engine = engine
+        self._device = device
+        self._entries: dict[TagReceive, _Entry] = {}  # those that the device has, or has yet to report
+        self._behind: dict[int, dict[TagReceive, None]] = {}  # exact receives in software alone, by tag
+        self._wildcards = 0
+        self._promised: TagReceive | None = None  # to the frame that is being handled
+
+    def __iter__(self) -> Iterator[TagReceive]:
+        return iter([*(receive for receive in self._entries if receive.matched), *super().__iter__()])
+
+    def add(self, receive: TagReceive, tag: int, mask: int) -> None:
+        super().add(receive, tag, mask)
+        if mask != TAG_MASK_FULL:
+            self._wildcards += 1
+            return self._note(receive, "a wildcard")
+        reason = self._offload(receive)
+        if reason is not None:
+            self._behind.setdefault(tag, {})[receive] = None
+            self._note(receive, reason)
+
+    def take(self, tag: int) -> TagReceive | None:
+        if self._promised is not None:
+            promised, self._promised = self._promised, None
+            return promised
+        while (receive := super().take(tag)) is not None:
+            if self._reclaim(receive):
+                return receive
+        return None
+
+    def remove(self, receive: TagReceive, tag: int, mask: int) -> bool:
+        return super().remove(receive, tag, mask) and self._reclaim(receive)
+
+    def on_matched(self, receive: TagReceive, am_id: int, header: memoryview, length: int, origin: Origin) -> None:
+        del self._entries[receive]
+        super().remove(receive, receive.tag, receive.mask)
+        if receive.done:  # Ctrl-C ended it while software was passing over it
+            return
+        self._note(receive, "matched")
+        try:
+            if am_id in (EAGER_ONLY.am_id, SYNC_ONLY.am_id):
+                self._finish_eager(receive, am_id, header, length, origin)
+            else:
+                self._start_rendezvous(receive, am_id, header, origin)
+        except BaseException as exception:
+            receive.end(exception if isinstance(exception, ProtocolError) else interruption(exception))
+            raise
+
+    def _finish_eager(self, receive: TagReceive, am_id: int, header: memoryview, length: int, origin: Origin) -> None:
+        if (trace := self._engine.trace) is not None:
+            trace.emit_frame(FrameReceived, origin.name, am_id, len(header) + length, header)
+        if am_id == SYNC_ONLY.am_id:
+            _, link_id, send_id = SYNC_ONLY.parse(header)
+            if (link := self._engine.links.find(link_id)) is not None:
+                SyncAck(link, send_id).send()
+        if receive.accept(receive.tag, length) is not None:
+            receive.end(None)
+
+    def _start_rendezvous(self, receive: TagReceive, am_id: int, rts: memoryview, origin: Origin) -> None:
+        """The device has only chosen the receive. The usual handler does the rest, and `take` gives it that one."""
+        self._promised = receive
+        try:
+            self._engine.handlers[am_id](rts, origin)
+            if self._promised is not None:
+                raise ProtocolError(f"a tagged frame with id {am_id} holds no tagged message")
+        finally:
+            self._promised = None
+
+    def _offload(self, receive: TagReceive) -> str | None:
+        """Post an exact receive to the device, or say why not."""
+        settings = self._engine.settings
+        if len(receive.data) < settings.tm_thresh:
+            return "below TM_THRESH"
+        if self._wildcards:
+            return "behind a wildcard"
+        # Without this, a tag that always has some receive waiting would never get back to the device.
+        while receive.tag in self._behind:
+            earlier = next(iter(self._behind[receive.tag]))
+            if len(receive.data) < settings.tm_force_thresh or self._post(earlier) is not None:
+                return "behind a receive in software"
+            self._forget_behind(earlier)
+        return self._post(receive)
+
+    def _post(self, receive: TagReceive) -> str | None:
+        if type(receive) is not TagReceive or not isinstance(receive.data, memoryview):
+            return "not contiguous host memory"
+        entry = _Entry(self, receive, receive.tag)
+        if not self._device.post(entry):
+            return "the list is full"
+        self._entries[receive] = entry
+        self._note(receive, "posted")
+        return None
+
+    def _reclaim(self, receive: TagReceive) -> bool:
+        """A receive has left the software queue. False if the device has a message for it."""
+        if receive.mask != TAG_MASK_FULL:
+            self._wildcards -= 1
+        elif receive not in self._entries:
+            self._forget_behind(receive)
+        elif self._device.withdraw(self._entries[receive]):
+            del self._entries[receive]
+            self._note(receive, "withdrawn")
+        else:
+            receive.matched = True
+            return False
+        return True
+
+    def _forget_behind(self, receive: TagReceive) -> None:
+        del self._behind[receive.tag][receive]
+        if not self._behind[receive.tag]:
+            del self._behind[receive.tag]
+
+    def _note(self, receive: TagReceive, step: str) -> None:
+        if (trace := self._engine.trace) is not None:
+            trace.emit(OffloadMoved, trace.number(receive), step)

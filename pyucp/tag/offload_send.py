@@ -1,0 +1,103 @@
+"""Tag offload, the sending side: the usual frames, sent so that the peer's device can match them.
+
+Each costs what its plain twin in `send.py` costs, and is probed first, so it wins wherever both sides' devices
+match tags. A message of several fragments has no twin, and is matched in software.
+"""
+
+import abc
+from collections.abc import Iterator
+
+from pyucp.base.status import NO_RESOURCE, OK, Status
+from pyucp.dt.generic import PackFailed
+from pyucp.proto.lane import LaneType
+from pyucp.proto.protocol import Candidate, Operation, Query, Unfit
+from pyucp.proto.senders import Copying, Sender
+from pyucp.proto.transfer import Transfer
+from pyucp.rndv.wire import RTS
+from pyucp.tag.send import EagerSync, TagRendezvous
+from pyucp.tag.wire import EAGER_ONLY, SYNC_ONLY
+
+
+def _require_tag_lane(query: Query) -> None:
+    """It must be the `am` lane too, or a message of several fragments could be overtaken."""
+    if LaneType.TAG not in query.lanes.am.types:
+        raise Unfit("the am lane does not match tags")
+
+
+class _Offloaded(Sender):
+    multi = False
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        _require_tag_lane(query)
+        return super().probe(query)
+
+    @abc.abstractmethod
+    def header(self, send: Transfer) -> tuple[int, bytes]: ...
+
+    def progress(self, send: Transfer) -> bool:
+        assert send.tag is not None
+        if self.needs_remote_id and not send.link.has_remote_id():
+            return False
+        try:
+            payload = send.data[:]
+        except PackFailed as failure:
+            send.give_up(failure.error)
+            return True
+        am_id, header = self.header(send)
+        status = send.link.am.tag_send(send.tag, am_id, header, payload, send.release)
+        if status is OK:
+            send.release()
+        return status is not NO_RESOURCE
+
+
+class _OffloadedEager(_Offloaded):
+    operations = (Operation.TAG_SEND,)
+    header_size = EAGER_ONLY.size
+
+    def header(self, send: Transfer) -> tuple[int, bytes]:
+        return EAGER_ONLY.am_id, EAGER_ONLY.pack(send.tag)
+
+
+class OffloadedShort(_OffloadedEager):
+    name = "egr/offload/short"
+    description = "eager offloaded short"
+    copying = Copying.SHORT
+
+
+class OffloadedBcopy(_OffloadedEager):
+    name = "egr/offload/bcopy"
+    description = "eager offloaded copy-in"
+    copying = Copying.BCOPY
+
+
+class OffloadedZcopy(_OffloadedEager):
+    name = "egr/offload/zcopy"
+    description = "eager offloaded zero-copy"
+    copying = Copying.ZCOPY
+
+
+class OffloadedSync(_Offloaded, EagerSync):
+    name = "egrsnc/offload/bcopy"
+    description = "eager offloaded copy-in"
+    header_size = SYNC_ONLY.size
+
+    def header(self, send: Transfer) -> tuple[int, bytes]:
+        if not send.id:
+            send.holds += 1  # for the ack
+        return SYNC_ONLY.am_id, SYNC_ONLY.pack(send.tag, send.link.remote_id, send.expose())
+
+
+class OffloadedRendezvous(TagRendezvous):
+    """The device matches the RTS, and software moves the data."""
+
+    name = "tag/rndv/offload_sw"
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        _require_tag_lane(query)
+        return super().probe(query)
+
+    def send_rts(self, send: Transfer, header: bytes, rest: bytes) -> Status:
+        assert send.tag is not None
+        return send.link.am.tag_send(send.tag, RTS.am_id, header + rest, b"", None)
