@@ -34,6 +34,7 @@ from pyucp.rndv.offer import Offers
 from pyucp.stream.receiver import Streams
 from pyucp.tag.allocating import AllocatingReceive, TagData
 from pyucp.tag.match import TAG_MASK_FULL
+from pyucp.tag.offload import offload_matching
 from pyucp.tag.receive import TagInfo, TagReceive, checked_tag
 from pyucp.tag.receiver import TagReceiver
 from pyucp.tag.send import handle_sync_acks
@@ -85,6 +86,7 @@ class Worker:
 
             for transport, device in devices:  # after the handlers, which an interface may copy
                 self._interfaces.append(transport.open(device, driver, engine))
+            offload_matching(self._tags, self._interfaces)
             self._connections = Connections(self, devices)
             self._max_am_header = max(0, min(device.max_bcopy or 2**32 for _, device in devices) - HEADER_MARGIN)
             self._address = self._wireup.identity.address(self._interfaces).pack()
