@@ -1,14 +1,20 @@
 """Memory that a user has opened to peers (`ucp_mem_h`)."""
 
+import contextlib
 import mmap
 import operator
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Final, Self
 
-from pyucp.base.errors import InvalidParam, NoMemory
+from pyucp.base.errors import InvalidParam, NoMemory, Unsupported
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import Region, RegionTable, address_of
-from pyucp.memory.rkey import PackedKey
+from pyucp.memory.rkey import PackedKey, memory_domains
+from pyucp.transports.base import Allocation, Device, MemoryAccess, Transport
+
+Devices = Sequence[tuple[Transport, Device]]
+
+_NO_SYSTEM_DEVICE: Final = b"\xff"  # libucp ends a key that has entries with the device where the memory is
 
 
 class Memory:
@@ -20,14 +26,34 @@ class Memory:
         buffer_or_length: Buffer | int,
         access: str,
         locate: Callable[[memoryview], int] = address_of,
+        devices: Devices = (),
     ) -> None:
         if access not in ("r", "w", "rw"):
             raise InvalidParam(f"access is 'r', 'w' or 'rw', not {access!r}")
-        view = _allocate(buffer_or_length) if _is_length(buffer_or_length) else _plain_view(buffer_or_length, access)
         self._table = table
-        self._address, self._length = locate(view), len(view)
-        self._region = Region(self._address, view, access)
-        table.add(self._region)
+        self._keys: dict[int, bytes] = {}
+        domains = memory_domains(device for _, device in devices)
+        keyed = [(transport, device) for transport, device in devices if _has_keys(device)]
+        if not _is_length(buffer_or_length):
+            view = _plain_view(buffer_or_length, access)
+            region = Region(locate(view), view, access)
+        elif access == "rw" and (shared := _allocate_shared(buffer_or_length, keyed)):  # whoever maps it can do all
+            device, allocation = shared
+            self._keys[domains[device]] = allocation.region.key
+            region = Region(allocation.region.address, allocation.view, access, shared=True)
+            region.withdrawals.append(allocation.region.deregister)
+        else:
+            view = _allocate(buffer_or_length)
+            region = Region(locate(view), view, access)
+        self._region, self._address, self._length = region, region.address, len(region.view)
+        try:
+            for transport, device in keyed:
+                if MemoryAccess.REGISTERS in device.memory and domains[device] not in self._keys:
+                    self._register(transport, device, domains[device])
+            table.add(region)
+        except BaseException:
+            region.release()
+            raise
 
     @property
     def address(self) -> int:
@@ -46,7 +72,7 @@ class Memory:
     def pack_rkey(self) -> bytes:
         """What a peer, pyucp or libucp, passes to `unpack_rkey`. Carry it there, with `address`, by any means."""
         self._mapped()
-        return PackedKey().pack()
+        return PackedKey(self._keys).pack() + (_NO_SYSTEM_DEVICE if self._keys else b"")
 
     def unmap(self) -> None:
         """Close it to peers. Views that the user holds stay valid."""
@@ -62,6 +88,15 @@ class Memory:
         state = f"access={self._region.access!r}" if self._region.mapped else "unmapped"
         return f"<Memory of {self._length} bytes at {self._address:#x}, {state}>"
 
+    def _register(self, transport: Transport, device: Device, domain: int) -> None:
+        """What a device will not take, or cannot hold to its rights, the workers serve."""
+        region = self._region
+        if "r" in region.access and len(region.view):
+            with contextlib.suppress(Unsupported, NoMemory):
+                opened = transport.register(device, region.view, region.address, writable="w" in region.access)
+                region.withdrawals.append(opened.deregister)
+                self._keys[domain] = opened.key
+
     def _mapped(self) -> Region:
         if not self._region.mapped:
             raise InvalidParam("the memory has been unmapped")
@@ -71,6 +106,18 @@ class Memory:
 def _is_length(argument: object) -> bool:
     # A numpy integer is a buffer too, and an array with no dimensions is an index too.
     return hasattr(argument, "__index__") and not hasattr(argument, "__len__")
+
+
+def _has_keys(device: Device) -> bool:
+    return MemoryAccess.NEEDS_KEY in device.memory and MemoryAccess.UNCHECKED not in device.memory
+
+
+def _allocate_shared(length: int, devices: Devices) -> tuple[Device, Allocation] | None:
+    for transport, device in devices:
+        if MemoryAccess.ALLOCATES in device.memory and length > 0:
+            with contextlib.suppress(Unsupported, NoMemory):
+                return device, transport.allocate(operator.index(length))
+    return None
 
 
 def _allocate(length: int) -> memoryview:

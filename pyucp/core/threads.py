@@ -19,6 +19,7 @@ from pyucp.am.message import ActiveMessage
 from pyucp.base.selector_driver import SelectorDriver
 from pyucp.base.shared_driver import SharedDriver
 from pyucp.proto.request import Request
+from pyucp.rma.operations import RemoteKey
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def shared_driver(context: object, siblings: list[SelectorDriver], spin_time: fl
 
 
 def _faces_user(kind: type) -> bool:
-    return kind in (Request, ActiveMessage) or kind.__module__.startswith("pyucp.core.")
+    return kind in (Request, ActiveMessage, RemoteKey) or kind.__module__.startswith("pyucp.core.")
 
 
 class Guard:

@@ -3,11 +3,29 @@
 libucp uses such an address as a pointer, unchecked. Here it is only ever looked up.
 """
 
+import operator
 import threading
 from bisect import bisect_right, insort
 from collections.abc import Callable
+from typing import Final
 
 import attrs
+
+_RULES: Final[dict[str, Callable[[int, int], int]]] = {
+    "add": operator.add,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "swap": lambda _, value: value,
+    "cswap": lambda _, value: value,
+}
+
+
+def _apply_plainly(cell: memoryview, operation: str, value: int, compare: int) -> int:
+    old = int.from_bytes(cell, "little")
+    if operation != "cswap" or old == compare:
+        cell[:] = (_RULES[operation](old, value) % (1 << 8 * len(cell))).to_bytes(len(cell), "little")
+    return old
 
 
 @attrs.define(eq=False)
@@ -16,6 +34,8 @@ class Region:
     view: memoryview
     access: str  # "r", "w" or "rw": what peers may do
     mapped: bool = True
+    shared: bool = False  # other processes update it themselves, so the table's lock is not enough
+    withdrawals: list[Callable[[], object]] = attrs.field(factory=list)  # each closes it on some device
 
     @property
     def end(self) -> int:
@@ -23,6 +43,8 @@ class Region:
 
     def release(self) -> None:
         self.mapped = False
+        while self.withdrawals:
+            self.withdrawals.pop()()
         self.view = memoryview(b"")  # a bytearray cannot be resized while a view of it lives
 
 
@@ -42,20 +64,26 @@ class RegionTable:
 
     def __init__(self) -> None:
         self._regions: list[Region] = []  # by address
+        self._shared: list[Region] = []  # those of them that are shared, which never overlap
         self._lock = threading.Lock()
 
     def add(self, region: Region) -> None:
         with self._lock:
             insort(self._regions, region, key=_start)
+            if region.shared:
+                insort(self._shared, region, key=_start)
 
     def remove(self, region: Region) -> None:
         with self._lock:
             if region in self._regions:
                 self._regions.remove(region)
+                if region.shared:
+                    self._shared.remove(region)
                 region.release()
 
     def clear(self) -> None:
         with self._lock:
+            self._shared.clear()
             while self._regions:
                 self._regions.pop().release()
 
@@ -64,13 +92,17 @@ class RegionTable:
         with self._lock:
             return self._resolve(address, length, access)
 
-    def update(self, address: int, size: int, access: str, change: Callable[[int], int]) -> int:
-        """Replace an unsigned integer by `change` of it, with no other worker in between. Gives the old value."""
+    def update(self, address: int, size: int, access: str, operation: str, value: int, compare: int) -> int:
+        """Apply an atomic operation to an unsigned integer. Gives the old value."""
         with self._lock:
             cell = self._resolve(address, size, access)
-            old = int.from_bytes(cell, "little")
-            cell[:] = (change(old) % (1 << 8 * size)).to_bytes(size, "little")
-            return old
+            # Not only the region that allowed it: a user may map a part of shared memory again.
+            index = bisect_right(self._shared, address, key=_start)
+            if index and address < self._shared[index - 1].end:
+                from pyucp.transports.posix.atomics import apply
+
+                return apply(cell, operation, value, compare)
+            return _apply_plainly(cell, operation, value, compare)
 
     def _resolve(self, address: int, length: int, access: str) -> memoryview:
         reason = "lies in no mapped region"

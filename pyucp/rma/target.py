@@ -4,9 +4,6 @@ No frame can report a refusal: silence would hang the initiator, and a completio
 """
 
 import logging
-import operator
-from collections.abc import Callable
-from typing import Final
 
 from pyucp.base.errors import ProtocolError
 from pyucp.base.status import Status
@@ -23,14 +20,7 @@ from pyucp.transports.base import Origin
 
 logger = logging.getLogger("pyucp")
 
-ATOMIC_RULES: Final[dict[int, Callable[..., int]]] = {
-    AtomicOp.ADD: operator.add,
-    AtomicOp.AND: operator.and_,
-    AtomicOp.OR: operator.or_,
-    AtomicOp.XOR: operator.xor,
-    AtomicOp.SWAP: lambda old, new: new,
-    AtomicOp.CSWAP: lambda old, expected, new: new if old == expected else old,
-}
+_NAMES = {opcode: name for name, opcode in wire.OPCODES.items()}
 
 
 class GetReply(Transfer):
@@ -112,16 +102,16 @@ class Target:
         address, link_id, request_id, size, opcode = wire.ATOMIC_REQUEST.parse(frame)
         packed = frame[wire.ATOMIC_REQUEST.size :]
         count = 2 if opcode == AtomicOp.CSWAP else 1
-        if opcode not in ATOMIC_RULES or size not in wire.ATOMIC_SIZES or len(packed) != count * size:
+        if opcode not in _NAMES or size not in wire.ATOMIC_SIZES or len(packed) != count * size:
             raise ProtocolError(f"an ATOMIC_REQ has opcode {opcode}, size {size} and {len(packed)} bytes of operands")
         if (link := self._link(link_id, "atomic", address, size)) is None:
             return
-        operands = [int.from_bytes(packed[start : start + size], "little") for start in range(0, len(packed), size)]
+        compare, value = int.from_bytes(packed[:-size], "little"), int.from_bytes(packed[-size:], "little")
         try:
             if address % size:
                 raise AccessRefused("is not aligned")
             access = "rw" if request_id else "w"
-            old = self._regions.update(address, size, access, lambda old: ATOMIC_RULES[opcode](old, *operands))
+            old = self._regions.update(address, size, access, _NAMES[opcode], value, compare)
         except AccessRefused as refusal:
             _refuse(link, f"atomic of {size} bytes at {address:#x}", refusal)
             return

@@ -32,3 +32,6 @@ class AtomicOp(enum.IntEnum):
     XOR = 3
     SWAP = 4
     CSWAP = 5
+
+
+OPCODES = {op.name.lower(): op for op in AtomicOp}
