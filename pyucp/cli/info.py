@@ -1,4 +1,4 @@
-"""`pyucp info`: the release, the devices and the settings, laid out as `ucx_info` does."""
+"""`pyucp info`: the release, the devices, the settings and the protocols, laid out as `ucx_info` does."""
 
 import enum
 import json
@@ -14,6 +14,8 @@ import pyucp
 from pyucp.base.config import read_settings
 from pyucp.base.settings import Entry
 from pyucp.base.version import __version__
+from pyucp.cli.endpoint_info import FEATURES, PLACEMENTS, describe_endpoint
+from pyucp.core.tables import size_text
 from pyucp.transports.base import Device
 from pyucp.transports.registry import Finding, survey
 
@@ -27,12 +29,41 @@ MEGABYTE = 2**20  # as in UCX
 @click.option("-d", "--devices", is_flag=True, help="Show each transport's devices, whatever UCX_TLS selects.")
 @click.option("-c", "--config", is_flag=True, help="Show each setting's value, and where it came from.")
 @click.option("-f", "--full", is_flag=True, help="As -c, with each setting's meaning, syntax and default.")
+@click.option(
+    "-e", "--endpoint", is_flag=True, help="Make an endpoint; show its lanes, and its protocol for each size."
+)
+@click.option(
+    "-u",
+    "--features",
+    metavar="LETTERS",
+    help="With -e, what to show: t tags (the default), m active messages, s streams, r put and get, a atomics. "
+    "Add e for error mode peer.",
+)
+@click.option(
+    "-P",
+    "--placement",
+    type=click.Choice(PLACEMENTS),
+    help="With -e, where the peer is: the same worker (the default), this machine, or reached by network alone.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with a key for each part.")
-def info(version: bool, devices: bool, config: bool, full: bool, as_json: bool) -> None:
-    """Show the release, the devices and the settings."""
+def info(
+    version: bool,
+    devices: bool,
+    config: bool,
+    full: bool,
+    endpoint: bool,
+    features: str | None,
+    placement: str | None,
+    as_json: bool,
+) -> None:
+    """Show the release, the devices, the settings and the protocols."""
     config = config or full
-    if not (version or devices or config):
-        raise click.UsageError("choose at least one of -v, -d and -c")
+    if not endpoint and (features is not None or placement is not None):
+        raise click.UsageError("-u and -P go with -e")
+    if not (version or devices or config or endpoint):
+        raise click.UsageError("choose at least one of -v, -d, -c and -e")
+    if unknown := set(features or "") - set(FEATURES):
+        raise click.UsageError(f"-u takes letters of {''.join(FEATURES)}, not {''.join(sorted(unknown))!r}")
     document: dict[str, object] = {}
     lines: list[str] = []
     if version:
@@ -48,6 +79,9 @@ def info(version: bool, devices: bool, config: bool, full: bool, as_json: bool) 
         if config:
             document["settings"] = [_setting_facts(entry) for entry in settings.entries()]
             lines += _setting_lines(settings.entries(), full=full)
+    if endpoint:
+        document["endpoint"], endpoint_lines = describe_endpoint(features or "t", placement or "self")
+        lines += endpoint_lines
     click.echo(json.dumps(document, indent=2) if as_json else "\n".join(lines))
 
 
@@ -91,7 +125,7 @@ def _device_rows(device: Device) -> dict[str, str]:
         "overhead": f"{device.overhead * 1e9:.0f} nsec",
     }
     limits = {"am_short": device.max_short, "am_bcopy": device.max_bcopy, "am_zcopy": device.max_zcopy}
-    rows |= {name: f"<= {_size(limit)}" for name, limit in limits.items() if limit}
+    rows |= {name: f"<= {size_text(limit)}" for name, limit in limits.items() if limit}
     return rows | {"device priority": str(device.priority), "capabilities": ", ".join(_flag_names(device.capabilities))}
 
 
@@ -103,14 +137,6 @@ def _block(rows: dict[str, str]) -> Iterator[str]:
 
 def _flag_names(flags: enum.Flag) -> list[str]:
     return [str(flag.name).lower() for flag in flags]
-
-
-def _size(count: int) -> str:
-    """Exact multiples of 1024 take a suffix, so that no figure is rounded."""
-    for suffix, unit in (("G", 2**30), ("M", 2**20), ("K", 2**10)):
-        if count % unit == 0:
-            return f"{count // unit}{suffix}"
-    return str(count)
 
 
 def _setting_facts(entry: Entry) -> dict[str, object]:

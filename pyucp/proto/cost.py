@@ -147,4 +147,6 @@ def data_cost(
 
 def access_cost(device: Device, overhead: float = 0.0, trips: int = 1) -> Cost:
     """A put, a get or a copy through a mapping, of any size, with no work for the peer."""
-    return data_cost(device, fragment=INF, multi=False, overhead=overhead, send=_ZERO, receive=None, trips=trips)
+    return data_cost(
+        device, fragment=device.max_access, multi=True, overhead=overhead, send=_ZERO, receive=None, trips=trips
+    )

@@ -9,9 +9,11 @@ from typing import Final
 import attrs
 
 from pyucp.base.settings import Settings
+from pyucp.base.syntax import INF
 from pyucp.transports.base import Device
 
 _MEGABYTE: Final = 2**20
+_TCP_PUT_HEADER: Final = 25
 
 
 @attrs.frozen(kw_only=True)
@@ -47,6 +49,7 @@ def _as_libucp_sees(device: Device) -> Device:
             # Loopback states no speed, and libucp then takes 100 Mbit/s. Elsewhere Ethernet's usual MTU is assumed.
             speed, mtu, framing = (device.bandwidth * 8, 1500, 38) if device.exposed else (100e6, 65536, 0)
             bandwidth = min(speed / 8 * (mtu - 40) / (mtu + framing), 2200.0 * _MEGABYTE)
+            plain = attrs.evolve(plain, max_access=INF - _TCP_PUT_HEADER)
             return attrs.evolve(plain, overhead=50e-6, latency=576 / speed + 5.2e-6, bandwidth=bandwidth)
     return device
 

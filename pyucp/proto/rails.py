@@ -39,7 +39,7 @@ class Rails:
         lanes: Sequence[int],
         count: int,
         *,
-        limit: Callable[[LaneConfig], int] = lambda _: INF,
+        limit: Callable[[LaneConfig], int] = lambda lane: lane.device.max_access,
         min_chunk: int = 0,
         keep_first: bool = False,
     ) -> Self:
@@ -84,6 +84,7 @@ class Rails:
         devices = [rail.config.device for rail in self.rails]
         return attrs.evolve(
             devices[0],
+            max_access=self.fragment,
             overhead=sum(device.overhead for device in devices),
             zcopy_overhead=sum(device.zcopy_overhead for device in devices),
             latency=max(device.latency for device in devices),

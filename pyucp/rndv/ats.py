@@ -10,6 +10,7 @@ from pyucp.rndv.fetch import Fetch
 class AcknowledgeOnly(Protocol):
     name = "rndv/ats"
     description = "no data fetch"
+    carrier = ""
     operations = (Operation.RNDV_RECV,)
 
     @classmethod

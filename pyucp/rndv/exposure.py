@@ -11,6 +11,8 @@ from pyucp.transports.base import Capability, MemoryAccess
 
 NOT_EXPOSED: Final = 0, b""
 
+_REGISTERS_WITH_KEYS: Final = MemoryAccess.REGISTERS | MemoryAccess.NEEDS_KEY
+
 
 def readable_lanes(query: Query) -> list[int]:
     """Those by which the receiver could take the data from a sender's buffer."""
@@ -45,8 +47,8 @@ def expected_reach(query: Query) -> Reach | None:
 
 
 def registration_time(query: Query) -> float:
-    lanes, config = query.lanes.of_type(LaneType.RMA_BW | LaneType.RKEY_PTR), query.lanes.lanes
-    return query.profile.registration if query.contiguous and any(config[each].needs_key for each in lanes) else 0.0
+    keyed = any(_REGISTERS_WITH_KEYS in lane.device.memory for lane in query.lanes.lanes)
+    return query.profile.registration if keyed and query.contiguous else 0.0
 
 
 def expose(transfer: Transfer, view: memoryview, lanes: Sequence[int], *, writable: bool) -> tuple[int, bytes]:

@@ -27,6 +27,7 @@ from pyucp.base.driver import Driver
 from pyucp.base.errors import UcpError, Unsupported
 from pyucp.base.settings import Settings
 from pyucp.base.status import Status
+from pyucp.base.syntax import INF
 
 if TYPE_CHECKING:
     from pyucp.transports.tag_list import TagList
@@ -93,6 +94,7 @@ class Device:
     max_short: int
     max_bcopy: int
     max_zcopy: int = 0  # 0: it cannot send from the user's buffer
+    max_access: int = INF  # the most in one put or get
     overhead: float  # seconds of CPU for one frame, at each end
     zcopy_overhead: float = 0.0  # seconds more for a frame sent from the user's buffer
     unexpected_copies: float = 0.0  # extra copies charged to data that may arrive before its receive

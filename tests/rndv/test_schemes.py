@@ -97,7 +97,7 @@ def test_rails_that_connect_channel_to_channel(scheme, auxiliary_latency):
     devices = [auxiliary, *rails(2, connects_to_interface=False)]
     for seed in range(3):
         run_program(seed, scheme, 2, devices)
-    sim, receiver, endpoint = simulate(0, scheme, 2, devices)
+    _, receiver, endpoint = simulate(0, scheme, 2, devices)
     transfer(endpoint, receiver)
     assert "sim/rail0" in repr(endpoint)
     assert "sim/rail1" in repr(endpoint)

@@ -1,0 +1,90 @@
+"""`pyucp info -e`: makes an endpoint, and shows its lanes and the protocol for each size."""
+
+from collections.abc import Iterator
+from typing import Final
+
+import pyucp
+from pyucp.base.syntax import INF
+from pyucp.core.tables import lane_types, rows, table_lines, title
+from pyucp.proto.cost import Goal
+from pyucp.proto.lane import LaneType, Reach
+from pyucp.proto.link import Link
+from pyucp.proto.protocol import Operation, Query
+from pyucp.proto.select import Table
+from pyucp.transports.base import DeviceKind
+
+PLACEMENTS: Final = ("self", "intra", "inter")
+
+_ALWAYS: Final = LaneType.AM | LaneType.KEEPALIVE | LaneType.WIREUP
+_MESSAGES: Final = LaneType.RMA_BW | LaneType.RKEY_PTR | LaneType.AM_BW
+_NONE: Final = LaneType(0)
+
+FEATURES: Final[dict[str, tuple[tuple[Operation, ...], LaneType]]] = {
+    "t": ((Operation.TAG_SEND,), _MESSAGES | LaneType.TAG),
+    "m": ((Operation.AM_SEND, Operation.AM_SEND_REPLY), _MESSAGES),
+    "s": ((Operation.STREAM_SEND,), _NONE),
+    "r": ((Operation.PUT, Operation.GET), LaneType.RMA | LaneType.RMA_BW),
+    "a": ((Operation.AMO_POST, Operation.AMO_FETCH), LaneType.AMO),
+    "e": ((), _NONE),  # error mode peer
+    "w": ((), _NONE),  # wakeup, which every worker has
+}
+"""By `ucx_info`'s letter: the operations to show, and the types of lane that they use."""
+
+_KEYED: Final = (Operation.PUT, Operation.GET, Operation.AMO_POST, Operation.AMO_FETCH)
+
+
+def describe_endpoint(features: str, placement: str) -> tuple[dict[str, object], list[str]]:
+    """The facts, and the same as lines of text."""
+    with pyucp.Context() as context:
+        worker = context.create_worker(name="pyucp")
+        peer = worker if placement == "self" else context.create_worker()
+        address = _network_only(peer) if placement == "inter" else peer.address
+        endpoint = worker.connect(address, error_mode="peer" if "e" in features else "none")
+        endpoint.ready().wait(10)
+        link = endpoint._link
+        lanes, tables = list(_lanes(link, features)), list(_tables(link, features))
+    lines = ["", "UCP endpoint", ""]
+    lines += (f"{f'lane[{number}]':>23}: {device:<24} {' '.join(types)}" for number, device, types in lanes)
+    lines += ["", *(line for query, table in tables for line in table_lines("pyucp", query, table))]
+    facts: dict[str, object] = {
+        "lanes": [{"lane": number, "device": device, "types": types} for number, device, types in lanes],
+        "tables": [{"title": title(query), "ranges": list(_ranges(query, table))} for query, table in tables],
+    }
+    return facts, [f"# {line}".rstrip() for line in lines]
+
+
+def _network_only(peer: pyucp.Worker) -> bytes:
+    networks = [interface for interface in peer._interfaces if interface.device.kind is DeviceKind.NETWORK]
+    return peer._wireup.identity.address(networks).pack()
+
+
+def _lanes(link: Link, features: str) -> Iterator[tuple[int, str, list[str]]]:
+    assert link.config is not None
+    shown = _ALWAYS
+    for letter in features:
+        shown |= FEATURES[letter][1]
+    if "r" not in features and link.engine.settings.rndv_scheme in ("am", "rkey_ptr"):
+        shown &= ~LaneType.RMA_BW
+    for number, lane in enumerate(link.config.lanes):
+        if types := list(lane_types(link.config, number, shown)):
+            yield number, str(lane.device), types
+
+
+def _tables(link: Link, features: str) -> Iterator[tuple[Query, Table]]:
+    """Remote memory is taken to be open on every lane, as memory that `mem_map` has allocated is."""
+    config, selector = link.config, link.engine.selector
+    assert config is not None
+    for operation in dict.fromkeys(operation for letter in features for operation in FEATURES[letter][0]):
+        reach = Reach(frozenset(range(len(config.lanes)))) if operation in _KEYED else None
+        for goal in Goal if link.engine.settings.cost_profile == "libucp" else [Goal.LATENCY]:
+            query = selector.query(operation, memoryview, config, reach, goal)
+            table = selector.table(query)
+            yield query, table
+            # libucp builds the tables of its other goals only to see how far it may send short.
+            if reach is not None or "short" not in table.protocols[0].name:
+                break
+
+
+def _ranges(query: Query, table: Table) -> Iterator[dict[str, object]]:
+    for row in rows(query, table):
+        yield row._asdict() | {"last": None if row.last == INF else row.last}
