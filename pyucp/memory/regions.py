@@ -3,6 +3,7 @@
 libucp uses such an address as a pointer, unchecked. Here it is only ever looked up.
 """
 
+import contextlib
 import operator
 import threading
 from bisect import bisect_right, insort
@@ -10,6 +11,9 @@ from collections.abc import Callable
 from typing import Final
 
 import attrs
+
+from pyucp.base.errors import Unsupported
+from pyucp.transports.base import Capability, Interface, MemoryAccess
 
 _RULES: Final[dict[str, Callable[[int, int], int]]] = {
     "add": operator.add,
@@ -41,6 +45,11 @@ class Region:
     def end(self) -> int:
         return self.address + len(self.view)
 
+    def open_on(self, interface: Interface) -> None:
+        if "w" in self.access:
+            with contextlib.suppress(Unsupported):
+                self.withdrawals.append(interface.register_at(self.view, self.address, writable=True).deregister)
+
     def release(self) -> None:
         self.mapped = False
         while self.withdrawals:
@@ -65,13 +74,31 @@ class RegionTable:
     def __init__(self) -> None:
         self._regions: list[Region] = []  # by address
         self._shared: list[Region] = []  # those of them that are shared, which never overlap
+        self._interfaces: list[Interface] = []
         self._lock = threading.Lock()
+
+    def attach(self, interface: Interface) -> None:
+        """An interface that takes puts with no key, as tcp can for libucp, must know every writable region."""
+        device = interface.device
+        keyless = not device.memory & (MemoryAccess.NEEDS_KEY | MemoryAccess.UNCHECKED)
+        if keyless and Capability.PUT_ZCOPY in device.capabilities & ~device.unstated:
+            with self._lock:
+                self._interfaces.append(interface)
+                for region in self._regions:
+                    region.open_on(interface)
+
+    def detach(self, interface: Interface) -> None:
+        with self._lock:
+            if interface in self._interfaces:
+                self._interfaces.remove(interface)
 
     def add(self, region: Region) -> None:
         with self._lock:
             insort(self._regions, region, key=_start)
             if region.shared:
                 insort(self._shared, region, key=_start)
+            for interface in self._interfaces:
+                region.open_on(interface)
 
     def remove(self, region: Region) -> None:
         with self._lock:
