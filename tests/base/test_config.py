@@ -257,5 +257,6 @@ def test_all_that_ucx_info_prints_is_a_valid_file_that_gives_the_defaults(prefix
     conf.write_text(output_of(prefix / "bin" / "ucx_info", "-f").replace("NET_DEVICES=lo", "NET_DEVICES=all"))
     settings = read_settings()
     assert not settings.is_default("tcp_keepidle")
-    differing = {"bcopy_thresh": None, "tcp_put_enable": None, "proto_info": "n"}  # libucp's are 0, y and auto
+    # libucp prints a value of its own for these, where ours is automatic.
+    differing = {"bcopy_thresh": None, "tcp_put_enable": None, "posix_fifo_size": None, "proto_info": "n"}
     assert attrs.evolve(settings, **differing) == Settings()
