@@ -18,6 +18,7 @@ from pyucp.core.listener import Connections, Listener, RequestHandler
 from pyucp.core.message import Message
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
+from pyucp.core.tables import table_printer
 from pyucp.core.targets import Target as SocketTarget
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import RegionTable
@@ -72,7 +73,8 @@ class Worker:
             if on_event is None and settings.trace:
                 on_event = TraceFile(settings.trace, name).write_until_closed
             trace = None if on_event is None else Tracer(name, driver.now, on_event, settings.trace_payload)
-            self._engine = engine = Engine(name, uuid, settings, driver, Selector(PROTOCOLS, settings), trace)
+            selector = Selector(PROTOCOLS, settings, table_printer(name, settings))
+            self._engine = engine = Engine(name, uuid, settings, driver, selector, trace)
 
             self._wireup = Wireup(engine, self._interfaces)
             Offers(engine)
