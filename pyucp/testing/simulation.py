@@ -160,8 +160,12 @@ class Simulation:
         return worker
 
     def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
-        """As `Context.mem_map`, for every worker. The address is invented, so that runs repeat."""
-        return Memory(self._regions, buffer_or_length, access, self._invent_address)
+        """As `Context.mem_map`, for every worker. The address is invented, so that runs repeat.
+
+        It is registered with those of the simulation's `devices` that can put and get.
+        """
+        devices = choose_devices(self._settings, [SelfTransport(self._settings), self._transport(self._settings)])
+        return Memory(self._regions, buffer_or_length, access, self._invent_address, devices)
 
     def device_memory(self, contents_or_length: bytes | int) -> SimulatedMemory:
         """A buffer on a simulated accelerator: these bytes, or so many zeros. Its data moves only by staging."""

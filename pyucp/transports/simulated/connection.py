@@ -186,8 +186,10 @@ class Connection:
     def _find(self, transfer: Transfer, operation: str, length: int) -> memoryview | None:
         if not self.receiving:
             return None
+        mapped = self.target.network.mapped
+        regions = mapped if transfer.key in mapped else self.target.regions
         try:
-            return self.target.regions.find(transfer.key, transfer.address, length, write=operation == "put")
+            return regions.find(transfer.key, transfer.address, length, write=operation == "put")
         except InvalidParam as error:
             message = f"{self.target.host.name} refused a {operation} from {self.source.host.name}: {error}"
             self._drop(ProtocolError(message), InvalidParam(message, error.status))

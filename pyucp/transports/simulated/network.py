@@ -7,6 +7,7 @@ from pyucp.base.driver import Driver
 from pyucp.base.errors import ConnectionReset
 from pyucp.base.status import Status
 from pyucp.transports.simulated.choices import Question
+from pyucp.transports.simulated.regions import Regions
 from pyucp.transports.simulated.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Network:
         self.unkind = unkind  # no send completes at once
         self.hosts: dict[Driver, Host] = {}
         self.interfaces: list[SimulatedInterface] = []  # by number, the closed ones too
+        self.mapped = Regions(-1)  # what users have mapped, which every interface serves
         self.watcher: Watcher | None = None
 
     def add_host(self, name: str, driver: Driver) -> Host:

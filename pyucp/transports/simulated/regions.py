@@ -31,6 +31,9 @@ class Regions:
         self._live[key] = address, view.cast("B"), writable
         return Region(address, key, partial(self._live.pop, key, None))
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._live
+
     def find(self, key: bytes, address: int, length: int, *, write: bool) -> memoryview:
         """The bytes that a peer names, if it has the right to them."""
         if key not in self._live:

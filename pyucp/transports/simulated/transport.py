@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pyucp.base.driver import Driver
 from pyucp.base.settings import Settings
-from pyucp.transports.base import Device, Interface, Receiver, Transport
+from pyucp.transports.base import Device, Interface, Receiver, Region, Transport
 from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.simulated.devices import TRANSPORT_NAME, SimulatedDevice
 from pyucp.transports.simulated.interface import SimulatedInterface
@@ -29,6 +29,9 @@ class SimulatedTransport(Transport):
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
         host = self._network.hosts[driver]
         return SimulatedInterface(self._network, host, device, receiver, self._tag_list_sizes[device.name])
+
+    def register(self, device: Device, view: memoryview, address: int, *, writable: bool) -> Region:
+        return self._network.mapped.register(view, writable, address)
 
     def open_manager(self, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]) -> ConnectionManager:
         return SimulatedManager(self._network, self._network.hosts[driver], interfaces)
