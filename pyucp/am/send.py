@@ -1,5 +1,7 @@
 """The protocols that send an active message. They are the shapes of the tag ones, with other headers."""
 
+from typing import ClassVar, Final
+
 from pyucp.am import wire
 from pyucp.base.errors import InvalidParam
 from pyucp.dt.iterator import DataIterator
@@ -11,7 +13,19 @@ from pyucp.rndv.offer import Offer
 from pyucp.rndv.wire import Opcode
 from pyucp.transports.base import Payload
 
-_AM_SEND, _AM_SEND_REPLY = _BOTH = Operation.AM_SEND, Operation.AM_SEND_REPLY
+_PLAIN: Final = Operation.AM_SEND, Operation.AM_SEND_EAGER
+_WITH_REPLY: Final = Operation.AM_SEND_REPLY, Operation.AM_SEND_EAGER_REPLY
+_BY_PROTOCOL: Final = {  # without a reply endpoint, and with one
+    None: (Operation.AM_SEND, Operation.AM_SEND_REPLY),
+    "eager": (Operation.AM_SEND_EAGER, Operation.AM_SEND_EAGER_REPLY),
+    "rndv": (Operation.AM_SEND_RNDV, Operation.AM_SEND_RNDV),
+}
+
+
+def am_operation(protocol: str | None, reply: bool) -> Operation:
+    if protocol not in _BY_PROTOCOL:
+        raise InvalidParam(f"protocol is 'eager', 'rndv' or None, not {protocol!r}")
+    return _BY_PROTOCOL[protocol][bool(reply)]
 
 
 class AmSend(Transfer):
@@ -19,8 +33,10 @@ class AmSend(Transfer):
 
     message_id: int  # set with the first fragment
 
-    def __init__(self, link: Link, am_id: int, header: bytes, data: DataIterator, reply: bool) -> None:
-        Transfer.__init__(self, link, _AM_SEND_REPLY if reply else _AM_SEND, data)
+    def __init__(
+        self, link: Link, am_id: int, header: bytes, data: DataIterator, reply: bool, operation: Operation
+    ) -> None:
+        Transfer.__init__(self, link, operation, data)
         self.footprint += len(header)
         self.user_header = header
         self.word = wire.SINGLE.pack(am_id, wire.REPLY_FLAG if reply else 0, len(header))
@@ -38,7 +54,7 @@ class AmSend(Transfer):
 
 
 class _Single(SingleFragment):
-    operations = (Operation.AM_SEND,)
+    operations: ClassVar[tuple[Operation, ...]] = _PLAIN
     am_id = wire.SINGLE.am_id
     header_size = wire.SINGLE.size
     may_inline = True
@@ -51,7 +67,7 @@ class _Single(SingleFragment):
 
 
 class _SingleReply(_Single):
-    operations = (Operation.AM_SEND_REPLY,)
+    operations = _WITH_REPLY
     am_id = wire.SINGLE_REPLY.am_id
     header_size = wire.SINGLE_REPLY.size + wire.SINGLE_REPLY_FOOTER.size
     needs_remote_id = True
@@ -98,7 +114,7 @@ class SingleZcopyReply(_SingleReply):
 
 
 class _Multi(MultiFragment):
-    operations = _BOTH
+    operations = _PLAIN + _WITH_REPLY
     header_size = wire.FIRST.size
     needs_remote_id = True
 
@@ -132,7 +148,7 @@ class MultiZcopy(_Multi):
 
 class AmRendezvous(Offer):
     name = "am/rndv"
-    operations = _BOTH
+    operations = (Operation.AM_SEND, Operation.AM_SEND_REPLY, Operation.AM_SEND_RNDV)
     opcode = Opcode.AM
     awaited = "the peer's handler to fetch or decline it"
 

@@ -71,7 +71,7 @@ class Context:
         `access` says what peers may do: "r" get, "w" put and atomics that fetch nothing, "rw" all.
         """
         self._check_open()
-        return Memory(self._regions, buffer_or_length, access)
+        return Memory(self._regions, buffer_or_length, access, devices=self._devices)
 
     def close(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Close every worker, as `Worker.close` does, and together, so that none waits for another."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.am.receiver import checked_am_id
-from pyucp.am.send import AmSend
+from pyucp.am.send import AmSend, am_operation
 from pyucp.am.wire import SINGLE as AM_SINGLE
 from pyucp.base.driver import this_thread
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
@@ -93,8 +93,13 @@ class Endpoint:
         self._check_open()
         return self._submitted(TagSend(self._link, _TAG_SEND_SYNC if sync else _TAG_SEND, data, checked_tag(tag)))
 
-    def am_send(self, am_id: int, header: Buffer = b"", data: Buffer = b"", *, reply: bool = False) -> Request[None]:
-        """Send to the peer's handler for `am_id`. The header is copied. With `reply` the handler gets an endpoint."""
+    def am_send(
+        self, am_id: int, header: Buffer = b"", data: Buffer = b"", *, reply: bool = False, protocol: str | None = None
+    ) -> Request[None]:
+        """Send to the peer's handler for `am_id`. The header is copied. With `reply` the handler gets an endpoint.
+
+        `protocol`, "eager" or "rndv", overrides the choice by size.
+        """
         if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
             self._check_open()
         if type(am_id) is not int or am_id >> 16:
@@ -107,13 +112,14 @@ class Endpoint:
             raise InvalidParam(
                 f"the header has {len(header)} bytes, and the limit is {self._worker._max_am_header}; send it as data"
             )
+        operation = am_operation(protocol, reply) if reply or protocol is not None else _AM_SEND
         data = iterate(data, False)
-        if not reply and type(data) is memoryview and len(data) <= self._link.inline_sizes[_AM_SEND]:
+        if operation is _AM_SEND and type(data) is memoryview and len(data) <= self._link.inline_sizes[_AM_SEND]:
             payload = memoryview(b"".join((data, header))) if header else data
             send = self._link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, len(header)), payload)
             if send is not None:
                 return send
-        return self._submitted(AmSend(self._link, am_id, header, data, reply))
+        return self._submitted(AmSend(self._link, am_id, header, data, reply, operation))
 
     def stream_send(self, buffer: Buffer) -> Request[None]:
         """Add bytes to the stream that the peer's endpoint reads."""
@@ -144,7 +150,7 @@ class Endpoint:
     def unpack_rkey(self, packed: bytes) -> RemoteKey:
         """The key for `put`, `get` and `atomic`, from the peer's `Memory.pack_rkey()`."""
         self._check_open()
-        return RemoteKey(self._link, packed)
+        return RemoteKey(self._link, packed, self._worker._regions)
 
     def put(self, buffer: Buffer, remote_address: int, rkey: RemoteKey) -> Request[None]:
         """Write to the peer's memory. The request frees the buffer; the data is there once a flush has ended."""

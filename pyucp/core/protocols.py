@@ -4,7 +4,7 @@ from typing import Final
 
 from pyucp.am import send as am
 from pyucp.proto.protocol import Protocol
-from pyucp.rma import emulation, target
+from pyucp.rma import emulation, offload, target
 from pyucp.rndv import am as rndv_am
 from pyucp.rndv import ats, get, put, rkey_ptr, rtr
 from pyucp.stream import send as stream
@@ -39,6 +39,14 @@ PROTOCOLS: Final[tuple[type[Protocol], ...]] = (
     emulation.GetByFrames,
     emulation.PostAtomicByFrame,
     emulation.FetchAtomicByFrame,
+    offload.PutBcopy,
+    offload.PutZcopy,
+    offload.GetBcopy,
+    offload.GetZcopy,
+    offload.PostAtomic32,
+    offload.PostAtomic64,
+    offload.FetchAtomic32,
+    offload.FetchAtomic64,
     target.ReplyToGetBcopy,
     target.ReplyToGetZcopy,
     rndv_am.SendDataBcopy,

@@ -23,12 +23,13 @@ from pyucp.core.targets import Target as SocketTarget
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.engine import Engine
-from pyucp.proto.flush import Fence, WorkerFlush
+from pyucp.proto.flush import WorkerFlush
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request, check_timeout
 from pyucp.proto.select import Selector
 from pyucp.proto.transfer import Transfer
 from pyucp.rma.emulation import handle_answers
+from pyucp.rma.fence import fence
 from pyucp.rma.target import Target
 from pyucp.rndv.fetch import Announcements
 from pyucp.rndv.offer import Offers
@@ -83,17 +84,20 @@ class Worker:
             handle_sync_acks(engine)
             self._am = AmReceiver(engine, announcements, self._endpoint_for)
             self._streams = Streams(engine)
-            Target(engine, regions or RegionTable())
+            self._regions = regions or RegionTable()
+            Target(engine, self._regions)
             handle_answers(engine)
 
             for transport, device in devices:  # after the handlers, which an interface may copy
                 self._interfaces.append(transport.open(device, driver, engine))
+                self._regions.attach(self._interfaces[-1])
             offload_matching(self._tags, self._interfaces)
             self._connections = Connections(self, devices)
             self._max_am_header = max(0, min(device.max_bcopy or 2**32 for _, device in devices) - HEADER_MARGIN)
             self._address = self._wireup.identity.address(self._interfaces).pack()
         except BaseException:
             for interface in self._interfaces:
+                self._regions.detach(interface)
                 interface.close()
             driver.close()
             raise
@@ -234,8 +238,7 @@ class Worker:
         """On each endpoint, the puts, gets and atomics so far take effect before later ones. Never blocks."""
         self._check_open()
         for link in list(self._engine.links.values()):
-            if link.pending or link.out_of_order.open:
-                link.enqueue(Fence(link))
+            fence(link)
 
     def flush(self) -> Request[None]:
         """`Endpoint.flush`, for every endpoint."""
@@ -304,6 +307,7 @@ class Worker:
                 engine.trace.emit(WorkerClosing)
             self._connections.close()
             for interface in self._interfaces:
+                self._regions.detach(interface)
                 interface.close()
             engine.abort_all(error)
             self._tags.abort_all(error)

@@ -100,7 +100,12 @@ class _AtomicByFrame(_Emulated, SingleFragment):
     header_size = wire.ATOMIC_REQUEST.size
 
     def header(self, atomic: Atomic) -> bytes:
-        return wire.ATOMIC_REQUEST.pack(atomic.address, atomic.link.remote_id, atomic.id, atomic.size, atomic.op)
+        opcode = wire.OPCODES[atomic.op]
+        return wire.ATOMIC_REQUEST.pack(atomic.address, atomic.link.remote_id, atomic.id, atomic.size, opcode)
+
+    def payload(self, atomic: Atomic) -> bytes:
+        value = atomic.value.to_bytes(atomic.size, "little")
+        return atomic.compare.to_bytes(atomic.size, "little") + value if atomic.op == "cswap" else value
 
 
 class PostAtomicByFrame(_AtomicByFrame):

@@ -2,23 +2,24 @@
 
 import operator
 
-from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
+from pyucp.base.errors import InvalidParam, ProtocolError, UcpError, Unreachable
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator
+from pyucp.memory.regions import AccessRefused, RegionTable
 from pyucp.memory.rkey import PackedKey
 from pyucp.proto.inbound import Inbound
+from pyucp.proto.lane import Locality
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
-from pyucp.proto.transfer import Transfer
-from pyucp.rma.wire import ATOMIC_SIZES, AtomicOp
-
-_OPS = {op.name.lower(): op for op in AtomicOp}
+from pyucp.proto.transfer import NO_DATA, Transfer
+from pyucp.rma.wire import ATOMIC_SIZES, OPCODES
+from pyucp.transports.base import MemoryAccess
 
 
 class RemoteKey:
     """A peer's packed key, unpacked by `Endpoint.unpack_rkey` and good on that endpoint only."""
 
-    def __init__(self, link: Link, packed: bytes) -> None:
+    def __init__(self, link: Link, packed: bytes, own_regions: RegionTable) -> None:
         if not isinstance(packed, bytes | bytearray | memoryview):
             raise TypeError(f"a packed key is bytes, not {type(packed).__name__}; pass what `pack_rkey()` gave")
         try:
@@ -26,6 +27,33 @@ class RemoteKey:
         except ProtocolError as error:
             raise InvalidParam(f"{error}. Pass what the peer's `pack_rkey()` gave, unchanged") from None
         self._link = link
+        self._own_regions = own_regions
+
+    def view(self, remote_address: int, length: int) -> memoryview:
+        """That range of the peer's memory, to read and write as local memory (`ucp_rkey_ptr`).
+
+        Raises `Unreachable` unless the peer is this worker, or has allocated the memory and shares it with us.
+        """
+        link, config = self._link, self._link.config
+        if (length := _integer(length, "a length")) < 0:
+            raise InvalidParam(f"a view cannot have {length} bytes")
+        address, key = _checked_target(link, remote_address, length, self)
+        if link.error is not None:
+            raise link.error.with_traceback(None)
+        if config is None:
+            raise Unreachable(f"the endpoint to {link.peer} has no lanes yet; wait for its ready()")
+        if config.locality is Locality.SELF:
+            try:
+                return self._own_regions.resolve(address, length, "rw")
+            except AccessRefused as refusal:
+                raise InvalidParam(f"the range of {length} bytes at {address:#x} {refusal}") from None
+        for lane in link.lanes:
+            if MemoryAccess.MAPS in lane.config.device.memory and (entry := lane.config.key_in(key)):
+                return lane.channel.map(address, length, entry)
+        raise Unreachable(
+            f"that memory of {link.peer} cannot be mapped over {link.route}; only what a peer on this machine has"
+            " allocated, by mem_map(length), can be. Use put and get"
+        )
 
     def __repr__(self) -> str:
         return f"<RemoteKey to memory of {self._link.peer}>"
@@ -87,9 +115,9 @@ class Get(Inbound):
 
 
 class Atomic(Transfer):
-    """Its data is its operands. Swaps always fetch on the wire, whether or not the user wants the old value."""
+    """Swaps always fetch, whether or not the user wants the old value. Selection goes by the operand's size."""
 
-    __slots__ = ("address", "fetch", "key", "op", "size", "ticket")
+    __slots__ = ("address", "compare", "fetch", "key", "op", "size", "ticket", "value")
 
     key: PackedKey
 
@@ -104,27 +132,24 @@ class Atomic(Transfer):
         address: int,
         rkey: RemoteKey,
     ) -> None:
-        if op not in _OPS:
-            raise InvalidParam(f"an atomic operation is one of {', '.join(map(repr, _OPS))}, not {op!r}")
-        if _integer(size, "size") not in ATOMIC_SIZES:
+        if op not in OPCODES:
+            raise InvalidParam(f"an atomic operation is one of {', '.join(map(repr, OPCODES))}, not {op!r}")
+        if (size := _integer(size, "size")) not in ATOMIC_SIZES:
             raise InvalidParam(f"an atomic operand has 4 or 8 bytes, not {size}")
-        self.op, self.size, self.fetch, self.ticket = _OPS[op], int(size), fetch, 0
-        if (compare is None) == (self.op is AtomicOp.CSWAP):
+        if (compare is None) == (op == "cswap"):
             raise InvalidParam("'cswap' needs compare=, and no other operation takes it")
-        self.address, self.key = _checked_target(link, address, self.size, rkey)
-        if self.address % self.size:
+        self.address, self.key = _checked_target(link, address, size, rkey)
+        if self.address % size:
             raise InvalidParam(f"an atomic of {size} bytes needs an address aligned to {size}, not {self.address:#x}")
-        values = [value] if compare is None else [compare, value]
-        operands = b"".join(
-            (_integer(each, "an atomic's value") % (1 << 8 * self.size)).to_bytes(self.size, "little")
-            for each in values
-        )
-        replies = fetch or self.op in (AtomicOp.SWAP, AtomicOp.CSWAP)
-        super().__init__(link, Operation.AMO_FETCH if replies else Operation.AMO_POST, memoryview(operands))
+        self.op, self.size, self.fetch, self.ticket = op, size, fetch, 0
+        self.value = _integer(value, "an atomic's value") % (1 << 8 * size)
+        self.compare = 0 if compare is None else _integer(compare, "compare") % (1 << 8 * size)
+        super().__init__(link, Operation.AMO_FETCH if fetch or op in ("swap", "cswap") else Operation.AMO_POST, NO_DATA)
+        self.length = self.footprint = size
 
     def on_old_value(self, old: int) -> None:
         self._value = old if self.fetch else None
         self.release()
 
     def _describe(self) -> str:
-        return f"atomic {self.op.name.lower()} from {self._engine.name} at {self.address:#x} of {self.link.peer}"
+        return f"atomic {self.op} from {self._engine.name} at {self.address:#x} of {self.link.peer}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from pathlib import Path
 
 import attrs
@@ -11,7 +12,8 @@ import pyucp
 from tests.support import CONFIG, TIMEOUT, progress_until, run_idle
 
 SOCKET_ROUTES = ["address", "listener"]
-every_route = pytest.mark.parametrize("route", [*SOCKET_ROUTES, "self"])
+needs_posix = pytest.mark.skipif(sys.platform != "linux", reason="the posix transport needs Linux")
+every_route = pytest.mark.parametrize("route", [*SOCKET_ROUTES, "self", pytest.param("posix", marks=needs_posix)])
 socket_routes = pytest.mark.parametrize("route", SOCKET_ROUTES)
 
 
@@ -46,7 +48,7 @@ class Ends:
 
 
 def connect(make_context, route, **config):
-    context = make_context(**{**CONFIG, "TLS": "self" if route == "self" else "tcp", **config})
+    context = make_context(**{**CONFIG, "TLS": "tcp" if route in SOCKET_ROUTES else route, **config})
     a = context.create_worker(name="a")
     return join(context, a, a if route == "self" else context.create_worker(name="b"), route)
 

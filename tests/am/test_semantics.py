@@ -183,6 +183,21 @@ def test_rule_52_either_protocol_serves_any_size(make_context, route, threshold,
 
 
 @every_route
+@pytest.mark.parametrize(("protocol", "threshold"), [("eager", "0"), ("rndv", "inf"), ("rndv", "auto")])
+def test_rule_52_a_sender_may_override_the_threshold(make_context, route, protocol, threshold):
+    ends = connect(make_context, route, RNDV_THRESH=threshold)
+    inbox = ends.inbox()
+    for size in 0, *SIZES:
+        for reply in False, True:
+            sent = ends.near.am_send(1, b"head", pattern(size), reply=reply, protocol=protocol)
+            message = ends.until(lambda: inbox).pop()
+            assert (message.data is None, message.reply_ep) == (protocol == "rndv", ends.far if reply else None)
+            assert (contents(message), sent.wait(TIMEOUT)) == (pattern(size), None)
+    with pytest.raises(pyucp.InvalidParam, match="'eager', 'rndv' or None"):
+        ends.near.am_send(1, protocol="zcopy")
+
+
+@every_route
 def test_rule_53_with_no_handler_a_message_is_dropped_with_one_warning(make_context, route, caplog):
     ends = connect(make_context, route)
     *eager, rendezvous = (ends.near.am_send(3, data=bytes(size)) for size in SIZES)

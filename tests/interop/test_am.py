@@ -60,12 +60,12 @@ def test_rules_45_and_48_every_size_goes_each_way_with_any_header(pair, route):
     assert (pair.errors, mail.theirs.errors) == ([], [])
 
 
-@pytest.mark.parametrize(("threshold", "protocol"), [("0", "rndv"), ("inf", "eager")])
-def test_rule_52_either_protocol_serves_any_size(start_worker, start_peer, threshold, protocol):
+@pytest.mark.parametrize("protocol", ["rndv", "eager"])
+def test_rule_52_either_protocol_serves_any_size(start_worker, start_peer, protocol):
     peer = start_peer(tolerate=["ucp_am_bufs"])  # 1.13 leaks the descriptor of an empty rendezvous
-    mail = Mail(Pair(start_worker(RNDV_THRESH=threshold), peer), "address")
+    mail = Mail(Pair(start_worker(), peer), "address")
     for size in 0, 8, FRAGMENTED, RENDEZVOUS:
-        messages = mail.to_libucp(size, b"header"), mail.to_pyucp(size, b"header", protocol=protocol)
+        messages = [send(size, b"header", protocol=protocol) for send in (mail.to_libucp, mail.to_pyucp)]
         assert [message.data is None for message in messages] == [protocol == "rndv"] * 2
 
 

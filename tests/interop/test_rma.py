@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import pyucp
+from tests.am.routes import needs_posix
 from tests.interop.peers import FRAGMENTED, LARGEST, LOST, TIMEOUT, Pair, noise
 from tests.interop.routes import SWEEP, every_route, wired
 from tests.rma.model import ATOMIC_OPS, atomic_result
@@ -14,15 +15,21 @@ OPERAND = 0xF0F0_1234_8765_FF00
 
 
 @pytest.fixture
-def context(start_peer):
+def tls():
+    """pyucp's transports, and libucp's."""
+    return "tcp", "tcp"
+
+
+@pytest.fixture
+def context(start_peer, tls):
     """It closes before the libucp peers do."""
-    with pyucp.Context({"TLS": "tcp"}) as context:
+    with pyucp.Context({"TLS": tls[0]}) as context:
         yield context
 
 
 @pytest.fixture
-def pair(context, start_peer):
-    return Pair(context.create_worker(), start_peer())
+def pair(context, start_peer, tls):
+    return Pair(context.create_worker(), start_peer(TLS=tls[1]))
 
 
 def their_key(pair, theirs, memory):
@@ -74,9 +81,11 @@ def check_our_atomics(ours, memory):
         assert memory.read(0, len(after)) == after
 
 
-def check_their_atomics(pair, theirs, memory):
+def check_their_atomics(pair, theirs, memory, mapped=False):
     rkey = their_key(pair, theirs, memory)
     for op, value, options, before, after, result in atomic_cases():
+        if mapped and options["fetch"] and op in ("and", "or", "xor") and pair.peer.install.release < (1, 22):
+            continue  # 1.13 takes the wrong operand for these in shared memory, its own too
         memory.view[: len(before)] = before
         assert pair.wait(theirs.atomic(op, value, memory.address + options["size"], rkey, **options)).value == result
         pair.wait(pair.peer.flush())
@@ -129,3 +138,49 @@ def test_rule_61_libucp_cannot_reach_past_our_region(context, pair, kind):
     assert (whole, [error.status for error in pair.errors]) == (noise(64), [pyucp.Status.OUT_OF_RANGE])
     if kind == "get":
         assert pair.wait(trespass, check=False).status < 0
+
+
+@needs_posix
+@pytest.mark.parametrize("tls", [("posix,cma", "posix,cma")])
+def test_rules_60_and_67_we_reach_what_libucp_has_allocated_while_it_is_idle(pair):
+    ours, memory = pair.connect_ours(), pair.peer.mem_map(LARGEST + 2, allocate=True)
+    with pair.peer.held():
+        check_our_puts_and_gets(ours, memory, SWEEP)
+        check_our_atomics(ours, memory)
+        ours.unpack_rkey(memory.pack_rkey()).view(memory.address + 9, 5)[:] = b"hello"
+    assert memory.read(9, 5) == b"hello"
+
+
+@needs_posix
+@pytest.mark.parametrize("tls", [("posix,cma", "posix,cma")])
+def test_rule_60_libucp_reaches_what_we_have_allocated_while_we_are_idle(context, pair):
+    theirs, memory = pair.connect_theirs(), context.mem_map(LARGEST + 2)
+    pair.wait(theirs.flush())
+    idle = Pair(context.create_worker(), pair.peer)  # so that its waits progress another worker than the target
+    check_their_puts_and_gets(idle, theirs, memory, SWEEP)
+    check_their_atomics(idle, theirs, memory, mapped=True)
+
+
+@needs_posix
+@pytest.mark.parametrize(
+    ("tls", "allocate"),
+    [
+        (("posix", "posix"), False),
+        (("posix,cma", "posix,cma"), False),
+        (("posix,cma,tcp", "tcp"), True),
+        (("tcp", "posix,sysv,cma,tcp"), True),
+        (("posix,cma,tcp", "all"), True),
+    ],
+    ids=str,
+)
+def test_keys_serve_each_way_whatever_memory_and_transports_each_side_has(context, pair, tls, allocate):
+    ours, theirs = wired(pair, "address")
+    size, sizes = FRAGMENTED + 2, [1, 100, FRAGMENTED]
+    their_memory, our_memory = (
+        pair.peer.mem_map(size, allocate=allocate),
+        context.mem_map(size if allocate else bytearray(size)),
+    )
+    check_our_puts_and_gets(ours, their_memory, sizes)
+    check_our_atomics(ours, their_memory)
+    check_their_puts_and_gets(pair, theirs, our_memory, sizes)
+    check_their_atomics(pair, theirs, our_memory, mapped=tls[1] == "all")

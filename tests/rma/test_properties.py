@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.testing import Simulation
+from pyucp.testing import SimulatedDevice, Simulation
 from tests.rma.model import ATOMIC_OPS, ModelMemory
 from tests.support import pattern
 
@@ -17,6 +17,19 @@ STEPS = st.one_of(
     st.tuples(st.sampled_from(ATOMIC_OPS), STARTS, st.sampled_from([4, 8]), st.integers(-9, 2**65), st.booleans()),
     st.tuples(st.sampled_from(["fence", "flush", "idle"])),
 )
+
+NETWORKS = st.sampled_from(
+    [
+        [SimulatedDevice()],
+        [SimulatedDevice(put=True)],
+        [SimulatedDevice(get=True)],
+        [SimulatedDevice(put=True, get=True)],
+        [SimulatedDevice("slow", latency=2e-5, put=True, get=True), SimulatedDevice("fast", put=True, get=True)],
+        [SimulatedDevice("frames", latency=1e-6), SimulatedDevice("far", latency=1e-4, put=True, get=True)],
+        [SimulatedDevice("far", latency=1e-4), SimulatedDevice("ib", put=True, get=True, connects_to_interface=False)],
+    ]
+)
+TWO_RAILS = {"MAX_RMA_RAILS": "2", "MIN_RMA_CHUNK_SIZE": "1k"}
 
 
 class Program:
@@ -77,10 +90,10 @@ class Program:
             assert (request.wait(), buffer) == (result, contents)
 
 
-@settings(max_examples=200)
-@given(SEEDS, st.lists(STEPS, min_size=2, max_size=12))
-def test_fenced_operations_act_as_if_each_were_done_at_once(seed, steps):
-    with Simulation(seed, keep_events=False) as sim:
+@settings(max_examples=400)
+@given(SEEDS, NETWORKS, st.lists(STEPS, min_size=2, max_size=12))
+def test_fenced_operations_act_as_if_each_were_done_at_once_whichever_lanes_carry_them(seed, devices, steps):
+    with Simulation(seed, TWO_RAILS, devices=devices, keep_events=False) as sim:
         a, b = sim.create_worker(), sim.create_worker()
         program = Program(sim, a, a.connect(b.address), sim.mem_map(bytearray(pattern(SIZE))))
         for step in steps:
@@ -101,9 +114,9 @@ def test_concurrent_fetches_each_see_a_value_of_their_own(seed):
 
 
 @settings(max_examples=100)
-@given(SEEDS, st.integers(0, 1), st.integers(0, 60))
-def test_after_a_crash_at_any_step_nothing_hangs_and_no_success_is_false(seed, victim, steps):
-    with Simulation(seed, keep_events=False) as sim:
+@given(SEEDS, NETWORKS, st.integers(0, 1), st.integers(0, 60))
+def test_after_a_crash_at_any_step_nothing_hangs_and_no_success_is_false(seed, devices, victim, steps):
+    with Simulation(seed, TWO_RAILS, devices=devices, keep_events=False) as sim:
         a, b = workers = sim.create_worker(), sim.create_worker()
         memory, endpoint, buffer = sim.mem_map(bytearray(pattern(SIZE))), a.connect(b.address), bytearray(SIZE)
         rkey = endpoint.unpack_rkey(memory.pack_rkey())

@@ -1,0 +1,229 @@
+"""One-sided operations that a lane carries out itself, with no work for the target's worker.
+
+A lane serves only memory for which the peer's key has an entry. So cma and tcp never do: they have no keys, and
+what they can reach is not limited to what the peer's user has mapped.
+"""
+
+import abc
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar, Final
+
+from pyucp.base.errors import InvalidParam, Unreachable, Unsupported
+from pyucp.base.linear import Linear
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.base.syntax import INF
+from pyucp.dt.generic import Generic, PackFailed
+from pyucp.proto.cost import access_cost, data_cost
+from pyucp.proto.lane import LaneConfig, LaneType
+from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
+from pyucp.proto.rails import Rails
+from pyucp.rma.fence import may_bypass_frames
+from pyucp.rma.operations import Atomic, Get, Put
+from pyucp.transports.base import Capability, Channel, MemoryAccess
+
+_PIECE: Final = 256 * 1024  # of data that is not contiguous, packed or unpacked at a time
+
+
+def _keyed_lanes(query: Query, types: LaneType, *capabilities: Capability) -> list[int]:
+    configs = query.lanes.lanes
+    lanes = [
+        lane
+        for lane in query.reaching(types)
+        if configs[lane].needs_key
+        and MemoryAccess.UNCHECKED not in configs[lane].device.memory
+        and any(map(configs[lane].can, capabilities))
+    ]
+    if not lanes:
+        raise Unfit(f"no lane to the peer's mapped memory has {str(capabilities[0].name).lower()}")
+    return lanes
+
+
+def _maps(lane: LaneConfig) -> bool:
+    return MemoryAccess.MAPS in lane.device.memory
+
+
+class _Offloaded(Protocol):
+    def progress(self, access: Put | Get | Atomic) -> bool:
+        link = access.link
+        if link.in_order.open and not may_bypass_frames(link):
+            return False
+        try:
+            return self.start(access)
+        except PackFailed as failure:
+            access.give_up(failure.error)
+        except (InvalidParam, Unreachable, Unsupported) as refusal:
+            # As when a target refuses: later operations may rest on this one, and nobody need have waited for it.
+            link.fail(InvalidParam(f"the {access._describe()} was refused: {refusal}", Status.OUT_OF_RANGE))
+        return True
+
+    @abc.abstractmethod
+    def start(self, access: Any) -> bool:
+        """Hand the lanes as much as they take."""
+
+
+class _Bulk(_Offloaded):
+    """A put or a get, cut among the rails. `capabilities[0]` is what it takes to move contiguous data."""
+
+    capabilities: ClassVar[tuple[Capability, ...]]
+    zcopy: ClassVar[bool]
+    trips: ClassVar[int]
+
+    def __init__(self, rails: Rails) -> None:
+        self.rails = rails
+        self.carrier = str(rails)
+        self._mapped = _maps(rails.rails[0].config)
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        settings = query.settings
+        if cls.zcopy and not query.contiguous:
+            raise Unfit("the buffer is not contiguous")
+        capabilities = cls.capabilities[:1] if query.contiguous else cls.capabilities
+        lanes = _keyed_lanes(query, LaneType.RMA | LaneType.RMA_BW, *capabilities)
+        # A copy through a mapping goes at the pace of this CPU, which no further rail can help.
+        mapped = [lane for lane in lanes if _maps(query.lanes.lanes[lane])]
+        count = 1 if mapped or query.datatype is Generic else settings.max_rma_rails
+        limit = INF if query.contiguous else _PIECE
+        for most in range(1, min(count, len(lanes)) + 1):
+            rails = Rails.choose(
+                query, mapped or lanes, most, limit=lambda _: limit, min_chunk=settings.min_rma_chunk_size
+            )
+            send = Linear(rails.device.zcopy_overhead) if cls.zcopy else query.copy
+            cost = data_cost(
+                rails.device, fragment=rails.fragment, multi=True, overhead=0, send=send, receive=None, trips=cls.trips
+            )
+            yield Candidate(cls(rails), cost.within((most - 1) * settings.min_rma_chunk_size))
+
+    def start(self, access: Put | Get) -> bool:
+        link = access.link
+        while access.offset < access.length:
+            rail, end = self.rails.cut(access.offset, access.length)
+            channel, key = link.lanes[rail.lane].channel, rail.config.key_in(access.key)
+            if self._mapped and not access.offset and end < access.length:
+                channel.map(access.address, access.length, key)  # so that an overrun is refused before any piece moves
+            status = self.move(access, slice(access.offset, end), channel, key)
+            if status is NO_RESOURCE:
+                return False
+            access.holds += status is INPROGRESS
+            access.offset = end
+            if not self._mapped:
+                self.note_unfinished(access, rail.lane)
+        access.release()
+        return True
+
+    @abc.abstractmethod
+    def move(self, access: Any, span: slice, channel: Channel, key: bytes) -> Status: ...
+
+    @abc.abstractmethod
+    def note_unfinished(self, access: Any, lane: int) -> None:
+        """Leave word for a fence."""
+
+
+class _Put(_Bulk):
+    operations = (Operation.PUT,)
+    trips = 1
+
+    def move(self, put: Put, span: slice, channel: Channel, key: bytes) -> Status:
+        return channel.put(put.data[span], put.address + span.start, key, put.release)
+
+    def note_unfinished(self, put: Put, lane: int) -> None:
+        put.link.unflushed.add(lane)
+
+
+class PutBcopy(_Put):
+    name = "put/offload/bcopy"
+    description = "copy-in"
+    capabilities = (Capability.PUT_BCOPY, Capability.PUT_ZCOPY)
+    zcopy = False
+
+
+class PutZcopy(_Put):
+    name = "put/offload/zcopy"
+    description = "zero-copy"
+    capabilities = (Capability.PUT_ZCOPY,)
+    zcopy = True
+
+
+class _Get(_Bulk):
+    operations = (Operation.GET,)
+    trips = 2
+
+    def move(self, get: Get, span: slice, channel: Channel, key: bytes) -> Status:
+        address = get.address + span.start
+        if isinstance(get.data, memoryview):
+            return channel.get(get.data[span], address, key, get.release)
+        piece = memoryview(bytearray(span.stop - span.start))
+        status = channel.get(piece, address, key, partial(_unpack, get, span, piece))
+        if status is OK:
+            get.data[span] = piece
+        return status
+
+    def note_unfinished(self, get: Get, lane: int) -> None:
+        get.ticket = get.ticket or get.link.out_of_order.add()
+
+
+def _unpack(get: Get, span: slice, piece: memoryview) -> None:
+    get.data[span] = piece
+    get.release()
+
+
+class GetBcopy(_Get):
+    name = "get/bcopy"
+    description = "copy-out"
+    capabilities = (Capability.GET_BCOPY, Capability.GET_ZCOPY)
+    zcopy = False
+
+
+class GetZcopy(_Get):
+    name = "get/zcopy"
+    description = "zero-copy"
+    capabilities = (Capability.GET_ZCOPY,)
+    zcopy = True
+
+
+class _Atomic(_Offloaded):
+    """The CPU's own instruction, on a mapping. It may race with the target's emulation, which uses the same."""
+
+    size: ClassVar[int]
+
+    def __init__(self, lane: int, config: LaneConfig) -> None:
+        self._lane = lane
+        self._config = config
+        self.carrier = str(config.device)
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        capability = Capability.ATOMIC32 if cls.size == 4 else Capability.ATOMIC64
+        for lane in _keyed_lanes(query, LaneType.AMO, capability):
+            if _maps(config := query.lanes.lanes[lane]):
+                yield Candidate(cls(lane, config), access_cost(config.device).within(cls.size, cls.size))
+
+    def start(self, atomic: Atomic) -> bool:
+        channel, key = atomic.link.lanes[self._lane].channel, self._config.key_in(atomic.key)
+        atomic.on_old_value(channel.atomic(atomic.op, atomic.size, atomic.value, atomic.compare, atomic.address, key))
+        return True
+
+
+class PostAtomic32(_Atomic):
+    name = "amo32/post"
+    description = "atomic post"
+    operations = (Operation.AMO_POST,)
+    size = 4
+
+
+class PostAtomic64(PostAtomic32):
+    name = "amo64/post"
+    size = 8
+
+
+class FetchAtomic32(_Atomic):
+    name = "amo32/fetch"
+    description = "atomic fetch"
+    operations = (Operation.AMO_FETCH,)
+    size = 4
+
+
+class FetchAtomic64(FetchAtomic32):
+    name = "amo64/fetch"
+    size = 8
