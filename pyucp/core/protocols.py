@@ -6,7 +6,7 @@ from pyucp.am import send as am
 from pyucp.proto.protocol import Protocol
 from pyucp.rma import emulation, offload, target
 from pyucp.rndv import am as rndv_am
-from pyucp.rndv import ats, get, put, rkey_ptr, rtr
+from pyucp.rndv import ats, get, get_ppln, put, put_ppln, rkey_ptr, rtr
 from pyucp.stream import send as stream
 from pyucp.tag import offload_send
 from pyucp.tag import send as tag
@@ -56,4 +56,8 @@ PROTOCOLS: Final[tuple[type[Protocol], ...]] = (
     rtr.AskForData,
     put.PutData,
     rkey_ptr.CopyFromMapping,
+    get_ppln.GetThroughHost,
+    put_ppln.AskThroughHost,
+    put_ppln.PutThroughHost,
+    put_ppln.SendDataThroughHost,
 )

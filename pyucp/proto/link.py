@@ -186,12 +186,16 @@ class Link:
             self.fail(interruption(exception))
             raise
 
-    def answer(self, transfer: Transfer) -> None:
-        """Begin a transfer that the peer has set off, and that so has no place in the order of sends."""
+    def answer(self, transfer: Transfer, protocol: Protocol | None = None) -> None:
+        """Begin a transfer that the peer has set off, and that so has no place in the order of sends.
+
+        A fragment of a pipeline brings its `protocol`, which was selected with the pipeline's.
+        """
         if self.engine.trace is not None:
             self._trace_posted(transfer)
         self.operations[transfer] = None
-        if not self.select(transfer).progress(transfer):
+        transfer.protocol = protocol or self.select(transfer)
+        if not transfer.protocol.progress(transfer):
             self.answers.append(transfer)
 
     def enqueue(self, operation: Queued) -> None:

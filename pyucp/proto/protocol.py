@@ -11,6 +11,7 @@ import attrs
 
 from pyucp.base.linear import Linear
 from pyucp.base.settings import Settings
+from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Cost, Goal
 from pyucp.proto.lane import LaneType, LinkConfig, Reach
 from pyucp.proto.profile import CostProfile, cost_profile
@@ -84,6 +85,8 @@ class Query:
     @property
     def copy(self) -> Linear:
         """The cost of one copy of a payload in memory."""
+        if issubclass(self.datatype, DeviceMemory):
+            return self.datatype.copy_cost
         return Linear(0.0, 1 / self.settings.bcopy_bw)
 
     def reaching(self, types: LaneType, capability: Capability | None = None) -> list[int]:

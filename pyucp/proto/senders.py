@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Final
 from pyucp.base.linear import Linear
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.dt.generic import Generic, PackFailed
+from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Goal, data_cost
 from pyucp.proto.lane import LaneConfig, LaneType
 from pyucp.proto.protocol import BCOPY_PRIORITY, ZCOPY_PRIORITY, Candidate, Operation, Protocol, Query, Unfit
@@ -104,7 +105,7 @@ class Sender(Protocol):
     @classmethod
     def _takes(cls, query: Query) -> bool:
         if cls.copying is Copying.ZCOPY and cls.multi:
-            return query.datatype is not Generic
+            return not issubclass(query.datatype, Generic | DeviceMemory)
         return cls.copying is Copying.BCOPY or query.contiguous
 
 

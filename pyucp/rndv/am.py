@@ -21,7 +21,7 @@ class _SendData(MultiFragment):
             yield scheme_candidate(query, candidate.protocol, candidate.cost, "am")
 
     def header(self, delivery: Delivery) -> tuple[int, bytes]:
-        return DATA.am_id, DATA.pack(delivery.receive_id, delivery.offset)
+        return DATA.am_id, DATA.pack(delivery.receive_id, delivery.start + delivery.offset)
 
 
 class SendDataBcopy(_SendData):

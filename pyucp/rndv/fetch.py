@@ -32,6 +32,7 @@ class Announcement:
     size: int
     address: int = 0  # of the sender's buffer
     key: PackedKey | None = None  # None if that is not open to us
+    start: int = 0  # in the message, if this is one fragment of a pipeline
 
     def fetch(self, destination: DataIterator, on_fetched: OnFetched) -> None:
         if self.link is None:

@@ -98,7 +98,7 @@ class Offer(Protocol):
 class Delivery(Transfer):
     """The data that one RTR asked for. It holds the send until it has gone."""
 
-    __slots__ = ("address", "flushes_posted", "flushing", "key", "parent", "receive_id", "ticket")
+    __slots__ = ("address", "flushes_posted", "flushing", "key", "parent", "receive_id", "start", "ticket")
 
     internal = True
 
@@ -109,6 +109,7 @@ class Delivery(Transfer):
         self.parent = send
         self.receive_id = receive_id
         self.address, self.key = address, key  # of the receiver's buffer, if that is open to puts
+        self.start = 0  # in what the RTR asked for, if this is one fragment of a pipeline
         self.ticket = self.flushes_posted = self.flushing = 0
         send.holds += 1
 

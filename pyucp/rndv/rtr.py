@@ -7,6 +7,7 @@ from pyucp.proto.cost import control_cost
 from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol, Query
 from pyucp.rndv.exposure import NOT_EXPOSED, expected_reach, expose, is_unchecked, registration_time, writable_lanes
 from pyucp.rndv.fetch import Fetch
+from pyucp.rndv.pipeline import Staged
 from pyucp.rndv.schemes import scheme_threshold
 from pyucp.rndv.wire import RTR
 
@@ -18,6 +19,7 @@ class AskForData(Protocol):
     operations = (Operation.RNDV_RECV,)
 
     def __init__(self, expected_answer: Protocol, lanes: Sequence[int], unchecked: bool) -> None:
+        self.expected_answer = expected_answer
         self.description = expected_answer.description
         self.carrier = expected_answer.carrier
         self._lanes = lanes
@@ -29,6 +31,8 @@ class AskForData(Protocol):
         unchecked = any(is_unchecked(query.lanes, lane) for lane in lanes)
         rtr = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
         for answer in query.nested(Operation.RNDV_SEND, expected_reach(query)):
+            if isinstance(answer.protocol, Staged):
+                continue  # it saves the sender's copies, and ours would still be one for each frame
             protocol, cost = cls(answer.protocol, lanes, unchecked), (rtr + answer.cost.mirrored()).within(1)
             threshold = INF if answer.threshold == INF else scheme_threshold(query, "am", "put_zcopy")
             yield Candidate(protocol, cost, threshold, SCHEME_PRIORITY)
@@ -38,7 +42,8 @@ class AskForData(Protocol):
         if self._lanes:
             address, key = expose(fetch, fetch.data[: fetch.length], self._lanes, writable=True)
             fetch.open_to_puts, fetch.cannot_be_closed = bool(address), bool(address) and self._unchecked
-        # One RTR for the whole message: libucp 1.13 aborts on a second.
-        rtr = RTR.pack(fetch.announcement.send_id, fetch.expect_frames(), address, fetch.length, 0)
+        # Only a pipeline asks for less than the whole message, and never of libucp 1.13: it aborts on a second RTR.
+        announced = fetch.announcement
+        rtr = RTR.pack(announced.send_id, fetch.expect_frames(), address, fetch.length, announced.start)
         fetch.link.send_control(RTR.am_id, rtr + key)
         return True

@@ -1,0 +1,129 @@
+"""Staging: a rendezvous of memory that no lane can reach goes through fragments of host memory (`rndv_ppln.c`).
+
+Each fragment is a small rendezvous of its own, by an ordinary scheme, with its own ATS, RTR or ATP; the peer adds up
+their sizes. A few are in flight at once, so that the device copies one while the lanes move the next, and the host
+memory in use does not grow with the message.
+"""
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Final
+
+import attrs
+
+from pyucp.base.errors import UcpError
+from pyucp.base.linear import Linear
+from pyucp.base.syntax import INF
+from pyucp.dt.generic import PackFailed
+from pyucp.dt.memory_types import DeviceMemory
+from pyucp.proto.cost import Cost, Factors, Segment
+from pyucp.proto.lane import PeerKind
+from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
+from pyucp.proto.transfer import Transfer
+from pyucp.rndv.fetch import Fetch
+from pyucp.rndv.schemes import scheme_candidate
+
+WINDOW: Final = 4
+"""The fragments of one message that are in flight at once."""
+
+OnEnd = Callable[[UcpError | None], object]
+
+
+class Staged(Protocol):
+    """There is one for each way in which a fragment might move."""
+
+    fragment_protocols: ClassVar[tuple[type[Protocol], ...]]
+
+    def __init__(self, inner: Protocol, copier: str, fragment: int) -> None:
+        self.inner = inner
+        self.fragment = fragment
+        self.description = f"pipeline {copier}, {inner.description}"
+        self.carrier = inner.carrier
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        if not issubclass(query.datatype, DeviceMemory):
+            raise Unfit("the buffer is in host memory")
+        if query.lanes.peer is PeerKind.OLD_LIBUCP:
+            raise Unfit("the peer's libucp may take the first fragment for the whole message")
+        copier, fragment = f"{query.datatype.memory_type.name.lower()}_copy", query.settings.rndv_frag_size
+        for inner in query.ask(attrs.evolve(query, datatype=memoryview)):
+            if isinstance(inner.protocol, cls.fragment_protocols):
+                cost = _pipelined(inner.cost, query.datatype.copy_cost, fragment)
+                protocol = cls(inner.protocol, copier, fragment)
+                yield scheme_candidate(query, protocol, cost, *protocol.schemes())
+
+    @abc.abstractmethod
+    def schemes(self) -> tuple[str, ...]:
+        """The values of `UCX_RNDV_SCHEME`, beside auto, that allow it."""
+
+    @abc.abstractmethod
+    def part(self, whole: Any, start: int, stop: int, on_end: OnEnd) -> Transfer:
+        """The transfer that moves one fragment. It calls `on_end` once the device has no more to do with it."""
+
+    def conclude(self, whole: Any) -> None:
+        whole.release()
+
+    def progress(self, whole: Transfer) -> bool:
+        _Pipeline(self, whole).fill()
+        return True
+
+    def stage(self, transfer: Transfer) -> str:
+        return f"{self.description}; {transfer.offset} bytes have been started on"
+
+
+class StagedReceive(Staged):
+    operations = (Operation.RNDV_RECV,)
+
+    def part(self, whole: Fetch, start: int, stop: int, on_end: OnEnd) -> Transfer:
+        staging = memoryview(bytearray(stop - start))
+
+        def unstage(error: UcpError | None) -> None:
+            if error is None and not whole.done:
+                try:
+                    whole.data[start:stop] = staging
+                except UcpError as failure:
+                    error = failure
+            on_end(error)
+
+        announced = whole.announcement
+        part = attrs.evolve(announced, size=stop - start, address=announced.address + start, start=start)
+        return Fetch(whole.link, part, staging, unstage)
+
+
+class _Pipeline:
+    def __init__(self, protocol: Staged, whole: Transfer) -> None:
+        self._protocol = protocol
+        self._whole = whole
+        self._in_flight = 0
+        self._filling = False  # a fragment may end as it starts, which must not make a recursion of the message
+
+    def fill(self) -> None:
+        whole, protocol = self._whole, self._protocol
+        self._filling = True
+        try:
+            while self._in_flight < WINDOW and whole.offset < whole.length and whole.link.error is None:
+                start, whole.offset = whole.offset, min(whole.offset + protocol.fragment, whole.length)
+                self._in_flight += 1
+                whole.link.answer(protocol.part(whole, start, whole.offset, self._on_end), protocol.inner)
+        except PackFailed as failure:
+            whole.link.fail(failure.error)
+        finally:
+            self._filling = False
+        if not self._in_flight and whole.link.error is None:
+            protocol.conclude(whole)
+
+    def _on_end(self, error: UcpError | None) -> None:
+        self._in_flight -= 1
+        if error is not None:
+            self._whole.link.fail(error)  # nothing else tells the peer that the rest will never move
+        elif not self._filling:
+            self.fill()
+
+
+def _pipelined(cost: Cost, copy: Linear, fragment: int) -> Cost:
+    """Up to a fragment, the move and then the copy; beyond, the pace of the slowest stage."""
+    first = (cost + Cost((Segment(1, INF, Factors(cpu=copy)),))).within(1, fragment)
+    if not first.segments:
+        return first
+    return Cost((*first.segments, Segment(fragment + 1, INF, first.segments[-1].factors.pipelined(fragment))))
