@@ -7,7 +7,7 @@ It carries no frames, and its target takes no part, so it serves rendezvous besi
     key                 none from libucp. From pyucp, the address and contents of a guard
 
 A guard is a few bytes in the target that describe one region, and that are wiped when it is deregistered. A reader
-fetches it again after the data, so it never takes for the message a buffer that its sender has given up.
+fetches it before and after the data, so it never takes for the message a buffer that its sender has given up.
 """
 
 import ctypes
@@ -217,6 +217,7 @@ class CmaChannel(Channel):
 
     def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
         self._check_range(address, len(view), key, writing=False)
+        self._check_guard(key)
         self._copy("process_vm_readv", address_of(view), address, len(view))
         self._check_guard(key)
         return OK

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from pyucp.base.driver import Driver
-from pyucp.base.errors import Canceled, UcpError, interruption
+from pyucp.base.errors import Canceled, ConnectionReset, InvalidParam, UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.transports.base import (
     Capability,
@@ -20,12 +20,15 @@ from pyucp.transports.base import (
     Device,
     DeviceKind,
     Interface,
+    MemoryAccess,
     Payload,
     Receiver,
+    Region,
     Transport,
 )
 
 _MOST_QUEUED: Final = 16  # frames; a large message is then never held twice over
+_MADE_UP_ADDRESS: Final = 0x1000  # the key finds a region, so a real address would only spoil a replay
 
 _DEVICE: Final = Device(
     transport="self",
@@ -38,6 +41,7 @@ _DEVICE: Final = Device(
     unexpected_copies=1,
     latency=0.0,
     bandwidth=10e9,
+    memory=MemoryAccess.REGISTERS | MemoryAccess.NEEDS_KEY | MemoryAccess.MAPS,
 )
 
 
@@ -59,7 +63,9 @@ class SelfInterface(Interface):
         self.driver = driver
         self.receiver = receiver
         self.closed = False
+        self.regions: dict[bytes, tuple[int, memoryview]] = {}  # by key, with the address
         self._numbers = itertools.count()
+        self._keys = itertools.count()
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         return None if interface_address == self.address else "it is another worker"
@@ -67,8 +73,17 @@ class SelfInterface(Interface):
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
         return SelfChannel(self, owner, f"self {self.address.hex()}#{next(self._numbers)}")
 
+    def register(self, view: memoryview, *, writable: bool) -> Region:
+        return self.register_at(view, _MADE_UP_ADDRESS, writable=writable)
+
+    def register_at(self, view: memoryview, address: int, *, writable: bool) -> Region:
+        key = next(self._keys).to_bytes(8, "little")
+        self.regions[key] = address, view if writable else view.toreadonly()
+        return Region(address, key, lambda: self.regions.pop(key, None))
+
     def close(self) -> None:
         self.closed = True
+        self.regions.clear()
 
 
 class SelfChannel(Channel):
@@ -95,6 +110,14 @@ class SelfChannel(Channel):
         self._frames.append((am_id, header + payload))
         self._schedule()
         return OK
+
+    def map(self, address: int, length: int, key: bytes) -> memoryview:
+        if key not in self._interface.regions:
+            raise ConnectionReset("the sender has taken its buffer back: it gave up the operation")
+        start, view = self._interface.regions[key]
+        if not start <= address <= start + len(view) - length:
+            raise InvalidParam(f"{length} bytes at {address:#x} are outside the region of that key")
+        return view[address - start : address - start + length]
 
     def flush(self, completion: Completion) -> Status:
         if self._refusing:

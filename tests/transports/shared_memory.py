@@ -1,15 +1,18 @@
 """What the tests of posix and cma share: a writer played by hand, and the programs of child processes."""
 
+import contextlib
 import os
 import signal
 import sys
 import time
+from unittest import mock
 
 import pytest
 
 import pyucp
 from pyucp.base.config import read_settings
 from pyucp.proto.am_id import AmId
+from pyucp.proto.link import Link
 from pyucp.transports.posix import wire
 from pyucp.transports.posix.outbox import Outbox
 from pyucp.transports.registry import survey
@@ -31,6 +34,20 @@ def addresses_of(worker_address, transport):
         for entry in device.interfaces
         if entry.checksum == transport_checksum(transport)
     )
+
+
+@contextlib.contextmanager
+def schemes_used():
+    """Gathers the names of the protocols that this process selects. Small messages that go inline select none."""
+    names, select = set(), Link.select
+
+    def note(link, transfer):
+        protocol = select(link, transfer)
+        names.add(protocol.name)
+        return protocol
+
+    with mock.patch.object(Link, "select", note):
+        yield names
 
 
 class RawWriter:
@@ -78,11 +95,10 @@ def send_many(rank, count):
 
 def send_and_stop(size, error_mode):
     """As much of one message as goes at once. Then it makes no progress."""
-    worker, _, endpoint = meet(error_mode=error_mode)
+    _, _, endpoint = meet(error_mode=error_mode)
     endpoint.tag_send(b"first", 1, sync=True).wait(TIMEOUT)
     endpoint.tag_send(pattern(size), 2)
-    memory = pyucp.Context().mem_map(4096)
-    say([worker.name, memory.length])
+    say("sent")
     hear()
 
 

@@ -81,6 +81,8 @@ class RemoteRegions:
             memory = memoryview(attach(segment_id, rest.partition(b"\0")[0], int.from_bytes(nonce) if nonce else None))
         except Unreachable as error:
             raise Unreachable(f"the region of that remote key is unmapped or out of reach: {error}") from None
+        if not nonce:
+            length = min(length, len(memory))  # libucp's key states whole pages, and its file may be shorter
         if length + len(nonce) > len(memory):
             raise InvalidParam(f"the remote key states {length} bytes, and its segment has {len(memory)}")
         # A mapping keeps its memory alive, so let go of those that are withdrawn, and of the oldest.
