@@ -15,6 +15,8 @@ from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.why import why_unmatched
 
 _INTERNAL: Final = ("rndv_recv", "rndv_send", "get_reply")
+_FAREWELLS: Final = ("WIREUP EP_REMOVED", "CM disconnect")
+_BY_FRAMES: Final = ("rndv/rtr", "rndv/am", "rndv/ats")
 _FAULTS: Final = {"crash": "crashes", "partition": "is cut off from", "heal": "is rejoined to", "lost": "gives up on"}
 _MOST_EXPLAINED: Final = 200  # receives of one worker; each costs a scan of its queue
 _MOST_TAKEN: Final = 4096
@@ -30,8 +32,10 @@ class _State:
     dequeued: defaultdict[int | None, deque[Message]] = attrs.Factory(lambda: defaultdict(deque))  # by tag
     taken: deque[Taken] = attrs.Factory(lambda: deque(maxlen=_MOST_TAKEN))
     current: Message | None = None  # the one being handled
-    just_posted: bool = False  # the event before, leaving aside a dequeue, posted a receive
+    posting: Request | None = None  # the last receive posted, until it matches or a frame comes
+    farewell_from: Lifeline | None = None  # if the last arrival was one
     closing: bool = False
+    crashed: bool = False
 
 
 def build(records: Sequence[Record]) -> Timeline:
@@ -49,14 +53,12 @@ class _Builder:
         self._frames = Frames(self.timeline, self._peers)
         self._handshakes: defaultdict[tuple[Lifeline, str], deque[Arrow]] = defaultdict(deque)
         self._start = records[0]["time"] if records else 0.0
-        states: defaultdict[Lifeline, _State] = defaultdict(_State)
+        self._states: defaultdict[Lifeline, _State] = defaultdict(_State)
         for record in records:
             self._record, self._worker = record, self._peers.workers[record["worker"]]
-            self._state = state = states[self._worker]
+            self._state = self._states[self._worker]
             _REPLAY.get(record["event"], _Builder._unknown)(self, record)
-            if record["event"] != "MessageDequeued":
-                state.just_posted = record["event"] == "ReceivePosted"
-        for state in states.values():
+        for state in self._states.values():
             if not state.closing:
                 _explain_pending(state)
         self.timeline.lifelines = self._peers.lifelines()
@@ -84,6 +86,9 @@ class _Builder:
     def _link_peer(self, record: Record) -> Lifeline:
         return self._peers.of_link(record["worker"], record["link"])
 
+    def _left_in_order(self, peer: Lifeline) -> bool:
+        return peer in self._states and self._states[peer].closing and not self._states[peer].crashed
+
     def _post(self, request: Request) -> None:
         request.site = printable(str(self._record.get("site", "")))
         request.posted = self._row(Kind.CALL, request.label, request=request)
@@ -99,7 +104,7 @@ class _Builder:
     def worker_closing(self, record: Record) -> None:
         _explain_pending(self._state)
         self._state.closing = True
-        self._row(Kind.NOTE, "worker closes")
+        self._row(Kind.NOTE, "worker closes", detail=self._state.crashed)
 
     def worker_closed(self, record: Record) -> None:
         self._row(Kind.NOTE, "worker is closed", detail=True)
@@ -118,7 +123,9 @@ class _Builder:
 
     def link_moved(self, record: Record) -> None:
         peer = self._link_peer(record)
-        if record["after"] == "failed":
+        if record["after"] == "failed" and (peer is self._state.farewell_from or self._left_in_order(peer)):
+            self._row(Kind.NOTE, f"link is closed by {peer.name}", peer=peer)
+        elif record["after"] == "failed":
             self._row(Kind.ERROR, f"link to {peer.name} fails", peer=peer)
         else:
             self._row(Kind.NOTE, f"link to {peer.name} is {record['after']}", detail=True, peer=peer)
@@ -129,6 +136,7 @@ class _Builder:
     def fault_struck(self, record: Record) -> None:
         peer = self._peers.named(record["peer"]) if type(record.get("peer")) is str else None
         label = f"{_FAULTS.get(record['fault'], record['fault'])} {peer.name if peer else ''}".rstrip()
+        self._state.crashed |= record["fault"] == "crash"
         self._row(Kind.NOTE if record["fault"] == "heal" else Kind.ERROR, label, peer=peer)
 
     # The wire.
@@ -138,7 +146,7 @@ class _Builder:
 
     def frame_received(self, record: Record) -> None:
         arrow = self._frames.received(record, self._worker)
-        self._state.current = arrow.message
+        self._state.current, self._state.posting = arrow.message, None
         self._arrive(arrow)
 
     def handshake(self, record: Record) -> None:
@@ -159,15 +167,15 @@ class _Builder:
             self._arrive(arrow)
 
     def _depart(self, arrow: Arrow) -> None:
-        arrow.sent = self._row(
-            Kind.SEND, arrow.label, detail=self._state.closing, peer=arrow.target, message=arrow.message
-        )
+        detail = self._state.closing or (arrow.label in _FAREWELLS and self._left_in_order(arrow.target))
+        arrow.sent = self._row(Kind.SEND, arrow.label, detail=detail, peer=arrow.target, message=arrow.message)
         arrow.sent.arrow = arrow
 
     def _arrive(self, arrow: Arrow) -> None:
         detail = arrow.sent is not None and arrow.sent.detail
         arrow.received = self._row(Kind.ARRIVE, arrow.label, detail=detail, peer=arrow.source, message=arrow.message)
         arrow.received.arrow = arrow
+        self._state.farewell_from = arrow.source if arrow.label in _FAREWELLS else None
 
     # Requests.
 
@@ -189,6 +197,8 @@ class _Builder:
         if send is not None:
             send.protocol = protocol
             send.posted.label = f"{send.label} ({protocol})"
+            if send.operation.startswith("rndv") and not protocol.startswith(_BY_FRAMES):
+                send.posted.detail = False  # no arrow will show that the data moved
             if send.message is not None and not send.internal:
                 send.message.protocol = protocol
 
@@ -199,7 +209,9 @@ class _Builder:
     def receive_posted(self, record: Record) -> None:
         tag, mask = record["tag"], record["mask"]
         wanted = "any tag" if not mask else f"tag {tag:#x}" + ("" if mask == TAG_MASK_FULL else f" mask {mask:#x}")
-        self._post(Request(self._worker, record["request"], "tag_recv", f"tag_recv {wanted}", tag=tag, mask=mask))
+        receive = Request(self._worker, record["request"], "tag_recv", f"tag_recv {wanted}", tag=tag, mask=mask)
+        self._state.posting = receive
+        self._post(receive)
 
     def stream_receive_posted(self, record: Record) -> None:
         label = f"stream_recv up to {record['capacity']} B"
@@ -232,16 +244,18 @@ class _Builder:
         state = self._state
         if (message := state.unexpected.pop(record["message"], None)) is None:
             return
-        label = f"{'a receive' if state.just_posted else 'a probe'} takes tag {message.tag or 0:#x} from the queue"
-        message.dequeued = self._row(Kind.MATCH, label, detail=state.just_posted, message=message)
-        if state.just_posted:
+        by_receive = state.posting is not None and state.posting.posted.concerns_tag(message.tag or 0)
+        label = f"{'a receive' if by_receive else 'a probe'} takes tag {message.tag or 0:#x} from the queue"
+        message.dequeued = self._row(Kind.MATCH, label, detail=by_receive, message=message)
+        if by_receive:
             state.dequeued[message.tag].appendleft(message)
         else:
             state.dequeued[message.tag].append(message)
 
     def message_matched(self, record: Record) -> None:
         state, tag = self._state, record["tag"]
-        from_queue = state.just_posted and state.dequeued.get(tag)
+        from_queue = state.posting and state.dequeued.get(tag)
+        state.posting = None
         state.current = message = from_queue.popleft() if from_queue else self._current(record)
         receive = state.pending.get(record["request"])
         if receive is not None:

@@ -86,7 +86,7 @@ class Diagram {
     svg.replaceChildren();
     if (!this.rows.length) add(svg, "text", { x: 24, y: 32, class: "note" }, "No event to show.");
     inSight.forEach((row, i) => {
-      const shade = row === this.selected ? "chosen" : related(row, this.selected) && "related";
+      const shade = this.shadeOf(row);
       if (shade) add(svg, "rect", { class: shade, y: this.y(first + i) - ROW / 2, width: this.width, height: ROW });
     });
     const bottom = Math.min(height, this.y(this.rows.length + 1));
@@ -102,6 +102,10 @@ class Diagram {
       add(svg, "text", { class: "time", x, y: this.y(first + i), "text-anchor": "end" }, duration(row.time));
     });
     this.drawHeads();
+  }
+
+  shadeOf(row) {
+    return row === this.selected ? "chosen" : related(row, this.selected) && "related";
   }
 
   drawHeads() {
@@ -164,7 +168,10 @@ class Diagram {
     const towardPeer = Math.sign(this.xs.get(row.peer) - x), side = (labelled ? towardPeer : -towardPeer) || 1;
     if (row === arrow.sent) add(group, "circle", { cx: x, cy: y + 6, r: 3 });
     const place = { x: x + side * 12, y: labelled ? y - 4 : y, "text-anchor": side > 0 ? "start" : "end" };
-    add(group, "text", place, labelled ? row.label : arrow.name);
+    const label = labelled ? row.label : arrow.name, width = label.length * CHARACTER;
+    const backing = { x: place.x - (side > 0 ? 0 : width), y: place.y - 7, width, height: 14 };
+    if (labelled) add(group, "rect", { class: this.shadeOf(row) || "cover", ...backing });
+    add(group, "text", place, label);
   }
 
   drawPill(row, y) {

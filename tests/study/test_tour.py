@@ -1,0 +1,26 @@
+import re
+
+import pytest
+
+from tests.study.tour import DIAGRAM, PAGES, ROOT, current, trace_of
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_diagrams_are_those_that_the_scripts_draw(page):
+    assert page.read_text(encoding="utf-8") == current(page), "run python -m tests.study.tour, and check the prose"
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "docs" / "tour").glob("*.py")), ids=lambda script: script.stem)
+def test_a_script_runs_and_its_diagram_has_no_ids_times_or_paths(script):
+    diagram = trace_of(script).mermaid()
+    assert "->>" in diagram
+    assert not re.search(r"\d{9}|0x\w{8}| us\b|\.py", diagram)
+
+
+def test_every_chapter_has_a_diagram_and_links_that_lead_somewhere():
+    tour = PAGES[0].read_text(encoding="utf-8")
+    for chapter in tour.split("\n## ")[1:]:
+        assert DIAGRAM.search(chapter)
+        assert "../pyucp/" in chapter
+    assert [link for link in re.findall(r"\]\(([^)]+)\)", tour) if not (ROOT / "docs" / link).exists()] == []
+    assert set(re.findall(r"\[(\w+\.(?:c|inl))\](?!:)", tour)) == set(re.findall(r"(?m)^\[(\S+)\]: https", tour))
