@@ -12,7 +12,6 @@ from typing import ClassVar, Self
 from pyucp.base.errors import UcpError
 from pyucp.base.linear import Linear
 from pyucp.dt.generic import PackFailed
-from pyucp.dt.iterator import DataIterator
 
 
 class MemoryType(enum.IntEnum):
@@ -66,7 +65,3 @@ class DeviceMemory(abc.ABC):
         part = copy.copy(self)
         part.address, part._length = self.address + start, stop - start
         return part
-
-
-def part_of(memory: memoryview | DeviceMemory, start: int, stop: int) -> DataIterator:
-    return memory.part(start, stop) if isinstance(memory, DeviceMemory) else memory[start:stop]

@@ -21,8 +21,9 @@ def description(rig: Rig) -> None:
     """A device states its transport, active messages, and limits and costs that selection can use."""
     device = rig.device
     require(device.transport == rig.transport.name, f"device.transport is not its Transport's name: {device.transport}")
-    require(Capability.ACTIVE_MESSAGES in device.capabilities, "device.capabilities lacks ACTIVE_MESSAGES")
-    require(device.max_bcopy > MAX_HEADER_SIZE, f"device.max_bcopy is {device.max_bcopy}: no room after a header")
+    if not rig.is_one_sided:
+        require(Capability.ACTIVE_MESSAGES in device.capabilities, "device.capabilities lacks ACTIVE_MESSAGES")
+        require(device.max_bcopy > MAX_HEADER_SIZE, f"device.max_bcopy is {device.max_bcopy}: no room after a header")
     require(0 <= device.max_short <= device.max_bcopy, "device.max_short must be from 0 to max_bcopy")
     require(not device.max_zcopy or device.max_zcopy > MAX_HEADER_SIZE, "device.max_zcopy has no room after a header")
     require(device.bandwidth > 0, f"device.bandwidth is {device.bandwidth}")
@@ -38,7 +39,8 @@ def addresses(rig: Rig) -> None:
     one, other = rig.open(), rig.open()
     for part in other.addresses:
         require(isinstance(part, bytes) and len(part) <= _LONGEST_ADDRESS, f"{part!r} is not up to 255 bytes")
-    require(one is other or one.addresses != other.addresses, "two interfaces have the same addresses")
+    alike = one is other or rig.is_one_sided  # which may reach a whole process
+    require(alike or one.addresses != other.addresses, "two interfaces have the same addresses")
     ask = one.interface.why_unreachable
     require(ask(*other.addresses) is None, f"its own kind is unreachable: {ask(*other.addresses)}")
     device, address = other.addresses

@@ -3,9 +3,10 @@
 import functools
 from typing import Final
 
+from pyucp.base.errors import InvalidParam, UcpError, Unsupported
 from pyucp.testing.conformance.frames import scribble
-from pyucp.testing.conformance.rig import NotApplicable, Rig, noise, require
-from pyucp.transports.base import Capability
+from pyucp.testing.conformance.rig import ConformanceError, NotApplicable, Rig, noise, require
+from pyucp.transports.base import Capability, MemoryAccess
 
 _SIZE: Final = 4096
 _MARGIN: Final = 64  # around a region, to catch what strays
@@ -53,7 +54,7 @@ def get(rig: Rig) -> None:
 
 
 def protection(rig: Rig) -> None:
-    """A range or right that the region lacks changes nothing, and fails the channel."""
+    """A range or right that the region lacks changes nothing, and raises a UcpError or fails the channel."""
     capabilities = {"put": Capability.PUT_ZCOPY, "get": Capability.GET_ZCOPY}
     methods = [method for method, capability in capabilities.items() if capability in rig.device.capabilities]
     if not methods:
@@ -74,11 +75,41 @@ def _trespass(rig: Rig, method: str, how: str, *, offset: int = 0, live: bool = 
     region = target.interface.register(memoryview(memory)[_MARGIN:-_MARGIN], writable=writable)
     if not live:
         region.deregister()
-    sender.insist(method, memoryview(buffer), region.address + offset, region.key)
+    try:
+        sender.insist(method, memoryview(buffer), region.address + offset, region.key)
+    except UcpError as error:
+        require(not isinstance(error, Unsupported), f"a {method} {how} raised Unsupported, which asks for a fallback")
+        sender.error = error
     rig.wait(lambda: sender.error or memory != before or buffer != b"trespass", f"a {method} {how} to fail its channel")
     require(memory == before and buffer == b"trespass", f"a {method} {how} moved bytes")
     if live:
         region.deregister()
 
 
-CHECKS: Final = (put, get, protection)
+def mapping(rig: Rig) -> None:
+    """map gives exactly that range of the peer's own memory, and raises InvalidParam for one outside the region."""
+    if MemoryAccess.MAPS not in rig.device.memory:
+        raise NotApplicable("it lacks MemoryAccess.MAPS")
+    sender, target = rig.pair()
+    if MemoryAccess.ALLOCATES in rig.device.memory:
+        allocation = rig.transport.allocate(_SIZE)
+        memory, region = allocation.view, allocation.region
+        require(memory == bytes(_SIZE), f"allocate({_SIZE}) did not give that many zeros")
+    else:
+        region = target.interface.register(memory := memoryview(bytearray(_SIZE)), writable=True)
+    for offset, length in _RANGES:
+        view = sender.channel.map(region.address + offset, length, region.key)
+        memory[:] = noise(_SIZE, offset)
+        require(
+            view == memory[offset : offset + length], f"{length} bytes mapped at offset {offset} are not the peer's"
+        )
+    for offset in -1, _SIZE - 7:
+        try:
+            sender.channel.map(region.address + offset, 8, region.key)
+        except InvalidParam:
+            continue
+        raise ConformanceError(f"8 bytes were mapped at offset {offset} of a region of {_SIZE}")
+    region.deregister()
+
+
+CHECKS: Final = (put, get, protection, mapping)

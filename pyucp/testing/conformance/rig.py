@@ -89,6 +89,14 @@ class Rig:
     def reaches_only_itself(self) -> bool:
         return self.device.kind is DeviceKind.SELF
 
+    @property
+    def is_one_sided(self) -> bool:
+        """It only puts or gets, as cma does, beside a transport that carries the frames."""
+        capabilities = self.device.capabilities
+        return Capability.AM_BCOPY not in capabilities and bool(
+            capabilities & (Capability.PUT_ZCOPY | Capability.GET_ZCOPY)
+        )
+
     def open(self) -> Node:
         """Another interface; or, of a device that reaches only itself, the same one."""
         if not (self.nodes and self.reaches_only_itself):

@@ -22,6 +22,7 @@ from pyucp.transports.registry import choose_devices
 Check = Callable[[Rig], None]
 
 CHECKS: Final[tuple[Check, ...]] = (*lifecycle.FIRST_CHECKS, *frames.CHECKS, *memory.CHECKS, *lifecycle.LAST_CHECKS)
+_NEED_NO_FRAMES: Final = (lifecycle.description, lifecycle.addresses, lifecycle.connecting, *memory.CHECKS)
 
 
 def _real_driver() -> Driver:
@@ -61,6 +62,8 @@ def check_transport(
 def _judge(check: Check, rig: Rig) -> str:
     heading = f"{rig.device} fails the check {check.__name__!r}"
     rule = f"The rule: {check.__doc__}"
+    if rig.is_one_sided and check not in _NEED_NO_FRAMES:
+        return "not applicable: it carries no frames"
     try:
         _run_watched(check, rig)
     except NotApplicable as reason:
