@@ -31,8 +31,9 @@ class LibucpBackend:
         self._keep = False
         self._closed = False
         with contextlib.ExitStack() as stack:
-            self._sender = stack.enter_context(LibucpPeer(install, env, features=("tag", "wakeup")))
-            self._receiver = stack.enter_context(LibucpPeer(install, env, features=("tag", "wakeup")))
+            # They poll. Asleep on its descriptor, libucp 1.13 often misses the end of a connect, and never wakes.
+            self._sender = stack.enter_context(LibucpPeer(install, env, features=("tag",)))
+            self._receiver = stack.enter_context(LibucpPeer(install, env, features=("tag",)))
             self._endpoint = self._sender.connect(self._receiver.address)
             stack.pop_all()
 
