@@ -1,7 +1,7 @@
 """Dask's `pyucp://` addresses. Dask finds the backend by its entry point; nothing here is imported by pyucp.
 
 backend.py  addresses, connecting and listening
-comm.py     Dask's messages, as a few buffers each
-pipe.py     buffers in order, over one endpoint
+comm.py     Dask's messages, as frames
+pipe.py     frames over one endpoint
 hub.py      the one worker that all pipes of an event loop share
 """

@@ -1,9 +1,6 @@
-"""A Dask message is a list of frames. Its first buffer has their lengths and the small frames; each large one follows.
+"""Dask's `Comm`: its messages become frames, and a pipe carries those."""
 
-| count | length | length | ... | small frame | small frame | ... |     | large frame |     | large frame |
-"""
-
-import struct
+import asyncio
 import weakref
 from typing import Any, Final
 
@@ -13,10 +10,7 @@ from distributed.utils import ensure_memoryview
 
 from pyucp.cluster.dask.pipe import Pipe
 
-_LARGE: Final = 32 * 1024
 _SHARD: Final = 2**30  # Dask cuts frames to this size, for its compressors, and joins them again by copying
-
-_COUNT: Final = struct.Struct("<Q")
 
 
 class PyucpComm(Comm):
@@ -38,11 +32,11 @@ class PyucpComm(Comm):
 
     async def read(self, deserializers: Any = None) -> Any:
         try:
-            frames = await self._read_frames()
-        except BaseException as exception:
-            self.abort()  # part of a message may have been taken
-            if isinstance(exception, BrokenPipeError | struct.error):
-                raise CommClosedError(f"in {self!r}: {exception}") from None
+            frames = await self._pipe.read()
+        except BrokenPipeError as error:
+            raise CommClosedError(f"in {self!r}: {error}") from None
+        except asyncio.CancelledError:
+            self.abort()  # as over tcp://, or the next reader would get the answer that was meant for this one
             raise
         try:
             return await from_frames(frames, self.deserialize, deserializers, self.allow_offload)
@@ -62,7 +56,7 @@ class PyucpComm(Comm):
             frame_split_size=_SHARD,
         )
         try:
-            return self._write_frames([each if type(each) is bytes else ensure_memoryview(each) for each in frames])
+            return self._pipe.write([each if type(each) is bytes else ensure_memoryview(each) for each in frames])
         except BrokenPipeError as error:
             raise CommClosedError(f"in {self!r}: {error}") from None
         except BaseException:
@@ -77,27 +71,3 @@ class PyucpComm(Comm):
 
     def closed(self) -> bool:
         return self._pipe.closed
-
-    def _write_frames(self, frames: list[bytes | memoryview]) -> int:
-        lengths = struct.pack(f"<{len(frames) + 1}Q", len(frames), *map(len, frames))
-        self._pipe.write(b"".join([lengths, *(frame for frame in frames if len(frame) < _LARGE)]))
-        for frame in frames:
-            if len(frame) >= _LARGE:
-                self._pipe.write(frame)
-        return len(lengths) + sum(map(len, frames))
-
-    async def _read_frames(self) -> list[bytearray | memoryview]:
-        """Each is writable and has memory of its own, since an array that is made of it may live long."""
-        first = await self._pipe.read()
-        (count,) = _COUNT.unpack_from(first)
-        start = _COUNT.size * (count + 1)
-        frames: list[bytearray | memoryview] = []
-        for length in struct.unpack_from(f"<{count}Q", first, _COUNT.size):
-            if length < _LARGE:
-                frame, start = first[start : start + length], start + length
-            else:
-                frame = await self._pipe.read()
-            if len(frame) != length:
-                raise BrokenPipeError(f"a frame has {len(frame)} bytes, and was to have {length}")
-            frames.append(bytearray(frame) if length < _LARGE or frame.readonly else frame)
-        return frames

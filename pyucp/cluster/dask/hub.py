@@ -12,6 +12,11 @@ import pyucp
 
 AM_ID: Final = 0
 
+_CONFIG: Final = {
+    "TLS": "tcp",  # the one transport of an endpoint made by socket address
+    "RNDV_THRESH": "inf",  # a pipe always has a receive ready, so asking for one would waste a round trip
+}
+
 
 class User(Protocol):
     def drop(self) -> None:
@@ -31,7 +36,7 @@ class Hub:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._context = pyucp.Context({"TLS": "tcp"})  # the one transport of an endpoint made by socket address
+        self._context = pyucp.Context(_CONFIG)
         self.worker = self._context.create_worker(name="dask")
         self.receivers: dict[pyucp.Endpoint, Callable[[pyucp.ActiveMessage], object]] = {}
         self.worker.set_am_handler(AM_ID, self._on_message)

@@ -1,80 +1,94 @@
-"""Buffers in order over one endpoint, with the manners of a socket.
+"""Messages, each a list of frames, over one endpoint, with the manners of a socket.
 
-Each buffer is an active message, numbered in its header, since a small one can finish before a large one sent earlier.
-A large one goes by rendezvous straight into memory of its own, and is fetched as soon as it is announced. So a
-writer never waits for the peer to read, and what it wrote before it closed can be read afterwards.
+    active message:   header | tag |   data | count | length | length | ... | small frame | small frame | ... |
+    tagged messages:  | large frame |   | large frame |   ...
+
+The handler of the first posts a receive for each large frame, which so lands in memory of its own. Everything is sent
+eagerly: a writer never waits for the peer to read, and what it wrote before it closed can be read afterwards.
 """
 
 import asyncio
+import contextlib
+import secrets
 import struct
+from collections import deque
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import pyucp
 from pyucp.cluster.dask.hub import AM_ID, Hub
 
-_NUMBER: Final = struct.Struct("<Q")
+_WORD: Final = struct.Struct("<Q")
+_LARGE: Final = 32 * 1024
 
-_GOODBYE_TIMEOUT: Final = 1.0
-"""Seconds for which `close` waits for a busy peer's answer. The closing goes on afterwards, unwatched."""
+_PATIENCE: Final = 1.0
+"""Seconds for which `close` waits for a busy peer's answer, and `abort` lets its sends go on."""
 
 Opener = Callable[[Callable[[pyucp.Endpoint, pyucp.UcpError], None]], pyucp.Endpoint]
 
 
+class _Message(NamedTuple):
+    frames: list[bytearray | memoryview]
+    missing: dict[pyucp.Request[pyucp.TagInfo], int]  # the receives of its large frames, and their lengths
+
+
 class Pipe:
-    """`open_endpoint(on_error)` connects or accepts. `allocate(length)` gives the memory for a large buffer."""
+    """`open_endpoint(on_error)` connects or accepts. `allocate(length)` gives the memory for a large frame.
+
+    Once it has ended, for whatever reason, `write` raises `BrokenPipeError`; so does `read`, when nothing is left.
+    """
 
     def __init__(self, hub: Hub, open_endpoint: Opener, allocate: Callable[[int], memoryview]) -> None:
         self.hub = hub
         self._allocate = allocate
-        self._why_ended: str | None = None
-        self._written = 0
+        self._tag = secrets.randbits(64)  # tags belong to the peer's whole worker, which other pipes lead to as well
         self._sending: set[pyucp.Request[None]] = set()
-        self._read = 0
-        self._arrived: dict[int, memoryview] = {}
+        self._receiving: dict[pyucp.Request[pyucp.TagInfo], _Message] = {}
+        self._inbox: deque[_Message] = deque()
         self._readable = asyncio.Event()
-        self._closing = False
+        self._why_ended: str | None = None
+        self._closing = False  # by this side's wish
+        self._sent = asyncio.Event()  # it is closing, and the writer's buffers are free
         self._released = asyncio.Event()
-        self._sent = asyncio.Event()  # the pipe is closing, and the user's buffers are free
         self.endpoint = open_endpoint(lambda _, error: self._break(error))
         hub.receivers[self.endpoint] = self._on_message
         hub.hold(self)
 
     @property
     def closed(self) -> bool:
-        return self._why_ended is not None and self._read not in self._arrived
+        return self._why_ended is not None and (self._closing or not self._has_message())
 
-    def check_open(self) -> None:
-        if self._why_ended is not None:
-            raise BrokenPipeError(self._why_ended)
+    def write(self, frames: list[bytes | memoryview]) -> int:
+        """Gives the number of bytes. Large frames are in use until they have gone."""
+        self._check_open()
+        lengths = [len(frame) for frame in frames]
+        head = struct.pack(f"<{len(frames) + 1}Q", len(frames), *lengths)
+        first = b"".join([head, *(frame for frame in frames if len(frame) < _LARGE)])
+        sends = [self.endpoint.am_send(AM_ID, _WORD.pack(self._tag), first, reply=True)]
+        sends += [self.endpoint.tag_send(frame, self._tag) for frame in frames if len(frame) >= _LARGE]
+        self._sending.update(sends)
+        for sent in sends:
+            sent.add_done_callback(self._on_sent)
+        return len(head) + sum(lengths)
 
-    def write(self, buffer: Any) -> None:
-        """The buffer is in use until the peer has it."""
-        self.check_open()
-        sent = self.endpoint.am_send(AM_ID, _NUMBER.pack(self._written), buffer, reply=True)
-        self._written += 1
-        self._sending.add(sent)
-        sent.add_done_callback(self._on_sent)
-
-    async def read(self) -> memoryview:
-        while (buffer := self._arrived.pop(self._read, None)) is None:
-            self.check_open()
+    async def read(self) -> list[bytearray | memoryview]:
+        """Each frame is writable and has memory of its own, since an array that is made of it may live long."""
+        while not self._has_message():
+            self._check_open()
             self._readable.clear()
             await self._readable.wait()
-        self._read += 1
-        return buffer
+        return self._inbox.popleft().frames
 
     async def close(self) -> None:
         """Deliver what was written, and disconnect."""
         self._begin_closing()
         await self._sent.wait()
-        try:
-            await asyncio.wait_for(self._released.wait(), _GOODBYE_TIMEOUT)
-        except TimeoutError:
-            pass
+        with contextlib.suppress(TimeoutError):  # the disconnect goes on unwatched
+            async with asyncio.timeout(_PATIENCE):
+                await self._released.wait()
 
     def abort(self) -> None:
-        """Close without waiting. As on a socket, what was written has its chance to arrive, but no promise."""
+        """Close without waiting, from any thread. As on a socket, what was written has a chance to arrive."""
         self._why_ended = self._why_ended or "it was aborted"
         self.hub.call(self._abort)
 
@@ -83,59 +97,84 @@ class Pipe:
         self.endpoint.close(force=True)
         self._release()
 
+    def _has_message(self) -> bool:
+        return bool(self._inbox) and not self._inbox[0].missing
+
+    def _check_open(self) -> None:
+        if self._why_ended is not None:
+            raise BrokenPipeError(self._why_ended)
+
+    # From the worker.
+
+    def _on_sent(self, sent: pyucp.Request[None]) -> None:
+        self._sending.discard(sent)
+        if self._outcome(sent) is None:
+            self._disconnect_if_sent()
+
+    def _on_message(self, first: pyucp.ActiveMessage) -> None:
+        message = _Message([], {})
+        try:
+            self._unpack(first, message)
+        except (struct.error, ValueError, OverflowError, MemoryError) as error:
+            return self._break(pyucp.ProtocolError(f"the peer's message cannot be taken: {error!r}"))
+        if self._why_ended is None:
+            self._inbox.append(message)
+        for received in list(message.missing):
+            received.add_done_callback(self._on_received)
+        if self._released.is_set():
+            self._cancel_receives()
+        elif not message.missing:
+            self._readable.set()
+
+    def _unpack(self, first: pyucp.ActiveMessage, message: _Message) -> None:
+        data = memoryview(first.data or b"")
+        (tag,), (count,) = _WORD.unpack(first.header), _WORD.unpack_from(data)
+        lengths = struct.unpack_from(f"<{count}Q", data, _WORD.size)
+        start = _WORD.size * (count + 1)
+        if start + sum(length for length in lengths if length < _LARGE) != len(data):
+            raise ValueError("its frames do not add up")
+        for length in lengths:
+            if length < _LARGE:
+                message.frames.append(bytearray(data[start : start + length]))
+                start += length
+            else:  # even if nobody will read it, or it would stay in the worker's queue
+                message.frames.append(frame := self._allocate(length))
+                received = self.hub.worker.tag_recv(frame, tag)
+                message.missing[received], self._receiving[received] = length, message
+
+    def _on_received(self, received: pyucp.Request[pyucp.TagInfo]) -> None:
+        message = self._receiving.pop(received)
+        if (info := self._outcome(received)) is None:
+            return
+        if info.length != message.missing[received]:
+            return self._break(pyucp.ProtocolError("a frame is shorter than the peer said"))
+        del message.missing[received]
+        if not message.missing:
+            self._readable.set()
+
+    def _outcome(self, request: pyucp.Request[Any]) -> Any:
+        try:
+            return request.result()
+        except pyucp.UcpError as error:
+            return self._break(error)
+
+    # The end.
+
     def _abort(self) -> None:
         self._begin_closing()
         if self._sending:
-            self.hub.loop.call_later(_GOODBYE_TIMEOUT, self.drop)
+            self.hub.loop.call_later(_PATIENCE, self.drop)
 
     def _begin_closing(self) -> None:
         self._end("it was closed")
-        self._arrived.clear()
-        if not self._closing:
-            self._closing = True
-            self._disconnect_if_sent()
+        self._closing = True
+        self._inbox.clear()
+        self._disconnect_if_sent()
 
     def _disconnect_if_sent(self) -> None:
         if self._closing and not self._sending and not self._sent.is_set():
             self._sent.set()
             self.endpoint.close().add_done_callback(lambda _: self._release())
-
-    def _on_sent(self, sent: pyucp.Request[None]) -> None:
-        self._sending.discard(sent)
-        try:
-            sent.result()
-        except pyucp.UcpError as error:
-            self._break(error)
-        else:
-            self._disconnect_if_sent()
-
-    def _on_message(self, message: pyucp.ActiveMessage) -> None:
-        if self._closing:
-            return message.decline()
-        if len(message.header) != _NUMBER.size:
-            return self._break(pyucp.ProtocolError("the peer is not Dask's pyucp:// backend"))
-        (number,) = _NUMBER.unpack(message.header)
-        if message.data is not None:
-            return self._keep(number, memoryview(message.data))
-        try:
-            buffer = self._allocate(message.length)
-        except (MemoryError, ValueError, OverflowError):
-            return self._break(pyucp.NoMemory(f"there is no memory for a frame of {message.length} bytes"))
-
-        def on_fetched(fetched: pyucp.Request[int]) -> None:
-            try:
-                fetched.result()
-            except pyucp.UcpError as error:
-                self._break(error)
-            else:
-                self._keep(number, buffer)
-
-        message.recv(buffer).add_done_callback(on_fetched)
-
-    def _keep(self, number: int, buffer: memoryview) -> None:
-        if not self._closing:
-            self._arrived[number] = buffer
-            self._readable.set()
 
     def _break(self, error: pyucp.UcpError) -> None:
         self._end(str(error))
@@ -146,7 +185,14 @@ class Pipe:
         self._readable.set()
 
     def _release(self) -> None:
-        self.hub.receivers.pop(self.endpoint, None)
-        self.hub.release(self)
-        self._sent.set()
-        self._released.set()
+        if not self._released.is_set():
+            self._sent.set()
+            self._released.set()
+            self._cancel_receives()
+            self.hub.release(self)
+            # Not yet: the handler may still be due for a message of this round, whose large frames are queued.
+            self.hub.call_soon(lambda: self.hub.receivers.pop(self.endpoint))
+
+    def _cancel_receives(self) -> None:
+        for received in list(self._receiving):
+            received.cancel()
