@@ -11,8 +11,9 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from benchmarks.network import NoPrivateNetwork, PrivateNetwork
@@ -74,6 +75,7 @@ def start(turns: int) -> list[Row]:
     def row(what: str, program: str, target: float | None) -> Row:
         return compare(what, "8 x import numpy", lambda: against_numpy(8, program), target, turns)
 
+    against_numpy(1, "sum_ranks")  # fills the cache of bytecode
     return [
         row("8 ranks start, pass a barrier and exit", "barrier", 1.5),
         row("the same, with numpy and an allreduce", "sum_ranks", None),
@@ -131,6 +133,14 @@ def describe(row: Row) -> str:
     return f"{text}, {'within' if row['ratio'] <= row['target'] else 'OVER'} {row['target']}"
 
 
+def measure(parts: Iterable[str], turns: int) -> Iterator[Row]:
+    for name in parts:
+        try:
+            yield from PARTS[name](turns)
+        except (Missing, NoPrivateNetwork) as reason:
+            print(f"{name} is left out: {reason}", file=sys.stderr)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all if none is named")
@@ -139,16 +149,15 @@ def main() -> None:
     options = parser.parse_args()
     if options.turns < 1 or not set(options.parts) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}, and --turns is 1 or more")
-    rows = []
-    for name in options.parts or PARTS:
-        try:
-            measured = PARTS[name](options.turns)
-        except (Missing, NoPrivateNetwork) as reason:
-            print(f"{name} is left out: {reason}", file=sys.stderr)
-            continue
-        rows += measured
-        if not options.json:
-            print(*map(describe, measured), sep="\n", flush=True)
+    with tempfile.TemporaryDirectory() as cache:
+        # An installed package has its bytecode. A checkout may not, and would be compiled again by every rank.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", cache)
+        rows = []
+        for row in measure(options.parts or PARTS, options.turns):
+            rows.append(row)
+            if not options.json:
+                print(describe(row), flush=True)
     if options.json:
         print(json.dumps({"version": 1, "rows": rows}, indent=2))
 

@@ -11,7 +11,6 @@ from distributed.comm.addressing import parse_host_port, unparse_host_port
 from distributed.comm.core import BaseListener, Comm, CommClosedError, Connector
 from distributed.comm.registry import Backend
 from distributed.comm.utils import ensure_concrete_host
-from distributed.protocol.utils import host_array
 from distributed.utils import ensure_ip, get_ip
 
 import pyucp
@@ -28,7 +27,7 @@ class PyucpConnector(Connector):
     async def connect(self, address: str, deserialize: bool = True, **arguments: Any) -> Comm:
         _refuse_encryption(address, arguments)
         target, hub = parse_host_port(address), Hub.current()
-        pipe = Pipe(hub, lambda on_error: hub.worker.connect(target, on_error=on_error), host_array)
+        pipe = Pipe(hub, lambda on_error: hub.worker.connect(target, on_error=on_error))
         try:
             await pipe.endpoint.ready()
         except BaseException as exception:
@@ -94,7 +93,7 @@ class PyucpListener(BaseListener):
         return _uri((ensure_concrete_host(self._host, self._default_host), self._port))
 
     def _on_request(self, request: pyucp.ConnectionRequest) -> None:
-        pipe = Pipe(self._hub, request.accept, host_array)
+        pipe = Pipe(self._hub, request.accept)
         local_address = pipe.endpoint.local_address or (self._host, self._port)
         comm = PyucpComm(pipe, _uri(local_address), _uri(request.client_address), self._deserialize)
         comm.allow_offload = self._allow_offload

@@ -15,6 +15,7 @@ AM_ID: Final = 0
 _CONFIG: Final = {
     "TLS": "tcp",  # the one transport of an endpoint made by socket address
     "RNDV_THRESH": "inf",  # a pipe always has a receive ready, so asking for one would waste a round trip
+    "TCP_RX_SEG_SIZE": "256k",  # a frame costs interpreter time, and no peer is libucp, which would refuse these
 }
 
 

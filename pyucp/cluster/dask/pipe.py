@@ -3,8 +3,9 @@
     active message:   header | tag |   data | count | length | length | ... | small frame | small frame | ... |
     tagged messages:  | large frame |   | large frame |   ...
 
-The handler of the first posts a receive for each large frame, which so lands in memory of its own. Everything is sent
-eagerly: a writer never waits for the peer to read, and what it wrote before it closed can be read afterwards.
+Each large frame lands in memory of its own. After the first, one receive stays posted ahead, so that a frame need not
+be kept aside until the handler has run. Everything is sent eagerly: a writer never waits for the peer to read, and what
+it wrote before it closed can be read afterwards.
 """
 
 import asyncio
@@ -25,25 +26,27 @@ _PATIENCE: Final = 1.0
 """Seconds for which `close` waits for a busy peer's answer, and `abort` lets its sends go on."""
 
 Opener = Callable[[Callable[[pyucp.Endpoint, pyucp.UcpError], None]], pyucp.Endpoint]
+_Receive = pyucp.Request[pyucp.TagData]
 
 
 class _Message(NamedTuple):
     frames: list[bytearray | memoryview]
-    missing: dict[pyucp.Request[pyucp.TagInfo], int]  # the receives of its large frames, and their lengths
+    lengths: tuple[int, ...]
+    missing: dict[_Receive, int]  # the receives of its large frames, and their places
 
 
 class Pipe:
-    """`open_endpoint(on_error)` connects or accepts. `allocate(length)` gives the memory for a large frame.
+    """`open_endpoint(on_error)` connects or accepts.
 
     Once it has ended, for whatever reason, `write` raises `BrokenPipeError`; so does `read`, when nothing is left.
     """
 
-    def __init__(self, hub: Hub, open_endpoint: Opener, allocate: Callable[[int], memoryview]) -> None:
+    def __init__(self, hub: Hub, open_endpoint: Opener) -> None:
         self.hub = hub
-        self._allocate = allocate
         self._tag = secrets.randbits(64)  # tags belong to the peer's whole worker, which other pipes lead to as well
         self._sending: set[pyucp.Request[None]] = set()
-        self._receiving: dict[pyucp.Request[pyucp.TagInfo], _Message] = {}
+        self._receiving: dict[_Receive, _Message] = {}
+        self._ahead: _Receive | None = None
         self._inbox: deque[_Message] = deque()
         self._readable = asyncio.Event()
         self._why_ended: str | None = None
@@ -112,11 +115,10 @@ class Pipe:
             self._disconnect_if_sent()
 
     def _on_message(self, first: pyucp.ActiveMessage) -> None:
-        message = _Message([], {})
         try:
-            self._unpack(first, message)
-        except (struct.error, ValueError, OverflowError, MemoryError) as error:
-            return self._break(pyucp.ProtocolError(f"the peer's message cannot be taken: {error!r}"))
+            message = self._unpack(first)
+        except (struct.error, ValueError) as error:
+            return self._break(pyucp.ProtocolError(f"the peer sent what is no message of Dask's: {error}"))
         if self._why_ended is None:
             self._inbox.append(message)
         for received in list(message.missing):
@@ -126,28 +128,31 @@ class Pipe:
         elif not message.missing:
             self._readable.set()
 
-    def _unpack(self, first: pyucp.ActiveMessage, message: _Message) -> None:
+    def _unpack(self, first: pyucp.ActiveMessage) -> _Message:
         data = memoryview(first.data or b"")
         (tag,), (count,) = _WORD.unpack(first.header), _WORD.unpack_from(data)
-        lengths = struct.unpack_from(f"<{count}Q", data, _WORD.size)
+        message = _Message([], struct.unpack_from(f"<{count}Q", data, _WORD.size), {})
         start = _WORD.size * (count + 1)
-        if start + sum(length for length in lengths if length < _LARGE) != len(data):
+        if start + sum(length for length in message.lengths if length < _LARGE) != len(data):
             raise ValueError("its frames do not add up")
-        for length in lengths:
-            if length < _LARGE:
-                message.frames.append(bytearray(data[start : start + length]))
-                start += length
-            else:  # even if nobody will read it, or it would stay in the worker's queue
-                message.frames.append(frame := self._allocate(length))
-                received = self.hub.worker.tag_recv(frame, tag)
-                message.missing[received], self._receiving[received] = length, message
+        for place, length in enumerate(message.lengths):
+            inline = length if length < _LARGE else 0
+            message.frames.append(bytearray(data[start : start + inline]))
+            start += inline
+            if length >= _LARGE:  # even if nobody will read it, or it would stay in the worker's queue
+                received = self._ahead or self.hub.worker.tag_recv_alloc(tag)
+                self._ahead = self.hub.worker.tag_recv_alloc(tag)
+                message.missing[received], self._receiving[received] = place, message
+        return message
 
-    def _on_received(self, received: pyucp.Request[pyucp.TagInfo]) -> None:
+    def _on_received(self, received: _Receive) -> None:
         message = self._receiving.pop(received)
-        if (info := self._outcome(received)) is None:
+        if (frame := self._outcome(received)) is None:
             return
-        if info.length != message.missing[received]:
-            return self._break(pyucp.ProtocolError("a frame is shorter than the peer said"))
+        place = message.missing[received]
+        if frame.length != message.lengths[place]:
+            return self._break(pyucp.ProtocolError("a frame does not have the length that the peer said"))
+        message.frames[place] = frame.data
         del message.missing[received]
         if not message.missing:
             self._readable.set()
@@ -194,5 +199,6 @@ class Pipe:
             self.hub.call_soon(lambda: self.hub.receivers.pop(self.endpoint))
 
     def _cancel_receives(self) -> None:
-        for received in list(self._receiving):
+        ahead, self._ahead = self._ahead, None
+        for received in filter(None, [*self._receiving, ahead]):
             received.cancel()
