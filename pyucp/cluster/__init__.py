@@ -1,23 +1,43 @@
 """A job of numbered processes that exchange tagged messages, built on pyucp's public interface alone.
 
-world.py        the World's public methods          a rank's side
-peers.py        endpoints, and which ranks have gone
-mailbox.py      receives and probes
-arrays.py       dtype and shape on the wire
-rounds.py       runs a collective, and spreads its failure
-tags.py         source and tag in one UCP tag
-meeting.py      how every collective starts, and a job ends
-collectives.py  broadcast, allreduce and the rest
-patterns.py     how their large arrays move
-dask/           the pyucp:// backend for Dask
-bootstrap.py    `join`: from the environment to a World
-messages.py     what a rank and the coordinator say to each other
-coordinator.py  hands out the workers' addresses    the launcher's side
-roster.py       who has joined and exited, and whose fault a failure is
-launcher.py     `pyucp run`: starts, watches and stops the ranks
-output.py       forwards their lines
-runner.py       the first code of a rank's process  programs that the launcher starts
-guardian.py     stops the ranks if the launcher is killed
+A rank's World:
+    world.py        its public methods
+    peers.py        endpoints, and which ranks have gone
+    mailbox.py      receives and probes
+    tags.py         source and tag in one UCP tag
+    arrays.py       dtype and shape on the wire
+    rounds.py       runs a collective, and spreads its failure
+    meeting.py      how every collective starts, and a job ends
+    collectives.py  broadcast, allreduce and the rest
+    patterns.py     how their large arrays move
+
+How a rank joins:
+    bootstrap.py    `join`: from the environment to a World
+    ticket.py       what `pyucp run` tells a rank
+    placement.py    what other launchers tell it
+    foreign.py      joining under those
+    membership.py   its connection to the coordinator
+
+The coordinator:
+    coordinator.py  the job's one port
+    messages.py     what is said on it
+    network.py      where it listens, and which devices the job uses
+    exchange.py     hands out the workers' addresses
+    supervisor.py   starts and ends the job, for the launchers
+    muster.py       which machines have come
+    roster.py       who has joined and exited, and whose fault a failure is
+
+The launcher:
+    launcher.py     `pyucp run` on one machine
+    node.py         its side of the talk with the supervisor
+    line.py         the connection that carries that
+    processes.py    starts and stops the ranks
+    output.py       forwards their lines
+    recordings.py   collects their traces
+    runner.py       the first code of a rank's process
+    guardian.py     stops the ranks if the launcher is killed
+
+dask/ is Dask's pyucp:// backend, which needs no World.
 """
 
 from pyucp.cluster.bootstrap import join
