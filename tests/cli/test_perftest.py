@@ -30,7 +30,7 @@ PLAN = Plan(test=TESTS["tag_lat"], size=8, iterations=10, warmup_iterations=0, w
 plans = st.builds(
     Plan,
     test=st.sampled_from(list(TESTS.values())),
-    size=st.integers(0, 1 << 20),
+    size=st.sampled_from([4, 8]) | st.integers(0, 1 << 20),
     iterations=st.integers(0, 2**63),
     warmup_iterations=st.integers(0, 2**63),
     window=st.integers(1, MAX_WINDOW),
@@ -39,7 +39,11 @@ plans = st.builds(
     wildcard=st.booleans(),
     probe_first=st.booleans(),
     peer_errors=st.booleans(),
-)
+    lend_stream_data=st.booleans(),
+    am_header=st.integers(0, 1000),
+    copy_am_data=st.booleans(),
+    more_follow=st.booleans(),
+).filter(lambda plan: plan.size in plan.test.traffic.sizes)
 releases = st.sampled_from(list(RELEASES.values()))
 
 
@@ -101,18 +105,45 @@ def parse(data):
 
 @pytest.mark.parametrize("name", TESTS)
 def test_local_runs_both_sides(name):
-    result = json.loads(stdout_of("--local", "-t", name, "-s", "70000", "--json", *SHORT))
+    size = 70000 if 70000 in TESTS[name].traffic.sizes else 8
+    result = json.loads(stdout_of("--local", "-t", name, "-s", str(size), "--json", *SHORT))
 
-    assert (result["test"], result["size"], result["iterations"]) == (name, 70000, 50)
+    assert (result["test"], result["size"], result["iterations"]) == (name, size, 50)
     assert result["transports"]
     assert result["overall_us"] * result["overall_msg_per_s"] == pytest.approx(1e6)
-    assert result["overall_mib_per_s"] == pytest.approx(result["overall_msg_per_s"] * 70000 / 2**20)
+    assert result["overall_mib_per_s"] == pytest.approx(result["overall_msg_per_s"] * size / 2**20)
 
 
 @pytest.mark.parametrize("name", TESTS)
-@pytest.mark.parametrize("flags", ["-s 0", "-s 1000000 -E poll", "-C -U -e -O 3", "-w 0 -m host -T 1"])
+@pytest.mark.parametrize(
+    "flags", ["-s 0", "-s 1000000 -E poll", "-s 8 -C -U -e -O 3 -r recv_data -H 9 -y", "-s 4 -w 0 -m host -T 1 -n 600"]
+)
 def test_one_process_is_its_own_peer(name, flags):
-    assert json.loads(stdout_of("-l", "-t", name, "--json", *SHORT, *flags.split()))["iterations"] == 50
+    result = invoke("-l", "-t", name, "--json", *SHORT, *flags.split())
+
+    if int(flags.split()[1]) in TESTS[name].traffic.sizes:
+        assert json.loads(result.stdout)["iterations"] == (600 if "-n" in flags else 50)
+    else:
+        assert result.exit_code == 1
+        assert f"{name} takes" in result.stderr
+
+
+def test_sweep_runs_each_size_on_one_server_and_draws_them(tmp_path):
+    plot = tmp_path / "sweep.svg"
+    with server("--json") as (process, host, port):
+        table = stdout_of(host, "-p", port, "-t", "ucp_put_bw", "-s", "100", "--plot", str(plot), *SHORT)
+        served = json.loads(process.communicate(timeout=PATIENCE)[0])
+
+    assert [line.split()[:3] for line in table.splitlines()[5:]] == [[f"{n}", "B", "50"] for n in (8, 16, 32, 64, 100)]
+    assert [each["size"] for each in served] == [8, 16, 32, 64, 100]
+    assert "ucp_put_bw: put bandwidth" in plot.read_text()
+
+
+def test_sweep_as_csv_has_a_size_column(tmp_path):
+    lines = stdout_of("-l", "-t", "tag_lat", "-s", "16", "-v", "--plot", str(tmp_path / "a.png"), *SHORT).splitlines()
+
+    assert [line.split(",")[:2] for line in lines] == [["size", "iterations"], ["8", "50"], ["16", "50"]]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -208,6 +239,11 @@ def test_progress_bar_on_a_terminal_and_ctrl_c_ends_both_sides():
         ("--local -t tag_lat -x tcp", "-x is not supported"),
         ("--local -t tag_lat -X", "-X is not supported"),
         ("--local -t tag_lat -v --json", "-v and --json cannot"),
+        ("--plot a.png", "--plot is for the client"),
+        ("-l -t tag_lat --plot a.txt", "must end in .png"),
+        ("-l -t tag_lat --plot no/such/a.png", "is not a folder"),
+        ("-l -t tag_lat --plot a.png -n 0", "-n cannot be 0"),
+        ("-l -t ucp_add --plot a.png", "only 4 and 8 bytes"),
         ("localhost -l -t tag_lat", "HOST and -l cannot"),
         ("localhost --bind 127.0.0.1 -t tag_lat", "HOST and --bind cannot"),
     ],
@@ -268,6 +304,7 @@ def test_damaged_block_is_refused_or_gives_a_plan_within_bounds(plan, release, d
         pytest.param(block_with(size_count=2**61), "message sizes", id="count"),
         pytest.param(block_with()[:-8] + struct.pack("<Q", 2**63), "free memory", id="size"),
         pytest.param(block_with(window=2**31), "window of", id="window"),
+        pytest.param(block_with(am_header=2**60), "header of", id="header"),
         pytest.param(block_with(percentile=float("nan")), "percentile", id="percentile"),
         pytest.param(block_with(api=0), "UCT test", id="api"),
         pytest.param(block_with(threads=2), "threads", id="threads"),
@@ -295,7 +332,7 @@ def test_bad_client_fails_the_server_with_a_message(data, message):
 
 
 @pytest.mark.parametrize("victim", ["server", "client"])
-@pytest.mark.parametrize("flags", ["-t tag_lat -E poll", "-t tag_bw -s 1000000"])
+@pytest.mark.parametrize("flags", ["-t tag_lat -E poll", "-t tag_bw -s 1000000", "-t ucp_get"])
 def test_peer_that_dies_during_a_test_is_reported(victim, flags):
     with (
         server() as (served, host, port),

@@ -14,6 +14,17 @@ CASES = [
     "-t tag_bw -s 1048576",
     "-t tag_sync_lat -s 100000 -e",
     "-t tag_sync_bw -s 8 -C -U -O 4",
+    "-t ucp_put_lat -s 8",
+    "-t ucp_put_bw -s 100000",
+    "-t ucp_get -s 100000",
+    "-t ucp_add -s 4",
+    "-t ucp_fadd -s 8",
+    "-t ucp_swap -s 4",
+    "-t ucp_cswap -s 8",
+    "-t stream_bw -s 100000",
+    "-t stream_lat -s 8 -r recv_data",
+    "-t ucp_am_lat -s 8 -H 24",
+    "-t ucp_am_bw -s 1048576",
     *(
         pytest.param(flags, marks=pytest.mark.slow)
         for flags in (
@@ -24,6 +35,17 @@ CASES = [
             "-t tag_bw -s 100 -w 1000000",
             "-t tag_sync_lat -s 8",
             "-t tag_sync_bw -s 1048576",
+            "-t ucp_put_lat -s 100000",
+            "-t ucp_put_bw -s 1 -e",
+            "-t ucp_get -s 1 -O 8",
+            "-t ucp_add -s 8",
+            "-t ucp_fadd -s 4",
+            "-t ucp_swap -s 8",
+            "-t ucp_cswap -s 4",
+            "-t stream_bw -s 8",
+            "-t stream_lat -s 1048576",
+            "-t ucp_am_lat -s 1048576",
+            "-t ucp_am_bw -s 0",
         )
     ),
 ]
@@ -67,6 +89,16 @@ def test_server_of_the_stock_client_whose_release_it_recognises(sandbox, stock, 
 
     assert f"Message size: {flags.split()[3]}\n" in server.succeeds()
     assert final_iterations(client.succeeds()) == 20
+
+
+def test_sweep_says_that_the_stock_server_runs_one_test(sandbox, stock, release, tmp_path):
+    server = sandbox.serve(stock)
+    flags = ("-t", "tag_lat", "--plot", tmp_path / "sweep.png", "--peer-release", release, *SHORT)
+    client = sandbox.start(*PYUCP, "127.0.0.1", *flags)
+
+    assert client.wait() == 1
+    assert "--plot needs `pyucp perftest` as the server" in client.output
+    server.succeeds()
 
 
 def test_table_has_the_stock_columns(sandbox, stock):

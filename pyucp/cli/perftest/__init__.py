@@ -1,8 +1,8 @@
 """`pyucp perftest`: UCX's `ucx_perftest`, and a peer of it, built on pyucp's public API alone.
 
-`command` parses the flags, `session` runs one side of a test, `catalog` lists the tests and `traffic`
-holds their loops. `block` and `channel` are the stock program's side protocol; `meter` and `report`
-take the figures and print them.
+`command` parses the flags, `session` runs one side of a test, `catalog` lists the tests, `traffic` and
+`one_sided` hold their operations and `patterns` their loops. `block` and `channel` are the stock program's
+side protocol; `meter`, `report`, `sweep` and `plot` take the figures and show them.
 """
 
 from pyucp.cli.perftest.command import perftest

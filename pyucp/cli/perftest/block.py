@@ -20,12 +20,20 @@ WARMUP_SECONDS: Final = 0.1
 REPORT_SECONDS: Final = 1.0
 MAX_WINDOW: Final = 1 << 16
 MAX_SIZE_COUNT: Final = 1 << 16
+MAX_AM_HEADER: Final = 1 << 20  # the worker has a lower limit, which depends on its transports
 
 API_UCP: Final = 1
 NO_DEVICE: Final = 10  # one past the last memory type
 SIZE: Final = struct.Struct("<Q")
 VERBOSE: Final = 1 << 7
-FLAGS: Final = {"wildcard": 1 << 4, "probe_first": 1 << 5, "peer_errors": 1 << 11}  # by their names in `Plan`
+FLAGS: Final = {  # by their names in `Plan`
+    "wildcard": 1 << 4,
+    "probe_first": 1 << 5,
+    "lend_stream_data": 1 << 8,
+    "peer_errors": 1 << 11,
+    "copy_am_data": 1 << 14,
+    "more_follow": 1 << 30,  # ours alone; the stock program ignores it
+}
 
 # name: (format, offset in 1.13, offset in 1.22). The servers accept zero in every other byte.
 FIELDS: Final = {
@@ -52,6 +60,7 @@ FIELDS: Final = {
     "uct_transport": ("8s", 184, 248),
     "send_layout": ("I", 236, 296),
     "recv_layout": ("I", 240, 300),
+    "am_header": ("Q", 248, 304),
     "daemon": ("I", None, 312),
     "test_index": ("i", 256, 576),
     # Bytes that 1.22 ignores and 1.13 reads. With them, a 1.13 server that was taken for a 1.22 one says
@@ -125,6 +134,7 @@ def pack_plan(plan: Plan, release: Release) -> bytes:
         "size_count": 1,
         "alignment": 4096,
         "window": plan.window,
+        "am_header": plan.am_header,
         "warmup_iterations": plan.warmup_iterations,
         "warmup_seconds": WARMUP_SECONDS,
         "iterations": plan.iterations,
@@ -159,6 +169,7 @@ def read_plan(read: Callable[[int], bytes]) -> tuple[Plan, Release]:
         warmup_iterations=fields["warmup_iterations"],
         window=fields["window"] or test.window,
         percentile=fields["percentile"],
+        am_header=fields["am_header"],
         wait_mode=next((mode for mode in WaitMode if mode == fields["wait_mode"]), WaitMode.DEFAULT),
         **{name: bool(fields["flags"] & bit) for name, bit in FLAGS.items()},
     )
@@ -170,6 +181,10 @@ def check_plan(plan: Plan) -> None:
     """Refuse what this machine cannot run."""
     if 2 * plan.size > (free := psutil.virtual_memory().available):
         raise Refusal(f"two buffers of {plan.size} bytes (-s) do not fit in the {free} bytes of free memory")
+    if plan.size not in plan.test.traffic.sizes:
+        raise Refusal(f"{plan.test.name} takes {plan.test.traffic.sizes_in_words} bytes (-s), not {plan.size}")
+    if plan.am_header > MAX_AM_HEADER:
+        raise Refusal(f"a header of {plan.am_header} bytes (-H) is above the limit of {MAX_AM_HEADER}")
     if max(plan.iterations, plan.warmup_iterations) >= 1 << 64:
         raise Refusal("a number of iterations (-n, -w) must fit in 64 bits")
     if plan.window > MAX_WINDOW:

@@ -5,7 +5,9 @@ from typing import Final
 
 import attrs
 
-from pyucp.cli.perftest.traffic import Pattern, PingPong, Stream, SyncTags, Tags, Traffic
+from pyucp.cli.perftest.one_sided import Adds, CompareAndSwaps, FetchingAdds, Gets, NumberedPuts, Puts, Swaps
+from pyucp.cli.perftest.patterns import Fetches, OneSidedStream, Pattern, PingPong, Stream
+from pyucp.cli.perftest.traffic import ActiveMessages, Streams, SyncTags, Tags, Traffic
 
 
 @attrs.frozen
@@ -25,6 +27,17 @@ TESTS: Final = {
         Test("tag_bw", "tag match bandwidth", Tags, Stream, position=1, window=32),
         Test("tag_sync_lat", "tag sync match latency", SyncTags, PingPong, position=2, window=1),
         Test("tag_sync_bw", "tag sync match bandwidth", SyncTags, Stream, position=3, window=32),
+        Test("ucp_put_lat", "put latency", NumberedPuts, PingPong, position=4, window=1),
+        Test("ucp_put_bw", "put bandwidth", Puts, OneSidedStream, position=5, window=32),
+        Test("ucp_get", "get latency", Gets, Fetches, position=6, window=1),
+        Test("ucp_add", "atomic add rate", Adds, OneSidedStream, position=7, window=1),
+        Test("ucp_fadd", "atomic fetch-and-add latency", FetchingAdds, Fetches, position=8, window=1),
+        Test("ucp_swap", "atomic swap latency", Swaps, Fetches, position=9, window=1),
+        Test("ucp_cswap", "atomic compare-and-swap latency", CompareAndSwaps, Fetches, position=10, window=1),
+        Test("stream_bw", "stream bandwidth", Streams, Stream, position=11, window=1),
+        Test("stream_lat", "stream latency", Streams, PingPong, position=12, window=1),
+        Test("ucp_am_lat", "active message latency", ActiveMessages, PingPong, position=13, window=1),
+        Test("ucp_am_bw", "active message bandwidth", ActiveMessages, Stream, position=14, window=32),
     )
 }
 
@@ -49,3 +62,7 @@ class Plan:
     wildcard: bool = False
     probe_first: bool = False
     peer_errors: bool = False
+    lend_stream_data: bool = False
+    am_header: int = 0
+    copy_am_data: bool = False
+    more_follow: bool = False  # another plan comes after this test, on the same socket

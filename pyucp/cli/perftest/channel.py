@@ -110,6 +110,11 @@ class Channel:
         if (word := self.read(len(BARRIER))) != BARRIER:
             raise PerftestError(f"{self.peer} is out of step: it sent {word.hex()} where a barrier was due")
 
+    def has_news(self) -> bool:
+        """Whether the peer has said something that is unread, or has hung up."""
+        self._take_in(0)
+        return bool(self._unread) or self._hung_up
+
     def check_alive(self, since: float) -> None:
         """For a caller that has been waiting on the peer by other means: raise if that is hopeless."""
         self._take_in(0)

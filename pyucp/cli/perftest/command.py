@@ -1,13 +1,18 @@
 """The flags of `pyucp perftest`. The single letters are `ucx_perftest`'s."""
 
+import functools
+from contextlib import AbstractContextManager
 from typing import Any, Final
 
 import click
 
+from pyucp.cli.perftest import sweep
 from pyucp.cli.perftest.block import MAX_WINDOW, NEWEST, RELEASES, check_plan
 from pyucp.cli.perftest.catalog import TESTS, Plan, WaitMode
 from pyucp.cli.perftest.channel import Channel, answer, dial
 from pyucp.cli.perftest.local import local_server, pin
+from pyucp.cli.perftest.one_sided import Atomics
+from pyucp.cli.perftest.plot import check_plot
 from pyucp.cli.perftest.report import Banner, Csv, Json, Report, Table
 from pyucp.cli.perftest.session import run_alone, run_client, run_server
 
@@ -20,7 +25,6 @@ REFUSED_SWITCHES: Final = {
     "-I": "the wakeup feature",
     "-X": "extra information",
     "-q": "silenced errors",
-    "-y": "active messages",
     "-z": "pre-registered memory",
 }
 REFUSED_OPTIONS: Final = {
@@ -32,8 +36,6 @@ REFUSED_OPTIONS: Final = {
     "-m": "memory other than the host's",
     "-b": "batch files",
     "-K": "set-up over InfiniBand MAD",
-    "-r": "streams",
-    "-H": "active messages",
 }
 # Values of those that ask only for what we do anyway.
 HARMLESS: Final = {"-m": ("host", "host,host"), "-D": ("contig", "contig,contig"), "-T": ("1",), "-M": ("single",)}
@@ -67,8 +69,8 @@ def parse_cpus(context: click.Context, parameter: click.Parameter, value: str | 
 )
 @click.argument("host", required=False)
 @click.option("-t", "test", type=click.Choice(list(TESTS)), help="Test to run.")
-@click.option("-s", "size", type=click.IntRange(0), default=8, metavar="BYTES", help="Message size.")
-@click.option("-n", "iterations", type=COUNT, default=1_000_000, metavar="N", help="Iterations; 0 for no end.")
+@click.option("-s", "size", type=COUNT, metavar="BYTES", help="Message size.  [default: 8]")
+@click.option("-n", "iterations", type=COUNT, metavar="N", help="Iterations; 0 for no end.  [default: 1000000]")
 @click.option("-w", "warmup_iterations", type=COUNT, default=10_000, metavar="N", help="Most warm-up iterations.")
 @click.option(
     "-O",
@@ -82,6 +84,9 @@ def parse_cpus(context: click.Context, parameter: click.Parameter, value: str | 
 @click.option("-E", "wait_mode", type=click.Choice(["poll", "sleep"]), help="poll: never sleep while waiting.")
 @click.option("-C", "wildcard", is_flag=True, help="Receive with a wildcard tag.")
 @click.option("-U", "probe_first", is_flag=True, help="Probe before each receive, so that messages are unexpected.")
+@click.option("-r", "stream_receive", type=click.Choice(["recv", "recv_data"]), default="recv", help="Stream receive.")
+@click.option("-H", "am_header", type=COUNT, default=0, metavar="BYTES", help="Header size of an active message.")
+@click.option("-y", "copy_am_data", is_flag=True, help="Copy the data of each eager active message.")
 @click.option("-e", "peer_errors", is_flag=True, help="Connect in peer error mode.")
 @click.option("-l", "alone", is_flag=True, help="Run in one process, which sends to itself.")
 @click.option("--local", is_flag=True, help="Run both sides on this machine, in two processes.")
@@ -106,6 +111,7 @@ def parse_cpus(context: click.Context, parameter: click.Parameter, value: str | 
 @click.option("-N", "separators", is_flag=True, help="Print thousands separators.")
 @click.option("-v", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print the final figures as JSON.")
+@click.option("--plot", metavar="FILE", help="Run at each size from 8 bytes up to -s (16 MiB), and draw the result.")
 def perftest(
     host: str | None,
     alone: bool,
@@ -120,6 +126,7 @@ def perftest(
     separators: bool,
     as_csv: bool,
     as_json: bool,
+    plot: str | None,
     **test_flags: Any,
 ) -> None:
     """Measure latency and bandwidth, against another pyucp perftest or UCX's own ucx_perftest.
@@ -133,26 +140,31 @@ def perftest(
     refuse_together({"HOST": host is not None, "--local": local, "-l": alone, "--bind": bind is not None})
     refuse_together({"-v": as_csv, "--json": as_json})
     if host is None and not local and not alone:
+        if plot is not None:
+            raise click.UsageError("--plot is for the client: give HOST, --local or -l")
         pin(cpus)
         with answer(bind or ("::1" if ipv6 else "127.0.0.1"), port, timeout) as channel:
             run_server(channel, Json() if as_json else Banner())
         return
 
-    plan, release = make_plan(**test_flags), RELEASES[peer_release]
-    report = choose_report(as_json, as_csv, not final_only, separators)
+    plan, release = make_plan(sweeping=plot is not None, **test_flags), RELEASES[peer_release]
+    report = choose_report(as_json, as_csv, not final_only and plot is None, separators)
+    if plot is not None:
+        check_plot(plot)
     if local:
         pin(cpus[1:])  # the server inherits this
-        with local_server(timeout) as channel:
-            pin(cpus[:1])
-            run_client(channel, plan, release, report)
-    elif host is None:
-        pin(cpus)
-        with Channel.to_self(timeout) as channel:
-            run_alone(channel, plan, release, report)
+        meeting: AbstractContextManager[Channel] = local_server(timeout)
     else:
         pin(cpus)
-        with dial(host, port, ipv6, timeout) as channel:
-            run_client(channel, plan, release, report)
+        meeting = Channel.to_self(timeout) if host is None else dial(host, port, ipv6, timeout)
+    with meeting as channel:
+        if local:
+            pin(cpus[:1])
+        run = functools.partial(run_alone if alone else run_client, channel, release=release, report=report)
+        if plot is None:
+            run(plan)
+        else:
+            sweep.run_sweep(run, plan, report, plot)
 
 
 perftest.params += [refused(flag, purpose) for flag, purpose in (REFUSED_SWITCHES | REFUSED_OPTIONS).items()]
@@ -164,11 +176,32 @@ def refuse_together(flags: dict[str, bool]) -> None:
         raise click.UsageError(f"{' and '.join(given)} cannot be used together")
 
 
-def make_plan(test: str | None, window: int, wait_mode: str | None, **rest: Any) -> Plan:
+def make_plan(
+    sweeping: bool,
+    test: str | None,
+    size: int | None,
+    iterations: int | None,
+    window: int,
+    wait_mode: str | None,
+    stream_receive: str,
+    **rest: Any,
+) -> Plan:
     if test is None:
         raise click.UsageError(f"name a test with -t: {', '.join(TESTS)}")
-    mode = WaitMode[(wait_mode or "default").upper()]
-    plan = Plan(test=TESTS[test], window=window or TESTS[test].window, wait_mode=mode, **rest)
+    if sweeping and issubclass(TESTS[test].traffic, Atomics):
+        raise click.UsageError(f"--plot sweeps the size, and {test} has only 4 and 8 bytes")
+    if sweeping and ((size is not None and size <= sweep.SMALLEST) or iterations == 0):
+        raise click.UsageError(f"with --plot, -s is the largest size, above {sweep.SMALLEST}, and -n cannot be 0")
+    usual_size, usual_iterations = (sweep.LARGEST, sweep.ITERATIONS) if sweeping else (8, 1_000_000)
+    plan = Plan(
+        test=TESTS[test],
+        size=usual_size if size is None else size,
+        iterations=usual_iterations if iterations is None else iterations,
+        window=window or TESTS[test].window,
+        wait_mode=WaitMode[(wait_mode or "default").upper()],
+        lend_stream_data=stream_receive == "recv_data",
+        **rest,
+    )
     check_plan(plan)
     return plan
 

@@ -43,12 +43,12 @@ class Meter:
         self._next_pulse = self.started + PULSE
         self._recent: deque[float] = deque(maxlen=RECENT)
 
-    def tick(self) -> None:
-        """An iteration has ended."""
+    def tick(self, iterations: int = 1, /) -> None:
+        """So many have ended."""
         now = perf_counter()
-        self._recent.append(now - self.now)
+        self._recent.append((now - self.now) / iterations)
         self.now = now
-        self.iterations += 1
+        self.iterations += iterations
         if now >= self._next_pulse and self.listener is not None:
             self._next_pulse = now + PULSE
             self.listener(self)

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from pyucp.cli.perftest.block import REPORT_SECONDS
 from pyucp.cli.perftest.catalog import Plan
 from pyucp.cli.perftest.meter import Figures, Meter
+from pyucp.cli.perftest.plot import size_name
 
 WIDTHS: Final = (14, 14, 10, 9, 9, 10, 10, 11, 11)  # the stage, then the fields of `Figures`
 DECIMALS: Final = (0, 3, 3, 3, 2, 2, 0, 0)
@@ -24,6 +25,8 @@ class Report:
 
     def __init__(self, *, rows: bool = False, bar: bool = True) -> None:
         self.rows = rows
+        self.sweeping = False  # if so, there is one header, and a result for each size
+        self.results: list[tuple[Plan, Figures, Sequence[str]]] = []
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -42,16 +45,22 @@ class Report:
     def row(self, figures: Figures) -> None:
         pass
 
-    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+    def result(self, figures: Figures, transports: Sequence[str]) -> None:
         pass
+
+    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+        self.result(figures, transports)
+        self.results.append((self.plan, figures, transports))
 
     @contextlib.contextmanager
     def running(self, plan: Plan) -> Iterator[None]:
         self.plan = plan
-        self.header()
+        if not (self.sweeping and self.results):
+            self.header()
         self._task = self._bar.add_task(f"{plan.test.name}, {plan.size} bytes", total=plan.iterations or None)
         with self._showing_bar():
             yield
+        self._bar.remove_task(self._task)
 
     def pulse(self, meter: Meter) -> None:
         due = meter.now - meter.row_time >= REPORT_SECONDS and meter.iterations != self.plan.iterations
@@ -87,7 +96,11 @@ class Table(Report):
     def header(self) -> None:
         groups = (14, 14, 30, 21, 23)
         titles = ("", "", f"{self.plan.test.pattern.heading} (usec)", "bandwidth (MB/s)", "message rate (msg/s)")
-        first = "Stage" if self.rows else "Test", "# iterations", f"{self.plan.percentile:.1f}%ile"
+        first = (
+            "Size" if self.sweeping else "Stage" if self.rows else "Test",
+            "# iterations",
+            f"{self.plan.percentile:.1f}%ile",
+        )
         click.echo(_rule(groups))
         click.echo(_titles(titles, groups))
         click.echo(_rule(WIDTHS))
@@ -99,28 +112,38 @@ class Table(Report):
         numbers = " ".join(f"{value:{width}{self.grouping}.{decimals}f}" for value, width, decimals in cells)
         click.echo(f"{stage:{WIDTHS[0]}} {numbers}")
 
-    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
-        self.row(figures, "Final:" if self.rows else "")
+    def result(self, figures: Figures, transports: Sequence[str]) -> None:
+        self.row(figures, size_name(self.plan.size) if self.sweeping else "Final:" if self.rows else "")
 
 
 class Csv(Report):
     def header(self) -> None:
         percentile = f"{self.plan.percentile:.1f}_percentile_lat"
-        click.echo(f"iterations,{percentile},avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr")
+        first = "size,iterations" if self.sweeping else "iterations"
+        click.echo(f"{first},{percentile},avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr")
 
     def row(self, figures: Figures) -> None:
         cells = zip(attrs.astuple(figures), DECIMALS, strict=True)
-        click.echo(",".join(f"{value:.{decimals}f}" for value, decimals in cells))
+        size = f"{self.plan.size}," if self.sweeping else ""
+        click.echo(size + ",".join(f"{value:.{decimals}f}" for value, decimals in cells))
 
-    def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+    def result(self, figures: Figures, transports: Sequence[str]) -> None:
         self.row(figures)
 
 
 class Json(Report):
+    """An object; or after the last test of a sweep, a list of them."""
+
     def finish(self, figures: Figures, transports: Sequence[str]) -> None:
-        plan = self.plan
-        test = {"test": plan.test.name, "size": plan.size, "window": plan.window, "percentile": plan.percentile}
-        click.echo(json.dumps(test | {"transports": list(transports)} | attrs.asdict(figures), indent=2))
+        super().finish(figures, transports)
+        if not self.plan.more_follow:
+            objects = [
+                {"test": plan.test.name, "size": plan.size, "window": plan.window, "percentile": plan.percentile}
+                | {"transports": list(lanes)}
+                | attrs.asdict(row)
+                for plan, row, lanes in self.results
+            ]
+            click.echo(json.dumps(objects if len(objects) > 1 else objects[0], indent=2))
 
 
 def _rule(widths: Sequence[int]) -> str:

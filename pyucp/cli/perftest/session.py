@@ -1,7 +1,7 @@
 """One side of one test, from the first byte on the set-up socket to the last.
 
     client -> server    parameter block
-    both                record: worker address; then connect, and swap a status
+    both                record: worker address, and any remote key; then connect, and swap a status
     both                warm-up: runs of 1, 2, 4, ... iterations, each followed by a status
     both                the run
     both                barrier; close the endpoint; barrier
@@ -15,49 +15,69 @@ import os
 import struct
 import time
 from collections.abc import Callable, Iterator
-from typing import Final
+from typing import Final, NamedTuple
 
 import psutil
 
-from pyucp import ConnectionReset, Context, Endpoint, Status, Worker
+from pyucp import ConnectionReset, Context, Memory, Status
 from pyucp.cli.perftest.block import RELEASES, WARMUP_SECONDS, Refusal, Release, pack_plan, read_plan
 from pyucp.cli.perftest.catalog import Plan, WaitMode
 from pyucp.cli.perftest.channel import Channel, PeerSilent, PerftestError
 from pyucp.cli.perftest.meter import Meter
+from pyucp.cli.perftest.one_sided import OneSided
+from pyucp.cli.perftest.patterns import Tick
 from pyucp.cli.perftest.report import Report
-from pyucp.cli.perftest.traffic import Tick, Waiter
+from pyucp.cli.perftest.traffic import Regions, Traffic
+from pyucp.cli.perftest.waiter import Waiter
 
-# Address length, length of the whole entry, (unused), key length, receive buffer. The address follows.
+# Address length, length of the whole entry, (unused), key length, receive buffer. The address and key follow.
 ENDPOINT_INFO: Final = struct.Struct("<QQ8xQQ")
 UNLIMITED: Final = 1 << 64
 
 Loop = Callable[[int, Tick], None]
 
 
+class NoAnswer(PerftestError):
+    """The server has not taken up a test."""
+
+
+class Card(NamedTuple):
+    """How to reach one side."""
+
+    worker_address: bytes
+    key: bytes = b""
+    memory_address: int = 0
+
+
 def run_client(channel: Channel, plan: Plan, release: Release, report: Report) -> None:
-    with _open_worker(channel) as worker:
+    with _open_side(channel) as side:
         try:
             channel.write(pack_plan(plan, release))
             # The server speaks first, so one that expects a longer block cannot take our address for the rest.
-            address = _read_address(channel)
+            theirs = _read_card(channel)
         except PeerSilent as silence:
             others = " or ".join(name for name in RELEASES if name != release.name)
-            raise PerftestError(
+            raise NoAnswer(
                 f"{silence.message}, after test parameters in the layout of UCX {release.name}. "
                 f"If it is the ucx_perftest of UCX {others}, start it again and pass --peer-release {others}"
             ) from None
-        _write_address(channel, worker)
-        with _connect(channel, worker, address, plan, release) as session:
+        _write_card(channel, side.prepare(plan))
+        with side.connect(theirs, plan, release) as session:
             session.measure(session.pattern.client, report)
 
 
 def run_server(channel: Channel, report: Report) -> None:
-    with _open_worker(channel) as worker:
+    while _serve_one(channel, report).more_follow:
+        pass
+
+
+def _serve_one(channel: Channel, report: Report) -> Plan:
+    with _open_side(channel) as side:
         try:
             plan, release = read_plan(channel.read)
         except Refusal:
             with contextlib.suppress(PerftestError):  # our reason matters more than how the client took it
-                _write_address(channel, worker)
+                _write_card(channel, Card(side.worker.address))
                 channel.read_record()
                 channel.swap_status(Status.UNSUPPORTED)
                 channel.swap_status(Status.UNSUPPORTED)  # the stock client asks again as it gives up
@@ -67,25 +87,59 @@ def run_server(channel: Channel, report: Report) -> None:
                 f"{silence.message} before its test parameters were complete; "
                 f"a client must be pyucp perftest, or ucx_perftest of UCX {' or '.join(RELEASES)}"
             ) from None
-        _write_address(channel, worker)
-        with _connect(channel, worker, _read_address(channel), plan, release) as session:
+        _write_card(channel, side.prepare(plan))
+        with side.connect(_read_card(channel), plan, release) as session:
             session.measure(session.pattern.server, report)
+    return plan
 
 
 def run_alone(channel: Channel, plan: Plan, release: Release, report: Report) -> None:
-    with _open_worker(channel) as worker, _connect(channel, worker, worker.address, plan, release) as session:
+    with _open_side(channel) as side, side.connect(side.prepare(plan), plan, release) as session:
         session.measure(session.pattern.alone, report)
+
+
+class Side:
+    """Our worker, and the memory that it opens to the peer."""
+
+    def __init__(self, context: Context, channel: Channel) -> None:
+        self.context = context
+        self.channel = channel
+        self.worker = context.create_worker(name="perftest")
+        self.memory: Memory | None = None
+
+    def prepare(self, plan: Plan) -> Card:
+        if not issubclass(plan.test.traffic, OneSided):
+            return Card(self.worker.address)
+        self.memory = self.context.mem_map(plan.size)
+        return Card(self.worker.address, self.memory.pack_rkey(), self.memory.address)
+
+    @contextlib.contextmanager
+    def connect(self, theirs: Card, plan: Plan, release: Release) -> Iterator["Session"]:
+        waiter = Waiter(self.worker, self.channel, poll=plan.wait_mode is WaitMode.POLL)
+        mode = "peer" if plan.peer_errors else "none"
+        endpoint = self.worker.connect(theirs.worker_address, error_mode=mode, on_error=waiter.on_error)
+        try:
+            regions = None
+            if self.memory is not None:
+                if not theirs.key:  # how a server that refuses the test answers
+                    self.channel.swap_status(Status.UNSUPPORTED)
+                    raise PerftestError(f"{self.channel.peer} has mapped no memory for this test; its output says why")
+                regions = Regions(self.memory, theirs.memory_address, endpoint.unpack_rkey(theirs.key))
+            yield Session(plan, release, plan.test.traffic(plan, endpoint, waiter, regions))
+        except BaseException:
+            endpoint.close(force=True)  # or closing the worker would wait for sends that nobody will receive
+            raise
 
 
 class Session:
     """A test between two connected workers."""
 
-    def __init__(self, plan: Plan, release: Release, endpoint: Endpoint, waiter: Waiter) -> None:
+    def __init__(self, plan: Plan, release: Release, traffic: Traffic) -> None:
         self.plan = plan
-        self.endpoint = endpoint
-        self.waiter = waiter
-        self.channel = waiter.channel
-        self.traffic = plan.test.traffic(plan, endpoint, waiter)
+        self.traffic = traffic
+        self.endpoint = traffic.endpoint
+        self.waiter = traffic.waiter
+        self.channel = traffic.waiter.channel
         self.pattern = plan.test.pattern(self.traffic, release.acknowledges_streams)
 
     def measure(self, loop: Loop, report: Report) -> None:
@@ -110,6 +164,7 @@ class Session:
             count *= 2
 
     def _run(self, loop: Loop, count: int, listener: Callable[[Meter], None] | None = None) -> Meter:
+        self.traffic.reset()
         self.channel.barrier()
         meter = Meter(self.plan.size, self.pattern.legs, self.plan.percentile, listener)
         loop(count, meter.tick)
@@ -130,11 +185,11 @@ class Session:
 
 
 @contextlib.contextmanager
-def _open_worker(channel: Channel) -> Iterator[Worker]:
+def _open_side(channel: Channel) -> Iterator[Side]:
     with Context(_settings_to_reach(channel.local_host)) as context:
-        worker = context.create_worker(name="perftest")
-        channel.progress = worker.progress
-        yield worker
+        side = Side(context, channel)
+        channel.progress = side.worker.progress
+        yield side
 
 
 def _settings_to_reach(local_host: str | None) -> dict[str, str]:
@@ -147,26 +202,17 @@ def _settings_to_reach(local_host: str | None) -> dict[str, str]:
     return {}
 
 
-@contextlib.contextmanager
-def _connect(channel: Channel, worker: Worker, address: bytes, plan: Plan, release: Release) -> Iterator[Session]:
-    waiter = Waiter(worker, channel, poll=plan.wait_mode is WaitMode.POLL)
-    endpoint = worker.connect(address, error_mode="peer" if plan.peer_errors else "none", on_error=waiter.on_error)
-    try:
-        yield Session(plan, release, endpoint, waiter)
-    except BaseException:
-        endpoint.close(force=True)  # or closing the worker would wait for sends that nobody will receive
-        raise
+def _write_card(channel: Channel, card: Card) -> None:
+    address, key = card.worker_address, card.key
+    head = ENDPOINT_INFO.pack(len(address), ENDPOINT_INFO.size + len(address + key), len(key), card.memory_address)
+    channel.write_record(head + address + key)
 
 
-def _write_address(channel: Channel, worker: Worker) -> None:
-    address = worker.address
-    channel.write_record(ENDPOINT_INFO.pack(len(address), ENDPOINT_INFO.size + len(address), 0, 0) + address)
-
-
-def _read_address(channel: Channel) -> bytes:
+def _read_card(channel: Channel) -> Card:
     record = channel.read_record()
     if len(record) >= ENDPOINT_INFO.size:
-        end = ENDPOINT_INFO.size + ENDPOINT_INFO.unpack_from(record)[0]
-        if end <= len(record):
-            return record[ENDPOINT_INFO.size : end]
+        address_length, _, key_length, memory_address = ENDPOINT_INFO.unpack_from(record)
+        rest = record[ENDPOINT_INFO.size :]
+        if address_length + key_length <= len(rest):
+            return Card(rest[:address_length], rest[address_length:][:key_length], memory_address)
     raise PerftestError(f"{channel.peer} sent a record of {len(record)} bytes that holds no whole worker address")

@@ -1,86 +1,60 @@
-"""What a test sends (its `Traffic`), and in what order (its `Pattern`)."""
+"""What a test sends, where the other side has to receive it."""
 
 import abc
-import time
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Final
+from typing import TYPE_CHECKING, Any, ClassVar, Final, NamedTuple
 
-from pyucp import TAG_MASK_FULL, Endpoint, Request, UcpError, Worker
-from pyucp.cli.perftest.channel import Channel
+from pyucp import TAG_MASK_FULL, ActiveMessage, Endpoint, Memory, RemoteKey, Request
+from pyucp.cli.perftest.waiter import Waiter
 
 if TYPE_CHECKING:
     from pyucp.cli.perftest.catalog import Plan
 
 TAG: Final = 0x1337A880
-LOOK_UP_EVERY: Final = 0.25  # seconds of waiting between checks that the peer is still there
-
-Tick = Callable[[], None]
+AM_ID: Final = 1
 
 
-class Waiter:
-    """Waits for the peer, but not for one that has gone: a posted receive would never notice that."""
+class Regions(NamedTuple):
+    """The memory of each side, in a test that maps some."""
 
-    def __init__(self, worker: Worker, channel: Channel, poll: bool) -> None:
-        self.worker = worker
-        self.channel = channel
-        self.poll = poll
-        self.failure: UcpError | None = None
-
-    def on_error(self, endpoint: Endpoint, error: UcpError) -> None:
-        self.failure = error
-
-    def finish(self, request: Request[Any]) -> None:
-        if self.poll:
-            self.spin_until(lambda: request.done)
-        since = time.monotonic()
-        while not request.done:
-            try:
-                request.wait(LOOK_UP_EVERY)
-            except TimeoutError:
-                self._check_peer(since)
-        request.result()
-
-    def spin_until(self, condition: Callable[[], object]) -> None:
-        since = checked = time.monotonic()
-        while not condition():
-            if not self.worker.progress() and (now := time.monotonic()) - checked > LOOK_UP_EVERY:
-                checked = now
-                self._check_peer(since)
-
-    def _check_peer(self, since: float) -> None:
-        if self.failure is not None:
-            raise self.failure
-        self.channel.check_alive(since)
+    ours: Memory
+    their_address: int
+    their_key: RemoteKey
 
 
 class Traffic(abc.ABC):
     """One kind of operation, with at most a window of them unfinished in each direction."""
 
     command: ClassVar[int]  # its `ucx_perf_cmd_t`
+    sizes: ClassVar[range] = range(1 << 62)
+    sizes_in_words: ClassVar[str] = "any number of"
 
-    def __init__(self, plan: "Plan", endpoint: Endpoint, waiter: Waiter) -> None:
+    def __init__(self, plan: "Plan", endpoint: Endpoint, waiter: Waiter, regions: Regions | None) -> None:
         self.plan = plan
         self.worker = waiter.worker
         self.endpoint = endpoint
         self.waiter = waiter
-        self.outgoing = bytearray(plan.size)
-        self.incoming = bytearray(plan.size)
+        self.outgoing = memoryview(bytearray(plan.size))
+        self.incoming = memoryview(bytearray(plan.size))
         self._sends: deque[Request[Any]] = deque()
         self._receives: deque[Request[Any]] = deque()
 
     @abc.abstractmethod
-    def start_send(self, buffer: bytearray) -> Request[Any]: ...
+    def start_send(self, buffer: memoryview) -> Request[Any]: ...
 
-    @abc.abstractmethod
-    def start_receive(self, buffer: bytearray) -> Request[Any]: ...
+    def start_receive(self, buffer: memoryview) -> Request[Any]:
+        """For `receive`, unless a subclass has its own."""
+        raise NotImplementedError
 
-    def send(self, buffer: bytearray) -> None:
+    def reset(self) -> None:  # noqa: B027
+        """Called before each run, while the peer is quiet."""
+
+    def send(self, buffer: memoryview) -> None:
         if len(self._sends) >= self.plan.window:
             self.waiter.finish(self._sends.popleft())
         self._sends.append(self.start_send(buffer))
 
-    def receive(self, buffer: bytearray) -> None:
+    def receive(self, buffer: memoryview) -> None:
         if len(self._receives) >= self.plan.window:
             self.waiter.finish(self._receives.popleft())
         self._receives.append(self.start_receive(buffer))
@@ -97,10 +71,10 @@ class Traffic(abc.ABC):
 class Tags(Traffic):
     command = 7
 
-    def start_send(self, buffer: bytearray) -> Request[Any]:
+    def start_send(self, buffer: memoryview) -> Request[Any]:
         return self.endpoint.tag_send(buffer, TAG)
 
-    def start_receive(self, buffer: bytearray) -> Request[Any]:
+    def start_receive(self, buffer: memoryview) -> Request[Any]:
         mask = 0 if self.plan.wildcard else TAG_MASK_FULL
         if self.plan.probe_first:
             self.waiter.spin_until(lambda: self.worker.tag_probe(TAG, mask) is not None)
@@ -110,85 +84,62 @@ class Tags(Traffic):
 class SyncTags(Tags):
     command = 8
 
-    def start_send(self, buffer: bytearray) -> Request[Any]:
+    def start_send(self, buffer: memoryview) -> Request[Any]:
         return self.endpoint.tag_send(buffer, TAG, sync=True)
 
 
-class Pattern(abc.ABC):
-    """The loop of each role. Each runs `count` iterations, and ticks after every one."""
+class Streams(Traffic):
+    command = 9
+    sizes = range(1, 1 << 62)
+    sizes_in_words = "1 or more"
 
-    test_type: ClassVar[int]  # its `ucx_perf_test_type_t`
-    legs: ClassVar[int]  # messages in an iteration
-    heading: ClassVar[str]  # what the time per message is called
+    _lent = 0  # bytes taken beyond the last message
 
-    def __init__(self, traffic: Traffic, acknowledged: bool) -> None:
-        self.traffic = traffic
-        self.acknowledged = acknowledged  # whether a stream ends with one byte the other way
+    def start_send(self, buffer: memoryview) -> Request[Any]:
+        return self.endpoint.stream_send(buffer)
 
-    @abc.abstractmethod
-    def server(self, count: int, tick: Tick) -> None: ...
+    def receive(self, buffer: memoryview) -> None:
+        if self.plan.lend_stream_data:
+            self.waiter.spin_until(lambda: self._borrow(len(buffer)))
+        else:
+            self.waiter.finish(self.endpoint.stream_recv(buffer, waitall=True))
 
-    @abc.abstractmethod
-    def client(self, count: int, tick: Tick) -> None: ...
-
-    @abc.abstractmethod
-    def alone(self, count: int, tick: Tick) -> None:
-        """Both roles at once, over an endpoint to our own worker."""
-
-
-class PingPong(Pattern):
-    """The server sends first, and the client answers."""
-
-    test_type = 0
-    legs = 2
-    heading = "latency"
-
-    def server(self, count: int, tick: Tick) -> None:
-        traffic = self.traffic
-        for _ in range(count):
-            traffic.send(traffic.outgoing)
-            traffic.receive(traffic.incoming)
-            traffic.finish_receives()
-            tick()
-
-    def client(self, count: int, tick: Tick) -> None:
-        traffic = self.traffic
-        for _ in range(count):
-            traffic.receive(traffic.incoming)
-            traffic.finish_receives()
-            traffic.send(traffic.outgoing)
-            tick()
-
-    alone = server
+    def _borrow(self, length: int) -> bool:
+        while self._lent < length:
+            if (piece := self.endpoint.stream_recv_data()) is None:
+                return False
+            self._lent += len(piece)
+        self._lent -= length
+        return True
 
 
-class Stream(Pattern):
-    """The client sends as fast as its window allows."""
+class ActiveMessages(Traffic):
+    """The handler does the receiving. `receive` only notes that one more message is due."""
 
-    test_type = 2
-    legs = 1
-    heading = "overhead"
+    command = 0
 
-    def server(self, count: int, tick: Tick) -> None:
-        traffic = self.traffic
-        for _ in range(count):
-            traffic.receive(traffic.incoming)
-            tick()
-        if self.acknowledged:
-            traffic.finish_receives()
-            traffic.send(bytearray(1))
+    def __init__(self, plan: "Plan", endpoint: Endpoint, waiter: Waiter, regions: Regions | None) -> None:
+        super().__init__(plan, endpoint, waiter, regions)
+        self._header = bytes(plan.am_header)
+        self._due = 0  # negative when the peer is ahead
+        self.worker.set_am_handler(AM_ID, self._handle)
 
-    def client(self, count: int, tick: Tick) -> None:
-        traffic = self.traffic
-        for _ in range(count):
-            traffic.send(traffic.outgoing)
-            tick()
-        if self.acknowledged:
-            traffic.receive(bytearray(1))
+    def start_send(self, buffer: memoryview) -> Request[Any]:
+        return self.endpoint.am_send(AM_ID, self._header, buffer)
 
-    def alone(self, count: int, tick: Tick) -> None:
-        traffic = self.traffic
-        for _ in range(count):
-            traffic.send(traffic.outgoing)
-            traffic.receive(traffic.incoming)
-            tick()
+    def receive(self, buffer: memoryview) -> None:
+        if self._due >= self.plan.window:
+            self.waiter.spin_until(lambda: self._due < self.plan.window)
+        self._due += 1
+        while len(self._receives) > self.plan.window:
+            self.waiter.finish(self._receives.popleft())
+
+    def finish_receives(self) -> None:
+        self.waiter.spin_until(lambda: self._due <= 0)
+        super().finish_receives()
+
+    def _handle(self, message: ActiveMessage) -> None:
+        self._due -= 1
+        # The acknowledgement of a stream has a byte even if the messages have none.
+        if message.data is None or (self.plan.copy_am_data and self.incoming):
+            self._receives.append(message.recv(self.incoming))
