@@ -1,0 +1,101 @@
+"""docs/api.md agrees with the package, and with UCX's own `ucp.h`."""
+
+import functools
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import pyucp
+from pyucp.testing.libucp.installs import find_installs
+from tests.interop.stock import unavailable
+
+REFERENCE, FROM_C = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8").split("\n## From ")
+FOR_ASYNCIO = {"Request.send", "Request.throw", "Request.close"}  # what makes a request a coroutine
+
+
+def rows(text):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| `")]
+
+
+def spellings(cell):
+    """Each name, and its arguments if it is called."""
+    return re.findall(r"`([\w.]+)(\(.*?\))?`", cell)
+
+
+DOCUMENTED = dict(spelling for row in rows(REFERENCE) for spelling in spellings(row[0]))
+
+
+@functools.cache
+def examples():
+    """Instances of the classes that set attributes of their own."""
+    with pyucp.Context({"TLS": "self"}) as context:
+        worker, handled = context.create_worker(), []
+        worker.set_am_handler(0, handled.append)
+        endpoint = worker.connect(worker.address)
+        pyucp.wait_all([endpoint.am_send(0), endpoint.tag_send(b"", 1), endpoint.flush()], 30)
+        found = [*handled, worker.tag_probe(1), worker, endpoint, context, context.mem_map(8)]
+    return {type(each).__name__: each for each in found}
+
+
+def resolve(name):
+    owner, _, member = name.partition(".")
+    if member and member in getattr(examples().get(owner), "__dict__", ()):
+        return None
+    return getattr(getattr(pyucp, owner), member) if member else getattr(pyucp, owner)
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(each.name, each.kind, each.default) for each in found if each.name != "self"]
+
+
+def test_every_public_name_is_in_the_reference():
+    public = set()
+    for name in pyucp.__all__:
+        thing = getattr(pyucp, name)
+        if inspect.isclass(thing) and not issubclass(thing, BaseException | pyucp.Status):
+            own = {*vars(thing), *getattr(examples().get(name), "__dict__", ())} - set(dir(thing.__base__))
+            public |= {f"{name}.{member}" for member in own if not member.startswith("_")}
+        else:
+            public.add(name)
+
+    assert public - FOR_ASYNCIO - DOCUMENTED.keys() == set()
+
+
+def test_every_name_in_the_reference_exists_with_that_signature():
+    for name, arguments in DOCUMENTED.items():
+        real = resolve(name)
+        assert bool(arguments) or not inspect.isfunction(real), name
+        if arguments:
+            assert parameters(eval(f"lambda {arguments[1:-1]}: None", vars(pyucp))) == parameters(real), name
+
+
+def test_each_c_function_has_a_real_spelling_or_a_reason():
+    for function, python, notes in rows(FROM_C):
+        assert spellings(python) or notes, function
+        for name, arguments in spellings(python):
+            real = resolve(name)
+            if arguments:
+                assert set(re.findall(r"\w+", arguments)) <= {each[0] for each in parameters(real)}, function
+
+
+def test_the_table_has_each_function_of_ucp_h_once():
+    headers = [each.prefix / "include/ucp/api/ucp.h" for each in find_installs() if each.version == "1.22.0"]
+    if not headers or not headers[0].exists():
+        unavailable("UCX_PREFIX names no UCX 1.22.0 with headers")
+    code = re.sub(r"/\*.*?\*/|#\s*define[^\n]*", "", headers[0].read_text(), flags=re.DOTALL)
+    declared = set(re.findall(r"\b(ucp_\w+)\s*\((?!\*)", code))
+
+    assert sorted(row[0].strip("`") for row in rows(FROM_C)) == sorted(declared)
+    assert f"The {len(declared)} functions" in FROM_C
+
+
+@pytest.mark.slow
+def test_the_errors_of_ucxx_exist():
+    exceptions = pytest.importorskip("ucxx.exceptions")
+
+    names = re.findall(r"`(UCX\w*Error)`", REFERENCE)
+    assert names
+    assert [name for name in names if not hasattr(exceptions, name)] == []
