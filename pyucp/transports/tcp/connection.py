@@ -20,7 +20,7 @@ from pyucp.base.driver import Timer
 from pyucp.base.errors import ConnectionReset, PeerClosed, ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
 from pyucp.transports.tcp import wire
-from pyucp.transports.tcp.reader import FrameReader
+from pyucp.transports.tcp.reader import FrameReader, RawBytesFollow
 from pyucp.transports.tcp.sockets import is_from_system
 from pyucp.transports.tcp.wire import Event, SocketAddress
 from pyucp.transports.tcp.writer import FrameWriter
@@ -153,10 +153,11 @@ class Connection:
             raise ProtocolError(f"connection event {event} came out of turn")
 
     def on_put_request(self, frame: memoryview) -> None:
-        _address, length, sn = wire.PUT_REQUEST.parse(frame)
+        address, length, sn = wire.PUT_REQUEST.parse(frame)
+        ack = wire.frame(wire.PUT_ACK.am_id, wire.PUT_ACK.pack(sn))
         if length:
-            raise ProtocolError(f"a PUT of {length} bytes came, but this worker has offered no memory to write to")
-        self.writer.send(wire.frame(wire.PUT_ACK.am_id, wire.PUT_ACK.pack(sn)))
+            raise RawBytesFollow(length, self.interface.targets.place(address, length, lambda: self.writer.send(ack)))
+        self.writer.send(ack)
 
     def on_put_ack(self, frame: memoryview) -> None:
         (sn,) = wire.PUT_ACK.parse(frame)

@@ -8,7 +8,7 @@ from typing import Final
 from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError, UcpError, Unreachable
 from pyucp.base.settings import Settings
-from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver
+from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver, Region
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
 from pyucp.transports.tcp.channel import TcpChannel
@@ -16,6 +16,7 @@ from pyucp.transports.tcp.connection import Connection, Name, handler_table
 from pyucp.transports.tcp.gate import DiallingGate, Gate, Gatekeeper
 from pyucp.transports.tcp.paired import PairedChannel
 from pyucp.transports.tcp.paths import Offer, Paths
+from pyucp.transports.tcp.targets import PutTargets
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
 
 _RING_SIZE: Final = 2**18
@@ -35,6 +36,7 @@ class TcpInterface(Interface):
         self.settings = settings
         self.driver = driver
         self.receiver = receiver
+        self.targets = PutTargets(driver.random.getrandbits(61))
         self.handlers = handler_table(receiver.handlers)
         self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
         self._own = address
@@ -142,6 +144,12 @@ class TcpInterface(Interface):
         accepted.identify(key)
         accepted.pair(dialling=False)
         channel.on_dialled(accepted, key.number)
+
+    def register(self, view: memoryview, *, writable: bool) -> Region:
+        return self.targets.register(view, writable)
+
+    def register_at(self, view: memoryview, address: int, *, writable: bool) -> Region:
+        return self.targets.register(view, writable, address)
 
     def forget(self, connection: Connection) -> None:
         self._connections.pop(connection, None)

@@ -13,7 +13,7 @@ import psutil
 from pyucp.base.driver import Driver
 from pyucp.base.errors import Unsupported
 from pyucp.base.settings import Settings
-from pyucp.transports.base import Capability, Device, DeviceKind, Interface, Receiver, Transport
+from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess, Receiver, Transport
 from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.tcp.interface import TcpInterface
 from pyucp.transports.tcp.manager import TcpManager
@@ -78,11 +78,15 @@ class TcpTransport(Transport):
 
     def _device(self, name: str, loopback: bool, megabits: int) -> Device:
         # These are the costs of this implementation, in which a frame takes microseconds of interpreter time.
+        enabled = self.settings.tcp_put_enable
+        put = Capability(0) if enabled is False else Capability.PUT_ZCOPY
         return Device(
             transport=self.name,
             name=name,
             kind=DeviceKind.NETWORK,
-            capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV,
+            capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV | put,
+            unstated=Capability(0) if enabled else put,
+            memory=MemoryAccess.REGISTERS if put else MemoryAccess.NONE,
             max_short=self.settings.tcp_tx_seg_size,
             max_bcopy=self.settings.tcp_tx_seg_size,
             max_zcopy=self.settings.tcp_rx_seg_size,
