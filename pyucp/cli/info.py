@@ -96,7 +96,7 @@ def _version_facts() -> dict[str, str]:
 
 def _transport_facts(finding: Finding) -> dict[str, object]:
     devices = [attrs.asdict(device, value_serializer=_plain) for device in finding.devices]
-    return {"name": finding.name, "absent": finding.absent, "devices": devices}
+    return {"name": finding.name, "absent": finding.absent, "remark": finding.remark, "devices": devices}
 
 
 def _plain(instance: object, field: object, value: object) -> object:
@@ -110,7 +110,7 @@ def _transport_lines(findings: Sequence[Finding]) -> Iterator[str]:
         if not finding.devices:
             yield from _block({"Transport": finding.name, "Absent": finding.absent or "it has no devices"})
         for device in finding.devices:
-            yield from _block(_device_rows(device))
+            yield from _block(_device_rows(device) | ({"remark": finding.remark} if finding.remark else {}))
     yield "#"
 
 

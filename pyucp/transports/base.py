@@ -306,6 +306,10 @@ class Transport(abc.ABC):
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
         """Start receiving on one of `devices`."""
 
+    def remark(self) -> str | None:
+        """What keeps it from working in full on this machine, and the cure, for `pyucp info -d`."""
+        return None
+
     def allocate(self, length: int) -> Allocation:
         """With `MemoryAccess.ALLOCATES`. Its key is good for every worker of the context. May raise `NoMemory`."""
         raise Unsupported(f"{self.name} allocates no memory")

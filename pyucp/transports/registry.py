@@ -39,6 +39,7 @@ class Finding:
     name: str
     devices: tuple[Device, ...] = ()
     absent: str | None = None
+    remark: str | None = None
 
 
 def _entry_points() -> dict[str, EntryPoint]:
@@ -58,7 +59,8 @@ def survey(settings: Settings) -> list[Finding]:
     findings = []
     for name, entry in _entry_points().items():
         try:
-            findings.append(Finding(name, tuple(_load(entry, settings).devices())))
+            transport = _load(entry, settings)
+            findings.append(Finding(name, tuple(transport.devices()), remark=transport.remark()))
         except Exception as error:  # a plug-in can raise anything
             findings.append(Finding(name, absent=_reason(error)))
     return findings

@@ -1,12 +1,17 @@
 """The choice of a lane, from a real worker's interfaces and addresses that describe all sorts of peers."""
 
+import re
+import sys
+
 import attrs
 import pytest
 
 import pyucp
 from pyucp.proto.am_id import AmId
+from pyucp.testing import SimulatedDevice, Simulation
 from pyucp.transports import Capability
-from pyucp.wireup.address import WorkerAddress, transport_checksum
+from pyucp.wireup.address import WorkerAddress, transport_checksum, transport_name
+from pyucp.wireup.wire import WIREUP, Kind
 from tests.support import TIMEOUT, RawPeer, assert_reaches, pattern
 
 
@@ -72,3 +77,76 @@ def test_no_frame_is_larger_than_the_segment_that_the_peer_states(make_context):
     assert (first_id, len(first)) == (AmId.EAGER_FIRST, 1024)
     assert max(len(body) for _, body in middles) == 1024
     assert first[24:] + b"".join(body[16:] for _, body in middles) == pattern(10_000)
+
+
+SHARED = "posix,cma,tcp"
+needs_shared_memory = pytest.mark.skipif(sys.platform != "linux", reason="posix and cma are for Linux")
+
+
+def as_libucp(address):
+    return attrs.evolve(address, release=22, devices=tuple(changed(device, pyucp=False) for device in address.devices))
+
+
+@needs_shared_memory
+@pytest.mark.parametrize(
+    ("error_mode", "libucp", "transports"),
+    [("none", False, ("posix", "cma")), ("peer", False, ("posix", "cma")), ("peer", True, ("tcp",))],
+)
+def test_shared_memory_serves_libucp_only_in_error_mode_none(make_context, error_mode, libucp, transports):
+    context = make_context(TLS=SHARED)
+    a, b = context.create_worker(), context.create_worker()
+    address = as_libucp(WorkerAddress.parse(b.address)).pack() if libucp else b.address
+    endpoint = a.connect(address, error_mode=error_mode)
+    assert endpoint.transports == transports
+    assert ("libucp does not use it in error mode peer" in endpoint.explain()) == libucp
+
+
+@needs_shared_memory
+@pytest.mark.parametrize(("error_mode", "offered"), [("none", {"posix", "cma", "tcp"}), ("peer", {"tcp"})])
+def test_a_request_offers_libucp_all_that_it_may_use(make_context, error_mode, offered):
+    worker = make_context(TLS=SHARED).create_worker()
+    with RawPeer(worker) as peer:
+        worker.connect(as_libucp(peer.worker_address()).pack(), error_mode=error_mode).tag_send(b"", 1, sync=True)
+        peer.accept_channel()
+        address = WorkerAddress.parse(peer.expect(AmId.WIREUP)[WIREUP.size :], in_wireup=True)
+    assert {transport_name(device.interfaces[0].checksum) for device in address.devices} == offered
+
+
+@needs_shared_memory
+def test_a_process_or_segment_that_a_network_peer_names_is_never_touched(make_context, monkeypatch):
+    context = make_context(TLS=SHARED)
+    worker, bystander = context.create_worker(), context.create_worker()
+    for interface in worker._interfaces:
+        if interface.device.transport != "tcp":
+            monkeypatch.setattr(interface, "why_unreachable", lambda *_: pytest.fail("it looked at the address"))
+    tcp = transport_checksum("tcp")
+    named = [each for each in WorkerAddress.parse(bystander.address).devices if each.interfaces[0].checksum != tcp]
+    with RawPeer(worker) as peer:
+        peer.send(AmId.WIREUP, peer.wireup_message(Kind.REQUEST, devices=(*named, *peer.worker_address().devices)))
+        peer.accept_channel()
+        peer.expect(AmId.WIREUP)
+        endpoint = peer.connect()
+        assert endpoint.transports == ("tcp",)
+        assert "not trusted" in endpoint.explain()
+
+
+def lanes_over(devices, **config):
+    sim = Simulation(0, config, devices=devices)
+    a, b = sim.create_worker(), sim.create_worker()
+    return dict(re.findall(r"lane \d+: sim/(\w+) \((.*)\)", a.connect(b.address).explain()))
+
+
+def test_each_job_goes_to_the_lane_that_scores_best_for_it():
+    quick = SimulatedDevice("quick", latency=1e-6, bandwidth=5e9, put=True, get=True)
+    wide = SimulatedDevice("wide", latency=9e-6, bandwidth=50e9, put=True, get=True)
+    assert lanes_over([wide, quick]) == {"quick": "rma am wireup", "wide": "rma_bw"}
+    assert lanes_over([wide, quick], MULTI_LANE_MAX_RATIO="20", MAX_EAGER_RAILS="2") == {
+        "quick": "rma rma_bw am am_bw wireup",
+        "wide": "rma_bw am_bw",
+    }
+
+
+@pytest.mark.parametrize(("scheme", "bulk"), [("auto", {"p", "g"}), ("get_zcopy", {"g"}), ("put_zcopy", {"p"})])
+def test_a_forced_scheme_takes_only_lanes_that_can_do_it(scheme, bulk):
+    lanes = lanes_over([SimulatedDevice("p", put=True), SimulatedDevice("g", get=True)], RNDV_SCHEME=scheme)
+    assert {name for name, types in lanes.items() if "rma_bw" in types} == bulk
