@@ -164,8 +164,8 @@ class Settings:
     tcp_put_enable: bool | None = _setting(
         "auto",
         syntax.BOOLEAN.or_word("auto", None),
-        "Whether tcp moves the data of a rendezvous as one PUT. With auto, libucp peers are not asked to; "
-        "with y they are, and then cannot put to mapped memory.",
+        "Whether tcp moves the data of a rendezvous as one PUT. libucp peers are asked to do so too only with y and "
+        "UCX_RNDV_SCHEME=put_zcopy, and then cannot put to mapped memory.",
     )
     tcp_af_prio: tuple[str, ...] = _setting(
         "inet,inet6",
