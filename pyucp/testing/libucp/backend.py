@@ -31,9 +31,8 @@ class LibucpBackend:
         self._keep = False
         self._closed = False
         with contextlib.ExitStack() as stack:
-            # They poll. Asleep on its descriptor, libucp 1.13 often misses the end of a connect, and never wakes.
-            self._sender = stack.enter_context(LibucpPeer(install, env, features=("tag",)))
-            self._receiver = stack.enter_context(LibucpPeer(install, env, features=("tag",)))
+            self._sender = stack.enter_context(LibucpPeer(install, env, features=("tag", "wakeup")))
+            self._receiver = stack.enter_context(LibucpPeer(install, env, features=("tag", "wakeup")))
             self._endpoint = self._sender.connect(self._receiver.address)
             stack.pop_all()
 
@@ -79,14 +78,14 @@ class LibucpBackend:
         return request.cancel()
 
     def flush(self) -> None:
-        self._sender.wait(self._endpoint.flush())
+        self._sender.wait(self._endpoint.flush(), self._nudge)
         self._receiver.progress()  # its answer follows the news of all that it has completed
 
     def done(self, request: Operation, wait: bool) -> bool:
         peer, _ = self._operations[request]
         if wait:
             with contextlib.suppress(TimeoutError):
-                peer.wait(request, check=peer is self._sender)
+                peer.wait(request, self._nudge, check=peer is self._sender)
         return request.done
 
     def result(self, request: Operation) -> tuple[int, int, bool]:
@@ -107,6 +106,10 @@ class LibucpBackend:
             self._operations.clear()
             if not reusable:
                 self._kill()
+
+    def _nudge(self) -> int:
+        """Asleep on its descriptor, libucp 1.13 often misses the end of a connect, and would never wake."""
+        return self._sender.progress() + self._receiver.progress()
 
     def _track(self, operation: Operation, peer: LibucpPeer, buffer: bytearray | None) -> Operation:
         self._operations[operation] = peer, buffer
