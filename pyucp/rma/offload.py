@@ -43,7 +43,9 @@ def _maps(lane: LaneConfig) -> bool:
     return MemoryAccess.MAPS in lane.device.memory
 
 
-class _Offloaded(Protocol):
+class Offloaded(Protocol):
+    mapping_lane: int | None = None  # its one lane, if that works through a mapping and so ends each access at once
+
     def progress(self, access: Put | Get | Atomic) -> bool:
         link = access.link
         if link.in_order.open and not may_bypass_frames(link):
@@ -62,7 +64,7 @@ class _Offloaded(Protocol):
         """Hand the lanes as much as they take."""
 
 
-class _Bulk(_Offloaded):
+class _Bulk(Offloaded):
     """A put or a get, cut among the rails. `capabilities[0]` is what it takes to move contiguous data."""
 
     capabilities: ClassVar[tuple[Capability, ...]]
@@ -72,7 +74,8 @@ class _Bulk(_Offloaded):
     def __init__(self, rails: Rails) -> None:
         self.rails = rails
         self.carrier = str(rails)
-        self._mapped = _maps(rails.rails[0].config)
+        if _maps(rails.rails[0].config):
+            self.mapping_lane = rails.rails[0].lane
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
@@ -96,18 +99,18 @@ class _Bulk(_Offloaded):
             yield Candidate(cls(rails), cost.within((most - 1) * settings.min_rma_chunk_size))
 
     def start(self, access: Put | Get) -> bool:
-        link = access.link
+        link, mapped = access.link, self.mapping_lane is not None
         while access.offset < access.length:
             rail, end = self.rails.cut(access.offset, access.length)
             channel, key = link.lanes[rail.lane].channel, rail.config.key_in(access.key)
-            if self._mapped and not access.offset and end < access.length:
+            if mapped and not access.offset and end < access.length:
                 channel.map(access.address, access.length, key)  # so that an overrun is refused before any piece moves
             status = self.move(access, slice(access.offset, end), channel, key)
             if status is NO_RESOURCE:
                 return False
             access.holds += status is INPROGRESS
             access.offset = end
-            if not self._mapped:
+            if not mapped:
                 self.note_unfinished(access, rail.lane)
         access.release()
         return True
@@ -182,13 +185,13 @@ class GetZcopy(_Get):
     zcopy = True
 
 
-class _Atomic(_Offloaded):
+class _Atomic(Offloaded):
     """The CPU's own instruction, on a mapping. It may race with the target's emulation, which uses the same."""
 
     size: ClassVar[int]
 
     def __init__(self, lane: int, config: LaneConfig) -> None:
-        self._lane = lane
+        self._lane = self.mapping_lane = lane
         self._config = config
         self.carrier = str(config.device)
 

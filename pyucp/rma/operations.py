@@ -13,7 +13,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.transfer import NO_DATA, Transfer
 from pyucp.rma.wire import ATOMIC_SIZES, OPCODES
-from pyucp.transports.base import MemoryAccess
+from pyucp.transports.base import Channel, MemoryAccess
 
 
 class RemoteKey:
@@ -28,6 +28,7 @@ class RemoteKey:
             raise InvalidParam(f"{error}. Pass what the peer's `pack_rkey()` gave, unchanged") from None
         self._link = link
         self._own_regions = own_regions
+        self._ways: dict[Operation, tuple[Channel, bytes] | None] = {}  # what `direct` has found out
 
     def view(self, remote_address: int, length: int) -> memoryview:
         """That range of the peer's memory, to read and write as local memory (`ucp_rkey_ptr`).

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.testing import Simulation
+from pyucp.testing import SimulatedDevice, Simulation
 from tests.support import pattern
 
 SENDS = st.tuples(
@@ -62,3 +62,18 @@ def test_after_a_crash_at_any_step_nothing_hangs_and_no_part_of_a_message_is_del
         sim.run()
         assert all(request.done for request in [sent, *fetches])
         assert all(fetch.status < 0 or buffer == pattern(20_000) for fetch in fetches)
+
+
+@settings(max_examples=50)
+@given(st.integers(0, 2**32), st.sampled_from([0, 9, -1]), st.lists(st.integers(0, 30_000), min_size=1, max_size=4))
+def test_fragments_that_race_over_two_rails_make_whole_messages(seed, header_length, sizes):
+    devices = [SimulatedDevice("near"), SimulatedDevice("far", latency=8e-6)]
+    with Simulation(seed, {"MAX_EAGER_RAILS": "2"}, devices=devices, keep_events=False) as sim:
+        a, b, arrived = sim.create_worker(), sim.create_worker(), {}
+        endpoint, header = a.connect(b.address), pattern(header_length % (a.max_am_header + 1))
+        for number, size in enumerate(sizes):
+            b.set_am_handler(number, lambda message: arrived.update({message.am_id: (message.header, message.data)}))
+            endpoint.am_send(number, header, pattern(size, number), protocol="eager")
+        endpoint.flush().wait()
+        assert len(endpoint.transports) == 2
+        assert arrived == {number: (header, pattern(size, number)) for number, size in enumerate(sizes)}

@@ -184,3 +184,20 @@ def test_keys_serve_each_way_whatever_memory_and_transports_each_side_has(contex
     check_our_atomics(ours, their_memory)
     check_their_puts_and_gets(pair, theirs, our_memory, sizes)
     check_their_atomics(pair, theirs, our_memory, mapped=tls[1] == "all")
+
+
+@every_route
+def test_libucp_may_put_by_the_put_of_tcp_which_is_held_to_mapped_memory_too(start_peer, route):
+    peer = start_peer()
+    with pyucp.Context({"TLS": "tcp", "TCP_PUT_ENABLE": "y"}) as context:
+        whole = bytearray(noise(FRAGMENTED + 3))
+        early = context.mem_map(memoryview(whole)[:-1])
+        pair = Pair(context.create_worker(), peer)
+        ours, theirs = wired(pair, route, "peer")
+        for memory in early, context.mem_map(FRAGMENTED + 2):
+            check_their_puts_and_gets(pair, theirs, memory, [1, 9000, FRAGMENTED])
+        check_our_puts_and_gets(ours, peer.mem_map(FRAGMENTED + 2), [1, FRAGMENTED])
+        before = bytes(whole)
+        theirs.put(b"xy", early.address + early.length - 1, their_key(pair, theirs, early))
+        assert pair.until(lambda: theirs.errors)[0] in LOST
+        assert whole == before

@@ -26,6 +26,8 @@ NETWORKS = st.sampled_from(
         [SimulatedDevice(put=True, get=True)],
         [SimulatedDevice("slow", latency=2e-5, put=True, get=True), SimulatedDevice("fast", put=True, get=True)],
         [SimulatedDevice("frames", latency=1e-6), SimulatedDevice("far", latency=1e-4, put=True, get=True)],
+        [SimulatedDevice("narrow", latency=1e-6, bandwidth=1e6), SimulatedDevice("wide", get=True)],
+        [SimulatedDevice("narrow", latency=1e-6, bandwidth=1e6), SimulatedDevice("wide", put=True, get=True)],
         [SimulatedDevice("far", latency=1e-4), SimulatedDevice("ib", put=True, get=True, connects_to_interface=False)],
     ]
 )

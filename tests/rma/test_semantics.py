@@ -5,7 +5,7 @@ import pytest
 
 import pyucp
 from pyucp import Status
-from tests.am.routes import connect, every_route, failure, join, socket_routes
+from tests.am.routes import connect, every_route, failure, join, needs_posix, socket_routes
 from tests.rma.model import ATOMIC_OPS, atomic_result
 from tests.support import SIZES, TIMEOUT, pattern, run_idle
 
@@ -124,8 +124,9 @@ def test_rule_63_compare_and_swap_gives_the_old_value_hit_or_miss(make_context, 
         ("add", 1, -(2**63), {}, pyucp.InvalidParam, "64-bit"),
     ],
 )
-def test_rule_64_a_bad_atomic_is_refused_at_the_call(make_context, op, value, offset, options, kind, complaint):
-    ends = connect(make_context, "address")
+@pytest.mark.parametrize("route", ["address", pytest.param("posix", marks=needs_posix)])
+def test_rule_64_a_bad_atomic_is_refused_at_the_call(make_context, route, op, value, offset, options, kind, complaint):
+    ends = connect(make_context, route)
     memory, rkey = ends.region(16)
     with pytest.raises(kind, match=complaint):
         ends.near.atomic(op, value, memory.address + offset, rkey, **options)
@@ -133,8 +134,9 @@ def test_rule_64_a_bad_atomic_is_refused_at_the_call(make_context, op, value, of
     assert ends.near.atomic("add", 1, memory.address, rkey).wait(TIMEOUT) == 0
 
 
-def test_rule_58_a_key_is_good_only_on_the_endpoint_that_unpacked_it(make_context):
-    ends = connect(make_context, "address")
+@every_route
+def test_rule_58_a_key_is_good_only_on_the_endpoint_that_unpacked_it(make_context, route):
+    ends = connect(make_context, route)
     memory, rkey = ends.region(8)
     other = ends.a.connect(ends.b.address)
     with pytest.raises(pyucp.InvalidParam, match="another endpoint"):

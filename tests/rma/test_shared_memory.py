@@ -125,3 +125,32 @@ def test_emulated_atomics_lose_no_update_to_those_of_another_process(make_contex
         memory.view[8] = 1
         count = child.hear()
     assert divmod(memory.view.cast("Q")[0], 2**32) == (10_000, count)
+
+
+@pytest.mark.parametrize(
+    ("protos", "at_once"), [("all", [True, True]), ("^put/offload/*", [True, False]), ("^amo64/*", [False, True])]
+)
+def test_a_protocol_that_the_settings_leave_out_is_not_used(make_context, protos, at_once):
+    ends = connect(make_context, "posix", PROTOS=protos)
+    memory, rkey = ends.region(16)
+    done = []
+    for start in (
+        lambda: ends.near.atomic("add", 1, memory.address, rkey),
+        lambda: ends.near.put(b"\2", memory.address + 8, rkey),
+    ):
+        before = bytes(memory.view)
+        start()
+        done.append(memory.view != before)
+        ends.near.flush().wait(TIMEOUT)
+    assert (done, memory.view.cast("Q").tolist()) == (at_once, [1, 2])
+
+
+def test_a_traced_access_shows_its_protocol(make_context, tmp_path):
+    ends = connect(make_context, "posix", TRACE=str(tmp_path))
+    memory, rkey = ends.region(8)
+    assert ends.near.put(b"\5", memory.address, rkey).done
+    assert ends.near.atomic("swap", 1, memory.address, rkey).result() == 5
+    assert ends.near.get(bytearray(8), memory.address, rkey).done
+    ends.context.close()
+    recorded = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert [name in recorded for name in (b"put/offload/bcopy", b"amo64/fetch", b"get/bcopy")] == [True] * 3
