@@ -13,7 +13,7 @@ from pyucp.cluster.ticket import Ticket
 from pyucp.cluster.world import World
 
 
-def join(*, config: Mapping[str, str] | None = None) -> World:
+def join(*, config: Mapping[str, str] | None = None) -> "JoinedWorld":
     """Become a rank of the job that started this process, once all its ranks have joined; alone, a world of one.
 
     The launcher may be `pyucp run`, `mpirun` or `srun`. `config` is as for `pyucp.Context`.
@@ -30,7 +30,7 @@ def join(*, config: Mapping[str, str] | None = None) -> World:
         return _enter(ticket, {**(config or {}), **needed}, supervised=False)
 
 
-def _enter(ticket: Ticket | None, config: Mapping[str, str] | None, *, supervised: bool = True) -> World:
+def _enter(ticket: Ticket | None, config: Mapping[str, str] | None, *, supervised: bool = True) -> "JoinedWorld":
     context = pyucp.Context(config)
     try:
         worker = context.create_worker(name=f"rank {ticket.rank if ticket else 0}")
@@ -62,6 +62,11 @@ class JoinedWorld(World):
         self._pid = os.getpid()
         self._earlier_exception = _uncaught_exception()
         atexit.register(self._close_at_exit)
+
+    @property
+    def context(self) -> pyucp.Context:
+        """For `mem_map`: peers reach only the memory that this worker's own context has mapped."""
+        return self._context
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:  # a forked child inherits the handler, but is not the rank
