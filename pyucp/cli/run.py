@@ -3,12 +3,14 @@
 import contextlib
 import math
 import secrets
+import tempfile
 import warnings
+from pathlib import Path
 
 import click
 
 from pyucp.base.config import read_settings
-from pyucp.base.errors import ConfigWarning
+from pyucp.base.errors import ConfigWarning, UcpError
 from pyucp.base.settings import Settings
 from pyucp.cli.options import host_port
 from pyucp.cluster import network
@@ -30,6 +32,12 @@ MAX_NODES = 4096
 )
 @click.option("--no-key", is_flag=True, help="Let anyone who can reach a rank connect to it, as libucp does.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Then print what each rank waits for, and stop.")
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE.html",
+    help="Draw the messages of every rank, on every machine, as one diagram.",
+)
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
@@ -41,6 +49,7 @@ def run(
     coordinator: HostPort | None,
     no_key: bool,
     timeout: float | None,
+    trace: Path | None,
     script: str,
     args: tuple[str, ...],
 ) -> None:
@@ -56,10 +65,15 @@ def run(
         raise click.UsageError(f"-n is {ranks}, but a job has 1 to {MAX_RANKS} ranks on a machine")
     if timeout is not None and not 0 < timeout < math.inf:
         raise click.UsageError(f"--timeout is {timeout:g}, not a number of seconds above zero")
+    if trace is not None and trace.suffix.lower() not in (".html", ".htm"):  # it may well be the script
+        raise click.UsageError(f"--trace takes the page to write, such as trace.html, not {str(trace)!r}")
+    if trace is not None and not trace.absolute().parent.is_dir():
+        raise click.UsageError(f"--trace cannot write {trace}: there is no such folder")
     nodes, node_rank = _check_nodes(nodes, node_rank, coordinator)
     settings, python_options = _check_settings()
     key = None if no_key else _choose_key(settings, nodes)
-    with contextlib.ExitStack():
+    with contextlib.ExitStack() as stack:
+        folder = None if trace is None else stack.enter_context(tempfile.TemporaryDirectory(prefix="pyucp-trace-"))
         plan = Plan(
             script=script,
             arguments=args,
@@ -70,13 +84,34 @@ def run(
             coordinator=coordinator or network.LOOPBACK,
             key=key,
             timeout=timeout,
+            traces=None if folder is None else Path(folder),
         )
         outcome = launch(plan, settings, _notify)
         for line in outcome.reports:
             click.echo(line, err=True)
+        drawn = trace is None or folder is None or _draw(Path(folder), trace, Path(script).name)
     if outcome.failure is not None:
         _notify(f"{outcome.failure.reason}; the job was stopped")
         ctx.exit(outcome.failure.status)
+    ctx.exit(0 if drawn else 1)
+
+
+def _draw(folder: Path, page: Path, title: str) -> bool:
+    """False if the page could not be written. That must not hide why the job failed."""
+    from pyucp.study.trace import Trace
+
+    if not any(folder.iterdir()):
+        _notify(f"no rank made a worker, so {page} was not written")
+        return True
+    try:
+        recorded = Trace.read(folder)
+        page.write_text(recorded.html(title=title), encoding="utf-8")
+    except (OSError, UcpError) as error:
+        _notify(f"cannot write {page}: {error}")
+        return False
+    for line in [*recorded.notes, f"wrote {len(recorded.events)} events to {page}"]:
+        _notify(line)
+    return True
 
 
 def _notify(line: str) -> None:

@@ -90,7 +90,7 @@ class _Note:
 
     def __init__(self, placement: Placement) -> None:
         name = hashlib.sha256(f"{socket.gethostname()} {placement.launcher} {placement.job}".encode()).hexdigest()
-        self._path = _private_folder() / f"job-{name[:32]}.v{self.VERSION}.json"
+        self._path = _private_folder() / f"pyucp-job-{name[:32]}.v{self.VERSION}.json"
 
     def write(self, port: int, key: bytes | None) -> None:
         descriptor, draft = tempfile.mkstemp(dir=self._path.parent)
@@ -111,11 +111,13 @@ class _Note:
 
 
 def _private_folder() -> Path:
-    user = os.getuid() if sys.platform != "win32" else None  # Windows gives each user a folder already
-    folder = Path(tempfile.gettempdir(), "pyucp" if user is None else f"pyucp-{user}")
+    if sys.platform == "win32":
+        return Path(tempfile.gettempdir())  # each user has their own
+    user = os.getuid()
+    folder = Path(tempfile.gettempdir(), f"pyucp-{user}")
     with contextlib.suppress(FileExistsError):
         folder.mkdir(mode=0o700)
     found = folder.lstat()
-    if user is not None and not (stat.S_ISDIR(found.st_mode) and found.st_uid == user and not found.st_mode & 0o077):
+    if not (stat.S_ISDIR(found.st_mode) and found.st_uid == user and not found.st_mode & 0o077):
         raise ConfigError(f"{folder} is not a folder of this user's alone; remove it, or set TMPDIR")
     return folder

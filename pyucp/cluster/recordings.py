@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyucp import ProtocolError
+from pyucp.base.trace_file import SUFFIX
 from pyucp.cluster import messages
 from pyucp.cluster.node import Node
 
 PIECE = 256 * 1024
-SUFFIX = ".jsonl"
 _FOREIGN = "from-node-"
 
 

@@ -37,8 +37,8 @@ def command(*arguments, env=None, **options):
     return subprocess.run(argv, env=environment(**env or {}), capture_output=True, text=True, timeout=LIMIT, **options)
 
 
-def run(folder, size, body, *arguments, **options):
-    return command("run", "-n", size, write_script(folder, body), *arguments, **options)
+def run(folder, size, body, *arguments, launcher_options=(), **options):
+    return command("run", "-n", size, *launcher_options, write_script(folder, body), *arguments, **options)
 
 
 @contextlib.contextmanager

@@ -34,7 +34,7 @@ class Paths:
     def __init__(self, settings: Settings, host: Host, devices: Mapping[str, DeviceAddress]) -> None:
         self._settings = settings
         self._host = host
-        self._devices = devices
+        self.devices = devices
         self._probed: dict[tuple[SocketAddress, ...], tuple[float, dict[SocketAddress, str]]] = {}
 
     def why_not(self, device: str, offered: Offer, among: Sequence[Offer]) -> str | None:
@@ -57,7 +57,7 @@ class Paths:
         return self._dead(candidates).get(address) if len(candidates) > 1 else None
 
     def _uses(self, device: str, address: SocketAddress) -> bool:
-        own = self._devices.get(device)
+        own = self.devices.get(device)
         return own is not None and len(own.ip) == len(address.ip) and self._settings.net_devices.allows(device)
 
     def _is_open(self, ip: bytes) -> bool:
@@ -65,7 +65,7 @@ class Paths:
         loopback = ipaddress.ip_address(ip).is_loopback
         return any(
             (own.host is not None) == loopback and self._uses(name, SocketAddress(ip, 0))
-            for name, own in self._devices.items()
+            for name, own in self.devices.items()
         )
 
     def _dead(self, candidates: tuple[SocketAddress, ...]) -> dict[SocketAddress, str]:

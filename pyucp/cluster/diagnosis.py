@@ -1,0 +1,202 @@
+"""What `pyucp doctor` does on each of two hosts: it tries every path to the other, and then real messages.
+
+devices(host, devices)   <-->    each device has a port open, which answers with a token
+paths(paths)             <-->    what came of dialling each of the other's
+worker(address)          <-->    of a worker with the devices that a job would open
+trip(seconds, problem)   <-->    what came of a ping-pong between the two
+"""
+
+import contextlib
+import ipaddress
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final, Self
+
+import attrs
+
+import pyucp
+from pyucp.base.settings import Settings
+from pyucp.cluster import messages, network
+from pyucp.cluster.messages import Conversation
+from pyucp.transports.cm import HostPort
+from pyucp.transports.tcp import TcpTransport, paths, sockets
+from pyucp.transports.tcp.challenge import NoChallenge, WrongKey
+from pyucp.transports.tcp.wire import SocketAddress
+
+PATIENCE: Final = 2.0
+"""Seconds for one path to answer."""
+
+_TRIPS: Final = 20
+_TRIP_TIMEOUT: Final = 5.0
+_MOST_DEVICES: Final = 64
+
+
+@attrs.frozen
+class Path:
+    """From one host to one device of the other."""
+
+    device: str
+    address: str
+    by: str  # the dialler's device; empty if it did not dial
+    problem: str  # empty if it works
+
+    @classmethod
+    def parse(cls, message: object) -> Self:
+        return cls(*(messages.words(message, field.name) for field in attrs.fields(cls)))
+
+
+@attrs.frozen
+class Side:
+    host: str
+    seen_as: str  # the address that it has for the other side
+    paths_to_it: list[Path]
+
+
+@attrs.frozen
+class Diagnosis:
+    here: Side
+    there: Side
+    round_trip: float | None  # seconds
+    problem: str  # of the ping-pong; empty if it worked
+
+
+def local_devices(settings: Settings) -> dict[str, str]:
+    """The address of each device that is up."""
+    transport = TcpTransport(settings)
+    return {
+        device.name: str(ipaddress.ip_address(transport.paths.devices[device.name].ip))
+        for device in transport.devices()
+    }
+
+
+def await_other(address: HostPort, settings: Settings, notify: Callable[[str], object]) -> Conversation:
+    listener, _ = network.listen(address)
+    with listener:
+        notify(f"waiting; on the other host, run `pyucp doctor {address}`")
+        listener.settimeout(0.2)  # Ctrl-C does not end an accept on Windows
+        deadline = time.monotonic() + settings.join_timeout
+        while time.monotonic() < deadline:
+            try:
+                connection, caller = listener.accept()
+                return Conversation.open(connection, settings.key, dialling=False, timeout=PATIENCE)
+            except WrongKey as error:
+                notify(f"turned away {caller[0]}: {error}")
+            except (NoChallenge, OSError):
+                pass
+    raise pyucp.Unreachable(f"nobody came ({settings.describe('join_timeout')}); is the port open in this firewall?")
+
+
+def call_other(address: HostPort, settings: Settings) -> Conversation:
+    try:
+        return Conversation.open(network.connect(address), settings.key, dialling=True)
+    except pyucp.Unreachable as error:
+        raise pyucp.Unreachable(
+            f"cannot reach {address}: {error}. First run `pyucp doctor --listen {address}` on that host. If it is"
+            " running, a firewall there blocks the port, or the network keeps its clients apart, as guest Wi-Fi does"
+        ) from None
+    except pyucp.Rejected as error:
+        raise pyucp.Rejected(f"cannot talk to {address}: {error}") from None
+
+
+def diagnose(conversation: Conversation, settings: Settings, *, leading: bool) -> Diagnosis:
+    """Both sides call this, one of them `leading`."""
+    ours, theirs = network.ends(conversation.connection)
+    outward = network.outward_ip(conversation.connection)
+    with contextlib.ExitStack() as stack:
+        devices = [stack.enter_context(_answering(name, ip, settings)) for name, ip in _usable(settings, outward)]
+        conversation.say("devices", host=socket.gethostname(), devices=devices, you=theirs.host)
+        other = conversation.expect("devices")
+        offered = messages.field(other, "devices", list)[:_MOST_DEVICES]
+        with ThreadPoolExecutor(_MOST_DEVICES) as pool:
+            outgoing = list(pool.map(lambda device: _try_path(device, elsewhere=outward is not None), offered))
+        conversation.say("paths", paths=[attrs.asdict(path) for path in outgoing])
+        incoming = [Path.parse(path) for path in messages.field(conversation.expect("paths"), "paths", list)]
+
+    config = network.settings_for([] if outward is None else [ours.host], settings)
+    round_trip, problem = _ping_pong(conversation, config, leading)
+    conversation.say("trip", problem=problem)
+    problem = problem or messages.words(conversation.expect("trip"), "problem")
+    here = Side(socket.gethostname(), messages.words(other, "you"), incoming)
+    return Diagnosis(here, Side(messages.words(other, "host"), theirs.host, outgoing), round_trip, problem)
+
+
+def _usable(settings: Settings, outward: str | None) -> Iterator[tuple[str, str]]:
+    """Loopback alone for a peer on this machine, and all else for one on another."""
+    for name, ip in local_devices(settings).items():
+        if settings.net_devices.allows(name) and ipaddress.ip_address(ip).is_loopback == (outward is None):
+            yield name, ip
+
+
+@contextlib.contextmanager
+def _answering(name: str, ip: str, settings: Settings) -> Iterator[messages.Message]:
+    """Listen where a worker would."""
+    listener, address = sockets.listen(ipaddress.ip_address(ip).packed, settings)
+    listener.settimeout(0.05)
+    token, done = secrets.token_hex(8), threading.Event()
+
+    def answer() -> None:
+        while not done.is_set():
+            with contextlib.suppress(OSError), listener.accept()[0] as caller:
+                caller.sendall(token.encode())
+
+    thread = threading.Thread(target=answer, daemon=True)
+    thread.start()
+    try:
+        yield {"name": name, "ip": ip, "port": address.port, "token": token}
+    finally:
+        done.set()
+        thread.join()
+        listener.close()
+
+
+def _try_path(device: object, *, elsewhere: bool) -> Path:
+    name, token = messages.words(device, "name"), messages.field(device, "token", str)
+    try:
+        ip = ipaddress.ip_address(messages.field(device, "ip", str))
+    except ValueError:
+        raise pyucp.ProtocolError("the other side named a device with no IP address") from None
+    address = SocketAddress(ip.packed, messages.number(device, "port", 1, 65535))
+    if elsewhere and sockets.is_local(address.ip):
+        return Path(name, address.host, "", "both hosts have this address")
+    by = ""
+    try:
+        by = paths.device_name(sockets.source_for(address)) or ""
+        with socket.create_connection((address.host, address.port), PATIENCE) as connection:
+            problem = "" if connection.recv(len(token)) == token.encode() else "something else answers there"
+    except OSError as error:
+        problem = (error.strerror or "no answer").lower()
+    return Path(name, address.host, by, problem)
+
+
+def _ping_pong(conversation: Conversation, config: dict[str, str], leading: bool) -> tuple[float | None, str]:
+    with contextlib.suppress(TimeoutError), pyucp.Context({**config, "TLS": "tcp"}) as context:
+        worker = context.create_worker(name=socket.gethostname())
+        conversation.say("worker", address=worker.address.hex())
+        address = messages.parse_address(conversation.expect("worker").get("address"))
+        try:
+            result: tuple[float | None, str] = _time_trips(worker, worker.connect(address), leading), ""
+        except TimeoutError:
+            result = None, f"no message came back in {_TRIP_TIMEOUT:g} s"
+        except pyucp.UcpError as error:
+            result = None, str(error)
+        for request in worker.pending_requests():
+            request.cancel()
+        context.close(timeout=0 if result[1] else PATIENCE)
+    return result
+
+
+def _time_trips(worker: pyucp.Worker, endpoint: pyucp.Endpoint, leading: bool) -> float:
+    times, buffer = [], bytearray(8)
+    for _ in range(_TRIPS):
+        began = time.perf_counter()
+        if leading:
+            endpoint.tag_send(bytes(8), 0).wait(_TRIP_TIMEOUT)
+        worker.tag_recv(buffer, 0).wait(_TRIP_TIMEOUT)
+        if not leading:
+            endpoint.tag_send(bytes(8), 0).wait(_TRIP_TIMEOUT)
+        times.append(time.perf_counter() - began)
+    return sorted(times)[_TRIPS // 2]

@@ -1,0 +1,110 @@
+"""Laptops on one network, as network namespaces joined by a bridge. Nothing leads out of them.
+
+Each has loopback, a container bridge with the same address as on every other, a VPN that is up but drops all that
+is sent into it, and last the device that works.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.cluster.jobs import environment
+
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") and sys.platform == "linux" else pytest.skip)(reason)
+
+
+class Namespace:
+    """Held open by a process that ends with this one. It has loopback only, and mounts and a host name of its own."""
+
+    def __init__(self, stack, name, inside=None):
+        if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+            missing("needs Linux, with util-linux and iproute2")
+        create = ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo up; exec cat"]
+        argv = inside.argv(*create) if inside else [create[0], "--map-root-user", *create[1:]]
+        self.name = name
+        self._holder = stack.enter_context(subprocess.Popen(argv, **PIPES))
+        if self._holder.stdout.readline() != "up\n":
+            missing(f"cannot make a network namespace: {self._holder.stderr.read()}")
+        self.pid = self._holder.pid
+        # libucp and Open MPI list the devices in /sys, which shows those of whoever mounted it.
+        self.call("sh", "-c", 'ip link set lo up && hostname "$0" && mount -t sysfs none /sys', name)
+
+    def argv(self, *command):
+        """The command keeps the process id of whoever starts this."""
+        enter = ["nsenter", f"--target={self.pid}", "--user", "--preserve-credentials", "--net", "--uts", "--mount"]
+        return [*enter, f"--wd={os.getcwd()}", *map(str, command)]
+
+    def call(self, *command, **options):
+        result = subprocess.run(self.argv(*command), capture_output=True, text=True, timeout=30, **options)
+        assert result.returncode == 0, result.stderr
+
+    def ip(self, commands):
+        self.call("ip", "-batch", "-", input=commands)
+
+    @contextlib.contextmanager
+    def start(self, *command, **variables):
+        """The namespaces share memory, as real hosts would not, so only tcp is allowed. Nothing else is set."""
+        env = environment(**{"UCX_NET_DEVICES": None, "UCX_TLS": "tcp", **variables})
+        with subprocess.Popen(self.argv(*command), env=env, **PIPES) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
+class Lan:
+    def __init__(self, stack, folder, size=3):
+        self.switch = Namespace(stack, "switch")
+        self.switch.ip("link add lan type bridge\nlink set lan up")
+        self.hosts = [Namespace(stack, f"laptop{number}", inside=self.switch) for number in range(size)]
+        for number, host in enumerate(self.hosts):
+            host.address = f"192.0.2.{10 + number}"
+            self._plug_in(host, number)
+            # As on Debian, a host's own name is a loopback address to itself.
+            names = [
+                f"{'127.0.1.1' if other == number else f'192.0.2.{10 + other}'} laptop{other}" for other in range(size)
+            ]
+            (folder / host.name).write_text("\n".join(["127.0.0.1 localhost", *names, ""]))
+            host.call("mount", "--bind", folder / host.name, "/etc/hosts")
+
+    def _plug_in(self, host, number):
+        self.switch.ip(
+            "\n".join(
+                f"link add {outer}{number} type veth peer name {inner} netns {host.pid}\nlink set {outer}{number} up"
+                for outer, inner in (("container", "docker0"), ("nowhere", "tun0"), ("port", "wlan0"))
+            )
+            + f"\nlink set port{number} master lan"
+        )
+        host.ip(
+            f"""addr add 172.17.0.1/16 dev docker0
+            addr add 10.8.0.{10 + number}/24 dev tun0
+            addr add {host.address}/24 dev wlan0
+            link set docker0 up
+            link set tun0 arp off up
+            link set wlan0 up"""
+        )
+        # The kernel reports a new carrier up to a second late, unless it is asked.
+        while "NO-CARRIER" in subprocess.check_output(host.argv("ip", "-batch", "-"), input=_SHOW, text=True):
+            pass
+
+    @contextlib.contextmanager
+    def partitioned(self, number):
+        """That host's packets vanish, and its own device shows nothing wrong."""
+        self.switch.ip(f"link set port{number} nomaster")
+        try:
+            yield
+        finally:
+            self.switch.ip(f"link set port{number} master lan")
+            for host in self.hosts:
+                host.ip("neigh flush dev wlan0")
+
+
+_SHOW = "link show docker0\nlink show tun0\nlink show wlan0"
