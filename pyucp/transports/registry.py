@@ -23,8 +23,6 @@ BUILT_IN: Final = {
     "cma": "pyucp.transports.cma:CmaTransport",
 }
 
-_ONLY_BY_NAME: Final = ("posix", "cma")
-
 _DEVICE_SETTINGS: Final = {
     DeviceKind.NETWORK: "net_devices",
     DeviceKind.SHARED_MEMORY: "shm_devices",
@@ -71,7 +69,7 @@ def load_transports(settings: Settings) -> list[Transport]:
     entries, transports = _entry_points(), []
     warn_unknown(settings, "tls", entries)
     for name, entry in entries.items():
-        if settings.tls.allows(name) and not (settings.tls.denies and name in _ONLY_BY_NAME):
+        if settings.tls.allows(name):
             try:
                 transports.append(_load(entry, settings))
             except Exception as error:
