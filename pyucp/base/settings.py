@@ -165,7 +165,7 @@ class Settings:
         "auto",
         syntax.BOOLEAN.or_word("auto", None),
         "Whether tcp moves the data of a rendezvous as one PUT. libucp peers are asked to do so too only with y and "
-        "UCX_RNDV_SCHEME=put_zcopy, and then cannot put to mapped memory.",
+        "UCX_RNDV_SCHEME=put_zcopy.",
     )
     tcp_af_prio: tuple[str, ...] = _setting(
         "inet,inet6",

@@ -19,6 +19,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.request import Finished, Request
 from pyucp.proto.transfer import Transfer
+from pyucp.rma import direct
 from pyucp.rma.operations import Atomic, Get, Put, RemoteKey
 from pyucp.stream.wire import STREAM_DATA
 from pyucp.tag.receive import checked_tag
@@ -155,12 +156,14 @@ class Endpoint:
     def put(self, buffer: Buffer, remote_address: int, rkey: RemoteKey) -> Request[None]:
         """Write to the peer's memory. The request frees the buffer; the data is there once a flush has ended."""
         self._check_open()
-        return self._unless_empty(Put(self._link, iterate(buffer, False), remote_address, rkey))
+        access = self._link, iterate(buffer, False), remote_address, rkey
+        return direct.put(*access) or self._unless_empty(Put(*access))
 
     def get(self, buffer: Buffer, remote_address: int, rkey: RemoteKey) -> Request[None]:
         """Fill the buffer from the peer's memory."""
         self._check_open()
-        return self._unless_empty(Get(self._link, iterate(buffer, True), remote_address, rkey))
+        access = self._link, iterate(buffer, True), remote_address, rkey
+        return direct.get(*access) or self._unless_empty(Get(*access))
 
     def atomic(
         self,
@@ -178,7 +181,8 @@ class Endpoint:
         "cswap" stores `value` only if the integer equals `compare`. With `fetch` the result is the old value, unsigned.
         """
         self._check_open()
-        return self._submitted(Atomic(self._link, op, value, compare, size, fetch, remote_address, rkey))
+        access = self._link, op, value, compare, size, fetch, remote_address, rkey
+        return direct.atomic(*access) or self._submitted(Atomic(*access))
 
     def flush(self) -> Request[None]:
         """Ends when the peer's worker has all that was sent before, but for a rendezvous that it has not matched."""
