@@ -51,7 +51,7 @@ def test_a_timeout_names_the_nearest_message_and_the_bits_that_differ(link):
     endpoint.tag_send(b"x", 0xFFFF)
     endpoint.tag_send(b"x", 0x1_0000_0007)
     endpoint.flush().wait(TIMEOUT)
-    with pytest.raises(TimeoutError, match=r"0x100000007.*bit 32;"):
+    with pytest.raises(TimeoutError, match=r"0x100000007.*bit 32"):
         b.tag_recv(bytearray(1), 7).wait(0)
 
 
