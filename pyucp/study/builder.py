@@ -18,6 +18,11 @@ _INTERNAL: Final = ("rndv_recv", "rndv_send", "get_reply")
 _FAREWELLS: Final = ("WIREUP EP_REMOVED", "CM disconnect")
 _BY_FRAMES: Final = ("rndv/rtr", "rndv/am", "rndv/ats")
 _FAULTS: Final = {"crash": "crashes", "partition": "is cut off from", "heal": "is rejoined to", "lost": "gives up on"}
+_OFFLOAD_STEPS: Final = {
+    "posted": "goes to the device",
+    "matched": "the device matches",
+    "withdrawn": "leaves the device",
+}
 _MOST_EXPLAINED: Final = 200  # receives of one worker; each costs a scan of its queue
 _MOST_TAKEN: Final = 4096
 _LONGEST_NOTE: Final = 120
@@ -266,6 +271,10 @@ class _Builder:
         )
         if receive is not None:
             receive.matched = row
+
+    def offload_moved(self, record: Record) -> None:
+        label = _OFFLOAD_STEPS.get(record["step"], f"stays in software: {record['step']}")
+        self._row(Kind.NOTE, label, request=self._state.pending.get(record["request"]))
 
     def handler_called(self, record: Record) -> None:
         self._row(Kind.MATCH, f"handler {record['am_id']} gets {record['length']} B", message=self._state.current)

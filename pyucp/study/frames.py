@@ -32,7 +32,7 @@ class Frames:
         self._timeline = timeline
         self._peers = peers
         self._in_flight: defaultdict[str, deque[Arrow]] = defaultdict(deque)
-        self._by_id: dict[tuple[Lifeline, str, int], Message] = {}  # by the worker that gave the id out
+        self._by_id: dict[tuple[Lifeline | None, str, int], Message] = {}  # by the worker that gave the id out
         self._fragmented_am: dict[tuple[Lifeline, Lifeline], Message] = {}
         self._uncompleted: defaultdict[tuple[Lifeline, Lifeline], deque[Message]] = defaultdict(deque)
         self._unsent: defaultdict[tuple[Lifeline, int, str], OrderedDict[Message, int]] = defaultdict(OrderedDict)
@@ -110,9 +110,9 @@ class Frames:
             return uncompleted.popleft() if uncompleted else None
         for name in _IDS:
             if name in arrow.fields:
-                return self._by_id.get(
-                    (arrow.source if name == "message_id" else arrow.target, name, arrow.fields[name])
-                )
+                owner = arrow.source if name == "message_id" else arrow.target
+                found = self._by_id.get((owner, name, arrow.fields[name]))
+                return found or self._by_id.get((self._peers.unnamed, name, arrow.fields[name]))
         return None
 
 

@@ -13,6 +13,7 @@ _LinkKey = tuple[str, int]
 class Peers:
     def __init__(self, records: Sequence[Record]) -> None:
         self.workers: dict[str, Lifeline] = {}
+        self.unnamed: Lifeline | None = None  # libucp's frames in a shared FIFO do not say whose they are
         self._strangers: dict[str, Lifeline] = {}
         self._aliases: dict[str, str] = {}
         self._called: dict[_LinkKey, str] = {}
@@ -51,6 +52,9 @@ class Peers:
         if ends := re.fullmatch(r"(\S+) (\S+)>(\S+)#(\d+)", channel):
             twin = f"{ends[1]} {ends[3]}>{ends[2]}#{ends[4]}"
             return self.receiver(twin) if twin in self._links else self.named(f"{ends[1]} {ends[2]}")
+        if shared := re.fullmatch(r"(\S+) 0+", channel):
+            self.unnamed = self.named(f"unnamed {shared[1]} senders")
+            return self.unnamed
         return self.named(channel)
 
     def named(self, name: str) -> Lifeline:

@@ -37,6 +37,7 @@ REQUIRED: Final[dict[str, dict[str, type]]] = {
     "MessageQueued": {"message": int, "tag": int, "length": int},
     "MessageDequeued": {"message": int},
     "MessageMatched": {"request": int, "tag": int, "length": int},
+    "OffloadMoved": {"request": int, "step": str},
     "HandlerCalled": {"am_id": int, "length": int},
     "StreamReceivePosted": {"request": int, "link": int, "capacity": int},
     "MemoryAccessed": {"link": int, "operation": str, "length": int},

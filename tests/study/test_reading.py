@@ -38,7 +38,7 @@ def test_a_version_1_trace_opens():
 def test_what_version_1_has_is_still_written_under_its_name_and_is_documented():
     kinds = {kind.__name__: attrs.fields_dict(kind).keys() for kind in Event.__subclasses__()}
     page = (ROOT / "docs" / "tracing.md").read_text(encoding="utf-8").splitlines()
-    assert {record["event"] for record in RECORDS} == REQUIRED.keys()
+    assert all(fields.keys() <= kinds[kind] for kind, fields in REQUIRED.items())
     for record in RECORDS:
         assert record.keys() - {"event"} <= kinds[record["event"]]
         line = next(line for line in page if line.startswith("|") and f"`{record['event']}`" in line)

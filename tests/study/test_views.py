@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import pyucp
 from pyucp.cli import main
 from pyucp.study import Trace
-from pyucp.testing import Simulation
+from pyucp.testing import SimulatedDevice, Simulation
 from tests.study.programs import MARKUP, calm, deadlock
 from tests.study.tour import trace_of
 from tests.support import RENDEZVOUS, TIMEOUT, assert_reaches, connected
@@ -42,6 +42,15 @@ def test_each_receive_is_joined_to_the_send_whose_bytes_it_got(seed):
     for message in timeline.messages:
         if message.length >= 4000:
             assert sum(each.data_length or 0 for each in timeline.arrows if each.message is message) == message.length
+
+
+def test_a_match_by_a_device_is_joined_too():
+    sim = Simulation(schedule={}, config={"TM_THRESH": "0"}, devices=[SimulatedDevice(tag_list_size=4)])
+    a, b = sim.create_worker(name="a"), sim.create_worker(name="b")
+    pyucp.wait_all([b.tag_recv(bytearray(8), 7), a.connect(b.address).tag_send(bytes(8), 7)])
+    assert re.search(
+        r"(?s)goes to the device.*the device matches.*matches tag 0x7 from a", Trace(sim.events).text(tag=7)
+    )
 
 
 def test_a_peer_that_left_no_trace_gets_one_lifeline(make_context, tmp_path):

@@ -96,9 +96,11 @@ class Diagram {
     this.drawWaiting(bottom);
     this.drawArrows(first, last);
     inSight.forEach((row, i) => (row.arrow ? this.drawEnd(row, this.y(first + i)) : this.drawPill(row, this.y(first + i))));
+    const { scrollLeft } = this.scroller;
+    if (scrollLeft) add(svg, "rect", { class: "cover", x: scrollLeft, width: GUTTER - 4, height });
     inSight.forEach((row, i) => {
       if (i && row !== this.selected && row.time === inSight[i - 1].time) return;
-      const x = this.scroller.scrollLeft + GUTTER - 10;
+      const x = scrollLeft + GUTTER - 10;
       add(svg, "text", { class: "time", x, y: this.y(first + i), "text-anchor": "end" }, duration(row.time));
     });
     this.drawHeads();
