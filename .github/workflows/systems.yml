@@ -1,0 +1,29 @@
+# The part of pyucp that is meant for every system. `.ci/run` is the whole suite, and needs Debian.
+name: systems
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest, windows-latest]
+        python: ["3.11", "3.13"]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install -e ".[test]"
+      - run: >-
+          python -m pytest tests/test_portability.py tests/tag tests/transports/test_key.py
+          tests/cli/test_run.py tests/cluster/test_jobs.py tests/cluster/test_nodes.py
