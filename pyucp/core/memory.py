@@ -8,6 +8,7 @@ from typing import Final, Self
 
 from pyucp.base.errors import InvalidParam, NoMemory, Unsupported
 from pyucp.dt.buffers import Buffer, iterate
+from pyucp.dt.memory_types import DeviceMemory, MemoryType
 from pyucp.memory.regions import Region, RegionTable, address_of
 from pyucp.memory.rkey import PackedKey, memory_domains
 from pyucp.transports.base import Allocation, Device, MemoryAccess, Transport
@@ -35,8 +36,8 @@ class Memory:
         domains = memory_domains(device for _, device in devices)
         keyed = [(transport, device) for transport, device in devices if _has_keys(device)]
         if not _is_length(buffer_or_length):
-            view = _plain_view(buffer_or_length, access)
-            region = Region(locate(view), view, access)
+            given = _plain_view(buffer_or_length, access)
+            region = Region(locate(given) if isinstance(given, memoryview) else given.address, given, access)
         elif access == "rw" and (shared := _allocate_shared(buffer_or_length, keyed)):  # whoever maps it can do all
             device, allocation = shared
             self._keys[domains[device]] = allocation.region.key
@@ -67,12 +68,16 @@ class Memory:
     @property
     def view(self) -> memoryview:
         """Its bytes."""
-        return self._mapped().view[:]
+        view = self._mapped().view
+        if not isinstance(view, memoryview):
+            raise Unsupported("the host has no view of a device's memory; use the buffer that was mapped")
+        return view[:]
 
     def pack_rkey(self) -> bytes:
         """What a peer, pyucp or libucp, passes to `unpack_rkey`. Carry it there, with `address`, by any means."""
-        self._mapped()
-        return PackedKey(self._keys).pack() + (_NO_SYSTEM_DEVICE if self._keys else b"")
+        view = self._mapped().view
+        memory_type = MemoryType.HOST if isinstance(view, memoryview) else view.memory_type
+        return PackedKey(self._keys, memory_type).pack() + (_NO_SYSTEM_DEVICE if self._keys else b"")
 
     def unmap(self) -> None:
         """Close it to peers. Views that the user holds stay valid."""
@@ -91,7 +96,7 @@ class Memory:
     def _register(self, transport: Transport, device: Device, domain: int) -> None:
         """What a device will not take, or cannot hold to its rights, the workers serve."""
         region = self._region
-        if "r" in region.access and len(region.view):
+        if "r" in region.access and len(region.view) and isinstance(region.view, memoryview):
             with contextlib.suppress(Unsupported, NoMemory):
                 opened = transport.register(device, region.view, region.address, writable="w" in region.access)
                 region.withdrawals.append(opened.deregister)
@@ -130,9 +135,9 @@ def _allocate(length: int) -> memoryview:
         raise NoMemory(f"cannot allocate {length} bytes: {error}") from None
 
 
-def _plain_view(buffer: Buffer, access: str) -> memoryview:
+def _plain_view(buffer: Buffer, access: str) -> memoryview | DeviceMemory:
     view = iterate(buffer, False)
-    if not isinstance(view, memoryview):
+    if not isinstance(view, memoryview | DeviceMemory):
         raise InvalidParam("only one buffer that is contiguous in C order can be mapped; peers address it by byte")
     if view.readonly and "w" in access:
         raise InvalidParam(f"a read-only {type(buffer).__name__} can be mapped only with access='r'")

@@ -13,6 +13,7 @@ from typing import Final
 import attrs
 
 from pyucp.base.errors import Unsupported
+from pyucp.dt.memory_types import DeviceMemory
 from pyucp.transports.base import Capability, Interface, MemoryAccess
 
 _RULES: Final[dict[str, Callable[[int, int], int]]] = {
@@ -35,7 +36,7 @@ def _apply_plainly(cell: memoryview, operation: str, value: int, compare: int) -
 @attrs.define(eq=False)
 class Region:
     address: int
-    view: memoryview
+    view: memoryview | DeviceMemory
     access: str  # "r", "w" or "rw": what peers may do
     mapped: bool = True
     shared: bool = False  # other processes update it themselves, so the table's lock is not enough
@@ -45,8 +46,14 @@ class Region:
     def end(self) -> int:
         return self.address + len(self.view)
 
+    def part(self, address: int, length: int) -> memoryview | DeviceMemory:
+        start = address - self.address
+        if isinstance(self.view, memoryview):
+            return self.view[start : start + length]
+        return self.view.part(start, start + length)
+
     def open_on(self, interface: Interface) -> None:
-        if "w" in self.access:
+        if "w" in self.access and isinstance(self.view, memoryview):
             with contextlib.suppress(Unsupported):
                 self.withdrawals.append(interface.register_at(self.view, self.address, writable=True).deregister)
 
@@ -114,7 +121,7 @@ class RegionTable:
             while self._regions:
                 self._regions.pop().release()
 
-    def resolve(self, address: int, length: int, access: str) -> memoryview:
+    def resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:
         """The memory at that range, if one region holds all of it and allows the access."""
         with self._lock:
             return self._resolve(address, length, access)
@@ -123,6 +130,8 @@ class RegionTable:
         """Apply an atomic operation to an unsigned integer. Gives the old value."""
         with self._lock:
             cell = self._resolve(address, size, access)
+            if not isinstance(cell, memoryview):
+                raise AccessRefused("lies in a device's memory, which the host cannot update atomically")
             # Not only the region that allowed it: a user may map a part of shared memory again.
             index = bisect_right(self._shared, address, key=_start)
             if index and address < self._shared[index - 1].end:
@@ -131,13 +140,13 @@ class RegionTable:
                 return apply(cell, operation, value, compare)
             return _apply_plainly(cell, operation, value, compare)
 
-    def _resolve(self, address: int, length: int, access: str) -> memoryview:
+    def _resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:
         reason = "lies in no mapped region"
         for index in reversed(range(bisect_right(self._regions, address, key=_start))):
             region = self._regions[index]
             if address + length <= region.end:
                 if access in region.access:
-                    return region.view[address - region.address : address - region.address + length]
+                    return region.part(address, length)
                 reason = f"lies in a region that is mapped with access={region.access!r}"
         raise AccessRefused(reason)
 

@@ -45,9 +45,11 @@ class RemoteKey:
             raise Unreachable(f"the endpoint to {link.peer} has no lanes yet; wait for its ready()")
         if config.locality is Locality.SELF:
             try:
-                return self._own_regions.resolve(address, length, "rw")
+                own = self._own_regions.resolve(address, length, "rw")
             except AccessRefused as refusal:
                 raise InvalidParam(f"the range of {length} bytes at {address:#x} {refusal}") from None
+            if isinstance(own, memoryview):
+                return own
         for lane in link.lanes:
             if MemoryAccess.MAPS in lane.config.device.memory and (entry := lane.config.key_in(key)):
                 return lane.channel.map(address, length, entry)
