@@ -54,7 +54,7 @@ class Control:
 class Rank:
     def __init__(self, name: str, number: int, folder: Path, quick: bool) -> None:
         self.number, self.leads, self.quick = number, number == 0, quick
-        self.seconds = 0.02 if quick else 0.25
+        self.seconds = 0.02 if quick else 0.2
         self.kind = CONTENDERS[name]
         self.kept: list[object] = []  # what a workload needs to stay alive
         self.swap = Control.meet(folder / "control", number).swap

@@ -101,7 +101,8 @@ def _shared_memory() -> list[Target]:
 
 
 def _scale() -> list[Target]:
-    deep = {each.key: ("deep-pyucp", f"{each.key}_100000_us") for each in DEEP_QUEUES}
+    keys = [f"{each.queue}_{kind}" for each in DEEP_QUEUES for kind in each.kinds]
+    deep = {key: ("deep-pyucp", f"{key}_100000_us") for key in keys}
     against_ucxx = [Case(ours, [("deep-ucxx", ours[1])], key) for key, ours in deep.items()]
     against_shallow = [Case(ours, [("deep-pyucp", f"{key}_100_us")], key) for key, ours in deep.items()]
     crowd = Case(("idle-endpoints", "crowded_us"), [("idle-endpoints", "alone_us")])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.network import PrivateNetwork
 
-LIMIT_SECONDS = 40
+LIMIT_SECONDS = 90
 CHECKOUT = Path(__file__).resolve().parent.parent
 
 

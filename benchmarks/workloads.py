@@ -1,5 +1,6 @@
 """What contenders are asked to do. `run` is called in both ranks, and returns the figures that this one took."""
 
+import itertools
 import statistics
 import sys
 import time
@@ -86,42 +87,44 @@ class DeepQueue:
     """
 
     queue: str  # "unexpected" or "posted"
-    masked: bool
+    kinds: tuple[str, ...]  # "exact" or "masked". Unexpected messages serve both, and take seconds to queue
 
     DEPTHS = (100, 100_000)
-    BATCH, REPEATS = 20, 15
+    BATCH, REPEATS = 20, 9
     ANY_SOURCE = (1 << 32) - 1 | 0xFFFF << 48
     TOKEN = 1
 
     @property
     def key(self) -> str:
-        return f"{self.queue}_{'masked' if self.masked else 'exact'}"
+        return "_".join([self.queue, *self.kinds])
 
     def run(self, rank: "Rank") -> Figures:
         rank.reconnect()
-        figures, queued, fresh = {}, 0, 1 << 24
+        figures, queued, fresh = {}, 0, itertools.count(1 << 24)
         for depth in self.DEPTHS:
             reached = min(depth, 1000) if rank.quick else depth
             self.fill(rank, [self.tag(100 + number) for number in range(queued, reached)])
-            queued, times = reached, []
-            for _ in range(self.REPEATS):
-                times.append(self.match(rank, [self.tag(fresh + number) for number in range(self.BATCH)]))
-                fresh += self.BATCH
-            figures[f"{self.key}_{depth}_us"] = statistics.median(times) / self.BATCH * 1e6
+            queued = reached
+            for kind in self.kinds:
+                batches = [[self.tag(next(fresh)) for _ in range(self.BATCH)] for _ in range(self.REPEATS)]
+                seconds = statistics.median([self.match(rank, kind, tags) for tags in batches])
+                figures[f"{self.queue}_{kind}_{depth}_us"] = seconds / self.BATCH * 1e6
         return {} if rank.leads else figures
 
     def tag(self, number: int) -> int:
         return (number % 64) << 32 | number
 
-    def post(self, rank: "Rank", buffer: np.ndarray, tag: int) -> object:
-        return rank.contender.post(buffer, tag, self.ANY_SOURCE) if self.masked else rank.contender.post(buffer, tag)
+    def post(self, rank: "Rank", kind: str, buffer: np.ndarray, tag: int) -> object:
+        if kind == "masked":
+            return rank.contender.post(buffer, tag, self.ANY_SOURCE)
+        return rank.contender.post(buffer, tag)
 
     def fill(self, rank: "Rank", tags: list[int]) -> None:
         buffer = blank(8)
         if self.queue == "unexpected":
             self.deliver(rank, tags)
         elif not rank.leads:
-            rank.kept.append([self.post(rank, buffer, tag) for tag in tags])
+            rank.kept.append([self.post(rank, self.kinds[0], buffer, tag) for tag in tags])
 
     def deliver(self, rank: "Rank", tags: list[int]) -> None:
         """Returns once rank 1 has them all in its queue."""
@@ -133,7 +136,7 @@ class DeepQueue:
         else:
             contender.wait(contender.post(out, self.TOKEN))
 
-    def match(self, rank: "Rank", tags: list[int]) -> float:
+    def match(self, rank: "Rank", kind: str, tags: list[int]) -> float:
         contender, rows = rank.contender, [blank(8) for _ in tags]
         if self.queue == "unexpected":
             self.deliver(rank, tags)
@@ -142,14 +145,14 @@ class DeepQueue:
             rank.swap()
             contender.wait_all([contender.start(out, tag) for tag in reversed(tags)])
         else:
-            requests = [self.post(rank, row, tag) for row, tag in zip(rows, tags, strict=True)]
+            requests = [self.post(rank, kind, row, tag) for row, tag in zip(rows, tags, strict=True)]
             rank.swap()
         rank.swap()
         if rank.leads:
             return 0.0
         start = time.thread_time()
         if self.queue == "unexpected":
-            requests = [self.post(rank, row, tag) for row, tag in zip(rows, reversed(tags), strict=True)]
+            requests = [self.post(rank, kind, row, tag) for row, tag in zip(rows, reversed(tags), strict=True)]
         contender.wait_all(requests)
         took = time.thread_time() - start
         for row in rows:
@@ -179,7 +182,11 @@ LATENCY = PingPong("latency_us")
 RATE = Window("rate_msg_s", size=8, window=64)
 BANDWIDTHS = (Window("bw_1MiB_MB_s", size=MIB, window=16), Window("bw_16MiB_MB_s", size=16 * MIB, window=4))
 BASICS = (LATENCY, RATE, *BANDWIDTHS)
-DEEP_QUEUES = tuple(DeepQueue(queue, masked) for queue in ("unexpected", "posted") for masked in (False, True))
+DEEP_QUEUES = (
+    DeepQueue("unexpected", ("exact", "masked")),
+    DeepQueue("posted", ("exact",)),
+    DeepQueue("posted", ("masked",)),
+)
 SWEEP = tuple(PingPong(f"sweep_{1 << power}_us", 1 << power, share=0.06) for power in range(3, 27))
 
 PERIOD = np.arange(1, 252, dtype=np.uint8)  # never zero, and its length divides no fragment size

@@ -14,7 +14,8 @@ from benchmarks.trial import Trial
 from benchmarks.workloads import BASICS, Figures
 
 OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-OVER_SHM = {"UCX_TLS": "posix,cma", "UCX_NET_DEVICES": "lo"}
+# Where Yama is on, libucp and Open MPI let their peers read them without being asked, and pyucp must be asked.
+OVER_SHM = {"UCX_TLS": "posix,cma", "UCX_NET_DEVICES": "lo", "PYUCP_CMA_ALLOW_PTRACE": "y"}
 
 
 class Contender(abc.ABC):

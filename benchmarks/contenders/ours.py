@@ -18,7 +18,7 @@ class Ours(Contender):
     def missing(cls):
         try:
             with warnings.catch_warnings(action="error", category=pyucp.ConfigWarning):
-                pyucp.Context({name.removeprefix("UCX_"): value for name, value in cls.settings.items()}).close()
+                pyucp.Context({name.partition("_")[2]: value for name, value in cls.settings.items()}).close()
         except (pyucp.UcpError, pyucp.ConfigWarning) as error:
             return str(error)
         return None

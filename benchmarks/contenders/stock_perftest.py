@@ -17,7 +17,7 @@ from benchmarks.trial import Trial, TrialFailed, cpu_of
 from benchmarks.workloads import MIB, PingPong, Window
 
 PORT = 13337  # always free, in a private network
-SECONDS = 0.25
+SECONDS = 0.2
 RAISED_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
 
 _paces: dict[tuple[str, str], float] = {}  # seconds per message, when a contender last ran a workload

@@ -9,45 +9,47 @@ from tests.interop.stock import Sandbox
 PYUCP = (sys.executable, "-m", "pyucp", "perftest")
 SHORT = ("-n", 20, "-w", 3)
 
+QUICK = {  # and the UCX_TLS of each. The slow run has every case over both
+    "-t tag_lat -s 8": "all",
+    "-t tag_bw -s 1048576": "tcp",
+    "-t tag_sync_bw -s 8 -C -U -O 4": "tcp",
+    "-t ucp_put_lat -s 8": "all",
+    "-t ucp_get -s 100000": "tcp",
+    "-t ucp_cswap -s 8": "tcp",
+    "-t stream_bw -s 100000": "tcp",
+    "-t ucp_am_bw -s 1048576": "all",
+}
+MORE = [
+    "-t stream_bw -s 8",
+    "-t stream_lat -s 1048576",
+    "-t stream_lat -s 8 -r recv_data",
+    "-t tag_bw -s 0 -w 0",
+    "-t tag_bw -s 100 -w 1000000",
+    "-t tag_bw -s 8 -e",
+    "-t tag_lat -s 0 -E poll",
+    "-t tag_lat -s 1048576 -E sleep",
+    "-t tag_sync_bw -s 1048576",
+    "-t tag_sync_lat -s 100000 -e",
+    "-t tag_sync_lat -s 8",
+    "-t ucp_add -s 4",
+    "-t ucp_add -s 8",
+    "-t ucp_am_bw -s 0",
+    "-t ucp_am_lat -s 1048576",
+    "-t ucp_am_lat -s 8 -H 24",
+    "-t ucp_cswap -s 4",
+    "-t ucp_fadd -s 4",
+    "-t ucp_fadd -s 8",
+    "-t ucp_get -s 1 -O 8",
+    "-t ucp_put_bw -s 1 -e",
+    "-t ucp_put_bw -s 100000",
+    "-t ucp_put_lat -s 100000",
+    "-t ucp_swap -s 4",
+    "-t ucp_swap -s 8",
+]
 CASES = [
-    "-t tag_lat -s 8",
-    "-t tag_bw -s 1048576",
-    "-t tag_sync_bw -s 8 -C -U -O 4",
-    "-t ucp_put_lat -s 8",
-    "-t ucp_get -s 100000",
-    "-t ucp_cswap -s 8",
-    "-t stream_bw -s 100000",
-    "-t ucp_am_bw -s 1048576",
-    *(
-        pytest.param(flags, marks=pytest.mark.slow)
-        for flags in (
-            "-t tag_sync_lat -s 100000 -e",
-            "-t ucp_am_lat -s 8 -H 24",
-            "-t stream_lat -s 8 -r recv_data",
-            "-t ucp_swap -s 4",
-            "-t ucp_fadd -s 8",
-            "-t ucp_add -s 4",
-            "-t ucp_put_bw -s 100000",
-            "-t tag_lat -s 1048576 -E sleep",
-            "-t tag_lat -s 0 -E poll",
-            "-t tag_bw -s 8 -e",
-            "-t tag_bw -s 0 -w 0",
-            "-t tag_bw -s 100 -w 1000000",
-            "-t tag_sync_lat -s 8",
-            "-t tag_sync_bw -s 1048576",
-            "-t ucp_put_lat -s 100000",
-            "-t ucp_put_bw -s 1 -e",
-            "-t ucp_get -s 1 -O 8",
-            "-t ucp_add -s 8",
-            "-t ucp_fadd -s 4",
-            "-t ucp_swap -s 8",
-            "-t ucp_cswap -s 4",
-            "-t stream_bw -s 8",
-            "-t stream_lat -s 1048576",
-            "-t ucp_am_lat -s 1048576",
-            "-t ucp_am_bw -s 0",
-        )
-    ),
+    pytest.param(flags, tls, marks=[] if QUICK.get(flags) == tls else pytest.mark.slow)
+    for flags in [*QUICK, *MORE]
+    for tls in ("tcp", "all")
 ]
 
 
@@ -72,20 +74,20 @@ def final_iterations(output):
     return int(line.split()[1])
 
 
-@pytest.mark.parametrize("flags", CASES)
-def test_client_of_the_stock_server(sandbox, stock, release, flags):
-    server = sandbox.serve(stock)
-    client = sandbox.start(*PYUCP, "127.0.0.1", "--peer-release", release, *SHORT, *flags.split())
+@pytest.mark.parametrize(("flags", "tls"), CASES)
+def test_client_of_the_stock_server(sandbox, stock, release, flags, tls):
+    server = sandbox.serve(stock, UCX_TLS=tls)
+    client = sandbox.start(*PYUCP, "127.0.0.1", "--peer-release", release, *SHORT, *flags.split(), UCX_TLS=tls)
 
     assert final_iterations(client.succeeds()) == 20
     words = server.succeeds().split()
     assert words[words.index("size:") + 1] == flags.split()[3]
 
 
-@pytest.mark.parametrize("flags", CASES)
-def test_server_of_the_stock_client_whose_release_it_recognises(sandbox, stock, flags):
-    server = sandbox.serve(*PYUCP)
-    client = sandbox.start(stock, "127.0.0.1", *SHORT, *flags.split())
+@pytest.mark.parametrize(("flags", "tls"), CASES)
+def test_server_of_the_stock_client_whose_release_it_recognises(sandbox, stock, flags, tls):
+    server = sandbox.serve(*PYUCP, UCX_TLS=tls)
+    client = sandbox.start(stock, "127.0.0.1", *SHORT, *flags.split(), UCX_TLS=tls)
 
     assert f"Message size: {flags.split()[3]}\n" in server.succeeds()
     assert final_iterations(client.succeeds()) == 20

@@ -22,10 +22,11 @@ def pin(cpus: Sequence[int]) -> None:
     """Keep this process on these CPUs; on any, if none is given."""
     if not cpus:
         return
-    if not hasattr(psutil.Process, "cpu_affinity"):
+    set_affinity = getattr(psutil.Process(), "cpu_affinity", None)
+    if set_affinity is None:
         raise PerftestError("-c: this operating system cannot pin a process to a CPU")
     try:
-        psutil.Process().cpu_affinity(list(cpus))
+        set_affinity(list(cpus))
     except (ValueError, OverflowError, OSError) as error:
         raise PerftestError(f"-c: {error}") from None
 
