@@ -87,14 +87,17 @@ def _advise(found: Diagnosis, settings: Settings, address: HostPort) -> Iterator
     sides = found.here, found.there
     if _works(found):
         yield f"Messages pass both ways; a round trip takes {1e6 * (found.round_trip or 0):.0f} us."
-        yield f"`pyucp run --coordinator {address}` needs no further setting."
+        if all(any(path.address == side.seen_as and not path.problem for path in side.paths_to_it) for side in sides):
+            yield f"`pyucp run --coordinator {address}` needs no further setting."
+        else:
+            yield f"The way to {address} does not serve workers. Give `pyucp run` an address that works instead."
     elif found.problem:
         yield f"Messages do not pass: {found.problem}"
     for side in sides:
         if not _working(side):
             yield _why_cut_off(side)
     if all(map(_working, sides)):
-        yield "A program that passes worker addresses itself, or a job that fails on the path above, needs:"
+        yield "A program that passes worker addresses itself needs:"
         yield from (f"  on {side.host}:  UCX_NET_DEVICES={','.join(_working(side))}" for side in sides)
     if settings.key is None:
         yield "No key is set. Give both hosts the same PYUCP_KEY, unless everyone on the network is trusted."

@@ -57,7 +57,8 @@ def launch(plan: Plan, settings: Settings, notify: Callable[[str], object]) -> O
                 address = stack.enter_context(contextlib.closing(coordinator)).address
             guardian = stack.enter_context(contextlib.closing(Guardian()))
         except UcpError as error:
-            return Outcome(Failure(f"{error}. --node-rank 0, which runs the coordinator, is for one machine only", 1))
+            hint = ". Only the machine that --coordinator names takes --node-rank 0" if plan.nodes > 1 else ""
+            return Outcome(Failure(f"{error}{hint}", 1))
         except OSError as error:
             return Outcome(Failure(f"the job could not be started: {error}", 1))
         job = stack.enter_context(contextlib.closing(Job(plan, address, settings, guardian)))

@@ -40,6 +40,10 @@ class Session(abc.ABC):
     local_address: HostPort | None = None  # these two are None until it is connected
     peer_address: HostPort | None = None
 
+    def why_blocked(self) -> str | None:
+        """What a client that is not yet connected waits for, if it is more than an answer from the host."""
+        return None
+
     @abc.abstractmethod
     def route(self) -> tuple[Interface, bytes]:
         """For the data lane: the interface on this session's device, opened if need be, and the peer's device address.

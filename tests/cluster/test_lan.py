@@ -152,3 +152,16 @@ def test_the_doctor_blames_a_setting_that_leaves_out_the_way(lan):
     for text, _, status in consult(lan, UCX_NET_DEVICES="lo"):
         assert status == 1
         assert "laptop1 offers no device that leads here; unset UCX_NET_DEVICES there" in text
+
+
+@pytest.mark.slow
+def test_the_doctor_names_the_host_whose_worker_ports_are_blocked(lan):
+    rule = "to 192.0.2.11 ipproto tcp dport 7000-7100 prohibit"
+    lan.hosts[0].ip(f"rule add {rule}")
+    try:
+        results = consult(lan, UCX_TCP_PORT_RANGE="7000-7100")
+    finally:
+        lan.hosts[0].ip(f"rule del {rule}")
+    for text, _, status in results:
+        assert status == 1
+        assert "Nothing can dial a worker on laptop1, most likely because of its firewall" in text

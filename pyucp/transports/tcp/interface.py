@@ -181,8 +181,10 @@ class TcpInterface(Interface):
             failure = f"cannot connect to the worker at {channel.key.peer}"
             if isinstance(error, UcpError):
                 channel.fail(type(error)(f"{failure}: {error}"))
-            else:
+            elif isinstance(error, ConnectionRefusedError):
                 channel.fail(Unreachable(f"{failure}: {error.strerror}; is that worker still open?"))
+            else:
+                channel.fail(Unreachable(f"{failure}: {error.strerror}; `pyucp doctor` tests the way to its host"))
 
         self.stop_dialling(channel)
         self._gates[channel] = DiallingGate(self._keeper, channel.key.peer, on_open, on_failure)

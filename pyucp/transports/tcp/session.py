@@ -156,6 +156,14 @@ class ClientSession(TcpSession):
             self._reasons.append(str(error))
         self._dial_next()
 
+    def why_blocked(self) -> str | None:
+        if self._gate is None or not self._gate.connected:
+            return None
+        return (
+            "the server has taken the connection and does not answer the challenge of PYUCP_KEY; its worker makes no"
+            " progress, or it is libucp, which cannot use a key"
+        )
+
     def _dial_next(self) -> None:
         if not self._untried:
             self._driver.call_soon(lambda: self._end(self._failure("; ".join(self._reasons))))
