@@ -20,7 +20,7 @@ def iterate(buffer: Buffer, writing: bool) -> DataIterator:
     """The iterator over a buffer to send, or with `writing` to receive into."""
     try:
         view = memoryview(buffer)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, BufferError):
         return _iterate_other(buffer, writing)
     if writing and view.readonly:
         raise InvalidParam(

@@ -10,6 +10,7 @@ from pyucp.testing.conformance import frames, lifecycle, memory, suite
 from pyucp.transports import MAX_HEADER_SIZE
 from pyucp.transports.loopback import SelfTransport
 from pyucp.transports.simulated.regions import Regions
+from pyucp.transports.simulated.tag_list import SimulatedTagList
 from pyucp.transports.tcp import TcpTransport
 from pyucp.transports.tcp.channel import TcpChannel
 from pyucp.transports.tcp.connection import Connection
@@ -45,12 +46,22 @@ def test_a_transport_with_no_connections_conforms():
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("connects_to_interface", [True, False])
 def test_simulated_devices_conform(seed, connects_to_interface):
-    report = check_simulated(seed, seed == 2, put=True, get=True, connects_to_interface=connects_to_interface)
+    report = check_simulated(
+        seed, seed == 2, put=True, get=True, tag_list_size=2, connects_to_interface=connects_to_interface
+    )
     assert not_passed(report) <= {"placement", "absent_peer", "mapping"}  # under some seeds it asks for no place
 
 
 def test_a_plain_simulated_device_conforms():
     assert not_passed(check_simulated(zero_copy=False, segment_size=128)) >= {"put", "get", "borrowed_buffers"}
+
+
+def test_a_device_that_lets_a_frame_overtake_its_matches_fails(monkeypatch):
+    monkeypatch.setattr(SimulatedTagList, "after_reports", lambda _, function, argument: function(argument))
+    monkeypatch.setattr(SimulatedTagList, "_delay", property(lambda _: 1.0, lambda *_: None), raising=False)
+    simulation = Simulation(schedule={}, devices=[SimulatedDevice(tag_list_size=2)])
+    with pytest.raises(ConformanceError, match="tag_order"):
+        check_transport(simulation._transport, make_driver=simulation._create_driver)
 
 
 class Reorders(FifoChannel):

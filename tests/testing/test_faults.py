@@ -12,6 +12,8 @@ from pyucp.testing import Deadlock, FaultStruck, SimulatedDevice, Simulation
 
 DIRECT = [SimulatedDevice(segment_size=256)]
 VERBS = [SimulatedDevice("eth", latency=1e-4), SimulatedDevice("ib", segment_size=256, connects_to_interface=False)]
+RAILS = [SimulatedDevice(name, segment_size=256, put=True, get=True) for name in ("rail0", "rail1")]
+MATCHING = [SimulatedDevice(segment_size=256, tag_list_size=3)]
 seeds = pytest.mark.parametrize("seed", range(5))
 
 
@@ -209,8 +211,10 @@ class Flow:
 
 def run_under_random_faults(seed):
     random = Random(seed)
-    devices = random.choice([DIRECT, VERBS])
-    sim = Simulation(seed=seed, devices=devices, config={"RNDV_THRESH": "1500"}, unkind=random.random() < 0.2)
+    devices = random.choice([DIRECT, VERBS, RAILS, MATCHING])
+    scheme = random.choice(["auto", "get_zcopy", "put_zcopy"]) if devices is RAILS else "auto"
+    config = {"RNDV_THRESH": "1500", "RNDV_SCHEME": scheme, "MAX_EAGER_RAILS": random.choice("12"), "TM_THRESH": "0"}
+    sim = Simulation(seed=seed, devices=devices, config=config, unkind=random.random() < 0.2)
     workers = [sim.create_worker() for _ in range(3)]
     pairs = list(itertools.permutations(workers, 2))
     flows = [Flow(tag, *pair) for tag, pair in enumerate(pairs + random.sample(pairs, 2))]

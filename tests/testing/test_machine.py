@@ -32,6 +32,11 @@ BACKENDS = {
         SimulatedBackend,
         devices=[SimulatedDevice("slow", latency=1e-3), SimulatedDevice("verbs", connects_to_interface=False)],
     ),
+    "rails": partial(
+        SimulatedBackend,
+        {"MAX_EAGER_RAILS": "2"},
+        devices=[SimulatedDevice(name, put=True, get=True) for name in ("rail0", "rail1")],
+    ),
     "self": partial(PyucpBackend, "self"),
     "tcp": partial(PyucpBackend, "tcp"),
     "example": Matcher,

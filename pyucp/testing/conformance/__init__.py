@@ -4,6 +4,7 @@ rig        interfaces and channels that watch every call, in either direction
 frames     checks of sending and receiving
 lifecycle  checks of addresses, connecting, closing and failing
 memory     checks of put and get
+tags       checks of a device that matches tags
 suite      runs them, bounded in time
 """
 

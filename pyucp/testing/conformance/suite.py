@@ -14,14 +14,20 @@ from pyucp.base.driver import Driver
 from pyucp.base.errors import InvalidParam
 from pyucp.base.selector_driver import SelectorDriver
 from pyucp.base.settings import Settings
-from pyucp.testing.conformance import frames, lifecycle, memory
+from pyucp.testing.conformance import frames, lifecycle, memory, tags
 from pyucp.testing.conformance.rig import ConformanceError, NotApplicable, Rig
 from pyucp.transports.base import Transport
 from pyucp.transports.registry import choose_devices
 
 Check = Callable[[Rig], None]
 
-CHECKS: Final[tuple[Check, ...]] = (*lifecycle.FIRST_CHECKS, *frames.CHECKS, *memory.CHECKS, *lifecycle.LAST_CHECKS)
+CHECKS: Final[tuple[Check, ...]] = (
+    *lifecycle.FIRST_CHECKS,
+    *frames.CHECKS,
+    *memory.CHECKS,
+    *tags.CHECKS,
+    *lifecycle.LAST_CHECKS,
+)
 _NEED_NO_FRAMES: Final = (lifecycle.description, lifecycle.addresses, lifecycle.connecting, *memory.CHECKS)
 
 

@@ -86,8 +86,8 @@ class ConnectionRequest:
 
 
 class Listener(Inbox[ConnectionRequest]):
-    def __init__(self, child: ChildProcess, endpoints: Endpoints, host: str, port: int) -> None:
-        if not ipaddress.ip_address(host).is_loopback:
+    def __init__(self, child: ChildProcess, endpoints: Endpoints, host: str, port: int, exposed: bool) -> None:
+        if not exposed and not ipaddress.ip_address(host).is_loopback:
             raise ValueError(f"libucp trusts whoever connects, so this peer listens on loopback only, not on {host}")
         super().__init__(child)
         self._endpoints = endpoints

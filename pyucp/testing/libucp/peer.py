@@ -79,9 +79,12 @@ class LibucpPeer:
             )
         return self._endpoints.create("connect", bytes(memoryview(target)), error_mode=error_mode or "none")
 
-    def listen(self, host: str = "127.0.0.1", port: int = 0) -> Listener:
-        """`peer.wait_until(listener.take)` gives the next request, to `accept` or `reject`."""
-        return Listener(self._child, self._endpoints, host, port)
+    def listen(self, host: str = "127.0.0.1", port: int = 0, *, exposed: bool = False) -> Listener:
+        """`peer.wait_until(listener.take)` gives the next request, to `accept` or `reject`.
+
+        An address other than loopback needs `exposed`, which is for a private network such as a namespace.
+        """
+        return Listener(self._child, self._endpoints, host, port, exposed)
 
     def tag_recv(self, room: Room, tag: int, mask: int = TAG_MASK_FULL) -> Operation:
         """Receives into a buffer of `room` bytes, or an iov of such sizes."""
