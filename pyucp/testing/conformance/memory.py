@@ -72,7 +72,12 @@ def _trespass(rig: Rig, method: str, how: str, *, offset: int = 0, live: bool = 
     sender.may_fail = True
     before = noise(_SIZE + 2 * _MARGIN)
     memory, buffer = bytearray(before), bytearray(b"trespass")
-    region = target.interface.register(memoryview(memory)[_MARGIN:-_MARGIN], writable=writable)
+    try:
+        region = target.interface.register(memoryview(memory)[_MARGIN:-_MARGIN], writable=writable)
+    except Unsupported:
+        if writable or Capability.GET_ZCOPY in rig.device.capabilities:
+            raise
+        return  # with no get, a region that cannot be written is of no use
     if not live:
         region.deregister()
     try:
@@ -80,7 +85,12 @@ def _trespass(rig: Rig, method: str, how: str, *, offset: int = 0, live: bool = 
     except UcpError as error:
         require(not isinstance(error, Unsupported), f"a {method} {how} raised Unsupported, which asks for a fallback")
         sender.error = error
-    rig.wait(lambda: sender.error or memory != before or buffer != b"trespass", f"a {method} {how} to fail its channel")
+    # A put that is merely late, as for a receive that has failed, may be dropped instead.
+    flush = sender.insist("flush") if method == "put" and not live and sender.error is None else None
+    rig.wait(
+        lambda: sender.error or memory != before or buffer != b"trespass" or (flush and flush.ended),
+        f"a {method} {how} to fail its channel",
+    )
     require(memory == before and buffer == b"trespass", f"a {method} {how} moved bytes")
     if live:
         region.deregister()

@@ -67,6 +67,8 @@ class ChildProcess:
     def log(self) -> str:
         if self._log.closed:
             return self._final_log
+        if sys.platform == "win32":
+            raise OSError("libucp does not run on Windows")
         descriptor = self._log.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 

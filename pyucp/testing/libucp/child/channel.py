@@ -6,6 +6,7 @@ Neither side ever blocks on a pipe, so a large message cannot stall libucp or th
 import json
 import os
 import select
+import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -16,14 +17,16 @@ Payload = bytes | bytearray | memoryview
 
 class Channel:
     def __init__(self, incoming: int, outgoing: int) -> None:
-        os.set_blocking(incoming, False)
-        os.set_blocking(outgoing, False)
         self.incoming = incoming
         self.outgoing = outgoing
         self.at_end = False
         self.unsent: deque[memoryview] = deque()
         self._unparsed = bytearray()
         self._fields: Fields | None = None  # of the message whose bytes are awaited
+        if sys.platform == "win32":
+            raise OSError("libucp does not run on Windows")
+        os.set_blocking(incoming, False)
+        os.set_blocking(outgoing, False)
 
     def send(self, fields: Fields, payload: Payload = b"") -> None:
         line = json.dumps({**fields, "bytes": len(payload)}) + "\n"
@@ -58,6 +61,8 @@ class Channel:
 
     def wait(self, timeout: float | None, also: int | None = None) -> None:
         """Sleeps until a pipe, or the descriptor `also`, is ready."""
+        if sys.platform == "win32":
+            raise OSError("libucp does not run on Windows")
         poller = select.poll()
         poller.register(self.incoming, select.POLLIN)
         if self.unsent:

@@ -28,6 +28,8 @@ def identify(library: str) -> None:
 
 
 def serve(library: str, incoming: str, outgoing: str) -> None:
+    if sys.platform == "win32":
+        raise OSError("libucp does not run on Windows")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # tests crash libucp on purpose
     faulthandler.enable()  # names the call that crashed; newer releases install no handler of their own
     channel = Channel(int(incoming), int(outgoing))
@@ -67,6 +69,8 @@ def execute(worker: Worker, fields: Fields, payload: bytearray) -> None:
 
 def exit_with_parent(pipe: int) -> None:
     """Runs in a thread, so that it works while the main one is stuck inside libucp."""
+    if sys.platform == "win32":
+        raise OSError("libucp does not run on Windows")
     poller = select.poll()
     poller.register(pipe, select.POLLHUP)
     poller.poll()
