@@ -19,6 +19,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.trial import LIMIT_SECONDS, cpu_of, leave_figures
 from benchmarks.workloads import MIB
 
+DWARFS_WAKING = 32 * MIB  # so many bytes take long enough to hide that the other rank was asleep
+
 
 class Control:
     """The socket on which the ranks keep in step."""
@@ -75,28 +77,34 @@ class Rank:
         self.kept.clear()
         self.connect()
 
-    def lead(self, run: Callable[[int], Any], share: float = 1.0) -> Iterator[tuple[int, float, Any]]:
-        """Yield the count, the seconds and the result of each batch after the warm-up."""
-        seconds, count = self.seconds * share, 1
-        while self.time_batch(run, count)[0] < seconds / 25:
-            count *= 2
-        deadline, batches = time.perf_counter() + seconds, 0
+    def lead(self, run: Callable[[int], Any], volume: int, share: float = 1.0) -> Iterator[tuple[int, float, Any]]:
+        """Yield the count, the seconds and the result of each batch. `volume` is the bytes that `run(1)` sends.
+
+        A batch that was too short is dropped, and the next is longer, so one slow start cannot fix the count.
+        """
+        seconds, count, batches = self.seconds * share, 1, 0
+        self.time_batch(run, count, volume)
+        deadline = time.perf_counter() + seconds
         while batches < (1 if self.quick else 3) or time.perf_counter() < deadline:
-            yield count, *self.time_batch(run, count)
-            batches += 1
+            took, result = self.time_batch(run, count, volume)
+            if took < seconds / 25:
+                count *= 2
+            else:
+                yield count, took, result
+                batches += 1
         self.swap(0)
 
-    def time_batch(self, run: Callable[[int], Any], count: int) -> tuple[float, Any]:
+    def time_batch(self, run: Callable[[int], Any], count: int, volume: int) -> tuple[float, Any]:
         self.swap(count)
-        if count > 1:
-            run(1)  # untimed: both ranks are awake after it. A batch of one is too long for that to matter
+        if volume < DWARFS_WAKING:
+            run(1)  # untimed: both ranks are awake after it
         start = time.perf_counter()
         result = run(count)
         return time.perf_counter() - start, result
 
-    def follow(self, run: Callable[[int], None]) -> None:
+    def follow(self, run: Callable[[int], None], volume: int) -> None:
         while count := self.swap():
-            if count > 1:
+            if volume < DWARFS_WAKING:
                 run(1)
             run(count)
 

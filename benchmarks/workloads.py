@@ -29,11 +29,11 @@ class PingPong:
         contender, into = rank.contender, blank(self.size)
         if rank.leads:
             out = pattern(self.size)
-            batches = rank.lead(lambda count: contender.ping(out, into, count), self.share)
+            batches = rank.lead(lambda count: contender.ping(out, into, count), self.size, self.share)
             trips = np.concatenate([np.diff(stamps) for _, _, stamps in batches])
             figures = {self.key: self.figure(float(np.median(trips)) / 2e9)}
         else:
-            rank.follow(lambda count: contender.pong(into, count))
+            rank.follow(lambda count: contender.pong(into, count), self.size)
             figures = {}
         check(into)
         return figures
@@ -53,11 +53,11 @@ class Window:
     def run(self, rank: "Rank") -> Figures:
         if rank.leads:
             out = pattern(self.size)
-            batches = rank.lead(lambda count: rank.contender.source(out, self.window, count))
+            batches = rank.lead(lambda count: rank.contender.source(out, self.window, count), self.size * self.window)
             seconds = statistics.median(took / (count * self.window) for count, took, _ in batches)
             return {self.key: self.figure(seconds)}
         into = blank(self.size)
-        rank.follow(lambda count: rank.contender.sink(into, self.window, count))
+        rank.follow(lambda count: rank.contender.sink(into, self.window, count), self.size * self.window)
         check(into)
         return {}
 
