@@ -1,4 +1,4 @@
-"""A job of numbered processes that exchange tagged messages, built on pyucp's public interface alone.
+"""A job of numbered processes that exchange tagged messages. The World uses pyucp's public interface alone.
 
 A rank's World:
     world.py        its public methods
@@ -36,6 +36,7 @@ The launcher:
     recordings.py   collects their traces
     runner.py       the first code of a rank's process
     guardian.py     stops the ranks if the launcher is killed
+    diagnosis.py    `pyucp doctor`
 
 dask/ is Dask's pyucp:// backend, which needs no World.
 """

@@ -152,6 +152,15 @@ async def test_a_message_that_was_not_deserialized_can_be_passed_on():
         assert got.flags.aligned
 
 
+@on_a_loop
+async def test_megabytes_of_small_frames_arrive_in_order_with_the_large_ones():
+    a, b = await comm_pair()
+    values = [os.urandom(length) for length in [30_000] * 100 + [LARGE, 5]]
+    await a.write([to_serialize(value) for value in values])
+    await a.write("next")
+    assert [list(await b.read()), await b.read()] == [values, "next"]
+
+
 def _cut_short():
     raise EOFError
 
@@ -207,7 +216,7 @@ async def test_a_taken_port_and_a_demand_for_encryption_are_refused_as_dask_expe
         listen(ADDRESS, print, require_encryption=True)
 
 
-@pytest.mark.parametrize(("header", "data"), [(b"odd", b""), (bytes(8), b"x"), (bytes(8), b"\xff" * 8)])
+@pytest.mark.parametrize(("header", "data"), [(b"odd", b""), (b"\1" * 9, b"x"), (b"\1" * 9, b"\xff" * 8)])
 @on_a_loop
 async def test_a_ucp_client_that_is_not_dask_is_dropped_and_others_are_served(make_context, header, data):
     accepted = asyncio.Queue()

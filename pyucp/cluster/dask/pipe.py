@@ -1,11 +1,11 @@
 """Messages, each a list of frames, over one endpoint, with the manners of a socket.
 
-    active message:   header | tag |   data | count | length | length | ... | small frame | small frame | ... |
+    active message:   header | tag | last? |   data | count | length | length | ... | small frame | small frame | ... |
     tagged messages:  | large frame |   | large frame |   ...
 
 Each large frame lands in memory of its own. After the first, one receive stays posted ahead, so that a frame need not
-be kept aside until the handler has run. Everything is sent eagerly: a writer never waits for the peer to read, and what
-it wrote before it closed can be read afterwards.
+be kept aside until the handler has run. So a writer never waits for the peer to read, and what it wrote before it
+closed can be read afterwards. The active message must be eager, to be handled in order; a long one goes in parts.
 """
 
 import asyncio
@@ -17,10 +17,12 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import pyucp
-from pyucp.cluster.dask.hub import AM_ID, Hub
+from pyucp.cluster.dask.hub import AM_ID, RENDEZVOUS, Hub
 
 _WORD: Final = struct.Struct("<Q")
+_HEADER: Final = struct.Struct("<Q?")
 _LARGE: Final = 32 * 1024
+_PART: Final = RENDEZVOUS // 4
 
 _PATIENCE: Final = 1.0
 """Seconds for which `close` waits for a busy peer's answer, and `abort` lets its sends go on."""
@@ -47,6 +49,7 @@ class Pipe:
         self._sending: set[pyucp.Request[None]] = set()
         self._receiving: dict[_Receive, _Message] = {}
         self._ahead: _Receive | None = None
+        self._parts: list[bytes | bytearray] = []
         self._inbox: deque[_Message] = deque()
         self._readable = asyncio.Event()
         self._why_ended: str | None = None
@@ -67,7 +70,12 @@ class Pipe:
         lengths = [len(frame) for frame in frames]
         head = struct.pack(f"<{len(frames) + 1}Q", len(frames), *lengths)
         first = b"".join([head, *(frame for frame in frames if len(frame) < _LARGE)])
-        sends = [self.endpoint.am_send(AM_ID, _WORD.pack(self._tag), first, reply=True)]
+        sends = [
+            self.endpoint.am_send(
+                AM_ID, _HEADER.pack(self._tag, end >= len(first)), first[end - _PART : end], reply=True
+            )
+            for end in range(_PART, len(first) + _PART, _PART)
+        ]
         sends += [self.endpoint.tag_send(frame, self._tag) for frame in frames if len(frame) >= _LARGE]
         self._sending.update(sends)
         for sent in sends:
@@ -114,9 +122,14 @@ class Pipe:
         if self._outcome(sent) is None:
             self._disconnect_if_sent()
 
-    def _on_message(self, first: pyucp.ActiveMessage) -> None:
+    def _on_message(self, part: pyucp.ActiveMessage) -> None:
         try:
-            message = self._unpack(first)
+            tag, last = _HEADER.unpack(part.header)
+            self._parts.append(part.data or b"")
+            if not last:
+                return None
+            parts, self._parts = self._parts, []
+            message = self._unpack(memoryview(b"".join(parts)), tag)
         except (struct.error, ValueError) as error:
             return self._break(pyucp.ProtocolError(f"the peer sent what is no message of Dask's: {error}"))
         if self._why_ended is None:
@@ -128,9 +141,8 @@ class Pipe:
         elif not message.missing:
             self._readable.set()
 
-    def _unpack(self, first: pyucp.ActiveMessage) -> _Message:
-        data = memoryview(first.data or b"")
-        (tag,), (count,) = _WORD.unpack(first.header), _WORD.unpack_from(data)
+    def _unpack(self, data: memoryview, tag: int) -> _Message:
+        (count,) = _WORD.unpack_from(data)
         message = _Message([], struct.unpack_from(f"<{count}Q", data, _WORD.size), {})
         start = _WORD.size * (count + 1)
         if start + sum(length for length in message.lengths if length < _LARGE) != len(data):
