@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError
+from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError, interruption
 from pyucp.base.status import OK, Status
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.dt.generic import Generic
@@ -25,7 +25,17 @@ class ActiveMessage:
     `data` is None for a rendezvous, whose sender waits until it is fetched by `recv`, declined, or dropped.
     """
 
-    __slots__ = ("_receiver", "_reply_link", "_taken", "_unanswered", "am_id", "data", "header", "length")
+    __slots__ = (
+        "__weakref__",
+        "_announcement",
+        "_receiver",
+        "_reply_link",
+        "_taken",
+        "am_id",
+        "data",
+        "header",
+        "length",
+    )
 
     def __init__(
         self,
@@ -41,7 +51,7 @@ class ActiveMessage:
         self.length = len(data)
         self._receiver = receiver
         self._reply_link = reply_link
-        self._unanswered: _Unanswered | None = None
+        self._announcement: Announcement | None = None
         self._taken = False
 
     @property
@@ -56,18 +66,22 @@ class ActiveMessage:
         engine = self._receiver.engine
         destination = iterate(buffer, True)
         receive = _AmReceive(engine, self.am_id, self.length, destination)
-        announcement = self._take()
-        if self.length > len(destination):
-            if announcement is not None:
-                announcement.acknowledge()
-            text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
-            receive.end(MessageTruncated(text, None, self.length))
-        elif announcement is None:
-            destination[: self.length] = memoryview(self.data or b"")
-            receive.end(None)
-        else:
-            engine.unattached[receive] = None
-            announcement.fetch(destination, receive.end)
+        try:
+            announcement = self._take()
+            if self.length > len(destination):
+                if announcement is not None:
+                    announcement.acknowledge()
+                text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
+                receive.end(MessageTruncated(text, None, self.length))
+            elif announcement is None:
+                destination[: self.length] = memoryview(self.data or b"")
+                receive.end(None)
+            else:
+                engine.unattached[receive] = None
+                announcement.fetch(destination, receive.end)
+        except BaseException as exception:
+            receive.end(self._give_up(exception))
+            raise
         if engine.driver.deferred:
             engine.driver.settle()
         return receive
@@ -77,9 +91,13 @@ class ActiveMessage:
         status = Status(status)
         if status > OK:
             raise InvalidParam(f"a message is declined with OK or with an error, not {status.name}")
-        if (announcement := self._take()) is not None:
-            announcement.acknowledge(status)
-            self._receiver.engine.driver.settle()
+        try:
+            if (announcement := self._take()) is not None:
+                announcement.acknowledge(status)
+        except BaseException as exception:
+            self._give_up(exception)
+            raise
+        self._receiver.engine.driver.settle()
 
     def __repr__(self) -> str:
         kind = "rendezvous" if self.data is None else "eager"
@@ -87,32 +105,21 @@ class ActiveMessage:
 
     def _take(self) -> Announcement | None:
         self._taken = True
-        return None if self._unanswered is None else self._unanswered.take()
+        return None if self._announcement is None else self._receiver.answer(self._announcement)
 
-
-class _Unanswered:
-    """Holds an announcement for a message. If the user drops that message, its sender is released."""
-
-    def __init__(self, engine: Engine, announcement: Announcement) -> None:
-        self._engine = engine
-        self._announcement: Announcement | None = announcement
-
-    def take(self) -> Announcement | None:
-        announcement, self._announcement = self._announcement, None
-        return announcement
-
-    def __del__(self) -> None:
-        # A collection can strike anywhere, so this only leaves a note.
-        if self._announcement is not None:
-            self._engine.driver.defer(self._announcement.acknowledge)
+    def _give_up(self, exception: BaseException) -> UcpError:
+        """The sender may or may not have its answer, and only the link's end can release it for sure."""
+        error = interruption(exception)
+        if self._announcement is not None and self._announcement.link is not None:
+            self._announcement.link.fail(error)
+        return error
 
 
 def rendezvous_message(
     receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, announcement: Announcement
 ) -> ActiveMessage:
     message = ActiveMessage(receiver, am_id, header, b"", reply_link)
-    message.data, message.length = None, announcement.size
-    message._unanswered = _Unanswered(receiver.engine, announcement)
+    message.data, message.length, message._announcement = None, announcement.size, announcement
     return message
 
 

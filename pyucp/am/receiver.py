@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Final
@@ -46,12 +47,17 @@ class AmReceiver:
         self.handlers: dict[int, AmHandler] = {}
         self._reassembler = Reassembler(engine)
         self._defer = engine.driver.deferred.append
+        self._unanswered: dict[Announcement, weakref.ref[ActiveMessage]] = {}
         self._warned: set[int] = set()
         engine.handle(wire.SINGLE, self._on_single)
         engine.handle(wire.SINGLE_REPLY, self._on_single_reply)
         engine.handle(wire.FIRST, self._on_first)
         engine.handle(wire.MIDDLE, self._on_middle)
         announcements.route(Opcode.AM, self._on_rts)
+
+    def answer(self, announcement: Announcement) -> Announcement | None:
+        """The announcement, to the first that asks for it, who must then fetch or acknowledge it."""
+        return announcement if self._unanswered.pop(announcement, None) else None
 
     def _on_single(self, frame: memoryview, origin: Origin) -> None:
         am_id, _, header_length = wire.SINGLE.parse(frame)
@@ -96,7 +102,16 @@ class AmReceiver:
         if announcement.link is not None:
             header = bytes(rest[len(rest) - header_length :])
             reply_link = announcement.link if flags & wire.REPLY_FLAG else None
-            self._arrived(rendezvous_message(self, am_id, header, reply_link, announcement))
+            message = rendezvous_message(self, am_id, header, reply_link, announcement)
+            # A collection can strike anywhere, so it only leaves a note. An answered message runs no code at all then.
+            release, defer = partial(self._release_sender, announcement), self.engine.driver.defer
+            self._unanswered[announcement] = weakref.ref(message, lambda _: defer(release))
+            self._arrived(message)
+
+    def _release_sender(self, announcement: Announcement) -> None:
+        """The user has dropped the message."""
+        if self.answer(announcement) is not None:
+            announcement.acknowledge()
 
     def _arrived(self, message: ActiveMessage) -> None:
         self._defer(partial(self._dispatch, message))
@@ -104,9 +119,14 @@ class AmReceiver:
     def _dispatch(self, message: ActiveMessage) -> None:
         handler = self.handlers.get(message.am_id)
         if handler is not None:
-            if self.engine.trace is not None:
-                self.engine.trace.emit(HandlerCalled, message.am_id, len(message.header), message.length)
-            handler(message)
+            try:
+                if self.engine.trace is not None:
+                    self.engine.trace.emit(HandlerCalled, message.am_id, len(message.header), message.length)
+                handler(message)
+            except BaseException:
+                if message.data is None:  # the traceback holds it, so its sender would wait for as long as that lives
+                    message.decline()
+                raise
             return
         message.decline(Status.INVALID_PARAM)
         if message.am_id not in self._warned:

@@ -232,7 +232,7 @@ def test_rule_55_after_the_receivers_forced_close_a_short_message_comes_and_no_s
 
 def test_a_handler_that_raises_releases_its_sender_and_the_next_message_is_served(make_context):
     context, raised = make_context(RNDV_THRESH="0"), []
-    a, b = context.create_worker(), context.create_worker(on_exception=lambda error: raised.append(str(error)))
+    a, b = context.create_worker(), context.create_worker(on_exception=raised.append)
 
     def handler(message):
         raise KeyError(message.length)
@@ -240,7 +240,7 @@ def test_a_handler_that_raises_releases_its_sender_and_the_next_message_is_serve
     b.set_am_handler(1, handler)
     endpoint = a.connect(b.address)
     pyucp.wait_all([endpoint.am_send(1, data=bytes(size)) for size in (1, 2)], TIMEOUT)
-    assert raised == ["1", "2"]
+    assert [error.args for error in raised] == [(1,), (2,)]
 
 
 def test_a_message_dropped_under_asyncio_releases_a_sender_that_is_asleep(make_context):
