@@ -164,8 +164,7 @@ class Settings:
     tcp_put_enable: bool | None = _setting(
         "auto",
         syntax.BOOLEAN.or_word("auto", None),
-        "Whether tcp moves the data of a rendezvous as one PUT. libucp peers are asked to do so too only with y and "
-        "UCX_RNDV_SCHEME=put_zcopy.",
+        "Whether tcp moves the data of a rendezvous as one PUT. With y, libucp peers are told that they may PUT too.",
     )
     tcp_af_prio: tuple[str, ...] = _setting(
         "inet,inet6",
