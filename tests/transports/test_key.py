@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 import time
 
 import pytest
@@ -147,6 +148,17 @@ def test_a_mismatch_is_named_and_nothing_is_delivered(make_context, caplog, how,
         settle(reach(client, server, how).tag_send(b"x", 1), client, server)
     assert server.unexpected_messages() == []
     assert len(caplog.records) == (theirs != "none")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+def test_shared_memory_joins_only_workers_with_one_key(make_context):
+    server = make_context(TLS="posix,tcp", KEY=KEY).create_worker()
+    friend, *strangers = (make_context(TLS="posix,tcp", KEY=key).create_worker() for key in (KEY, "other", "none"))
+    assert friend.connect(server.address).transports == ("posix",)
+    for stranger in strangers:
+        with pytest.raises((pyucp.Rejected, pyucp.Unreachable), match="PYUCP_KEY"):
+            settle(stranger.connect(server.address).tag_send(b"x", 1), stranger, server)
+    assert server.unexpected_messages() == []
 
 
 def data_port(worker):

@@ -14,7 +14,7 @@ from typing import Final, Protocol
 from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
-from pyucp.transports.posix import wire
+from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.atomics import HeadSwap, fences
 from pyucp.transports.posix.segments import Segment
 from pyucp.transports.posix.wire import (
@@ -96,7 +96,7 @@ class Inbox:
         self._nap_ends = 0.0
         self._afterwards: deque[tuple[int, Callable[[], object]]] = deque()
         self._reading = True
-        self.bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self.bell = linux.local_socket(socket.SOCK_DGRAM)
         self.bell.bind("")
         self._lay_out()
         driver.watch(self.bell.fileno(), self._silence)
@@ -104,7 +104,7 @@ class Inbox:
 
     def _lay_out(self) -> None:
         view, bell, buffers = self._view, self.bell.getsockname(), self._buffer_segment
-        wire.CONTROL.pack_into(view, 0, 2 + len(bell), socket.AF_UNIX, bell, os.getpid())
+        wire.CONTROL.pack_into(view, 0, 2 + len(bell), self.bell.family, bell, os.getpid())
         for slot, at in enumerate(wire.slot_offsets(self.capacity)):
             wire.BUFFER.pack_into(view, at, buffers.id, len(self._buffers), slot * BUFFER_SIZE)
             view[at] = EMPTY
@@ -186,6 +186,9 @@ class Inbox:
     def skip(self) -> None:
         """Give up on the frame that is waited for."""
         self._read += 1
+
+    def show_proof(self, proof: bytes) -> None:
+        self._view[wire.PROOF] = proof
 
     def close(self) -> None:
         if not self._reading:

@@ -12,7 +12,7 @@ from pyucp.base.settings import Settings
 from pyucp.base.status import NO_RESOURCE, Status
 from pyucp.transports.base import Channel, ChannelOwner, Completion, Device, Interface, Payload, Receiver
 from pyucp.transports.locality import Locality
-from pyucp.transports.posix import wire
+from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.channel import PosixChannel
 from pyucp.transports.posix.inbox import Inbox, nap_after
 from pyucp.transports.posix.outbox import Outbox
@@ -47,6 +47,7 @@ class PosixInterface(Interface):
         except BaseException:
             self._writers.close()
             raise
+        self.inbox.show_proof(wire.proof(settings.key, mark.nonce))
         self.device_address = here.device_address
         self.address = wire.FifoAddress(self.inbox.segment_id, here.pid_namespace, mark=mark).pack()
 
@@ -94,10 +95,17 @@ class PosixInterface(Interface):
             outbox = Outbox(address)
             if not outbox.is_listening():
                 raise Unreachable("it cannot be woken: it has closed, or is in another network namespace")
+            if not self._shares_key(outbox):
+                raise Unreachable("the two ends do not have the same PYUCP_KEY")
             if outbox.mark is None and outbox.slots > self.inbox.capacity:
                 raise ProtocolError(f"its FIFO has {outbox.slots} slots; set UCX_POSIX_FIFO_SIZE to that here too")
             self._outboxes[interface_address] = outbox
         return outbox
+
+    def _shares_key(self, outbox: Outbox) -> bool:
+        if outbox.mark is None:  # libucp
+            return self.settings.key is None
+        return outbox.memory[wire.PROOF] == wire.proof(self.settings.key, outbox.mark.nonce)
 
     def _warn_of_mixed_sizes(self, new: Outbox) -> None:
         sizes = {outbox.slots for outbox in self._outboxes.values() if outbox.mark is None and outbox is not new}
@@ -116,7 +124,7 @@ class PosixInterface(Interface):
             self.inbox.bell.sendto(b"\0", bell)
         except BlockingIOError:
             # Either that bell is ringing already, or other peers have left so many rings unread that ours is full.
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as spare:
+            with linux.local_socket(socket.SOCK_DGRAM) as spare:
                 try:
                     spare.sendto(b"\0", bell)
                 except OSError:

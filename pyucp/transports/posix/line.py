@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from pyucp.base.driver import Driver
 from pyucp.base.errors import ConnectionReset, PeerClosed, UcpError
-from pyucp.transports.posix import wire
+from pyucp.transports.posix import linux, wire
 
 
 def open_socket(number: int) -> socket.socket:
-    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    sock = linux.local_socket(socket.SOCK_STREAM)
     try:
         sock.bind(wire.socket_name(number))
     except BaseException:
@@ -38,7 +38,7 @@ class Line:
 
     def say(self, word: bytes) -> None:
         try:
-            self._socket.send(word, socket.MSG_NOSIGNAL)
+            self._socket.send(word, linux.NO_SIGPIPE)
         except OSError:
             pass  # either it has gone, which `_read` will find, or it has plenty to wake it
 

@@ -8,7 +8,7 @@ import struct
 from typing import Final
 
 from pyucp.base.errors import Unreachable
-from pyucp.transports.posix import wire
+from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.atomics import HeadSwap
 from pyucp.transports.posix.regions import RemoteRegions
 from pyucp.transports.posix.segments import attach
@@ -46,7 +46,7 @@ class Outbox:
     def is_listening(self) -> bool:
         """Whether its bell exists, as it does until the worker closes or dies. Nothing is sent."""
         try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            with linux.local_socket(socket.SOCK_DGRAM) as probe:
                 probe.connect(self.bell)
         except OSError as error:
             return error.errno in (errno.EMFILE, errno.ENFILE)  # which say nothing of the peer

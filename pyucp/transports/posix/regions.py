@@ -23,7 +23,7 @@ _MOST_MAPPED: Final = 64  # regions of one peer
 def allocate(length: int, in_pid_namespace: bool) -> Allocation:
     try:
         # The system does not count a memory file against its limits until it is touched, and then it kills.
-        mmap.mmap(-1, length + 1, mmap.MAP_PRIVATE).close()
+        mmap.mmap(-1, length + 1, access=mmap.ACCESS_COPY).close()
     except (OSError, OverflowError) as error:
         raise NoMemory(f"cannot allocate {length} bytes: {error}") from None
     nonce = os.urandom(_NONCE_SIZE)

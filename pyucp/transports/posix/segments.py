@@ -1,7 +1,7 @@
 """Makes shared memory, and maps other processes'.
 
 Ours are memory files, which peers open through /proc. They have no name to leave behind and take no room in
-/dev/shm, and they are sealed, so that nobody can shrink one under a process that has mapped it.
+/dev/shm.
 
 Nothing here is ever unmapped by hand: a mapping goes with the last view of it.
 """
@@ -14,7 +14,7 @@ import weakref
 from typing import Any, Final
 
 from pyucp.base.errors import NoMemory, Unreachable
-from pyucp.transports.posix import wire
+from pyucp.transports.posix import linux, wire
 
 _LIBUCP_NAME: Final = "ucx_shm_posix_"
 
@@ -30,14 +30,10 @@ class Segment:
     """Zeroed memory that peers can map until `withdraw` is called. A page costs nothing until it is touched."""
 
     def __init__(self, size: int, nonce: int, in_pid_namespace: bool) -> None:
-        import fcntl  # Windows has none
-
         try:
-            fd = os.memfd_create(_file_name(nonce).removeprefix("memfd:"), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            fd = linux.create_memory_file(_file_name(nonce).removeprefix("memfd:"), size)
             self.withdraw = weakref.finalize(self, os.close, fd)
             self.withdraw.atexit = False  # an exit handler of the user's may still be sending
-            os.ftruncate(fd, size)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
             self.memory = mmap.mmap(fd, size, **_NO_DESCRIPTOR)
         except (OSError, OverflowError) as error:
             raise NoMemory(f"cannot make {size} bytes of shared memory: {error}") from None
@@ -59,7 +55,7 @@ def attach(segment_id: int, folder: bytes = b"", nonce: int | None = None) -> mm
     path = path_of(segment_id, folder)
     try:
         # By now that number may be any other file of the peer's, so look at it before opening it for writing.
-        handle = os.open(path, os.O_PATH | os.O_CLOEXEC)
+        handle = linux.take_hold_of(path)
         try:
             return _map(f"/proc/self/fd/{handle}", _LIBUCP_NAME if nonce is None else _file_name(nonce))
         finally:
@@ -75,9 +71,9 @@ def _map(path: str, name: str) -> mmap.mmap:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode) or not os.path.basename(os.readlink(path)).startswith(name):
         raise FileNotFoundError
-    if status.st_uid != os.geteuid():  # root could map it, but would get no answer
+    if status.st_uid != linux.this_user():  # root could map it, but would get no answer
         raise ValueError("it is another user's")
-    fd = os.open(path, os.O_RDWR | os.O_CLOEXEC)
+    fd = os.open(path, os.O_RDWR)
     try:
         return mmap.mmap(fd, 0, **_NO_DESCRIPTOR)
     finally:

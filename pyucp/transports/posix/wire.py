@@ -4,6 +4,7 @@
               8  u32 length of the bell's socket address, then that address
             128  u64 tail: frames handled so far
             136  i32 the reader's pid
+            160  in a pyucp FIFO, 32 bytes of proof of the reader's PYUCP_KEY; zero with none
             192  the slots, 128 bytes each
 
     slot      0  u8 flags, written last; u8 frame id; u16 length
@@ -28,6 +29,7 @@ TAIL_WORD: Final = 16
 ARMED: Final = 1 << 63
 COUNT: Final = ARMED - 1
 CONTROL: Final = struct.Struct("<8xIH108s14xi52x")  # the bell's length, family and name; the pid
+PROOF: Final = slice(160, 192)
 
 SLOTS_AT: Final = CONTROL.size
 SLOT_SIZE: Final = 128
@@ -99,6 +101,15 @@ class FifoAddress:
             return cls(segment_id, INODE.unpack_from(rest)[0], mark=_parse_mark(rest[_ID.size :]))
         except struct.error:
             raise ProtocolError("its address is cut short") from None
+
+
+def proof(key: bytes | None, nonce: int) -> bytes:
+    """Keeps jobs apart. What keeps other users out is the system, which lets none of them map a FIFO."""
+    if key is None:
+        return bytes(32)
+    import hmac  # it loads OpenSSL, which is megabytes
+
+    return hmac.digest(key, b"posix" + _ID.pack(nonce), "sha256")
 
 
 def _parse_mark(data: bytes) -> Mark | None:

@@ -7,9 +7,7 @@ cannot be told apart, and are one origin between them.
 from __future__ import annotations
 
 import functools
-import os
 import socket
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -17,14 +15,13 @@ from typing import TYPE_CHECKING, Final
 from pyucp.base.driver import logger
 from pyucp.base.errors import ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler
-from pyucp.transports.posix import wire
+from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.inbox import Source
 from pyucp.transports.posix.line import Line, open_socket
 
 if TYPE_CHECKING:
     from pyucp.transports.posix.interface import PosixInterface
 
-_CREDENTIALS: Final = struct.Struct("iII")  # pid, user, group
 _IGNORING_HANDLERS: Final[Sequence[Handler]] = [lambda frame, origin: None] * AM_ID_COUNT
 _ACCEPT_PAUSE: Final = 0.1  # seconds, when there is no descriptor left for a line
 _NO_STAMP: Final = 0
@@ -145,11 +142,9 @@ class WriterTable(dict[int, Writer]):
                 self._driver.watch(self._listener.fileno(), None)
                 self._driver.call_at(self._driver.now() + _ACCEPT_PAUSE, self._listen)
                 return
-            pid, user, _ = _CREDENTIALS.unpack(
-                sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            )
+            pid, user = linux.peer_of(sock)
             stamp = wire.number_in(name)
-            if user != os.geteuid() or not stamp or self[stamp].line is not None:
+            if user != linux.this_user() or not stamp or self[stamp].line is not None:
                 sock.close()
             else:
                 self._admit(self[stamp], sock, pid)
