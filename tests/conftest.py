@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,7 +14,8 @@ settings.load_profile("seeded")
 # Tests, and every process that they start, stay on loopback and see none of the user's settings.
 for name in [name for name in os.environ if name.startswith(("UCX_", "PYUCP_")) and name != "UCX_PREFIX"]:
     del os.environ[name]
-os.environ["UCX_NET_DEVICES"] = "lo"
+if sys.platform == "linux":  # elsewhere it has another name, and pyucp keeps to it unasked
+    os.environ["UCX_NET_DEVICES"] = "lo"
 
 
 @pytest.fixture
