@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import secrets
 import tempfile
 import warnings
@@ -109,8 +110,9 @@ def _draw(folder: Path, page: Path, title: str) -> bool:
     except (OSError, UcpError) as error:
         _notify(f"cannot write {page}: {error}")
         return False
-    for line in [*recorded.notes, f"wrote {len(recorded.events)} events to {page}"]:
-        _notify(line)
+    for note in recorded.notes:
+        _notify(note.replace(f"{folder}{os.sep}", "the trace "))  # the folder is about to go
+    _notify(f"wrote {len(recorded.events)} events to {page}")
     return True
 
 

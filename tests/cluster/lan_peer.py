@@ -22,6 +22,9 @@ class Ours:
     def __init__(self, stack):
         self.worker = stack.enter_context(pyucp.Context()).create_worker()
 
+    def listen(self, host):
+        return self.worker.listen(host)
+
     def accept(self, listener):
         return listener.accept().wait(LIMIT)
 
@@ -43,6 +46,9 @@ class Theirs:
 
         self.worker = stack.enter_context(LibucpPeer(env={"UCX_NET_DEVICES": "wlan0"}, timeout=LIMIT))
 
+    def listen(self, host):
+        return self.worker.listen(host, exposed=True)
+
     def accept(self, listener):
         return self.worker.wait_until(listener.take).accept()
 
@@ -63,7 +69,7 @@ def stdin_closed():
 def main(kind, role, host=None):
     with contextlib.ExitStack() as stack:
         side = {"pyucp": Ours, "libucp": Theirs}[kind](stack)
-        listener = side.worker.listen(host) if role == "server" else None
+        listener = side.listen(host) if role == "server" else None
         print(f"{host}:{listener.port}" if listener else side.worker.address.hex(), flush=True)
         other = input()
         if listener:

@@ -116,7 +116,7 @@ def test_workers_with_every_device_open_find_the_one_that_works_and_say_why(lan)
 
 
 @pytest.mark.parametrize("install", install_params())
-@pytest.mark.parametrize("role", ["peer", "server"])
+@pytest.mark.parametrize("role", ["peer", "client", "server"])
 def test_tags_pass_between_pyucp_and_libucp_on_two_hosts(lan, install, role):
     if isinstance(install, str):
         missing(install)

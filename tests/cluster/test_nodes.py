@@ -129,6 +129,17 @@ def test_waiting_for_a_node_that_never_comes_has_an_end(job):
     assert (reason.partition("(PYUCP_JOIN_TIMEOUT) of waiting for ")[2], status) == ("nodes 1, 2", 1)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+def test_ctrl_c_and_the_timeout_end_a_wait_for_other_nodes(job):
+    interrupted, timed = job.start(1), job.start(1, "--timeout", 0.5)
+    assert "waiting for the coordinator" in interrupted.stderr.readline()
+    interrupted.send_signal(signal.SIGINT)
+    assert ending(interrupted) == ("interrupted by SIGINT", 130)
+    reason, status = ending(timed)
+    assert reason.startswith("timed out after 0.5 s of waiting for the coordinator")
+    assert status == 124
+
+
 def test_a_trace_holds_the_ranks_of_every_node(job, tmp_path):
     job.runs(
         """
