@@ -73,7 +73,7 @@ def mpi_allreduce() -> None:
 def dask(length: str, *addresses: str) -> None:
     """A request and an array in reply, between two processes, as when one worker fetches data from another.
 
-    The two schemes take turns, ten fetches at a time. Without `addresses` this is the server, and starts its client.
+    The two schemes take turns, a few fetches at a time. Without `addresses` this is the server, and starts its client.
     """
     import asyncio
     import subprocess
@@ -96,9 +96,9 @@ def dask(length: str, *addresses: str) -> None:
 
     async def fetch() -> None:
         times = {await connect(address): [] for address in addresses}
-        for _ in range(min(100, max(1, 2**27 // array.nbytes))):
+        for _ in range(min(300, max(6, 2**28 // array.nbytes))):
             for comm in times:
-                for _ in range(10):
+                for _ in range(WARM_UP):
                     started = time.perf_counter()
                     await comm.write({"op": "get_data"})
                     reply = await comm.read()
