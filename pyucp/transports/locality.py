@@ -8,9 +8,7 @@ import os
 import struct
 import sys
 from pathlib import Path
-from typing import Final, Self
-
-import attrs
+from typing import Final, NamedTuple, Self
 
 from pyucp.base.errors import Unsupported
 
@@ -34,8 +32,7 @@ def _namespace(kind: str) -> int | None:
     return None if inode == _INITIAL_NAMESPACES[kind] else inode
 
 
-@attrs.frozen
-class Locality:
+class Locality(NamedTuple):
     """A namespace is None if it is the machine's initial one."""
 
     host: int

@@ -1,11 +1,13 @@
 """Finds the installed transports, and the devices that the settings allow."""
 
+import os
+import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import EntryPoint, entry_points
-from typing import Final
-
-import attrs
+from importlib import import_module
+from importlib.machinery import PathFinder
+from operator import attrgetter
+from typing import Final, NamedTuple
 
 from pyucp.base.config import warn_unknown
 from pyucp.base.errors import ConfigError, ConfigWarning, UcpError
@@ -22,6 +24,7 @@ BUILT_IN: Final = {
     "posix": "pyucp.transports.posix:PosixTransport",
     "cma": "pyucp.transports.cma:CmaTransport",
 }
+_OPTIONAL: Final = ("posix", "cma")
 
 _DEVICE_SETTINGS: Final = {
     DeviceKind.NETWORK: "net_devices",
@@ -30,8 +33,7 @@ _DEVICE_SETTINGS: Final = {
 }
 
 
-@attrs.frozen
-class Finding:
+class Finding(NamedTuple):
     """A transport's devices on this machine, or why it has none."""
 
     name: str
@@ -40,15 +42,46 @@ class Finding:
     remark: str | None = None
 
 
-def _entry_points() -> dict[str, EntryPoint]:
-    found = {name: EntryPoint(name, value, GROUP) for name, value in BUILT_IN.items()}
-    return found | {entry.name: entry for entry in sorted(entry_points(group=GROUP))}
+def _entry_points() -> dict[str, str]:
+    """The class of each transport, as "module:name"."""
+    if not _may_have_plugins():
+        return BUILT_IN
+    from importlib.metadata import entry_points
+
+    found = sorted(entry_points(group=GROUP), key=lambda entry: entry.name)
+    return BUILT_IN | {entry.name: f"{entry.module}:{entry.attr}" for entry in found}
 
 
-def _load(entry: EntryPoint, settings: Settings) -> Transport:
-    transport = entry.load()(settings)
-    if not isinstance(transport, Transport) or transport.name != entry.name:
-        raise TypeError(f"{entry.value} is not a Transport with the name {entry.name!r}")
+def _may_have_plugins() -> bool:
+    """A glance at what `importlib.metadata` would read. To import it is a sixth of pyucp's start-up."""
+    if any(finder is not PathFinder and hasattr(finder, "find_distributions") for finder in sys.meta_path):
+        return True
+    for folder in sys.path:
+        try:
+            names = os.listdir(folder or ".")
+        except NotADirectoryError:  # an archive
+            return True
+        except OSError:
+            continue
+        if any(_declares_plugin(os.path.join(folder, name)) for name in names if name.lower().endswith("-info")):
+            return True
+    return False
+
+
+def _declares_plugin(metadata: str) -> bool:
+    try:
+        with open(os.path.join(metadata, "entry_points.txt"), encoding="latin-1") as file:
+            section = file.read().partition(f"[{GROUP}]")[2].partition("\n[")[0]
+    except OSError:
+        return False
+    return any(line.partition("=")[2].strip() not in ("", *BUILT_IN.values()) for line in section.splitlines())
+
+
+def _load(name: str, target: str, settings: Settings) -> Transport:
+    module, _, attribute = target.partition(":")
+    transport = attrgetter(attribute)(import_module(module))(settings)
+    if not isinstance(transport, Transport) or transport.name != name:
+        raise TypeError(f"{target} is not a Transport with the name {name!r}")
     return transport
 
 
@@ -57,7 +90,7 @@ def survey(settings: Settings) -> list[Finding]:
     findings = []
     for name, entry in _entry_points().items():
         try:
-            transport = _load(entry, settings)
+            transport = _load(name, entry, settings)
             findings.append(Finding(name, tuple(transport.devices()), remark=transport.remark()))
         except Exception as error:  # a plug-in can raise anything
             findings.append(Finding(name, absent=_reason(error)))
@@ -71,8 +104,10 @@ def load_transports(settings: Settings) -> list[Transport]:
     for name, entry in entries.items():
         if settings.tls.allows(name):
             try:
-                transports.append(_load(entry, settings))
+                transports.append(_load(name, entry, settings))
             except Exception as error:
+                if name in _OPTIONAL and isinstance(error, ImportError) and settings.tls.denies:
+                    continue  # a Python with no ctypes, and nobody has asked for it
                 warnings.warn(f"the transport {name!r} failed to load: {_reason(error)}", ConfigWarning, stacklevel=3)
     if not transports:
         raise ConfigError(f"{settings.describe('tls')}, leaves no transport. Installed: {', '.join(entries)}")

@@ -136,6 +136,18 @@ def idle(how, seconds):
     worker.close()
 
 
+def tell_route():
+    """Says how it reaches the parent, or why it cannot."""
+    try:
+        worker, _, endpoint = meet()
+    except pyucp.Unreachable as error:
+        say(str(error))
+    else:
+        endpoint.tag_send(pattern(1 << 20), 1).wait(TIMEOUT)
+        say(endpoint.transports)
+        worker.close()
+
+
 def without(what):
     """Says what a worker has on a system that lacks something, and why."""
     if what == "libatomic":
@@ -150,7 +162,9 @@ def without(what):
             del sys.modules[name]
         sys.modules["ctypes"] = None
     else:
-        sys.platform = what
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     with pyucp.Context() as context:
         a, b = context.create_worker(), context.create_worker()
         endpoint = a.connect(b.address)

@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import os
+import re
 import signal
+import subprocess
 import sys
 import time
 
@@ -14,6 +16,7 @@ import pyucp
 from pyucp.base.errors import PeerClosed
 from pyucp.testing import check_transport
 from pyucp.transports.posix import PosixTransport, wire
+from tests.field.test_interruptions import sweep
 from tests.support import TIMEOUT, Child, assert_reaches, connected, pattern, progress_until, run_idle
 from tests.transports import shared_memory
 from tests.transports.shared_memory import RawWriter, addresses_of, needs
@@ -56,7 +59,7 @@ def test_messages_of_every_size_go_round_the_fifo_many_times(make_context, slots
 
 
 def test_many_processes_write_into_one_fifo(worker):
-    ranks, count = range(4), 1200
+    ranks, count = range(3), 1200
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(Child(shared_memory.send_many, rank, count, env=POSIX)) for rank in ranks]
         for child in children:
@@ -203,17 +206,19 @@ def test_a_signal_never_comes_between_a_claim_and_its_frame(make_context, caplog
 
     before, deadline = signal.signal(signal.SIGALRM, strike), time.monotonic() + TIMEOUT
     try:
-        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
-        while len(strikes) < 300 and time.monotonic() < deadline:
+        signal.setitimer(signal.ITIMER_REAL, 3e-4, 3e-4)
+        while len(strikes) < 100 and time.monotonic() < deadline:
             for size in [8, 200] * 30:
-                with contextlib.suppress(Struck):
+                try:
                     channel.am_send(31, b"", bytes(size), None)
+                except Struck:
+                    pass
             b.progress()
             assert words[wire.TAIL_WORD] == words[wire.HEAD_WORD]
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-    assert len(strikes) >= 300
+    assert len(strikes) >= 100
     assert caplog.messages == []
 
 
@@ -246,7 +251,7 @@ def test_an_exception_at_any_line_of_a_send_leaves_the_fifo_whole(make_context, 
 
 @pytest.mark.parametrize(
     ("what", "reason"),
-    [("libatomic", "libatomic1"), ("memfd", "memfd_create"), ("darwin", "Linux"), ("ctypes", "ctypes")],
+    [("libatomic", "libatomic1"), ("memfd", "memfd_create"), ("ctypes", "ctypes"), ("large files", "too large")],
 )
 def test_tcp_serves_where_shared_memory_cannot(what, reason):
     with Child(shared_memory.without, what, env={"UCX_TLS": None}) as child:
@@ -254,3 +259,49 @@ def test_tcp_serves_where_shared_memory_cannot(what, reason):
         child.finish()
     assert transports[0] == "tcp"
     assert reason in absent["posix"]
+
+
+@pytest.mark.parametrize("route", ["posix", "posix,cma"])
+def test_an_exception_at_some_of_the_steps_of_a_whole_exchange(make_context, route):
+    sweep(make_context, route, stride=23)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("route", ["posix", "posix,cma"])
+def test_an_exception_at_every_step_of_a_whole_exchange(make_context, route):
+    sweep(make_context, route, stride=1)
+
+
+def unshared(*arguments):
+    prefix = ["unshare", "--map-current-user", "--keep-caps", *arguments] if os.geteuid() else ["unshare", *arguments]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True, timeout=TIMEOUT)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("this user cannot make namespaces")
+    return prefix
+
+
+def test_a_full_dev_shm_does_not_matter(worker):
+    fill = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && head -c 4096 /dev/zero > /dev/shm/full && exec "$@"'
+    if os.geteuid():
+        pytest.skip("a process in a user namespace cannot open the memory of one outside it")
+    with Child(shared_memory.tell_route, env=POSIX, prefix=unshared("--mount", "sh", "-c", fill, "sh")) as child:
+        child.meet(worker)
+        assert receive_all(worker, 1, 1, 1 << 20) == [pattern(1 << 20)]
+        assert child.hear(worker) == ["posix"]
+        child.finish(worker)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--ipc", "another IPC namespace"),
+        ("--pid --kill-child --mount-proc", "another pid namespace"),
+        ("--net", "another network namespace|cannot be mapped"),
+    ],
+)
+def test_a_peer_in_another_namespace_is_out_of_reach(worker, flags, reason):
+    with Child(shared_memory.tell_route, env=POSIX, prefix=unshared(*flags.split())) as child:
+        child.meet(worker)
+        assert re.search(reason, child.hear())

@@ -1,6 +1,7 @@
 """Transports are found through entry points, and chosen by the settings."""
 
 import warnings
+import zipfile
 
 import pytest
 
@@ -8,6 +9,7 @@ import pyucp
 from pyucp.base.config import read_settings
 from pyucp.transports.registry import survey
 from tests.support import assert_reaches
+from tests.transports.shared_memory import needs
 
 PLUGIN = """
 import attrs
@@ -75,3 +77,42 @@ def test_a_deny_list_leaves_the_other_transports(make_context):
 def test_a_device_of_a_transport_that_was_left_out_is_no_slip(make_context):
     with warnings.catch_warnings(action="error"):
         assert "self/memory" in repr(make_context(TLS="self", NET_DEVICES="lo"))
+
+
+@pytest.mark.usefixtures("plugins")
+def test_a_transport_in_an_archive_is_found(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "plugin.zip", "w") as archive:
+        for path in (tmp_path / "some_plugin-1.dist-info").iterdir():
+            archive.write(path, path.relative_to(tmp_path))
+            path.unlink()
+    assert "mirror" not in [finding.name for finding in survey(read_settings({}))]
+    monkeypatch.syspath_prepend(tmp_path / "plugin.zip")
+    assert "mirror" in [finding.name for finding in survey(read_settings({}))]
+
+
+@needs("cma")
+@pytest.mark.parametrize(
+    ("tls", "lanes"),
+    [
+        ("all", ("posix", "cma")),
+        ("sm", ("posix", "cma")),
+        ("shm,tcp", ("posix", "cma")),
+        ("mm", ("posix",)),
+        ("^cma", ("posix",)),
+        ("^sm", ("tcp",)),
+        ("^posix,cma", ("tcp",)),
+    ],
+)
+def test_aliases_and_deny_lists_choose_the_lanes(make_context, tls, lanes):
+    with warnings.catch_warnings(action="error"):
+        context = make_context(TLS=tls)
+    a, b = context.create_worker(), context.create_worker()
+    assert_reaches(endpoint := a.connect(b.address), b)
+    assert endpoint.transports == lanes
+
+
+@needs("cma")
+def test_cma_alone_says_that_it_carries_no_messages(make_context):
+    context = make_context(TLS="cma")
+    with pytest.raises(pyucp.Unreachable, match="active messages"):
+        context.create_worker().connect(context.create_worker().address)

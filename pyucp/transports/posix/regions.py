@@ -7,9 +7,7 @@ deregistered. So a pyucp peer that uses a key for too long gets an error. libucp
 import ctypes
 import mmap
 import os
-from typing import Final
-
-import attrs
+from typing import Final, NamedTuple
 
 from pyucp.base.errors import InvalidParam, NoMemory, Unreachable
 from pyucp.transports.base import Allocation, Region
@@ -40,8 +38,7 @@ def allocate(length: int, in_pid_namespace: bool) -> Allocation:
     return Allocation(memory[:length], Region(address, wire.KEY.pack(segment.id, address, length) + nonce, deregister))
 
 
-@attrs.frozen
-class _Mapped:
+class _Mapped(NamedTuple):
     key: bytes
     address: int
     view: memoryview

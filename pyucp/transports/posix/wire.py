@@ -17,9 +17,7 @@ Frame n is in slot n mod slots, and OWNER is set on every second lap. Each write
 
 import re
 import struct
-from typing import Final, Self
-
-import attrs
+from typing import Final, NamedTuple, Self
 
 from pyucp.base.errors import ProtocolError
 from pyucp.transports.locality import INODE
@@ -68,8 +66,7 @@ _MARK: Final = struct.Struct("<4sQHH")
 _MAGIC: Final = b"pyu1"
 
 
-@attrs.frozen
-class Mark:
+class Mark(NamedTuple):
     """Follows the address of a pyucp FIFO, where libucp does not look."""
 
     nonce: int  # descriptor numbers are used again, and this is not
@@ -77,8 +74,7 @@ class Mark:
     window: int  # how far a pyucp writer may run ahead of the reader
 
 
-@attrs.frozen
-class FifoAddress:
+class FifoAddress(NamedTuple):
     segment_id: int
     pid_namespace: int | None = None
     folder: bytes = b""
@@ -86,7 +82,7 @@ class FifoAddress:
 
     def pack(self) -> bytes:
         namespace = b"" if self.pid_namespace is None else _ID.pack(self.pid_namespace)
-        mark = b"" if self.mark is None else _MARK.pack(_MAGIC, *attrs.astuple(self.mark))
+        mark = b"" if self.mark is None else _MARK.pack(_MAGIC, *self.mark)
         return _ID.pack(self.segment_id) + namespace + mark
 
     @classmethod

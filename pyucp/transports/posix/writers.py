@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _IGNORING_HANDLERS: Final[Sequence[Handler]] = [lambda frame, origin: None] * AM_ID_COUNT
 _ACCEPT_PAUSE: Final = 0.1  # seconds, when there is no descriptor left for a line
+_BACKLOG: Final = 65535  # the system's limit, whatever that is: a whole job may connect before this worker runs
 _NO_STAMP: Final = 0
 
 
@@ -50,7 +51,7 @@ class WriterTable(dict[int, Writer]):
         self._deaths: list[int] = []  # the head as each writer was found to have gone with no last word
         self._excused = -1  # the frame whose writer was last said to be stopped
         self._listener = open_socket(nonce)
-        self._listener.listen(socket.SOMAXCONN)
+        self._listener.listen(_BACKLOG)
         self._listen()
 
     def __missing__(self, stamp: int) -> Writer:
