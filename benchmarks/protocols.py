@@ -2,14 +2,14 @@
 
     python -m benchmarks.protocols [--tls tcp] [--window 16] [--json]
 
-Two processes exchange tagged messages. The contenders take turns in short batches, and each keeps its best.
+Two processes exchange tagged messages. The contenders take turns in short batches, and each keeps its
+fastest exchange, so that other work on the machine matters little. For the same reason nobody sleeps.
 """
 
 import itertools
 import json
 import multiprocessing
 import os
-import statistics
 import time
 from contextlib import ExitStack
 
@@ -20,7 +20,7 @@ from pyucp.proto.protocol import Operation
 
 SIZES = (8, 512, *(1024 << power for power in (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)))
 LIMIT = 1.3
-BATCH_SECONDS = 0.004
+BATCH_SECONDS = 0.003
 PATIENCE = 60
 DATA, ACK = 7, 8
 
@@ -54,7 +54,7 @@ class Side:
         self.window, self.pairs = window, {}
         self.out, self.into = memoryview(bytearray(b"x" * max(SIZES))), memoryview(bytearray(b"y" * max(SIZES)))
         for name, config in CONTENDERS.items():
-            context = pyucp.Context({"TLS": tls, **config})
+            context = pyucp.Context({"TLS": tls, "SPIN_TIME": "1s", **config})
             stack.callback(context.close, 0.1)
             worker = context.create_worker()
             pipe.send(worker.address)
@@ -81,7 +81,7 @@ class Side:
                 pyucp.wait_all([worker.tag_recv(into, DATA) for _ in range(window)], PATIENCE)
                 endpoint.tag_send(answer, ACK).wait(PATIENCE)
             stamps.append(time.perf_counter())
-        return statistics.median(after - before for before, after in itertools.pairwise(stamps)) / max(window, 2)
+        return min(after - before for before, after in itertools.pairwise(stamps)) / max(window, 2)
 
 
 def pin(cores):
@@ -94,8 +94,7 @@ def follow(pipe, tls, window, cores):
     with ExitStack() as stack:
         side = Side(stack, pipe, tls, window)
         while order := pipe.recv():
-            for _ in range(2):
-                side.run(*order, first=False)
+            side.run(*order, first=False)
 
 
 def measure(tls, window, rounds, sizes):
@@ -115,14 +114,14 @@ def measure(tls, window, rounds, sizes):
 
         def batch(name, size, count):
             ours.send((name, size, count))
-            return min(side.run(name, size, count, first=True) for _ in range(2))
+            return side.run(name, size, count, first=True)
 
         for size in sizes:
-            best = {name: batch(name, size, 1) for name in CONTENDERS if side.chosen(name, size)}
-            for _ in range(rounds):
+            best = {name: batch(name, size, 3) for name in CONTENDERS if side.chosen(name, size)}
+            for turn in range(rounds):
                 for name, seconds in best.items():
-                    if name == "default" or seconds < 3 * min(best.values()):
-                        count = max(1, int(BATCH_SECONDS / seconds / max(window, 2)))
+                    if name == "default" or turn < 2 or seconds < 2 * min(best.values()):
+                        count = max(2, int(BATCH_SECONDS / min(best.values()) / max(window, 2)))
                         best[name] = min(seconds, batch(name, size, count))
             forced = min(seconds for name, seconds in best.items() if name != "default")
             yield {
@@ -138,10 +137,13 @@ def measure(tls, window, rounds, sizes):
 @click.option("--tls", "choices", multiple=True, default=("tcp", "posix,cma", "posix"), help="A value of UCX_TLS.")
 @click.option("--window", type=click.IntRange(1), default=1, help="Messages in flight; 1 is a ping-pong.")
 @click.option("--rounds", type=click.IntRange(1), default=7, help="Batches for each contender at each size.")
+@click.option("--smallest", type=click.IntRange(0, max(SIZES)), default=0, help="The first size, in bytes.")
 @click.option("--largest", type=click.IntRange(min(SIZES)), default=max(SIZES), help="The last size, in bytes.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def main(choices, window, rounds, largest, as_json):
-    sizes = [size for size in SIZES if size <= largest]
+def main(choices, window, rounds, smallest, largest, as_json):
+    sizes = [size for size in SIZES if smallest <= size <= largest]
+    if not sizes:
+        raise click.UsageError(f"that leaves none of the sizes {SIZES}")
     results = {tls: list(measure(tls, window, rounds, sizes)) for tls in choices}
     if as_json:
         click.echo(json.dumps(results))

@@ -30,8 +30,6 @@ FEATURES: Final[dict[str, tuple[tuple[Operation, ...], LaneType]]] = {
 }
 """By `ucx_info`'s letter: the operations to show, and the types of lane that they use."""
 
-_KEYED: Final = (Operation.PUT, Operation.GET, Operation.AMO_POST, Operation.AMO_FETCH)
-
 
 def describe_endpoint(features: str, placement: str) -> tuple[dict[str, object], list[str]]:
     """The facts, and the same as lines of text."""
@@ -75,7 +73,7 @@ def _tables(link: Link, features: str) -> Iterator[tuple[Query, Table]]:
     config, selector = link.config, link.engine.selector
     assert config is not None
     for operation in dict.fromkeys(operation for letter in features for operation in FEATURES[letter][0]):
-        reach = Reach(frozenset(range(len(config.lanes)))) if operation in _KEYED else None
+        reach = Reach(frozenset(range(len(config.lanes)))) if operation.names_memory else None
         for goal in Goal if link.engine.settings.cost_profile == "libucp" else [Goal.LATENCY]:
             query = selector.query(operation, memoryview, config, reach, goal)
             table = selector.table(query)

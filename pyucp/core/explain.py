@@ -5,9 +5,11 @@ from itertools import islice
 from typing import Any, Final, TypeVar
 
 from pyucp.base.syntax import INF
+from pyucp.proto.lane import Reach
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.request import Request
+from pyucp.proto.select import Table
 from pyucp.tag.arrivals import Arrival
 
 T = TypeVar("T")
@@ -41,10 +43,22 @@ def explain_link(link: Link) -> str:
     lines += (f"  not used: {reason}" for reason in getattr(link.wiring, "passed_over", ()))
     if link.config is None:
         return f"{lines[0]}; {link.why_blocked()}"
+    selector, everywhere = link.engine.selector, Reach(frozenset(range(len(link.lanes))))
     for operation in Operation:
         if not (operation.answers_peer or operation.forced):
-            lines.append(f"  {operation}:")
-            for first, last, protocol in link.tables[operation, memoryview].ranges():
-                sizes = f"{first}..{'inf' if last == INF else last}"
-                lines.append(f"    {sizes:>16}  {protocol.name:<20}  {protocol.description}")
+            plain = _ranges(selector.table(selector.query(operation, memoryview, link.config)))
+            lines += f"  {operation}:", *plain
+            if operation.names_memory:
+                direct = _ranges(selector.table(selector.query(operation, memoryview, link.config, everywhere)))
+                if direct != plain:
+                    lines += f"  {operation}, to memory whose key opens every lane:", *direct
     return "\n".join(lines)
+
+
+def _ranges(table: Table) -> list[str]:
+    lines = []
+    for first, last, protocol in table.ranges():
+        sizes = f"{first}..{'inf' if last == INF else last}"
+        carrier = f", {protocol.carrier}" if protocol.carrier else ""
+        lines.append(f"    {sizes:>16}  {protocol.name:<20}  {protocol.description}{carrier}")
+    return lines

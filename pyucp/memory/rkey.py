@@ -25,8 +25,11 @@ class PackedKey:
     memory_type: int = HOST_MEMORY
 
     def pack(self) -> bytes:
-        head = _HEAD.pack(sum(1 << index for index in self.keys), self.memory_type)
-        return head + b"".join(bytes([len(key)]) + key for _, key in sorted(self.keys.items()))
+        domains, entries = 0, b""
+        for index, key in sorted(self.keys.items()):
+            domains |= 1 << index
+            entries += bytes([len(key)]) + key
+        return _HEAD.pack(domains, self.memory_type) + entries
 
     @classmethod
     def parse(cls, data: bytes | memoryview) -> Self:

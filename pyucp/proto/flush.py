@@ -1,4 +1,4 @@
-"""The operations on a link itself: connect, flush, fence and close."""
+"""The operations on a link itself: connect, flush and close."""
 
 from pyucp.base.errors import PeerClosed, UcpError
 from pyucp.base.status import INPROGRESS, NO_RESOURCE
@@ -91,27 +91,6 @@ class Flush(_LinkRequest):
 
     def _flushed(self) -> None:
         self._end()
-
-
-class Fence:
-    """Holds back what is posted after it, for as long as that could overtake something posted before."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._waiting = False
-
-    def advance(self) -> bool:
-        link = self._link
-        if not link.out_of_order.open:
-            link.operations.pop(self, None)
-            return True
-        if not self._waiting:
-            self._waiting = True
-            link.out_of_order.when_settled(link.on_room)
-        return False
-
-    def abort(self, error: UcpError) -> None:
-        pass
 
 
 class Close(Flush):

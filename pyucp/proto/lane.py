@@ -1,6 +1,7 @@
 """A lane is one way to a peer: a local device paired with one of the peer's, and the channel between them."""
 
 import enum
+import functools
 from collections.abc import Collection
 from typing import Final
 
@@ -40,7 +41,7 @@ class PeerKind(enum.Enum):
     OLD_LIBUCP = enum.auto()  # before 1.19, when even a domain that has no keys wanted an empty one
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(cache_hash=True, slots=False)
 class LaneConfig:
     """What selection knows of a lane. `segment_size` is the largest frame that the peer takes, if it has said."""
 
@@ -64,7 +65,7 @@ class LaneConfig:
     def max_zcopy(self) -> int:
         return self._capped(self.device.max_zcopy)
 
-    @property
+    @functools.cached_property
     def needs_key(self) -> bool:
         return MemoryAccess.NEEDS_KEY in self.device.memory
 
@@ -91,7 +92,7 @@ class Reach:
     memory_type: int = HOST_MEMORY
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(cache_hash=True, slots=False)
 class LinkConfig:
     """The lanes of a link. Lane 0 is the `am` lane. Links with equal configurations share their protocol tables."""
 
@@ -100,7 +101,7 @@ class LinkConfig:
     locality: Locality = Locality.INTRA_NODE
     peer: PeerKind = PeerKind.PYUCP
 
-    @property
+    @functools.cached_property
     def lanes(self) -> tuple[LaneConfig, ...]:
         return self.am, *self.others
 
@@ -113,6 +114,23 @@ class LinkConfig:
         return [number for number, lane in enumerate(self.lanes) if lane.types & types]
 
     def reach(self, key: PackedKey, refused: Collection[int] = ()) -> Reach:
+        if refused or key.memory_type != HOST_MEMORY:
+            return self._reach(key, refused)
+        # By the domains that the lanes have, so that a peer's keys cannot make the cache grow.
+        domains = self._domains.intersection(key.keys)
+        if domains not in self._reaches:
+            self._reaches[domains] = self._reach(key, ())
+        return self._reaches[domains]
+
+    @functools.cached_property
+    def _domains(self) -> frozenset[int]:
+        return frozenset(lane.remote_md_index for lane in self.lanes)
+
+    @functools.cached_property
+    def _reaches(self) -> dict[frozenset[int], Reach]:
+        return {}
+
+    def _reach(self, key: PackedKey, refused: Collection[int]) -> Reach:
         host = key.memory_type == HOST_MEMORY
         opened = (
             number

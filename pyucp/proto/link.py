@@ -193,10 +193,14 @@ class Link:
         """
         if self.engine.trace is not None:
             self._trace_posted(transfer)
-        self.operations[transfer] = None
-        transfer.protocol = protocol or self.select(transfer)
-        if not transfer.protocol.progress(transfer):
-            self.answers.append(transfer)
+        try:
+            self.operations[transfer] = None
+            transfer.protocol = protocol or self.select(transfer)
+            if not transfer.protocol.progress(transfer):
+                self.answers.append(transfer)
+        except BaseException as exception:  # a get may copy for a long time, so Ctrl-C is likely to strike here
+            self.fail(interruption(exception))
+            raise
 
     def enqueue(self, operation: Queued) -> None:
         """Give its turn in the order of sends to an operation that carries no data, such as a flush."""

@@ -18,23 +18,25 @@ _TCP_PUT_HEADER: Final = 25
 
 @attrs.frozen(kw_only=True)
 class CostProfile:
-    """Seconds of CPU that a protocol adds to those of its lane."""
+    """The seconds of CPU that a protocol adds to those of its lane, and the other assumptions of selection."""
 
     single: float  # for a message that is packed into one frame, at each end
     multi: float  # for each of several fragments, at each end
-    emulation: float  # for each frame of an emulated put, get or atomic, at each end
     rts: float  # at each end
     rtr: float  # at each end
     ack: float  # to send the frame that ends a rendezvous get or put
     mapping: float  # to map a sender's buffer
     registration: float  # to open a buffer to the peer, with a key
+    data_frames: float  # a factor on a rendezvous by frames, which keeps both CPUs busy even where the wire is slower
+    unexpected: float  # the share of eager messages that are taken to arrive before their receive
+    always_rendezvous: int | None  # the size from which a receiver is spared holding a message, whatever that costs
     figures: Callable[[Device], Device]
     schemes_that_map: tuple[str, ...]  # the values of `UCX_RNDV_SCHEME` under which an rkey_ptr lane is chosen
 
 
 def _as_libucp_sees(device: Device) -> Device:
     """A transport that libucp lacks keeps its own figures."""
-    plain = attrs.evolve(device, zcopy_overhead=0.0, unexpected_copies=0.0)
+    plain = attrs.evolve(device, zcopy_overhead=0.0)
     match device.transport:
         case "self":
             frame = min(device.max_bcopy, 8192)
@@ -54,33 +56,45 @@ def _as_libucp_sees(device: Device) -> Device:
     return device
 
 
-_PROFILES: Final = {
-    "libucp": CostProfile(
-        single=5e-9,
-        multi=10e-9,
-        emulation=40e-9,
-        rts=275e-9,
-        rtr=40e-9,
-        ack=50e-9,
-        mapping=0.0,
-        registration=50e-9,
-        figures=_as_libucp_sees,
-        schemes_that_map=("auto",),
-    ),
-    "pyucp": CostProfile(
-        single=5e-9,
-        multi=10e-9,
-        emulation=40e-9,
-        rts=275e-9,
-        rtr=40e-9,
-        ack=50e-9,
-        mapping=0.0,
-        registration=50e-9,
-        figures=lambda device: device,
-        schemes_that_map=("auto", "rkey_ptr"),
-    ),
-}
+_LIBUCP: Final = CostProfile(
+    single=5e-9,
+    multi=10e-9,
+    rts=275e-9,
+    rtr=40e-9,
+    ack=50e-9,
+    mapping=0.0,
+    registration=50e-9,
+    data_frames=1.0,
+    unexpected=0.0,
+    always_rendezvous=None,
+    figures=_as_libucp_sees,
+    schemes_that_map=("auto",),
+)
+
+# Fitted to `python -m benchmarks.protocols`. Each step of a rendezvous costs more interpreter time than its frame does.
+_PYUCP: Final = CostProfile(
+    single=5e-9,
+    multi=2e-6,
+    rts=9e-6,
+    rtr=9e-6,
+    ack=35e-6,
+    mapping=15e-6,
+    registration=3e-6,
+    data_frames=1.35,
+    unexpected=0.5,
+    always_rendezvous=512 * 1024,
+    figures=lambda device: device,
+    schemes_that_map=("auto", "rkey_ptr"),
+)
+
+# Virtual time has no interpreter in it.
+_SIMULATED: Final = attrs.evolve(
+    _LIBUCP, unexpected=1.0, figures=_PYUCP.figures, schemes_that_map=_PYUCP.schemes_that_map
+)
 
 
-def cost_profile(settings: Settings) -> CostProfile:
-    return _PROFILES[settings.cost_profile]
+def cost_profile(settings: Settings, am: Device | None = None) -> CostProfile:
+    """The profile for a link whose `am` lane is on that device."""
+    if settings.cost_profile == "libucp":
+        return _LIBUCP
+    return _SIMULATED if am is not None and am.transport == "sim" else _PYUCP

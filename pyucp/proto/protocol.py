@@ -11,6 +11,7 @@ import attrs
 
 from pyucp.base.linear import Linear
 from pyucp.base.settings import Settings
+from pyucp.base.syntax import INF
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Cost, Goal
 from pyucp.proto.lane import LaneType, LinkConfig, Reach
@@ -50,6 +51,11 @@ class Operation(enum.StrEnum):
         return self in (Operation.GET_REPLY, Operation.RNDV_RECV, Operation.RNDV_SEND)
 
     @property
+    def names_memory(self) -> bool:
+        """The user gives it a key to the peer's memory."""
+        return self in (Operation.PUT, Operation.GET, Operation.AMO_POST, Operation.AMO_FETCH)
+
+    @property
     def forced(self) -> bool:
         """Another operation, with fewer protocols to choose from."""
         return self in (Operation.AM_SEND_EAGER, Operation.AM_SEND_EAGER_REPLY, Operation.AM_SEND_RNDV)
@@ -76,7 +82,7 @@ class Query:
 
     @property
     def profile(self) -> CostProfile:
-        return cost_profile(self.settings)
+        return cost_profile(self.settings, self.lanes.am.device)
 
     @property
     def contiguous(self) -> bool:
@@ -109,12 +115,21 @@ class Query:
 
 @attrs.frozen
 class Candidate:
-    """A protocol's offer. `threshold` is None to compete on cost; else the size from which it is forced."""
+    """A protocol's offer. `threshold` is None to compete on cost; else the size from which it is forced.
+
+    One that competes on cost is forced all the same from `ceiling`, if it has one.
+    """
 
     protocol: Protocol
     cost: Cost
     threshold: int | None = None
     priority: int = 0
+    ceiling: int | None = None
+
+    @property
+    def forced_from(self) -> int | None:
+        start = self.ceiling if self.threshold is None else self.threshold
+        return None if start == INF else start
 
 
 class Protocol(abc.ABC):

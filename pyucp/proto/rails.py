@@ -4,6 +4,7 @@ Each rail gets a share in proportion to its bandwidth, so all finish together. A
 fragment on each goes round them again and again.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Final, Self
@@ -28,7 +29,7 @@ class Rail:
     largest: int  # the most in one fragment
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Rails:
     rails: tuple[Rail, ...]
 
@@ -69,7 +70,7 @@ class Rails:
             rails.append(Rail(lane, configs[lane], weight, smallest, max(largest, smallest)))
         return cls(tuple(rails))
 
-    @property
+    @functools.cached_property
     def lanes(self) -> tuple[int, ...]:
         return tuple(rail.lane for rail in self.rails)
 

@@ -91,7 +91,7 @@ def _lines_at(size: int, costs: Sequence[_Pieces]) -> dict[int, Linear]:
 def _last_size_alike(candidates: Sequence[Candidate], costs: Sequence[_Pieces], first: int) -> int:
     """How far from `first` no candidate changes its line or passes its threshold."""
     edges = [INF, *(edge for cost in costs for start, end, _ in cost for edge in (start - 1, end))]
-    edges += (each.threshold - 1 for each in candidates if each.threshold is not None and each.threshold != INF)
+    edges += (each.forced_from - 1 for each in candidates if each.forced_from is not None)
     return min(edge for edge in edges if edge >= first)
 
 
@@ -104,9 +104,10 @@ def _bars(candidates: Mapping[int, Candidate], size: int) -> dict[int, str]:
         for index, candidate in candidates.items()
         if candidate.threshold is not None and (candidate.threshold == INF or candidate.threshold > size)
     }
-    forced = [each for index, each in candidates.items() if each.threshold is not None and index not in bars]
+    forced = [each for each in candidates.values() if each.forced_from is not None and each.forced_from <= size]
     if (top := max(forced, key=lambda each: each.priority, default=None)) is not None:
-        outranked = f"a threshold setting forces {top.protocol.name} from {top.threshold} bytes, which outranks it"
+        cause = "the cost profile" if top.threshold is None else "a threshold setting"
+        outranked = f"{cause} forces {top.protocol.name} from {top.forced_from} bytes, which outranks it"
         bars = {index: outranked for index, each in candidates.items() if each.priority < top.priority} | bars
     return {} if len(bars) == len(candidates) else bars
 

@@ -68,13 +68,14 @@ class Sender(Protocol):
                 threshold, priority, send = settings.zcopy_thresh, ZCOPY_PRIORITY, Linear(device.zcopy_overhead)
         # A send is complete once its data is copied; but a lent buffer comes back only when the peer has answered.
         hasty, lent = query.goal is Goal.FAST_COMPLETION, cls.copying is Copying.ZCOPY
+        copies = 1 if cls.expected else 1 + profile.unexpected * device.unexpected_copies
         cost = data_cost(
             device,
             fragment=rails.fragment - cls.header_size,
             multi=cls.multi,
             overhead=overhead,
             send=send,
-            receive=None if hasty else query.copy * (1 if cls.expected else 1 + device.unexpected_copies),
+            receive=None if hasty else query.copy * copies,
             trips=2 if hasty and lent else 1,
             on_wire=lent or not hasty,
         )

@@ -18,7 +18,7 @@ class _SendData(MultiFragment):
     def probe(cls, query: Query) -> Iterator[Candidate]:
         # The copy thresholds are about eager sends; a scheme answers to the scheme setting alone.
         for candidate in super().probe(query):
-            yield scheme_candidate(query, candidate.protocol, candidate.cost, "am")
+            yield scheme_candidate(query, candidate.protocol, candidate.cost * query.profile.data_frames, "am")
 
     def header(self, delivery: Delivery) -> tuple[int, bytes]:
         return DATA.am_id, DATA.pack(delivery.receive_id, delivery.start + delivery.offset)

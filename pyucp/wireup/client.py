@@ -30,7 +30,8 @@ class ClientWiring(SockaddrWiring):
 
     def why_blocked(self) -> str | None:
         if self._channel is None:
-            return "waiting for that host to answer; is it up, and the port open in its firewall?"
+            silent = "waiting for that host to answer; is it up, and the port open in its firewall?"
+            return self._session.why_blocked() or silent
         if self._lane is None:
             return (
                 "the server has taken the connection and says nothing; it has yet to accept or reject the request,"

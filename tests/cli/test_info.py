@@ -65,3 +65,28 @@ def test_asking_for_nothing_is_wrong_usage(flags):
     result = CliRunner().invoke(main, ["info", *flags])
     assert (result.exit_code, result.stdout) == (2, "")
     assert "Usage:" in result.stderr
+
+
+@pytest.mark.parametrize(("placement", "device"), [("self", "self/memory"), ("intra", "tcp/lo"), ("inter", "tcp/lo")])
+def test_an_endpoint_shows_its_lanes_and_a_table_for_each_feature(placement, device):
+    settings = {"UCX_TLS": "self,tcp", "UCX_RNDV_THRESH": "100k"}
+    text = info("-e", "-u", "tse", "-P", placement, **settings)
+    assert re.search(rf"lane\[0\]: {device} .*am.* keepalive", text)
+    assert re.search(r"100K\.\.\w+ \| \(\?\) rendezvous", text)
+    tags, streams = json.loads(info("-e", "-u", "ts", "-P", placement, "--json", **settings))["endpoint"]["tables"]
+    assert (tags["ranges"][0]["first"], tags["ranges"][-1]["last"]) == (0, None)
+    assert "stream" in streams["title"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "complaint"),
+    [
+        (["-e", "-u", "tx"], {}, "not 'x'"),
+        (["-v", "-P", "self"], {}, "go with -e"),
+        (["-e", "-P", "intra"], {"UCX_TLS": "self"}, "no transport reaches"),
+    ],
+)
+def test_an_endpoint_that_cannot_be_shown_is_a_clear_error(flags, settings, complaint):
+    result = CliRunner().invoke(main, ["info", *flags], env=settings, catch_exceptions=False)
+    assert result.exit_code != 0
+    assert complaint in result.output

@@ -1,5 +1,6 @@
 """Given libucp's figures for tcp/lo, the selector makes the tables that `ucx_info -e` 1.22.0 prints."""
 
+import attrs
 import pytest
 
 import pyucp
@@ -36,7 +37,7 @@ RNDV_BCOPY = "(?) rendezvous fragmented copy-in copy-out"
 
 
 def table(config, operation=Operation.TAG_SEND):
-    selector = Selector(PROTOCOLS, read_settings(config, isolated=True))
+    selector = Selector(PROTOCOLS, read_settings({**config, "COST_PROFILE": "libucp"}, isolated=True))
     ranges = selector.tables(LinkConfig(LaneConfig(TCP_LO)))[operation, memoryview].ranges()
     return [(last, protocol.description) for _, last, protocol in ranges]
 
@@ -85,3 +86,50 @@ def test_rule_93_a_receiver_takes_any_protocol_whatever_its_own_settings(make_co
     endpoint = sender.connect(receiver.address)
     for size in (0, 1, RENDEZVOUS):
         assert_reaches(endpoint, receiver, size)
+
+
+def built(config, operation=Operation.TAG_SEND, device=TCP_LO):
+    selector = Selector(PROTOCOLS, read_settings(config, isolated=True))
+    return selector.tables(LinkConfig(LaneConfig(device)))[operation, memoryview]
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"ZCOPY_THRESH": "4k", "RNDV_THRESH": "100k"}, {"COST_PROFILE": "libucp"}], ids=str
+)
+def test_the_verdicts_account_for_each_choice(config):
+    table = built(config)
+    for first, last, protocol in table.ranges():
+        verdicts = table.verdicts(min((first + last) // 2, first + 2**20))
+        (winner,) = (verdict for verdict in verdicts if verdict.chosen)
+        assert (winner.candidate.protocol, winner.barred) == (protocol, None)
+        assert winner.seconds == min(verdict.seconds for verdict in verdicts if verdict.barred is None)
+
+
+def test_each_protocol_that_does_not_compete_says_why():
+    table = built({"ZCOPY_THRESH": "4k", "RNDV_THRESH": "100k", "PROTOS": "^egr/multi/bcopy"})
+    barred = {verdict.candidate.protocol.name: verdict.barred for verdict in table.verdicts(8190)}
+    assert barred["egr/short"] == "it serves only 0 to 8184 bytes"
+    assert "102400 bytes and up" in barred["tag/rndv"]
+    short = next(verdict for verdict in table.verdicts(5000) if verdict.candidate.protocol.name == "egr/short")
+    assert "a threshold setting forces egr/" in short.barred
+    assert "UCX_PROTOS=^egr/multi/bcopy" in table.unfit["egr/multi/bcopy"]
+    assert "no rma_bw lane with get_zcopy" in built({}, Operation.RNDV_RECV).unfit["rndv/get/zcopy"]
+
+
+@pytest.mark.parametrize("bandwidth", [1e7, 1e9, 1e11])
+def test_by_default_no_receiver_is_made_to_hold_half_a_megabyte(bandwidth):
+    device = attrs.evolve(TCP_LO, bandwidth=bandwidth, overhead=1e-7, latency=1e-2)
+    assert built({}, device=device).protocol_for(512 * 1024).name == "tag/rndv"
+    assert built({"RNDV_THRESH": "inf"}, device=device).protocol_for(2**30).name.startswith("egr/")
+    assert built({"RNDV_THRESH": "4m"}, device=device).protocol_for(2**21).name.startswith("egr/")
+
+
+@pytest.mark.parametrize(("wanted", "titles"), [("n", 0), ("auto", 0), ("y", 2), ("*ucp_am_send*", 1)])
+def test_proto_info_prints_each_table_once_when_it_is_first_used(make_context, capsys, wanted, titles):
+    _, _, endpoint = connected(make_context, PROTO_INFO=wanted, RNDV_THRESH="100k")
+    for _ in range(2):
+        endpoint.tag_send(b"x", 1).wait(TIMEOUT)
+        endpoint.am_send(1).wait(TIMEOUT)
+    printed = capsys.readouterr().out
+    assert printed.count("from host memory") == titles
+    assert ("100K.." in printed) == bool(titles)

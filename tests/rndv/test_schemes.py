@@ -11,7 +11,7 @@ from pyucp.proto.am_id import AmId
 from pyucp.testing import SimulatedDevice, Simulation
 from pyucp.transports.simulated.channel import SimulatedChannel
 from pyucp.transports.simulated.interface import SimulatedInterface
-from tests.support import pattern
+from tests.support import TIMEOUT, connected, pattern
 
 MOVERS = {"am": "rndv/am/", "get_zcopy": "rndv/get/zcopy", "put_zcopy": "rndv/put/zcopy", "auto": "rndv/"}
 
@@ -207,3 +207,30 @@ def test_a_crash_at_any_step_ends_the_survivor_and_closes_its_buffer(scheme, vic
         assert not open_regions(sim)
         if victim == 0 and request.status is pyucp.Status.OK:
             assert buffer == pattern(50_000)
+
+
+def test_ctrl_c_in_the_middle_of_a_get_ends_both_requests(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    sim, receiver, endpoint = simulate(0, "get_zcopy")
+    send = endpoint.tag_send(pattern(50_000), 1)
+    sim.run()
+    monkeypatch.setattr(SimulatedChannel, "get", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        receiver.tag_recv(bytearray(50_000), 1)
+    with pytest.raises(pyucp.ConnectionReset):
+        send.wait()
+    assert not receiver.pending_requests()
+    assert not open_regions(sim)
+
+
+def test_a_worker_copies_from_its_own_buffer_through_a_mapping(make_context):
+    worker, _, endpoint = connected(make_context, "self")
+    mapped, channel = [], endpoint._link.am
+    channel.map = lambda *given, real=channel.map: mapped.append(given[1]) or real(*given)
+    data = bytearray(pattern(2**20))
+    buffer = bytearray(len(data))
+    pyucp.wait_all([endpoint.tag_send(data, 1), worker.tag_recv(buffer, 1)], TIMEOUT)
+    assert (buffer == data, mapped) == (True, [2**20])
+    data.clear()  # which a view that was still held would forbid

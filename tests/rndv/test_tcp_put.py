@@ -16,7 +16,7 @@ GUARD = b"\xee" * 16
 
 @pytest.fixture
 def peer(make_context):
-    with RawPeer(make_context(RNDV_THRESH="0").create_worker()) as peer:
+    with RawPeer(make_context(RNDV_THRESH="0", TCP_PUT_ENABLE="y").create_worker()) as peer:
         yield peer.wire_up()
 
 

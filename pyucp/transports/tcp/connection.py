@@ -155,9 +155,12 @@ class Connection:
     def on_put_request(self, frame: memoryview) -> None:
         address, length, sn = wire.PUT_REQUEST.parse(frame)
         ack = wire.frame(wire.PUT_ACK.am_id, wire.PUT_ACK.pack(sn))
-        if length:
-            raise RawBytesFollow(length, self.interface.targets.place(address, length, lambda: self.writer.send(ack)))
-        self.writer.send(ack)
+        if not length:
+            self.writer.send(ack)
+            return
+        # Only pyucp peers know of a PUT that we have not stated, and the one ack that they wait for is a flush's.
+        on_landed = (lambda: None) if self.interface.device.unstated else (lambda: self.writer.send(ack))
+        raise RawBytesFollow(length, self.interface.targets.place(address, length, on_landed))
 
     def on_put_ack(self, frame: memoryview) -> None:
         (sn,) = wire.PUT_ACK.parse(frame)

@@ -22,7 +22,7 @@ class _Target:
 
 class PutTargets:
     def __init__(self, random_start: int) -> None:
-        self._first = self._next = random_start | 1 << 62  # above every real address
+        self._first = self._next = random_start | 1 << 62  # above every real address, which mapped memory goes by
         self._live: dict[_Target, None] = {}  # oldest first, which is the order in which PUTs tend to come
 
     def register(self, view: memoryview, writable: bool, address: int | None = None) -> Region:
@@ -35,18 +35,15 @@ class PutTargets:
         return Region(address, b"", partial(self._deregister, target))
 
     def place(self, address: int, length: int, on_landed: Callable[[], object]) -> Placement:
-        for target in self._live:
+        for target in tuple(self._live):  # a region may be unmapped from another thread
             if 0 <= (start := address - target.address) <= len(target.view) - length:
                 break
-            if 0 <= start < len(target.view):
+            if 0 <= start < len(target.view) and target.address >= self._first:
                 raise ProtocolError(f"a PUT of {length} bytes runs past the end of the buffer that was offered")
         else:
             if self._first <= address <= self._next - length:
                 return Placement(0, None, on_landed)
-            raise ProtocolError(
-                f"a PUT of {length} bytes at {address:#x} is not within a buffer that was offered for a rendezvous;"
-                " if libucp is to put to mapped memory, unset UCX_TCP_PUT_ENABLE here"
-            )
+            raise ProtocolError(f"a PUT of {length} bytes at {address:#x} is not within memory that was offered")
 
         def landed() -> None:
             target.landing.remove(placement)

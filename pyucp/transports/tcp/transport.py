@@ -80,14 +80,12 @@ class TcpTransport(Transport):
         # These are the costs of this implementation, in which a frame takes microseconds of interpreter time.
         enabled = self.settings.tcp_put_enable
         put = Capability(0) if enabled is False else Capability.PUT_ZCOPY
-        # Told of PUT, libucp uses it for mapped memory too, which tcp does not serve. UCX's default of y is not enough.
-        stated = enabled and self.settings.rndv_scheme == "put_zcopy"
         return Device(
             transport=self.name,
             name=name,
             kind=DeviceKind.NETWORK,
             capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV | put,
-            unstated=Capability(0) if stated else put,
+            unstated=Capability(0) if enabled else put,
             memory=MemoryAccess.REGISTERS if put else MemoryAccess.NONE,
             max_short=self.settings.tcp_tx_seg_size,
             max_bcopy=self.settings.tcp_tx_seg_size,
