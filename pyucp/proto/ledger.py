@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 
 class Ledger:
+    __slots__ = ("_issued", "_waiters", "open")
+
     def __init__(self) -> None:
         self.open: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._issued = 0

@@ -61,6 +61,14 @@ class Wiring(typing.Protocol):
 
 
 class Link:
+    # A large job has tens of thousands. Hence the slots, and lists for the short queues: an empty deque is 760 bytes.
+    __slots__ = (
+        *("_inline_completion", "am", "answers", "completions_due", "config", "confirmed", "control", "cut_short"),
+        *("endpoint", "engine", "error", "fenced", "id", "in_order", "inline_sends", "inline_sizes", "lanes"),
+        *("on_failure", "operations", "out_of_order", "peer", "pending", "posted", "refused", "remote_id", "state"),
+        *("stream", "tables", "unannounced", "unflushed", "wiring"),
+    )
+
     wiring: Wiring
 
     def __init__(self, engine: Engine, peer: str) -> None:
@@ -85,8 +93,8 @@ class Link:
         self.inline_sends: deque[InlineSend] = deque()  # unfinished, oldest first; too many and brief for `operations`
         self._inline_completion = self._on_inline_sent
         self.pending: deque[Queued] = deque()
-        self.answers: deque[Queued] = deque()
-        self.control: deque[tuple[int, bytes]] = deque()
+        self.answers: list[Queued] = []
+        self.control: list[tuple[int, bytes]] = []
         self.posted = 0  # transfers that carried data to the peer
         self.confirmed = 0  # how many of them a flush has covered
         self.in_order = Ledger()  # operations on the peer's memory, which it applies in the order sent
@@ -221,13 +229,13 @@ class Link:
             while control:
                 if self.am.am_send(*control[0], b"", None) is NO_RESOURCE:
                     return
-                control.popleft()
+                del control[0]
             for queue in self.answers, self.pending:
                 while queue:
                     if not queue[0].advance():
                         return
                     if queue:  # else advancing has ended the link
-                        queue.popleft()
+                        del queue[0]
         except BaseException as exception:
             self.fail(interruption(exception))
             raise
