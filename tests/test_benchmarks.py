@@ -36,6 +36,7 @@ def measured(summary):
     return summary["medians"]
 
 
+@pytest.mark.timeout(300)  # pinned ranks that spin crawl on a busy machine
 def test_each_kind_of_contender_runs_and_is_judged():
     names = "pyucp,pyucp-am,pyucp-stream,pyucp-asyncio,socket,asyncio-streams,mpi4py,ucxx,pyzmq,pyucp-to-libucp"
     summary = json.loads(benchmark("--json", "--only", names, "--workload", "latency_us,bw_1MiB_MB_s"))

@@ -339,6 +339,8 @@ def test_peer_that_dies_during_a_test_is_reported(victim, flags):
         started(host, "-p", port, "-n", "0", "-w", "0", "-v", *flags.split()) as client,
     ):
         assert client.stdout.readline().startswith("iterations,")
+        if "ucp_get" in flags:
+            client.stdout.readline()  # a row: by now the gets may need nothing of the server
         dead, survivor = (served, client) if victim == "server" else (client, served)
         dead.kill()
         assert "Error: " in failure_of(survivor)

@@ -143,10 +143,14 @@ class Session:
         self.pattern = plan.test.pattern(self.traffic, release.acknowledges_streams)
 
     def measure(self, loop: Loop, report: Report) -> None:
+        def pulse(meter: Meter) -> None:
+            self.channel.check_alive(time.monotonic())  # an operation on shared memory outlives the peer unawares
+            report.pulse(meter)
+
         self._agree(Status.OK)
         with report.running(self.plan):
             self._warm_up(loop)
-            meter = self._run(loop, self.plan.iterations or UNLIMITED, report.pulse)
+            meter = self._run(loop, self.plan.iterations or UNLIMITED, pulse)
         report.finish(meter.take_row(), self.endpoint.transports)
         self.channel.barrier()
         with contextlib.suppress(ConnectionReset):  # the peer is closing too, and may be first
