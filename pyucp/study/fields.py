@@ -4,8 +4,8 @@ from typing import Final
 
 from pyucp.study.timeline import Row
 
-_IN_HEX: Final = ("tag", "mask", "link", "uuid", "address", "flags")
-_SHOWN_ELSEWHERE: Final = ("event", "time", "worker", "header", "fields")
+_IN_HEX: Final = ("tag", "mask", "link", "uuid", "address", "flags", "key")
+_SHOWN_ELSEWHERE: Final = ("event", "time", "worker", "header", "fields", "name")
 
 
 def row_fields(row: Row) -> dict[str, str]:
@@ -24,5 +24,8 @@ def row_fields(row: Row) -> dict[str, str]:
 
 
 def _text(name: str, value: object) -> str:
-    in_hex = name in _IN_HEX or (name.endswith("_id") and name != "am_id")
-    return hex(value) if type(value) is int and in_hex else str(value)
+    return hex(value) if type(value) is int and is_shown_in_hex(name) else str(value)
+
+
+def is_shown_in_hex(name: str) -> bool:
+    return name in _IN_HEX or (name.endswith("_id") and name != "am_id")

@@ -7,7 +7,8 @@ from pyucp.proto.am_id import AmId
 from pyucp.study.headers import FOOTERS, decode_header, frame_name, header_for
 from pyucp.study.peers import Peers
 from pyucp.study.reading import Record
-from pyucp.study.timeline import Arrow, Lifeline, Message, Request, Timeline
+from pyucp.study.timeline import Arrow, Lifeline, Message, Request, Timeline, printable
+from pyucp.transports.tcp.wire import CONNECTION_EVENT, PUT_REQUEST
 
 _FAMILIES: Final = {"EAGER": "eager", "RNDV": "rendezvous", "AM": "am", "STREAM": "stream", "WIREUP": "wireup"}
 _FAMILY: Final = {am_id.value: _FAMILIES.get(am_id.name.partition("_")[0], "rma") for am_id in AmId}
@@ -66,6 +67,8 @@ class Frames:
         arrow = Arrow(frame_name(am_id), _FAMILY.get(am_id, "other"), source, target, record["length"])
         self._timeline.arrows.append(arrow)
         header = header_for(am_id, len(head))
+        if header is None and am_id >= CONNECTION_EVENT.am_id and type(record.get("name")) is str:
+            return self._of_transport(arrow, am_id, printable(record["name"]), head)
         if header is None:
             arrow.about = f"{arrow.length} B"
             return arrow
@@ -80,9 +83,19 @@ class Frames:
         else:
             arrow.message = self._follow(am_id, arrow)
         if arrow.message is not None and (am_id in _OPENERS or am_id == AmId.RNDV_RTR):
-            for name in ("receive_id",) if am_id == AmId.RNDV_RTR else _IDS:
+            for name in ("receive_id", "address") if am_id == AmId.RNDV_RTR else _IDS:
                 if name in arrow.fields:
                     self._by_id[source, name, arrow.fields[name]] = arrow.message
+        return arrow
+
+    def _of_transport(self, arrow: Arrow, am_id: int, name: str, head: bytes) -> Arrow:
+        """One of tcp's own frames, which only a capture has."""
+        arrow.name, arrow.family = name, "rma" if name.startswith("PUT") else "wireup"
+        if am_id == PUT_REQUEST.am_id and len(head) >= PUT_REQUEST.size:
+            arrow.fields = PUT_REQUEST.decode(head)
+            address, length = arrow.fields["address"], arrow.fields["length"]
+            arrow.about = f"{length} B" if length else "flush"
+            arrow.message = self._by_id.get((arrow.target, "address", address)) if length else None
         return arrow
 
     def _open(self, am_id: int, arrow: Arrow, link: int, data_length: int) -> Message:

@@ -28,12 +28,18 @@ HEADERS: Final[dict[int, Header]] = {
     )
 }
 
+_SHORT_FORMS: Final = {header.am_id: header for header in (rndv.SHORT_ATS, rndv.SHORT_ATP)}
+
 _ENUMS: Final[dict[tuple[int | None, str], type[enum.IntEnum]]] = {
     (None, "status"): Status,
     (AmId.WIREUP, "kind"): wireup.Kind,
     (AmId.WIREUP, "error_mode"): wireup.ErrorMode,
     (AmId.RNDV_RTS, "opcode"): rndv.Opcode,
     (AmId.ATOMIC_REQ, "opcode"): rma.AtomicOp,
+}
+_ENUM_FIELDS: Final = {
+    am_id: [(name, names) for (only, name), names in _ENUMS.items() if only in (None, am_id) and name in header.fields]
+    for am_id, header in HEADERS.items()
 }
 _NAMES: Final = {am_id.value: am_id.name for am_id in AmId} | {am_id: each.name for am_id, each in HEADERS.items()}
 
@@ -45,8 +51,8 @@ def frame_name(am_id: int) -> str:
 def header_for(am_id: int, available: int) -> Header | None:
     """The layout that starts such a frame, unless the id is unknown or so few bytes cannot hold it."""
     header = HEADERS.get(am_id)
-    if header is rndv.ATS and available < rndv.ATS.size:
-        header = rndv.SHORT_ATS
+    if header is not None and available < header.size:
+        header = _SHORT_FORMS.get(am_id)
     return header if header is not None and available >= header.size else None
 
 
@@ -60,10 +66,9 @@ def decode_header(am_id: int, frame: bytes | memoryview) -> dict[str, Any]:
         word = fields.pop("word")
         is_am = fields["opcode"] == rndv.Opcode.AM
         fields = (am.SINGLE.decode(word.to_bytes(8, "little")) if is_am else {"tag": word}) | fields
-    for name, value in fields.items():
-        if (names := _ENUMS.get((am_id, name)) or _ENUMS.get((None, name))) is not None:
-            try:
-                fields[name] = names(value).name
-            except ValueError:
-                pass  # the number itself says most
+    for name, names in _ENUM_FIELDS[am_id]:
+        try:
+            fields[name] = names(fields[name]).name
+        except ValueError:
+            pass  # the number itself says most
     return fields

@@ -1,0 +1,146 @@
+"""Follows every TCP connection of a capture, and gives its UCX messages in the order in which they became whole."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator
+from typing import Final
+
+import attrs
+
+from pyucp.study.capture.files import PacketFile
+from pyucp.study.capture.framing import Connection, Framer, Kind
+from pyucp.study.capture.messages import Message, Side
+from pyucp.study.capture.segments import ACK, FIN, LINK_TYPES, RST, SYN, tcp_segment
+from pyucp.study.capture.streams import Stream
+from pyucp.transports.tcp.wire import SocketAddress
+
+_MOST_HELD: Final = 32 << 20  # bytes behind holes, in all connections; more than any window that TCP would open
+_MOST_NOTES: Final = 50
+
+
+@attrs.define
+class Summary:
+    packets: int = 0
+    connections: int = 0  # of UCX
+    other_connections: int = 0
+    messages: Counter[str] = attrs.Factory(Counter)
+    bytes: int = 0  # in the connections of UCX, as are the next two
+    unknown_bytes: int = 0
+    missing_bytes: int = 0
+    notes: list[str] = attrs.Factory(list)
+
+
+class Decoder:
+    """Iterate once; `summary` is then complete. Memory does not grow with the length of the capture."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.summary = Summary()
+        self.start: float | None = None  # Unix time of the first packet
+        self._packets = PacketFile(file, self.summary.notes.append)
+        self._ready: list[Message] = []
+        self._framers: dict[bytes, Framer] = {}  # by the addresses in a segment, as are the streams
+        self._streams: dict[bytes, Stream] = {}
+        self._opened = self._held = self._unread = self._unsaid = 0
+        self._strange_links: Counter[int] = Counter()
+
+    def __iter__(self) -> Iterator[Message]:
+        for time, link_type, packet in self._packets:
+            if self.start is None:
+                self.start = time
+            if link_type not in LINK_TYPES:
+                self._strange_links[link_type] += 1
+            elif (segment := tcp_segment(link_type, packet)) is not None:
+                self._add(time, *segment)
+                if self._ready:
+                    yield from self._drain()
+        while self._framers:
+            self._close(next(iter(self._framers)))
+            yield from self._drain()
+        self._sum_up()
+
+    def _drain(self) -> list[Message]:
+        ready, summary = self._ready.copy(), self.summary
+        self._ready.clear()
+        for message in ready:
+            summary.messages[message.name] += 1
+            summary.unknown_bytes += message.unknown
+        return ready
+
+    def _add(self, time: float, ends: bytes, sequence: int, flags: int, data: bytes, length: int) -> None:
+        if flags & RST or not (length or flags & (SYN | FIN)):
+            return
+        stream = self._streams.get(ends)
+        if flags & SYN:
+            sequence = (sequence + 1) & 0xFFFFFFFF
+            if stream is not None and stream.first_sequence != sequence:  # the ports have been used again
+                self._close(ends)
+                stream = None
+        if stream is None:
+            if ends not in self._framers:
+                self._open(_reversed(ends) if flags & SYN and flags & ACK else ends, bool(flags & SYN))
+            stream = self._streams[ends] = Stream(self._framers[ends], sequence)
+        held = stream.held_bytes
+        stream.add(time, sequence, data, length, bool(flags & FIN))
+        self._held += stream.held_bytes - held
+        while self._held > _MOST_HELD:
+            self._give_up_hole(max(self._streams.values(), key=lambda each: each.held_bytes))
+
+    def _give_up_hole(self, stream: Stream) -> None:
+        held = stream.held_bytes
+        stream.give_up_hole()
+        self._held += stream.held_bytes - held
+
+    def _open(self, ends: bytes, seen_from_start: bool) -> None:
+        self._opened += 1
+        connection = Connection(self._opened, self._ready.append, self._note, seen_from_start)
+        dialler, acceptor = _source(ends), _source(_reversed(ends))
+        first, second = Side(str(dialler), str(dialler)), Side(str(acceptor), str(acceptor))
+        self._framers[_reversed(ends)] = Framer(connection, acceptor.ip, second, first, dialler=False)
+        self._framers[ends] = Framer(connection, dialler.ip, first, second, dialler=True)
+
+    def _close(self, ends: bytes) -> None:
+        framers = []
+        for direction in dict.fromkeys((ends, _reversed(ends))):
+            stream = self._streams.pop(direction, None)
+            while stream is not None and stream.held_bytes:
+                self._give_up_hole(stream)
+            framers.append(self._framers.pop(direction))
+        summary, connection = self.summary, framers[0].connection
+        for framer in framers:
+            framer.finish()
+        if connection.kind in (Kind.LANE, Kind.SESSION):
+            summary.connections += 1
+            summary.bytes += sum(framer.total for framer in framers)
+            summary.unknown_bytes += sum(framer.unknown for framer in framers)
+            summary.missing_bytes += sum(framer.missing for framer in framers)
+        else:
+            summary.other_connections += 1
+            beheaded = not connection.seen_from_start or any(framer.missing for framer in framers)
+            self._unread += connection.kind is Kind.UNDECIDED and beheaded and any(each.total for each in framers)
+
+    def _note(self, words: str) -> None:
+        if len(self.summary.notes) < _MOST_NOTES:
+            self.summary.notes.append(words)
+        else:
+            self._unsaid += 1
+
+    def _sum_up(self) -> None:
+        self.summary.packets, notes = self._packets.count, self.summary.notes
+        if self._unsaid:
+            notes.append(f"{self._unsaid} more warnings are left out")
+        for link_type, count in self._strange_links.items():
+            notes.append(f"{count} packets have link type {link_type}, which is not Ethernet, Linux cooked or raw IP")
+        if self._unread:
+            notes.append(
+                f"{self._unread} of the connections start mid-stream, and no frame was found in them;"
+                " start the capture before the programs"
+            )
+
+
+def _reversed(ends: bytes) -> bytes:
+    size = (len(ends) - 4) // 2
+    return ends[size:-4] + ends[:size] + ends[-2:] + ends[-4:-2]
+
+
+def _source(ends: bytes) -> SocketAddress:
+    return SocketAddress(ends[: (len(ends) - 4) // 2], int.from_bytes(ends[-4:-2], "big"))

@@ -1,0 +1,252 @@
+"""Cuts the two byte streams of a connection into messages.
+
+No port marks UCX, so a connection is known by the dialler's first bytes: a lane's magic number, pyucp's key challenge,
+or a connection manager's greeting. Where the start or some later bytes are missing, reading takes up again at the first
+segment that consists of whole frames.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Final
+
+import attrs
+
+from pyucp.base.errors import ProtocolError
+from pyucp.base.status import Status
+from pyucp.study.capture.addresses import address_facts
+from pyucp.study.capture.messages import LAST_ID, Message, Side, is_plausible, read_frame
+from pyucp.transports.tcp import challenge
+from pyucp.transports.tcp.wire import FRAME, MAGIC, PUT_REQUEST, SESSION_MESSAGE, SocketAddress
+from pyucp.wireup.greeting import Greeting
+
+_LONGEST_FRAME: Final = 1 << 30
+_LONGEST_GREETING: Final = 4096
+_LONGEST_BRIDGED: Final = 1 << 22  # the largest frame that is followed across a hole
+_CHALLENGE_SIZES: Final = {True: 91, False: 73}  # all that the dialler says in it, and the acceptor
+_PUT_REQUEST: Final = PUT_REQUEST.am_id
+_FRAME_SIZE: Final = FRAME.size
+_unpack_frame: Final = FRAME.unpack_from
+
+
+class Kind(enum.Enum):
+    UNDECIDED = enum.auto()
+    LANE = enum.auto()
+    SESSION = enum.auto()
+    OTHER = enum.auto()
+
+
+@attrs.define
+class Connection:
+    number: int
+    emit: Callable[[Message], object]
+    note: Callable[[str], object]
+    seen_from_start: bool
+    kind: Kind = Kind.UNDECIDED
+
+
+class Framer:
+    """One direction. Each state reads from a buffer at an offset, and gives the offset that it has reached."""
+
+    def __init__(self, connection: Connection, ip: bytes, source: Side, target: Side, dialler: bool) -> None:
+        self.connection = connection
+        self.total = 0  # bytes in the capture
+        self.unknown = 0  # of those, how many are in no message
+        self.missing = 0  # bytes that were sent, and are not in the capture
+        self._ip, self._source, self._target, self._dialler = ip, source, target, dialler
+        self._state: Callable[[bytes, int], int] = self._opening if connection.seen_from_start else self._searching
+        self._time = 0.0
+        self._pieces: list[bytes] = []
+        self._buffered = self._wanted = 0
+        self._put: Message | None = None
+        self._put_left = 0
+        self._kept: int | None = None  # of a frame with a hole: how much of its body comes before that
+
+    def feed(self, time: float, data: bytes) -> None:
+        self.total += len(data)
+        self._advance(time, data)
+
+    def lose(self, time: float, count: int) -> None:
+        self.missing += count
+        if self._put is not None and count <= self._put_left:
+            self._time = time
+            self._skip_put(count)
+        elif self._state == self._frames and self._buffered >= _FRAME_SIZE and self._can_bridge(count):
+            if self._kept is None:
+                self._kept = self._buffered - _FRAME_SIZE
+            self._advance(time, bytes(count))
+        else:
+            self._drop_unfinished()
+            self._state = self._other if self.connection.kind in (Kind.OTHER, Kind.SESSION) else self._searching
+
+    def hang_up(self, time: float) -> None:
+        if self.connection.kind is Kind.SESSION:
+            self._time = time
+            self.connection.emit(self._message("CM disconnect"))
+
+    def finish(self) -> None:
+        if self.connection.kind in (Kind.LANE, Kind.SESSION):
+            if self._put is not None:
+                self._say(f"ends {self._put_left} bytes before the end of a PUT of {self._put.fields['length']}")
+            elif self._buffered:
+                self._say(f"ends inside a message, {self._buffered} bytes into it")
+            if self.missing:
+                self._say(f"lacks {self.missing} bytes: packets were dropped, or cut by the snapshot length")
+        self._drop_unfinished()
+
+    def _can_bridge(self, count: int) -> bool:
+        return self._buffered + count <= self._wanted <= _LONGEST_BRIDGED
+
+    def _drop_unfinished(self) -> None:
+        if self._put is not None:
+            self._put.fields["incomplete"] = True
+            self._skip_put(self._put_left)
+        self.unknown += self._buffered if self._kept is None else self._kept + _FRAME_SIZE
+        self._pieces, self._buffered, self._wanted, self._kept = [], 0, 0, None
+
+    def _advance(self, time: float, data: bytes) -> None:
+        self._time = time
+        if self._pieces:
+            self._pieces.append(data)
+            self._buffered += len(data)
+            if self._buffered < self._wanted:
+                return
+            data, self._pieces, self._buffered = b"".join(self._pieces), [], 0
+        offset = self._wanted = 0
+        while offset < len(data) and not self._wanted:
+            offset = self._state(data, offset)
+        if offset < len(data):
+            self._pieces, self._buffered = [data[offset:]], len(data) - offset
+
+    def _wait_for(self, size: int, offset: int) -> int:
+        self._wanted = size
+        return offset
+
+    def _message(self, name: str, **fields: object) -> Message:
+        return Message(self._time, self._source, self._target, self.connection.number, name, fields=fields)
+
+    def _say(self, words: str) -> None:
+        self.connection.note(f"connection {self.connection.number}, {self._source.name} > {self._target.name}, {words}")
+
+    # The states.
+
+    def _opening(self, data: bytes, offset: int) -> int:
+        connection, start = self.connection, data[offset : offset + len(MAGIC)]
+        if start == challenge.MAGIC:
+            if len(data) - offset < (size := _CHALLENGE_SIZES[self._dialler]):
+                return self._wait_for(size, offset)
+            connection.emit(self._message("KEY_CHALLENGE"))
+            return offset + size
+        if connection.kind is not Kind.LANE and len(start) < len(MAGIC):
+            return self._wait_for(len(MAGIC), offset)
+        if self._dialler and start == MAGIC:
+            connection.kind, self._state = Kind.LANE, self._frames
+            return offset + len(MAGIC)
+        if self._dialler or connection.kind is Kind.SESSION:
+            self._state = self._session
+        elif connection.kind is Kind.UNDECIDED:  # the dialler's first packet is late, or lost
+            self._state = self._searching
+        else:
+            self._state = self._frames if connection.kind is Kind.LANE else self._other
+        return offset
+
+    def _searching(self, data: bytes, offset: int) -> int:
+        has_magic = data.startswith(MAGIC, offset)
+        if self.connection.kind is Kind.OTHER or not (has_magic or _is_whole_frames(data, offset)):
+            return self._other(data, offset)
+        if self.unknown:
+            self._say(f"is read again from its byte {self.total + self.missing - len(data) + offset}")
+        if self.connection.kind is Kind.UNDECIDED and not (has_magic or self.connection.seen_from_start):
+            self._say("starts mid-stream: it was open before the capture began")
+        self.connection.kind, self._state = Kind.LANE, self._frames
+        return offset + has_magic * len(MAGIC)
+
+    def _other(self, data: bytes, offset: int) -> int:
+        self.unknown += len(data) - offset
+        return len(data)
+
+    def _frames(self, data: bytes, offset: int) -> int:
+        connection, size = self.connection, len(data)
+        while size - offset >= _FRAME_SIZE:
+            am_id, length = _unpack_frame(data, offset)
+            if am_id > LAST_ID or length > _LONGEST_FRAME:
+                self._say(f"has no frame where one should start: it reads as id {am_id} and length {length}")
+                self._state = self._searching
+                return self._other(data, offset)
+            start = offset + _FRAME_SIZE
+            if start + length > size:
+                return self._wait_for(_FRAME_SIZE + length, offset)
+            offset = start + length
+            message = Message(self._time, self._source, self._target, connection.number, "", am_id, length)
+            if self._kept is None:
+                read_frame(message, am_id, data[start:offset])
+            else:
+                read_frame(message, am_id, data[start : start + self._kept])
+                message.fields["incomplete"], self._kept = True, None
+            if am_id == _PUT_REQUEST and message.fields.get("length"):
+                self._put, self._put_left, self._state = message, message.fields["length"], self._put_data
+                return offset
+            connection.emit(message)
+        return self._wait_for(_FRAME_SIZE, offset)
+
+    def _put_data(self, data: bytes, offset: int) -> int:
+        count = min(self._put_left, len(data) - offset)
+        self._skip_put(count)
+        return offset + count
+
+    def _skip_put(self, count: int) -> None:
+        self._put_left -= count
+        if not self._put_left and (put := self._put) is not None:
+            put.time, put.length = self._time, put.length + put.fields["length"]
+            self._put, self._state = None, self._frames
+            self.connection.emit(put)
+
+    def _session(self, data: bytes, offset: int) -> int:
+        if len(data) - offset < SESSION_MESSAGE.size:
+            return self._wait_for(SESSION_MESSAGE.size, offset)
+        length, status = SESSION_MESSAGE.unpack_from(data, offset)
+        start = offset + SESSION_MESSAGE.size
+        if length <= _LONGEST_GREETING and start + length > len(data):
+            return self._wait_for(SESSION_MESSAGE.size + length, offset)
+        try:
+            message = self._session_step(length, status, data[start : start + length])
+        except ProtocolError as error:
+            if self.connection.kind is Kind.SESSION:
+                self._say(f"cannot be read further: {error}")
+            else:
+                self.connection.kind = Kind.OTHER
+            self._state = self._other
+            return offset
+        self.connection.kind, message.length = Kind.SESSION, length
+        self.connection.emit(message)
+        return start + length
+
+    def _session_step(self, length: int, status: int, body: bytes) -> Message:
+        if length > _LONGEST_GREETING or status not in (Status.OK, Status.REJECTED):
+            raise ProtocolError(f"a message has length {length} and status {status}")
+        if not length and self.connection.kind is Kind.SESSION:
+            return self._message("CM reject" if status else "CM notify")
+        greeting = Greeting.parse(body)
+        address = address_facts(greeting.address)
+        if port := next((each["port"] for each in address["interfaces"] if "port" in each), None):
+            self._source.worker = str(SocketAddress(self._ip, port))
+        return self._message(
+            "CM request" if self._dialler else "CM reply",
+            version=greeting.version,
+            link_id=greeting.link_id,
+            error_mode=greeting.error_mode.name,
+            worker_address=address,
+        )
+
+
+def _is_whole_frames(data: bytes, offset: int) -> bool:
+    """A PUT_REQ ends the run, since raw bytes follow it."""
+    while len(data) - offset >= _FRAME_SIZE:
+        am_id, length = _unpack_frame(data, offset)
+        offset += _FRAME_SIZE + length
+        if offset > len(data) or not is_plausible(am_id, length):
+            return False
+        if am_id == _PUT_REQUEST:
+            return True
+    return offset == len(data)

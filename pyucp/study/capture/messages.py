@@ -1,0 +1,152 @@
+"""What one frame says, by the stack's own definitions. The program's data is counted, and never shown."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+import attrs
+
+from pyucp.base.errors import ProtocolError
+from pyucp.base.header import Header
+from pyucp.proto.am_id import AmId
+from pyucp.rma.wire import AtomicOp
+from pyucp.study.capture.addresses import address_facts, key_facts, parse_address
+from pyucp.study.headers import FOOTERS, HEADERS, decode_header, frame_name, header_for
+from pyucp.transports.tcp import wire as tcp
+
+_TCP_HEADERS: Final = {each.am_id: each for each in (tcp.CONNECTION_EVENT, tcp.PUT_REQUEST, tcp.PUT_ACK, tcp.KEEPALIVE)}
+_EVENTS: Final[dict[int, str]] = {
+    tcp.Event.REQUEST: "CONN_REQ",
+    tcp.Event.ACK: "CONN_ACK",
+    tcp.Event.ACK_AND_REQUEST: "CONN_ACK_AND_REQ",
+    tcp.Event.FIN: "CONN_FIN",
+}
+_HEADER_ONLY: Final = {AmId.EAGER_SYNC_ACK, AmId.RNDV_ATS, AmId.RNDV_ATP, AmId.GET_REQ, AmId.CMPL}
+_HEADER_ONLY_TCP: Final = {tcp.PUT_REQUEST.am_id, tcp.PUT_ACK.am_id}
+
+LAST_ID: Final = tcp.KEEPALIVE.am_id
+
+
+@attrs.define(eq=False)
+class Side:
+    """One end of a connection. A lane's ends go by their workers' listening addresses, once those are known."""
+
+    name: str
+    worker: str  # differs on the connection manager's socket, which keeps its own name
+
+
+@attrs.define
+class Message:
+    time: float
+    source: Side
+    target: Side
+    connection: int
+    name: str
+    am_id: int | None = None  # None for what is not a frame of a lane
+    length: int = 0  # of a frame's body, with the raw bytes that follow a PUT_REQ
+    fields: dict[str, Any] = attrs.Factory(dict)
+    header: bytes = b""
+    unknown: int = 0  # how many of its bytes have no meaning that we know
+
+
+def _layout(am_id: int, length: int) -> Header | None:
+    header = _TCP_HEADERS.get(am_id)
+    return header if header is not None and length >= header.size else header_for(am_id, length)
+
+
+def is_plausible(am_id: int, length: int) -> bool:
+    """Whether a frame could have that id and length."""
+    header = _layout(am_id, length)
+    return header is not None and (length == header.size or am_id not in _HEADER_ONLY | _HEADER_ONLY_TCP)
+
+
+def read_frame(message: Message, am_id: int, body: bytes) -> None:
+    """Fill in `message`. `body` is shorter than its `length` if the capture lacks the rest."""
+    header = _layout(am_id, len(body))
+    if header is None:
+        known = _TCP_HEADERS.get(am_id) or HEADERS.get(am_id)
+        message.name = frame_name(am_id) if known is None else known.name
+        _give_up(message, len(body), "its id is unknown" if known is None else "its header is not all there")
+        return
+    size = header.size
+    message.name, message.header = header.name, body[:size]
+    message.fields = header.decode(body) if am_id in _TCP_HEADERS else decode_header(am_id, body)
+    rest = _READ_REST.get(am_id)
+    if rest is None:
+        message.fields["data"] = message.length - size
+    elif len(body) == message.length:
+        try:
+            rest(message, body[size:])
+        except ProtocolError as error:
+            _give_up(message, len(body) - size, str(error))
+
+
+def _give_up(message: Message, count: int, problem: str) -> None:
+    message.unknown = count
+    message.fields |= {"unknown_bytes": count, "problem": problem}
+
+
+def _nothing(message: Message, rest: bytes) -> None:
+    if rest:
+        raise ProtocolError("nothing should follow its header")
+
+
+def _connection_event(message: Message, rest: bytes) -> None:
+    event = message.fields["event"]
+    if event not in _EVENTS:
+        raise ProtocolError("its event is unknown")
+    message.name, message.fields = _EVENTS[event], {}
+    if event != tcp.Event.REQUEST:
+        _nothing(message, rest)
+        return
+    body = message.header + rest
+    _, flags, number = tcp.CONNECTION_REQUEST.parse(body)
+    listens_on = str(tcp.SocketAddress.parse(body[tcp.CONNECTION_REQUEST.size :]))
+    message.fields = {"key" if flags & tcp.PAIRED else "conn_sn": number, "listens_on": listens_on}
+    message.source.name = message.source.worker = listens_on
+
+
+def _keepalive(message: Message, rest: bytes) -> None:
+    if rest == tcp.GOODBYE:
+        message.fields["goodbye"] = True
+    else:
+        _nothing(message, rest)
+
+
+def _wireup(message: Message, rest: bytes) -> None:
+    message.fields["worker_address"] = address_facts(parse_address(rest, in_wireup=True))
+
+
+def _key(message: Message, rest: bytes) -> None:
+    """An active message's RTS ends with the user's header."""
+    key_length = len(rest) - message.fields.get("header_length", 0)
+    if key_length < 0:
+        raise ProtocolError("its user header is longer than the frame")
+    if key_length:
+        message.fields["rkey"] = key_facts(rest[:key_length])
+
+
+def _active_message(message: Message, rest: bytes) -> None:
+    footer = FOOTERS.get(message.am_id or 0)
+    data = len(rest) - message.fields.get("header_length", 0) - (footer.size if footer else 0)
+    if data < 0:
+        raise ProtocolError("its user header and footer are longer than the frame")
+    message.fields |= (footer.decode(rest[-footer.size :]) if footer else {}) | {"data": data}
+
+
+def _atomic(message: Message, rest: bytes) -> None:
+    operands = 2 if message.fields["opcode"] == AtomicOp.CSWAP.name else 1
+    if len(rest) != operands * message.fields["size"]:
+        raise ProtocolError("its operands do not have the size that it states")
+    message.fields["data"] = len(rest)
+
+
+_READ_REST: Final[dict[int, Callable[[Message, bytes], None]]] = {
+    **dict.fromkeys(_HEADER_ONLY | _HEADER_ONLY_TCP, _nothing),
+    **dict.fromkeys((AmId.AM_SINGLE, *FOOTERS), _active_message),
+    AmId.WIREUP: _wireup,
+    AmId.RNDV_RTS: _key,
+    AmId.RNDV_RTR: _key,
+    AmId.ATOMIC_REQ: _atomic,
+    tcp.CONNECTION_EVENT.am_id: _connection_event,
+    tcp.KEEPALIVE.am_id: _keepalive,
+}
