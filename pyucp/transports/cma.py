@@ -44,6 +44,7 @@ YAMA_SCOPE: Final = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 _PID: Final = struct.Struct("<I")
 _HAS_NAMESPACE: Final = 1 << 31
+_OLD_ADDRESS_SIZE: Final = 16
 _GUARD: Final = struct.Struct("<8sQQ?")  # a nonce; the region's address and length; whether it is writable
 _KEY: Final = struct.Struct(f"<Q{_GUARD.size}s")
 
@@ -170,7 +171,8 @@ class CmaInterface(Interface):
         """Tries no read: one side may be allowed where the other is not, and both must choose the same lanes."""
         try:
             (pid,) = _PID.unpack_from(interface_address)
-            namespace = INODE.unpack_from(interface_address, _PID.size)[0] if pid & _HAS_NAMESPACE else None
+            at = 8 if len(interface_address) >= _OLD_ADDRESS_SIZE else _PID.size
+            namespace = INODE.unpack_from(interface_address, at)[0] if pid & _HAS_NAMESPACE else None
         except struct.error:
             return "its address is cut short"
         return self._here.why_apart(device_address, namespace)

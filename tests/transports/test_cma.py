@@ -10,6 +10,7 @@ import pyucp
 from pyucp.base.config import read_settings
 from pyucp.testing import check_transport
 from pyucp.transports import cma
+from pyucp.transports.locality import Locality
 from pyucp.transports.registry import survey
 from tests.support import TIMEOUT, Child, hear, pattern, progress_until, say
 from tests.transports.shared_memory import meet, needs, schemes_used
@@ -162,3 +163,11 @@ def test_a_sender_that_dies_before_it_is_read_fails_the_receive(make_context):
         progress_until(lambda: worker.tag_probe(1), worker)
     with pytest.raises(pyucp.ConnectionReset, match=f"process {child.process.pid} ended"):
         worker.tag_recv(bytearray(SIZE), 1).wait(TIMEOUT)
+
+
+def test_a_pid_namespace_is_read_from_the_address_of_any_release():
+    here = Locality(host=1, ipc_namespace=None, pid_namespace=0xF0000123)
+    interface, pid = cma.CmaInterface(cma._DEVICE, here, None), struct.pack("<I", 7 | 1 << 31)
+    for inode, reachable in (0xF0000123, True), (0xF0000124, False):
+        for address in pid + struct.pack("<I", inode), pid + struct.pack("<4xQ", inode):
+            assert (interface.why_unreachable(here.device_address, address) is None) == reachable

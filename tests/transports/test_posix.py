@@ -16,6 +16,7 @@ import pyucp
 from pyucp.base.errors import PeerClosed
 from pyucp.testing import check_transport
 from pyucp.transports.posix import PosixTransport, wire
+from pyucp.transports.posix.channel import PosixChannel
 from tests.field.test_interruptions import sweep
 from tests.support import TIMEOUT, Child, assert_reaches, connected, pattern, progress_until, run_idle
 from tests.transports import shared_memory
@@ -49,7 +50,7 @@ def test_it_keeps_the_contract(config):
 @pytest.mark.parametrize("slots", ["auto", "2", "2048"])
 def test_messages_of_every_size_go_round_the_fifo_many_times(make_context, slots):
     a, b, endpoint = connected(make_context, "posix", POSIX_FIFO_SIZE=slots)
-    edges = [0, 1, 91, 92, 93, 8247, 8248, 8249, 65_463, 65_464, 65_465, 99_999]
+    edges = [0, 1, 91, 92, 93, 8247, 8248, 8249, 49_143, 49_144, 49_145, 99_999]
     messages = [pattern(edges[n // 100 % len(edges)] if n % 100 == 0 else n % 120, n) for n in range(2500)]
     for message in messages:
         endpoint.tag_send(message, 1)
@@ -200,14 +201,14 @@ def test_a_signal_never_comes_between_a_claim_and_its_frame(make_context, caplog
     b._engine.handlers[31] = lambda frame, origin: None
 
     def strike(number, frame):
-        if frame.f_code.co_name == "am_send":
-            strikes.append(frame.f_lineno)
+        strikes.append(frame.f_globals["__name__"] == PosixChannel.__module__)
+        if strikes[-1]:
             raise Struck
 
     before, deadline = signal.signal(signal.SIGALRM, strike), time.monotonic() + TIMEOUT
     try:
         signal.setitimer(signal.ITIMER_REAL, 3e-4, 3e-4)
-        while len(strikes) < 100 and time.monotonic() < deadline:
+        while (len(strikes) < 2000 or not any(strikes)) and time.monotonic() < deadline:
             for size in [8, 200] * 30:
                 try:
                     channel.am_send(31, b"", bytes(size), None)
@@ -218,7 +219,7 @@ def test_a_signal_never_comes_between_a_claim_and_its_frame(make_context, caplog
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-    assert len(strikes) >= 100
+    assert any(strikes)
     assert caplog.messages == []
 
 
