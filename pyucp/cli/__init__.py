@@ -9,7 +9,7 @@ import click
 from pyucp.base.errors import ConfigWarning, UcpError
 from pyucp.base.version import __version__
 
-COMMANDS = ("doctor", "info", "perftest", "run", "trace")
+COMMANDS = ("decode", "doctor", "info", "perftest", "run", "trace")
 
 
 class Commands(click.Group):
