@@ -7,6 +7,7 @@ there is no call and no loop, which are where Python raises KeyboardInterrupt an
 
 from __future__ import annotations
 
+import functools
 import mmap
 from collections import deque
 from typing import TYPE_CHECKING, Final
@@ -25,8 +26,6 @@ from pyucp.transports.posix.wire import (
     INLINE_AT,
     MAX_INLINE,
     OWNER,
-    SLOT_SIZE,
-    SLOTS_AT,
     STAMPED,
     TAIL_WORD,
 )
@@ -35,6 +34,14 @@ if TYPE_CHECKING:
     from pyucp.transports.posix.interface import PosixInterface
 
 _unpack_buffer: Final = wire.BUFFER.unpack_from
+
+
+@functools.cache
+def _places(slots: int, *, stamped: bool) -> list[tuple[int, ...]]:
+    """For each frame of two laps: where its flags, id, length, stamp and inline bytes go; and its flags."""
+    stamp_at, flags = (INLINE_AT - 8, STAMPED) if stamped else (INLINE_AT, 0)
+    offsets = wire.slot_offsets(slots)
+    return [(at, at + 1, at + 2, at + stamp_at, at + INLINE_AT, flags | lap) for lap in (0, OWNER) for at in offsets]
 
 
 class PosixChannel(Channel):
@@ -48,10 +55,10 @@ class PosixChannel(Channel):
         self._interface = interface
         self._owner: ChannelOwner | None = owner
         self._fences = atomics.fences()
-        self._fifo = outbox.memory, outbox.words, outbox.slots, outbox.swap.operands, outbox.swap.attempts
+        places = _places(outbox.slots, stamped=outbox.mark is not None)
+        self._fifo = outbox.memory, outbox.words, places, outbox.swap.operands, outbox.swap.attempts
+        self._two_laps = len(places) - 1
         self._stamp = b"" if outbox.mark is None else stamp.to_bytes(8, "little")
-        self._stamp_at = INLINE_AT - len(self._stamp)
-        self._flags = STAMPED if self._stamp else 0
         self._limit = 0  # frames below this are known to have a free slot
         self._sent = 0  # the reader has handled all of ours once its tail is here
         self._refusing = False
@@ -76,7 +83,7 @@ class PosixChannel(Channel):
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         if self._refusing:
             return NO_RESOURCE
-        memory, words, slots, operands, attempts = self._fifo
+        memory, words, places, operands, attempts = self._fifo
         length, claimed = len(header) + len(payload), False
         while True:
             index = head = words[HEAD_WORD]
@@ -84,8 +91,7 @@ class PosixChannel(Channel):
                 index -= ARMED
             if index >= self._limit and not self._has_room(index):
                 return self._refuse()
-            at = SLOTS_AT + index % slots * SLOT_SIZE
-            flags = self._flags | OWNER if index & slots else self._flags
+            at, id_at, length_at, stamp_at, inline_at, flags = places[index & self._two_laps]
             if length > MAX_INLINE:
                 if (buffer := self._find_buffer(at, length, index)) is None:
                     if self._refusing:
@@ -93,23 +99,26 @@ class PosixChannel(Channel):
                     continue
                 segment, start = buffer
                 middle = start + len(header)
-            operands[0], operands[1] = head, index + 1
+            operands[0] = head
+            operands[1] = index = index + 1
             try:
                 for claimed in attempts:  # noqa: B007 (one step; see atomics.py)
                     break
                 if not claimed:
                     continue
                 if length <= MAX_INLINE:
-                    memory[at + self._stamp_at : at + INLINE_AT + length] = self._stamp + header + payload
+                    memory[stamp_at : inline_at + length] = self._stamp + header + payload
+                    memory[length_at], memory[length_at + 1] = length, 0
                     flags |= INLINE
                 else:
-                    memory[at + self._stamp_at : at + INLINE_AT] = self._stamp
+                    memory[stamp_at:inline_at] = self._stamp
+                    memory[length_at], memory[length_at + 1] = length & 0xFF, length >> 8
                     segment[start:middle] = header
                     segment[middle : start + length] = payload
-                memory[at + 1], memory[at + 2], memory[at + 3] = am_id, length & 0xFF, length >> 8
+                memory[id_at] = am_id
                 for _ in self._fences:
                     break
-                memory[at], claimed, self._sent = flags, False, index + 1
+                memory[at], claimed, self._sent = flags, False, index
                 if head >= ARMED:
                     self._interface.ring(self.outbox.bell)
                 return OK
@@ -172,7 +181,7 @@ class PosixChannel(Channel):
         """An empty frame with id 0, which no protocol has: libucp warns and goes on, and pyucp drops this channel."""
         memory = self.outbox.memory
         memory[at + 1 : at + 4] = bytes(3)
-        memory[at + self._stamp_at : at + INLINE_AT] = self._stamp
+        memory[at + INLINE_AT - len(self._stamp) : at + INLINE_AT] = self._stamp
         next(self._fences)
         memory[at] = flags | INLINE
 

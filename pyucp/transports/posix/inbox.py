@@ -35,6 +35,7 @@ from pyucp.transports.posix.wire import (
 
 LEAST_CAPACITY: Final = 1024  # slots that exist, whatever the settings, so that a writer who assumes more is served
 
+_FIRST_INLINE: Final = SLOTS_AT + INLINE_AT
 _KNOWN_FLAGS: Final = OWNER | INLINE | STAMPED
 _PATIENCE: Final = range(64)  # looks at a claimed slot: a few microseconds, which is what a pyucp writer needs
 _FIRST_NAP: Final = 1e-3  # seconds
@@ -119,14 +120,17 @@ class Inbox:
 
     def poll(self) -> int:
         """Handle the frames at hand. Ctrl-C outside a handler loses nothing: the next call goes on from there."""
-        if self._words[HEAD_WORD] == self._idle_head:
+        stop = self._words[HEAD_WORD]
+        if stop == self._idle_head:
             return 0
-        view, words, first = self._view, self._words, self._read
-        read, stop = first, words[HEAD_WORD] & COUNT
+        if stop >= ARMED:
+            stop -= ARMED
+        view, words = self._view, self._words
+        read = first = self._read
         while read < stop:
             slots = self._slots
             slot = read % slots
-            at, furthest = SLOTS_AT + slot * SLOT_SIZE, read + slots
+            at, inline_at, furthest = SLOTS_AT + slot * SLOT_SIZE, _FIRST_INLINE + slot * SLOT_SIZE, read + slots
             for _ in _PATIENCE:
                 if view[at] != EMPTY:
                     break
@@ -141,7 +145,7 @@ class Inbox:
             flags, am_id, length, stamp = _unpack_slot(view, at)
             source = self._writers[stamp if flags & STAMPED else 0]
             if flags & INLINE:
-                frame, sound = view[at + INLINE_AT : at + INLINE_AT + length], length <= MAX_INLINE
+                frame, sound = view[inline_at : inline_at + length], length <= MAX_INLINE
             else:
                 frame, sound = self._buffers[slot * BUFFER_SIZE : slot * BUFFER_SIZE + length], True
             try:
