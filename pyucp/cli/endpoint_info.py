@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Final
 
+import attrs
+
 import pyucp
 from pyucp.base.syntax import INF
 from pyucp.core.tables import lane_types, rows, table_lines, title
 from pyucp.proto.cost import Goal
-from pyucp.proto.lane import LaneType, Reach
+from pyucp.proto.lane import LaneType, LinkConfig, Reach
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation, Query
 from pyucp.proto.select import Table
@@ -40,7 +42,8 @@ def describe_endpoint(features: str, placement: str) -> tuple[dict[str, object],
         endpoint = worker.connect(address, error_mode="peer" if "e" in features else "none")
         endpoint.ready().wait(10)
         link = endpoint._link
-        lanes, tables = list(_lanes(link, features)), list(_tables(link, features))
+        config = _for_features(link, features)
+        lanes, tables = list(_lanes(config)), list(_tables(link, config, features))
     lines = ["", "UCP endpoint", ""]
     lines += (f"{f'lane[{number}]':>23}: {device:<24} {' '.join(types)}" for number, device, types in lanes)
     lines += ["", *(line for query, table in tables for line in table_lines("pyucp", query, table))]
@@ -56,22 +59,26 @@ def _network_only(peer: pyucp.Worker) -> bytes:
     return peer._wireup.identity.address(networks).pack()
 
 
-def _lanes(link: Link, features: str) -> Iterator[tuple[int, str, list[str]]]:
+def _for_features(link: Link, features: str) -> LinkConfig:
+    """pyucp chooses lanes for every feature. These are the ones that a libucp context with those would have."""
     assert link.config is not None
-    shown = _ALWAYS
+    wanted = _ALWAYS
     for letter in features:
-        shown |= FEATURES[letter][1]
+        wanted |= FEATURES[letter][1]
     if "r" not in features and link.engine.settings.rndv_scheme in ("am", "rkey_ptr"):
-        shown &= ~LaneType.RMA_BW
-    for number, lane in enumerate(link.config.lanes):
-        if types := list(lane_types(link.config, number, shown)):
-            yield number, str(lane.device), types
+        wanted &= ~LaneType.RMA_BW
+    am, *others = (attrs.evolve(lane, types=lane.types & wanted) for lane in link.config.lanes)
+    return attrs.evolve(link.config, am=am, others=tuple(lane for lane in others if lane.types))
 
 
-def _tables(link: Link, features: str) -> Iterator[tuple[Query, Table]]:
+def _lanes(config: LinkConfig) -> Iterator[tuple[int, str, list[str]]]:
+    for number, lane in enumerate(config.lanes):
+        yield number, str(lane.device), list(lane_types(config, number))
+
+
+def _tables(link: Link, config: LinkConfig, features: str) -> Iterator[tuple[Query, Table]]:
     """Remote memory is taken to be open on every lane, as memory that `mem_map` has allocated is."""
-    config, selector = link.config, link.engine.selector
-    assert config is not None
+    selector = link.engine.selector
     for operation in dict.fromkeys(operation for letter in features for operation in FEATURES[letter][0]):
         reach = Reach(frozenset(range(len(config.lanes)))) if operation.names_memory else None
         for goal in Goal if link.engine.settings.cost_profile == "libucp" else [Goal.LATENCY]:

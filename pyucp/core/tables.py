@@ -85,9 +85,9 @@ def _formats(alignments: str, widths: list[int]) -> list[str]:
     return [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
 
 
-def lane_types(config: LinkConfig, number: int, shown: LaneType) -> Iterator[str]:
+def lane_types(config: LinkConfig, number: int) -> Iterator[str]:
     """Where a job can have several lanes, each is given its rank."""
-    for lane_type in config.lanes[number].types & shown:
+    for lane_type in config.lanes[number].types:
         rank = f"#{config.of_type(lane_type).index(number)}" if lane_type in _RANKED else ""
         yield f"{str(lane_type.name).lower()}{rank}"
 
