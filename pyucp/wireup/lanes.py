@@ -53,6 +53,7 @@ class Route:
     locality: Locality
     peer: PeerKind
     passed_over: tuple[str, ...] = ()  # each pair that is no lane, and why
+    offered: WorkerAddress | None = None  # the peer's address, if the lanes were chosen from one
 
 
 def peer_kind(address: WorkerAddress) -> PeerKind:
@@ -97,7 +98,7 @@ class LaneChooser:
             auxiliary = lanes[0] if am.pair.to_interface else self._lanes(best_direct, [])[0]
         used = [lane.pair for lane in lanes]
         rest = (f"{pair}: {reason or 'another serves better'}" for pair, reason in reasons.items() if pair not in used)
-        return Route(lanes, auxiliary, self._locality(usable), self._kind, tuple(rest))
+        return Route(lanes, auxiliary, self._locality(usable), self._kind, tuple(rest), self._peer)
 
     def only(self, pair: Pair) -> Route:
         """Every job that it can do goes to the one pair that a connection manager has found."""
