@@ -37,7 +37,7 @@ LEAST_CAPACITY: Final = 1024  # slots that exist, whatever the settings, so that
 
 _FIRST_INLINE: Final = SLOTS_AT + INLINE_AT
 _KNOWN_FLAGS: Final = OWNER | INLINE | STAMPED
-_PATIENCE: Final = range(64)  # looks at a claimed slot: a few microseconds, which is what a pyucp writer needs
+_PATIENCE: Final = range(160)  # looks at a claimed slot: a few microseconds, which is what a pyucp writer needs
 _FIRST_NAP: Final = 1e-3  # seconds
 _LONGEST_NAP: Final = 0.02
 
