@@ -81,7 +81,7 @@ def _decode_capture(path: str, as_json: bool, only_summary: bool, trace: str | N
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[io.BufferedReader]:
     try:
-        file = io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False) if path == "-" else io.FileIO(path))
+        file = open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
     except OSError as error:
         raise click.ClickException(f"cannot read {path}: {error.strerror or error}") from None
     with file:

@@ -16,7 +16,11 @@ from pyucp.tag.why import why_unmatched
 
 _INTERNAL: Final = ("rndv_recv", "rndv_send", "get_reply")
 _FAREWELLS: Final = ("WIREUP EP_REMOVED", "CM disconnect")
-_BY_FRAMES: Final = ("rndv/rtr", "rndv/am", "rndv/ats")
+_ACCESSES: Final = {  # by the start of a protocol's name: what to call it, and whether the data leaves this side
+    **dict.fromkeys(("rndv/put/", "put/offload/"), ("direct write", True)),
+    **dict.fromkeys(("rndv/get/", "get/bcopy", "get/zcopy"), ("direct read", False)),
+    "rndv/rkey_ptr": ("mapped copy", False),
+}
 _FAULTS: Final = {"crash": "crashes", "partition": "is cut off from", "heal": "is rejoined to", "lost": "gives up on"}
 _OFFLOAD_STEPS: Final = {
     "posted": "goes to the device",
@@ -202,10 +206,25 @@ class _Builder:
         if send is not None:
             send.protocol = protocol
             send.posted.label = f"{send.label} ({protocol})"
-            if send.operation.startswith("rndv") and not protocol.startswith(_BY_FRAMES):
-                send.posted.detail = False  # no arrow will show that the data moved
+            if send.peer is not None and (way := next(filter(protocol.startswith, _ACCESSES), None)):
+                self._draw_access(send, send.peer, *_ACCESSES[way])
             if send.message is not None and not send.internal:
                 send.message.protocol = protocol
+
+    def _draw_access(self, request: Request, peer: Lifeline, verb: str, outward: bool) -> None:
+        """Data that moves without frames. Only its start is recorded, and only on this side."""
+        worker = self._worker
+        source, target = (worker, peer) if outward else (peer, worker)
+        family = "rendezvous" if request.internal else "rma"
+        arrow = Arrow(verb, family, source, target, request.length, about=f"{request.length} B", is_frame=False)
+        arrow.message, arrow.fields = request.message, {"by": worker.name, "length": request.length}
+        self.timeline.arrows.append(arrow)
+        for side, kind in ((source, Kind.SEND), (target, Kind.ARRIVE)):
+            self._worker = side
+            row = self._row(kind, arrow.label, peer=target if kind is Kind.SEND else source, message=arrow.message)
+            row.arrow = arrow
+            arrow.sent, arrow.received = (row, None) if kind is Kind.SEND else (arrow.sent, row)
+        self._worker = worker
 
     def flush_posted(self, record: Record) -> None:
         peer = self._link_peer(record)

@@ -19,7 +19,8 @@ def profile(timeline: Timeline) -> dict[str, Table]:
         )
     frames: defaultdict[tuple[str, ...], list[Arrow]] = defaultdict(list)
     for arrow in timeline.arrows:
-        frames[arrow.source.name, arrow.target.name, arrow.name].append(arrow)
+        if arrow.is_frame:
+            frames[arrow.source.name, arrow.target.name, arrow.name].append(arrow)
     order = {lifeline.name: place for place, lifeline in enumerate(timeline.lifelines)}
 
     def by_lifeline(key: tuple[str, ...]) -> tuple[object, ...]:

@@ -87,6 +87,7 @@ class Arrow:
     message: Message | None = None
     sent: Row | None = None
     received: Row | None = None
+    is_frame: bool = True  # otherwise a device moves the data, as cma and tcp's PUT do
 
     @property
     def label(self) -> str:

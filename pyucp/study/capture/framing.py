@@ -27,7 +27,7 @@ _LONGEST_BRIDGED: Final = 1 << 22  # the largest frame that is followed across a
 _CHALLENGE_SIZES: Final = {True: 91, False: 73}  # all that the dialler says in it, and the acceptor
 _PUT_REQUEST: Final = PUT_REQUEST.am_id
 _FRAME_SIZE: Final = FRAME.size
-_unpack_frame: Final = FRAME.unpack_from
+_unpack_frame: Final[Callable[[bytes, int], tuple[int, int]]] = FRAME.unpack_from
 
 
 class Kind(enum.Enum):
@@ -205,7 +205,7 @@ class Framer:
     def _session(self, data: bytes, offset: int) -> int:
         if len(data) - offset < SESSION_MESSAGE.size:
             return self._wait_for(SESSION_MESSAGE.size, offset)
-        length, status = SESSION_MESSAGE.unpack_from(data, offset)
+        length, status = map(int, SESSION_MESSAGE.unpack_from(data, offset))
         start = offset + SESSION_MESSAGE.size
         if length <= _LONGEST_GREETING and start + length > len(data):
             return self._wait_for(SESSION_MESSAGE.size + length, offset)

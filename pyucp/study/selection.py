@@ -1,0 +1,215 @@
+"""Why this protocol? Every candidate for one send, its cost, why it lost, and the settings that would make it win.
+
+A setting is never guessed at: selection is run again with it, and it is named only if the answer changes.
+"""
+
+import itertools
+import operator
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any, Final
+
+import attrs
+
+from pyucp.base.errors import InvalidParam
+from pyucp.base.linear import Linear
+from pyucp.base.settings import Settings
+from pyucp.base.syntax import INF
+from pyucp.core.endpoint import Endpoint
+from pyucp.core.protocols import PROTOCOLS
+from pyucp.core.tables import rows
+from pyucp.proto.lane import Reach
+from pyucp.proto.profile import cost_profile
+from pyucp.proto.protocol import Operation, Protocol, Query
+from pyucp.proto.select import Selector, Table, Verdict
+from pyucp.rma.operations import RemoteKey
+from pyucp.study.what_if import Change, amended, as_words, cost_text, wired
+
+OPERATIONS: Final = {each.value: each for each in Operation if not (each.answers_peer or each.forced)}
+
+_KEYED: Final = (Operation.PUT, Operation.GET, Operation.AMO_POST, Operation.AMO_FETCH)
+_THRESHOLDS: Final = ("rndv_thresh", "zcopy_thresh", "bcopy_thresh")
+_SCHEMES: Final = ("auto", "am", "get_zcopy", "put_zcopy", "rkey_ptr")
+_WIDTH: Final = 116
+
+_Identity = tuple[str, str]  # a rendezvous has one name for all its schemes
+
+
+@attrs.frozen
+class Contender:
+    """One candidate. `seconds` is None, and `terms` empty, if it cannot send that size."""
+
+    protocol: str
+    description: str
+    chosen: bool
+    seconds: float | None
+    terms: dict[str, float]
+    reason: str
+    wins_at: list[tuple[int, int | None]]
+    wins_with: dict[str, str] | None
+
+
+@attrs.frozen
+class ProtocolChoice:
+    """What `why_protocol` found. `str` gives it in words, and `as_dict` as plain data."""
+
+    operation: str
+    size: int
+    protocol: str | None
+    description: str
+    carrier: str
+    candidates: list[Contender]
+    unfit: dict[str, str]
+    crossovers: list[dict[str, Any]]
+
+    def as_dict(self) -> dict[str, Any]:
+        return attrs.asdict(self)
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def why_protocol(
+    endpoint: Endpoint, size: int, operation: str = "tag_send", *, rkey: RemoteKey | None = None
+) -> ProtocolChoice:
+    """Why `size` contiguous bytes of host memory go by the protocol that they do. Nothing is sent.
+
+    A put, get or atomic depends on its `rkey`; without one, the peer's memory is taken to be open on every lane.
+    """
+    if isinstance(size, bool) or not 0 <= (size := operator.index(size)) < INF:
+        raise InvalidParam(f"a size is a number of bytes from 0 up, not {size!r}")
+    query, table = selection_for(endpoint, operation, rkey)
+    ranges = rows(query, table)
+    verdicts = sorted(table.verdicts(size), key=lambda each: (not each.chosen, each.seconds is None, each.seconds))
+    winner = next((each for each in verdicts if each.chosen), None)
+    changes = _changes(query, size, {_identity(each.candidate.protocol) for each in verdicts if each.seconds})
+    current = next(row for row in ranges if row.first <= size <= row.last)
+    return ProtocolChoice(
+        operation,
+        size,
+        None if winner is None else current.protocol,
+        current.description,
+        current.carrier,
+        [_contender(each, winner, table, size, query.settings, changes) for each in verdicts],
+        dict(table.unfit),
+        [
+            {"size": after.first, "from": before.protocol, "to": after.protocol, "description": after.description}
+            for before, after in itertools.pairwise(ranges)
+        ],
+    )
+
+
+def selection_for(endpoint: Endpoint, operation: str, rkey: RemoteKey | None = None) -> tuple[Query, Table]:
+    link, config = wired(endpoint)
+    if operation not in OPERATIONS:
+        raise InvalidParam(f"{operation!r} is not an operation; choose from {', '.join(OPERATIONS)}")
+    reach = None
+    if rkey is not None:
+        if not isinstance(rkey, RemoteKey) or rkey._link is not link or OPERATIONS[operation] not in _KEYED:
+            raise InvalidParam("rkey goes with a put, get or atomic, and must come from this endpoint's unpack_rkey")
+        reach = config.reach(rkey._key, link.refused)
+    elif OPERATIONS[operation] in _KEYED:
+        reach = Reach(frozenset(range(len(config.lanes))).difference(link.refused))
+    query = link.engine.selector.query(OPERATIONS[operation], memoryview, config, reach)
+    return query, link.engine.selector.table(query)
+
+
+def _identity(protocol: Protocol) -> _Identity:
+    return protocol.name, protocol.description
+
+
+def _contender(
+    verdict: Verdict,
+    winner: Verdict | None,
+    table: Table,
+    size: int,
+    settings: Settings,
+    changes: Mapping[_Identity, Change],
+) -> Contender:
+    protocol = verdict.candidate.protocol
+    terms: dict[str, Linear] = {} if verdict.factors is None else verdict.factors._asdict()
+    return Contender(
+        protocol.name,
+        protocol.description,
+        verdict.chosen,
+        verdict.seconds,
+        {name: line(size) for name, line in terms.items()},
+        _reason(verdict, winner, table, size, settings),
+        [(first, None if last == INF else last) for first, last, each in table.ranges() if each is protocol],
+        None if verdict.chosen else changes.get(_identity(protocol)),
+    )
+
+
+def _reason(verdict: Verdict, winner: Verdict | None, table: Table, size: int, settings: Settings) -> str:
+    if verdict.seconds is None or winner is None or winner.seconds is None:
+        return str(verdict.barred)
+    given = [settings.describe(field) for field in (*_THRESHOLDS, "rndv_scheme") if not settings.is_default(field)]
+    in_effect = f" ({'; '.join(given)})" if given else ""
+    if verdict.barred is not None:
+        return verdict.barred + in_effect
+    if verdict.chosen:
+        able = [each.seconds for each in table.verdicts(size) if each.seconds is not None]
+        if len(able) == 1:
+            return "no other can send this size"
+        if min(able) >= verdict.seconds:
+            return "it costs least"
+        return f"it costs least of those that are not barred, to the nearest byte{in_effect}"
+    if (extra := verdict.seconds - winner.seconds) <= 0:
+        return "it ties with the winner, to the nearest byte"
+    assert verdict.factors is not None
+    assert winner.factors is not None
+    gaps = {
+        name: ours(size) - theirs(size)
+        for name, ours, theirs in zip(verdict.factors._fields, verdict.factors, winner.factors, strict=True)
+    }
+    return f"it costs {cost_text(extra)} more, most of all in {max(gaps, key=gaps.__getitem__).replace('_', ' ')}"
+
+
+def _changes(query: Query, size: int, wanted: set[_Identity]) -> dict[_Identity, Change]:
+    """For each protocol that can be made to win, the plainest change that does it."""
+    found: dict[_Identity, Change] = {}
+    for change in _trials(query, size, wanted):
+        selector = Selector(PROTOCOLS, amended(query.settings, change))
+        table = selector.table(selector.query(query.operation, query.datatype, query.lanes, query.reach))
+        found.setdefault(_identity(table.protocol_for(size)), change)
+        if wanted <= found.keys():
+            break
+    return found
+
+
+def _trials(query: Query, size: int, wanted: set[_Identity]) -> Iterator[Change]:
+    settings = query.settings
+    yield {}
+    resets = {f"UCX_{field.upper()}": "auto" for field in _THRESHOLDS if not settings.is_default(field)}
+    yield from ({name: text} for name, text in resets.items())
+    singles = [{f"UCX_{field.upper()}": text} for field in _THRESHOLDS for text in (str(size), "inf")]
+    yield from singles
+    # A scheme that takes away the lane which it needs cannot be tried on these lanes.
+    mapping = cost_profile(settings).schemes_that_map
+    schemes = [{"UCX_RNDV_SCHEME": each} for each in _SCHEMES if each != "rkey_ptr" or each in mapping]
+    yield from schemes
+    yield from ({"UCX_RNDV_THRESH": str(size)} | scheme for scheme in schemes)
+    yield from (one | other for one, other in itertools.combinations(singles, 2) if one.keys() != other.keys())
+    names = sorted({name for name, _ in wanted})
+    yield from ({"UCX_PROTOS": name} for name in names)
+    for scheme, threshold in itertools.product(schemes, (str(size), "inf")):
+        yield {"UCX_RNDV_THRESH": str(size), "UCX_ZCOPY_THRESH": threshold} | scheme
+
+
+def _lines(choice: ProtocolChoice) -> Iterator[str]:
+    answer = f"{choice.protocol}, {choice.description}, on {choice.carrier}" if choice.protocol else "no protocol"
+    yield f"{choice.operation} of {choice.size} bytes: {answer}"
+    for each in choice.candidates:
+        cost = "-" if each.seconds is None else cost_text(each.seconds)
+        yield f"  {'*' if each.chosen else ' '} {cost:>10}  {each.protocol}: {each.description}"
+        terms = (f"{name.replace('_', ' ')} {cost_text(seconds)}" for name, seconds in each.terms.items() if seconds)
+        sizes = (f"{first}..{'inf' if last is None else last}" for first, last in each.wins_at)
+        details = {"=": " + ".join(terms), "chosen:" if each.chosen else "not chosen:": each.reason}
+        details |= {"wins at": ", ".join(sizes), "would win with": as_words(each.wins_with or {})}
+        for label, words in details.items():
+            if words:
+                yield textwrap.fill(f"{label} {words}", _WIDTH, initial_indent=" " * 16, subsequent_indent=" " * 18)
+    for reason in dict.fromkeys(choice.unfit.values()):
+        yield f"  no offer from {', '.join(name for name, why in choice.unfit.items() if why == reason)}: {reason}"
+    for crossover in choice.crossovers:
+        yield f"  from {crossover['size']} bytes: {crossover['to']}, {crossover['description']}"

@@ -1,0 +1,41 @@
+"""What the two questions about selection share: an endpoint's lanes, and its settings with something changed."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from pyucp.base.errors import InvalidParam
+from pyucp.base.settings import VARIABLES, Assignment, Settings
+from pyucp.core.endpoint import Endpoint
+from pyucp.proto.lane import LinkConfig
+from pyucp.proto.link import Link
+
+Change = dict[str, str]
+"""Variables and their values, as `Context` takes them."""
+
+_UNITS: Final = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"))
+_FIELDS: Final = {variable: field for field, variable in VARIABLES.items()}
+
+
+def wired(endpoint: Endpoint) -> tuple[Link, LinkConfig]:
+    if not isinstance(endpoint, Endpoint):
+        raise TypeError(f"expected an Endpoint, not {type(endpoint).__name__}")
+    link = endpoint._link
+    if link.config is None:
+        cause = "wait for its ready()" if link.error is None else link.error
+        raise InvalidParam(f"the endpoint to {link.peer} has no lanes: {cause}")
+    return link, link.config
+
+
+def amended(settings: Settings, change: Mapping[str, str]) -> Settings:
+    assignments = {_FIELDS[name]: Assignment(name, text, "a what-if") for name, text in change.items()}
+    return Settings.parse({**settings._assignments, **assignments})
+
+
+def cost_text(seconds: float) -> str:
+    """Four figures, since rivals may be close."""
+    scale, unit = next(((scale, unit) for scale, unit in _UNITS if seconds >= scale), (1e-9, "ns"))
+    return f"{seconds / scale:.4g} {unit}"
+
+
+def as_words(change: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={text}" for name, text in change.items())
