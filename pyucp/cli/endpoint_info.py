@@ -1,12 +1,13 @@
 """`pyucp info -e`: makes an endpoint, and shows its lanes and the protocol for each size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 import attrs
 
 import pyucp
 from pyucp.base.syntax import INF
+from pyucp.cli import why
 from pyucp.core.tables import lane_types, rows, table_lines, title
 from pyucp.proto.cost import Goal
 from pyucp.proto.lane import LaneType, LinkConfig, Reach
@@ -14,6 +15,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation, Query
 from pyucp.proto.select import Table
 from pyucp.transports.base import DeviceKind
+from pyucp.transports.simulated.devices import SimulatedDevice
 
 PLACEMENTS: Final = ("self", "intra", "inter")
 
@@ -33,17 +35,27 @@ FEATURES: Final[dict[str, tuple[tuple[Operation, ...], LaneType]]] = {
 """By `ucx_info`'s letter: the operations to show, and the types of lane that they use."""
 
 
-def describe_endpoint(features: str, placement: str) -> tuple[dict[str, object], list[str]]:
+def describe_endpoint(
+    features: str,
+    placement: str,
+    size: int | None = None,
+    plot: str | None = None,
+    devices: Sequence[SimulatedDevice] = (),
+) -> tuple[dict[str, object], list[str]]:
     """The facts, and the same as lines of text."""
-    with pyucp.Context() as context:
-        worker = context.create_worker(name="pyucp")
-        peer = worker if placement == "self" else context.create_worker()
+    with why.workers_on(devices) as create_worker:
+        worker = create_worker(name="pyucp")
+        peer = worker if placement == "self" else create_worker()
         address = _network_only(peer) if placement == "inter" else peer.address
         endpoint = worker.connect(address, error_mode="peer" if "e" in features else "none")
         endpoint.ready().wait(10)
         link = endpoint._link
         config = _for_features(link, features)
         lanes, tables = list(_lanes(config)), list(_tables(link, config, features))
+        operations = list(dict.fromkeys(query.operation for query, _ in tables))
+        reasons, reason_lines = ({}, []) if size is None else why.reasons(endpoint, operations, size)
+        if plot is not None:
+            why.plot(endpoint, operations, size, plot)
     lines = ["", "UCP endpoint", ""]
     lines += (f"{f'lane[{number}]':>23}: {device:<24} {' '.join(types)}" for number, device, types in lanes)
     lines += ["", *(line for query, table in tables for line in table_lines("pyucp", query, table))]
@@ -51,7 +63,7 @@ def describe_endpoint(features: str, placement: str) -> tuple[dict[str, object],
         "lanes": [{"lane": number, "device": device, "types": types} for number, device, types in lanes],
         "tables": [{"title": title(query), "ranges": list(_ranges(query, table))} for query, table in tables],
     }
-    return facts, [f"# {line}".rstrip() for line in lines]
+    return facts | reasons, [f"# {line}".rstrip() for line in (*lines, *reason_lines)]
 
 
 def _network_only(peer: pyucp.Worker) -> bytes:

@@ -14,10 +14,12 @@ import pyucp
 from pyucp.base.config import read_settings
 from pyucp.base.settings import Entry
 from pyucp.base.version import __version__
+from pyucp.cli import why
 from pyucp.cli.endpoint_info import FEATURES, PLACEMENTS, describe_endpoint
 from pyucp.core.tables import size_text
 from pyucp.transports.base import Device
 from pyucp.transports.registry import Finding, survey
+from pyucp.transports.simulated.devices import SimulatedDevice
 
 NAME_WIDTH = 16
 SOURCE_COLUMN = 36
@@ -45,6 +47,22 @@ MEGABYTE = 2**20  # as in UCX
     type=click.Choice(PLACEMENTS),
     help="With -e, where the peer is: the same worker (the default), this machine, or reached by network alone.",
 )
+@click.option(
+    "-s",
+    "--size",
+    callback=why.parse_size,
+    metavar="BYTES",
+    help="With -e, say why that size gets its protocol and lanes.",
+)
+@click.option("--plot", metavar="FILE", help="With -e, draw each protocol's cost against size (.png, .svg or .pdf).")
+@click.option(
+    "--device",
+    "described",
+    multiple=True,
+    callback=why.parse_devices,
+    metavar="FIGURES",
+    help="With -e, use a described device in place of the real ones: latency=1us,bandwidth=25GBps,get=y. May repeat.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with a key for each part.")
 def info(
     version: bool,
@@ -54,12 +72,21 @@ def info(
     endpoint: bool,
     features: str | None,
     placement: str | None,
+    size: int | None,
+    plot: str | None,
+    described: Sequence[SimulatedDevice],
     as_json: bool,
 ) -> None:
     """Show the release, the devices, the settings and the protocols."""
     config = config or full
     if not endpoint and (features is not None or placement is not None):
         raise click.UsageError("-u and -P go with -e")
+    if not endpoint and (size is not None or plot is not None or described):
+        raise click.UsageError("--size, --plot and --device go with -e")
+    if plot is not None:
+        from pyucp.cli.perftest.plot import check_plot
+
+        check_plot(plot)
     if not (version or devices or config or endpoint):
         raise click.UsageError("choose at least one of -v, -d, -c and -e")
     if unknown := set(features or "") - set(FEATURES):
@@ -80,7 +107,8 @@ def info(
             document["settings"] = [_setting_facts(entry) for entry in settings.entries()]
             lines += _setting_lines(settings.entries(), full=full)
     if endpoint:
-        document["endpoint"], endpoint_lines = describe_endpoint(features or "t", placement or "self")
+        placement = placement or ("inter" if described else "self")
+        document["endpoint"], endpoint_lines = describe_endpoint(features or "t", placement, size, plot, described)
         lines += endpoint_lines
     click.echo(json.dumps(document, indent=2) if as_json else "\n".join(lines))
 

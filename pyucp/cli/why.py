@@ -12,7 +12,7 @@ from pyucp.base.config import read_settings
 from pyucp.proto.protocol import Operation
 from pyucp.study import why_lanes, why_protocol
 from pyucp.study.plots import cost_figure
-from pyucp.study.selection import selection_for
+from pyucp.study.selection import ATOMICS, selection_for
 from pyucp.transports.simulated.devices import SEGMENT_SIZES, SimulatedDevice
 
 _FIGURES: Final[dict[str, syntax.Syntax[Any]]] = {
@@ -72,7 +72,8 @@ def reasons(
     endpoint: pyucp.Endpoint, operations: Sequence[Operation], size: int
 ) -> tuple[dict[str, object], list[str]]:
     """The facts, and the same as lines of text."""
-    lanes, protocols = why_lanes(endpoint), [why_protocol(endpoint, size, each.value) for each in operations]
+    lanes, atomic = why_lanes(endpoint), 4 if size <= 4 else 8
+    protocols = [why_protocol(endpoint, atomic if each in ATOMICS else size, each.value) for each in operations]
     facts = {"lanes": lanes.as_dict(), "protocols": [each.as_dict() for each in protocols]}
     return {"why": facts}, [line for each in (lanes, *protocols) for line in ("", *str(each).splitlines())]
 

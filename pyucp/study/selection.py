@@ -19,15 +19,15 @@ from pyucp.core.endpoint import Endpoint
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.tables import rows
 from pyucp.proto.lane import Reach
-from pyucp.proto.profile import cost_profile
 from pyucp.proto.protocol import Operation, Protocol, Query
 from pyucp.proto.select import Selector, Table, Verdict
 from pyucp.rma.operations import RemoteKey
+from pyucp.rma.wire import ATOMIC_SIZES
 from pyucp.study.what_if import Change, amended, as_words, cost_text, wired
 
 OPERATIONS: Final = {each.value: each for each in Operation if not (each.answers_peer or each.forced)}
+ATOMICS: Final = (Operation.AMO_POST, Operation.AMO_FETCH)
 
-_KEYED: Final = (Operation.PUT, Operation.GET, Operation.AMO_POST, Operation.AMO_FETCH)
 _THRESHOLDS: Final = ("rndv_thresh", "zcopy_thresh", "bcopy_thresh")
 _SCHEMES: Final = ("auto", "am", "get_zcopy", "put_zcopy", "rkey_ptr")
 _WIDTH: Final = 116
@@ -78,6 +78,8 @@ def why_protocol(
     """
     if isinstance(size, bool) or not 0 <= (size := operator.index(size)) < INF:
         raise InvalidParam(f"a size is a number of bytes from 0 up, not {size!r}")
+    if operation in ATOMICS and size not in ATOMIC_SIZES:
+        raise InvalidParam(f"an atomic has 4 or 8 bytes, not {size}")
     query, table = selection_for(endpoint, operation, rkey)
     ranges = rows(query, table)
     verdicts = sorted(table.verdicts(size), key=lambda each: (not each.chosen, each.seconds is None, each.seconds))
@@ -105,10 +107,10 @@ def selection_for(endpoint: Endpoint, operation: str, rkey: RemoteKey | None = N
         raise InvalidParam(f"{operation!r} is not an operation; choose from {', '.join(OPERATIONS)}")
     reach = None
     if rkey is not None:
-        if not isinstance(rkey, RemoteKey) or rkey._link is not link or OPERATIONS[operation] not in _KEYED:
+        if not isinstance(rkey, RemoteKey) or rkey._link is not link or not OPERATIONS[operation].names_memory:
             raise InvalidParam("rkey goes with a put, get or atomic, and must come from this endpoint's unpack_rkey")
         reach = config.reach(rkey._key, link.refused)
-    elif OPERATIONS[operation] in _KEYED:
+    elif OPERATIONS[operation].names_memory:
         reach = Reach(frozenset(range(len(config.lanes))).difference(link.refused))
     query = link.engine.selector.query(OPERATIONS[operation], memoryview, config, reach)
     return query, link.engine.selector.table(query)
@@ -185,7 +187,7 @@ def _trials(query: Query, size: int, wanted: set[_Identity]) -> Iterator[Change]
     singles = [{f"UCX_{field.upper()}": text} for field in _THRESHOLDS for text in (str(size), "inf")]
     yield from singles
     # A scheme that takes away the lane which it needs cannot be tried on these lanes.
-    mapping = cost_profile(settings).schemes_that_map
+    mapping = query.profile.schemes_that_map
     schemes = [{"UCX_RNDV_SCHEME": each} for each in _SCHEMES if each != "rkey_ptr" or each in mapping]
     yield from schemes
     yield from ({"UCX_RNDV_THRESH": str(size)} | scheme for scheme in schemes)
