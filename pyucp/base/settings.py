@@ -218,7 +218,30 @@ class Settings:
     handshake_timeout: float = _setting(
         "10s",
         syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
-        "How long an accepted socket may stay silent before it is dropped.",
+        "How long an accepted socket may take to say who it is before it is dropped.",
+        prefix="PYUCP_",
+    )
+    max_half_open: int | None = _setting(
+        "auto",
+        syntax.COUNT.where("at least 1", lambda count: count >= 1).or_word("inf", INF).or_word("auto", None),
+        "How many such sockets a port keeps. Beyond that the oldest makes way. auto is a quarter of ulimit -n.",
+        prefix="PYUCP_",
+    )
+    max_unexpected: int | None = _setting(
+        "auto",
+        syntax.THRESHOLD,
+        "How much a worker holds that its program has yet to take. A peer that sends more is dropped."
+        " auto is half the memory that the process may use.",
+        prefix="PYUCP_",
+    )
+    warn_unexpected: int = _setting(
+        "256m", syntax.SIZE.or_word("inf", INF), "At how much of that a worker logs one warning.", prefix="PYUCP_"
+    )
+    max_message_size: int | None = _setting(
+        "auto",
+        syntax.THRESHOLD,
+        "The longest message for which a worker makes the buffer: for tag_recv_alloc, or for an eager active message"
+        " in fragments. auto is the memory that the process may use.",
         prefix="PYUCP_",
     )
     key: bytes | None = _setting(

@@ -9,14 +9,16 @@ from pyucp.base.driver import Driver
 from pyucp.base.settings import Settings
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.gate import Gatekeeper
+from pyucp.transports.tcp.lobby import GRACE, Lobby
 
 logger = logging.getLogger("pyucp")
 
 _ACCEPTS_PER_ROUND: Final = 64
-_PAUSE: Final = 1.0  # seconds
 
 
 class Acceptor:
+    """Whoever takes a socket keeps it in `lobby` until its peer has said who it is."""
+
     def __init__(
         self,
         listener: socket.socket,
@@ -26,15 +28,21 @@ class Acceptor:
         keeper: Gatekeeper | None,
     ) -> None:
         self.closed = False
+        self._port = listener.getsockname()[1]
+        self.lobby = Lobby(self._port, settings, driver)
         self._listener = listener
         self._settings = settings
         self._driver = driver
         self._keeper = keeper
-        self._on_socket = on_socket if keeper is None else lambda sock: keeper.admit(sock, on_socket)
+        self._on_socket = on_socket if keeper is None else lambda sock: keeper.admit(sock, self.lobby, on_socket)
+        self._starved = False
         self._watch()
 
     def accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_ROUND):
+        for taken in range(_ACCEPTS_PER_ROUND):
+            # Only the first client of a round is known to be there.
+            if self.lobby.full and (taken or not self.lobby.make_room()):
+                return None if taken else self._pause()
             try:
                 sock, _ = self._listener.accept()
             except (BlockingIOError, ConnectionError):
@@ -42,8 +50,8 @@ class Acceptor:
             except OSError as error:
                 if not sockets.is_from_system(error):
                     raise
-                self._pause(error)
-                return
+                return None if taken or self.lobby.make_room() else self._starve(error)
+            self._starved = False
             try:
                 sockets.configure(sock, self._settings)
             except OSError:  # some systems refuse options on a socket that has been reset already
@@ -63,9 +71,14 @@ class Acceptor:
         if not self.closed:
             self._driver.watch(self._listener.fileno(), self.accept)
 
-    def _pause(self, error: OSError) -> None:
-        """Most likely no descriptor is free. The listener stays readable, so watching it would spin."""
-        port = self._listener.getsockname()[1]
-        logger.warning("cannot accept on port %d: %s; trying again shortly", port, error.strerror)
+    def _starve(self, error: OSError) -> None:
+        """Most likely no descriptor is free."""
+        if not self._starved:
+            self._starved = True
+            logger.warning("cannot accept on port %d: %s; its clients wait. See ulimit -n", self._port, error.strerror)
+        self._pause()
+
+    def _pause(self) -> None:
+        """The listener stays readable, so watching it would spin. The system keeps the clients meanwhile."""
         self._driver.watch(self._listener.fileno(), None)
-        self._driver.call_at(self._driver.now() + _PAUSE, self._watch)
+        self._driver.call_at(self._driver.now() + GRACE, self._watch)

@@ -14,6 +14,7 @@ from pyucp.base.driver import Driver, Timer
 from pyucp.base.errors import PeerClosed, Rejected, UcpError, Unreachable, interruption
 from pyucp.base.settings import Settings
 from pyucp.transports.tcp import challenge, sockets
+from pyucp.transports.tcp.lobby import Lobby
 from pyucp.transports.tcp.wire import SocketAddress
 
 logger = logging.getLogger("pyucp")
@@ -38,8 +39,8 @@ class Gatekeeper:
         self.gates: dict[Gate, None] = {}
         self._warned: set[bytes] = set()
 
-    def admit(self, sock: socket.socket, on_open: OnOpen) -> None:
-        AcceptingGate(self, sock, on_open)
+    def admit(self, sock: socket.socket, lobby: Lobby, on_open: OnOpen) -> None:
+        AcceptingGate(self, sock, lobby, on_open)
 
     def close(self) -> None:
         for gate in list(self.gates):
@@ -137,10 +138,11 @@ class Gate:
 
 
 class AcceptingGate(Gate):
-    def __init__(self, keeper: Gatekeeper, sock: socket.socket, on_open: OnOpen) -> None:
+    def __init__(self, keeper: Gatekeeper, sock: socket.socket, lobby: Lobby, on_open: OnOpen) -> None:
         super().__init__(keeper, on_open)
         self._socket = sock
-        self._timer = keeper.driver.call_at(keeper.driver.now() + keeper.settings.handshake_timeout, self.close)
+        self._lobby = lobby
+        lobby.enter(sock, self.close)
         try:
             self._caller = sockets.address_of(sock.getpeername())
             self._begin(sock, dialling=False)
@@ -150,6 +152,11 @@ class AcceptingGate(Gate):
     def dismiss(self) -> None:
         self._send(_GOODBYE)
         self.close()
+
+    def _release(self) -> socket.socket | None:
+        if self._socket is not None:
+            self._lobby.leave(self._socket)
+        return super()._release()
 
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
         if isinstance(error, challenge.NoChallenge) and self._socket is not None:

@@ -46,7 +46,7 @@ class TcpInterface(Interface):
         listener, self.listening = sockets.listen(address.ip, settings)
         self.device_address = address.pack()
         self.address = self.listening.port.to_bytes(2, "big")
-        self._connections: dict[Connection, None] = {}
+        self._connections: dict[Connection, socket.socket] = {}
         self._named: dict[Name, Connection] = {}
         self._channels_made: Counter[SocketAddress] = Counter()
         self._expected: dict[int, PairedChannel] = {}  # by key
@@ -106,7 +106,7 @@ class TcpInterface(Interface):
 
     def on_request(self, accepted: Connection, key: Name) -> None:
         """The first CONN_REQ on an accepted socket."""
-        accepted.identify(key)
+        self._identify(accepted, key)
         ours = self._named.get(key)
         if key.peer == self.listening:  # we dialled ourselves, and this is the other end
             accepted.acknowledge()
@@ -141,9 +141,13 @@ class TcpInterface(Interface):
         if channel is None:
             accepted.close()
             return
-        accepted.identify(key)
+        self._identify(accepted, key)
         accepted.pair(dialling=False)
         channel.on_dialled(accepted, key.number)
+
+    def _identify(self, accepted: Connection, key: Name) -> None:
+        self._acceptor.lobby.leave(self._connections[accepted])
+        accepted.identify(key)
 
     def register(self, view: memoryview, *, writable: bool) -> Region:
         return self.targets.register(view, writable)
@@ -152,7 +156,8 @@ class TcpInterface(Interface):
         return self.targets.register(view, writable, address)
 
     def forget(self, connection: Connection) -> None:
-        self._connections.pop(connection, None)
+        if (sock := self._connections.pop(connection, None)) is not None:
+            self._acceptor.lobby.leave(sock)
         if connection.key is not None and self._named.get(connection.key) is connection:
             del self._named[connection.key]
 
@@ -202,7 +207,9 @@ class TcpInterface(Interface):
 
     def adopt(self, sock: socket.socket, dialled: Name | None) -> Connection:
         connection = Connection(self, sock, dialled)
-        self._connections[connection] = None
+        self._connections[connection] = sock
+        if dialled is None:
+            self._acceptor.lobby.enter(sock, connection.close)
         return connection
 
 

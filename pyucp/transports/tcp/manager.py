@@ -112,6 +112,7 @@ class TcpPort(Port):
         self._acceptor = Acceptor(
             listener, manager.settings, manager.driver, lambda sock: _Caller(self, sock), gatekeeper(manager)
         )
+        self.lobby = self._acceptor.lobby
         manager.ports[self] = None
 
     def close(self) -> None:
@@ -125,12 +126,11 @@ class _Caller:
     """Owns an accepted socket until its first message shows it to be a client's."""
 
     def __init__(self, port: TcpPort, sock: socket.socket) -> None:
-        driver = port.manager.driver
         self._port = port
+        self._socket = sock
         self._session = TcpSession(port.manager)
         self._session.owner = self
-        deadline = driver.now() + port.manager.settings.handshake_timeout
-        self._timer = driver.call_at(deadline, lambda: self.drop("it sent no request in time"))
+        port.lobby.enter(sock, lambda: self.drop("it sent no request in time"))
         port.callers[self] = None
         try:
             self._session.begin(sock)
@@ -150,5 +150,5 @@ class _Caller:
         self._session.close()
 
     def _leave(self) -> None:
-        self._timer.cancel()
+        self._port.lobby.leave(self._socket)
         self._port.callers.pop(self, None)

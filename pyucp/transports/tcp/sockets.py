@@ -120,6 +120,15 @@ def is_from_system(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno is not None
 
 
+def has_unread(sock: socket.socket) -> bool:
+    try:
+        return bool(sock.recv(1, socket.MSG_PEEK))
+    except OSError as error:
+        if not is_from_system(error):
+            raise
+        return False
+
+
 def quiet_reader(sock: socket.socket) -> Callable[[memoryview], int | None]:
     """`recv_into` that answers None when there is nothing to read. An exception would cost as much as the call."""
     if sys.platform != "win32":
