@@ -32,6 +32,7 @@ class OverLimit(NoMemory, ProtocolError):
 class Backlog:
     def __init__(self, name: str, settings: Settings) -> None:
         self.refusals = 0  # since there was last room
+        self.longest_allowed = _FIRST_MARK if settings.max_message_size is None else settings.max_message_size
         self._name = name
         self._settings = settings
         self._holders: list[tuple[str, Callable[[], int]]] = []
@@ -56,23 +57,17 @@ class Backlog:
 
     def check_length(self, length: int) -> None:
         """Raises `OverLimit` if the worker may not make a buffer for a message of that length."""
-        limit = self._settings.max_message_size
-        if limit is None:
-            if length <= _FIRST_MARK:
-                return
-            limit = self._memory
-        if length > limit:
-            raise OverLimit(f"the limit of {limit} bytes for a message ({self._settings.describe('max_message_size')})")
+        if length > self.longest_allowed and self._settings.max_message_size is None:
+            self.longest_allowed = max(self.longest_allowed, capacity.memory())
+        if length > self.longest_allowed:
+            setting = self._settings.describe("max_message_size")
+            raise OverLimit(f"a message of {length} bytes is over the limit of {self.longest_allowed} ({setting})")
 
     def over_limit(self, what: str) -> OverLimit:
         return OverLimit(
             f"{self._name} holds {what}, and more would pass its limit of {self.limit} bytes"
             f" ({self._settings.describe('max_unexpected')})"
         )
-
-    @functools.cached_property
-    def _memory(self) -> int:
-        return capacity.memory()
 
     def _count(self, size: int) -> None:
         counts = [(what, count()) for what, count in self._holders]

@@ -2,6 +2,7 @@
 
 Each is matched as soon as its first frame is in. One whose sender is lost before the rest comes keeps its
 place in the queue, and fails the receive that takes it: so it is neither delivered in part nor lost unseen.
+So does one for which there was no room.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ import abc
 
 import attrs
 
-from pyucp.base.errors import UcpError
+from pyucp.base.errors import NoMemory, UcpError
 from pyucp.proto.assembly import Assembly
+from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.link import Link
 from pyucp.rndv.fetch import Announcement
 from pyucp.tag.receive import TagReceive
@@ -46,6 +48,10 @@ class Arrival(abc.ABC):
     def abandon(self, error: UcpError) -> None:
         """`deliver` was cut short. Let go of the buffer, and leave no sender waiting for an answer."""
 
+    def held(self) -> int:
+        """The memory that it takes while it waits."""
+        return 2 * ENTRY_SIZE
+
     def __str__(self) -> str:
         return f"tag {self.tag:#x} ({self.length} bytes from {self.origin.peer})"
 
@@ -62,6 +68,9 @@ class Whole(Arrival):
         if self._ack is not None:
             self._ack.send()
         receive.take(self.tag, self._payload)
+
+    def held(self) -> int:
+        return ENTRY_SIZE + self.length
 
     def abandon(self, error: UcpError) -> None:
         if self._ack is not None:
@@ -93,6 +102,10 @@ class Fragmented(Arrival):
         if self._ack is not None:
             self._ack.link.fail(error)
 
+    def held(self) -> int:
+        """Until it is whole, the reassembler counts its fragments."""
+        return super().held() + (self.length if self.assembly.whole else 0)
+
     def on_end(self, error: UcpError | None) -> None:
         self._error = error
         if self._receive is not None:
@@ -117,3 +130,20 @@ class Announced(Arrival):
     def abandon(self, error: UcpError) -> None:
         if self._announcement.link is not None:
             self._announcement.link.fail(error)
+
+
+class Refused(Arrival):
+    """Stands in for a message that was over the limit."""
+
+    __slots__ = ("_reason",)
+
+    def __init__(self, message: Arrival, reason: str) -> None:
+        super().__init__(message.tag, message.length, message.origin)
+        self._reason = reason
+
+    def deliver(self, receive: TagReceive) -> None:
+        receive.matched = True
+        receive.end(NoMemory(f"the message with {self} was not kept, nor what was sent after it: {self._reason}"))
+
+    def abandon(self, error: UcpError) -> None:
+        pass
