@@ -1,6 +1,7 @@
 """The interface that a transport implements. Name its `Transport` class in the `pyucp.transports` entry-point group."""
 
 from pyucp.base.driver import Driver, Timer
+from pyucp.base.errors import PeerClosed
 from pyucp.base.settings import Settings
 from pyucp.transports.base import (
     AM_ID_COUNT,
@@ -33,6 +34,7 @@ __all__ = [
     "Interface",
     "MemoryAccess",
     "Origin",
+    "PeerClosed",
     "Placement",
     "Receiver",
     "Region",

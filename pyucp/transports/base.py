@@ -294,6 +294,7 @@ class Transport(abc.ABC):
     """One kind of transport. Named in the `pyucp.transports` entry-point group; made once for a context."""
 
     name: ClassVar[str]
+    on_request: ClassVar[bool] = False  # used only where `UCX_TLS` names it; `all` leaves it out
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
