@@ -144,11 +144,11 @@ def main(choices, window, rounds, smallest, largest, as_json):
     sizes = [size for size in SIZES if smallest <= size <= largest]
     if not sizes:
         raise click.UsageError(f"that leaves none of the sizes {SIZES}")
-    results = {tls: list(measure(tls, window, rounds, sizes)) for tls in choices}
+    results = ((tls, list(measure(tls, window, rounds, sizes))) for tls in choices)
     if as_json:
-        click.echo(json.dumps(results))
+        click.echo(json.dumps(dict(results)))
         return
-    for tls, rows in results.items():
+    for tls, rows in results:
         names = [name for name in CONTENDERS if any(name in row["microseconds"] for row in rows)]
         click.echo(f"\nUCX_TLS={tls}, microseconds a message\n{'bytes':>9}{''.join(f'{name:>14}' for name in names)}")
         for row in rows:
