@@ -199,6 +199,30 @@ class Settings:
         "The slots of a worker's shared-memory FIFO. auto serves the default of any libucp release.",
     )
 
+    ib_gid_index: int | None = _setting(
+        "auto",
+        syntax.COUNT.or_word("auto", None),
+        "Which of an RDMA port's addresses to use. On RoCE, auto prefers version 2 and then IPv4, as libucp does.",
+    )
+    ib_sl: int | None = _setting(
+        "auto",
+        syntax.COUNT.where("at most 15", lambda level: level <= 15).or_word("auto", None),
+        "The service level of InfiniBand, or the Ethernet priority of RoCE. auto is 0.",
+    )
+    ib_traffic_class: int | None = _setting(
+        "auto",
+        syntax.COUNT.where("at most 255", lambda code: code <= 255).or_word("auto", None),
+        "The traffic class of RDMA packets, by which a RoCE network picks its lossless queue. auto is 0.",
+    )
+    rc_timeout: float = _setting(
+        "1s", _TIME_OR_INF, "How long an RDMA device waits for an acknowledgement before it sends again."
+    )
+    rc_retry_count: int = _setting(
+        "6",
+        syntax.COUNT,
+        "How often it sends again before the peer counts as lost. The most is 7, which to Soft-RoCE means for ever.",
+    )
+
     cm_use_all_devices: bool = _setting(
         "y",
         syntax.BOOLEAN,
@@ -207,7 +231,8 @@ class Settings:
     keepalive_interval: float = _setting(
         "20s",
         syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
-        "How often an endpoint to a worker address, in error mode peer, asks whether its other end is still there.",
+        "How often an endpoint to a worker address, in error mode peer, asks whether its other end is still there. "
+        "rc_verbs asks in either mode.",
     )
 
     warn_unused_env_vars: bool = _setting(
