@@ -1,0 +1,129 @@
+"""Keeps tests/public_api.txt in step with the public names, signatures and flags: python -m tests.public_api
+
+Annotations are left out, so that an inner type may be renamed.
+"""
+
+import ast
+import enum
+import importlib
+import inspect
+import textwrap
+from pathlib import Path
+
+import click
+
+from pyucp.cli import main
+
+LISTING = Path(__file__).with_suffix(".txt")
+PACKAGES = ("pyucp", "pyucp.cluster", "pyucp.study", "pyucp.testing", "pyucp.testing.libucp", "pyucp.transports")
+PROTOCOLS = {"__enter__", "__aenter__", "__await__", "__iter__", "__len__", "__call__", "_repr_html_"}
+
+# A user is given these, and does not construct them.
+GIVEN = {
+    *("ActiveMessage", "ConnectionRequest", "Endpoint", "Listener", "Memory", "Message", "RemoteKey", "Request"),
+    *("TagData", "TagInfo", "Worker", "ReceivedArray", "RecvInfo"),
+    *("Exploration", "FaultStruck", "Outcome", "Step", "Trigger", "Install", "Settings", "Timer"),
+    *("LaneChoice", "ProtocolChoice"),
+}
+
+
+class Unstated:
+    """Stands for a default that is an object, whose repr is no part of the promise."""
+
+    def __repr__(self):
+        return "..."
+
+
+def is_literal(value):
+    if type(value) is tuple:
+        return all(map(is_literal, value))
+    return value is None or type(value) in (bool, int, float, str, bytes)
+
+
+def signature(function):
+    def plain(parameter):
+        default = parameter.default
+        if default is not parameter.empty and not is_literal(default):
+            default = Unstated()
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([plain(each) for each in parameters if each.name not in ("self", "cls")]))
+
+
+def is_ours(kind):
+    return kind.__module__.partition(".")[0] == "pyucp"
+
+
+def attributes_set_by(kind):
+    init = vars(kind).get("__init__")
+    if not inspect.isfunction(init) or not Path(init.__code__.co_filename).exists():  # as when attrs wrote it
+        return
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(init)))):
+        match node:
+            case ast.Attribute(value=ast.Name("self"), attr=name, ctx=ast.Store()):
+                yield name
+
+
+def members(kind):
+    """The public names of a class, inherited ones too, and those that it sets on an instance."""
+    names = set()
+    for base in filter(is_ours, kind.__mro__):
+        names |= {*vars(base), *inspect.get_annotations(base), *attributes_set_by(base)}
+    return sorted(name for name in names if not name.startswith("_") or name in PROTOCOLS)
+
+
+def class_lines(name, kind):
+    if issubclass(kind, enum.Enum):
+        yield f"enum {name}"
+        yield from (f"{name}.{key} = {member.value!r}" for key, member in kind.__members__.items())
+        return
+    if issubclass(kind, BaseException):
+        bases = [base.__name__ for base in kind.__mro__[1:] if base not in (BaseException, object)]
+        yield f"exception {name}: {', '.join(bases)}"
+    elif kind.__name__ in GIVEN or inspect.isabstract(kind) or getattr(kind, "_is_protocol", False):
+        yield f"class {name}"
+    else:
+        yield f"class {name}{signature(kind)}"
+    for member in members(kind):
+        value = getattr(kind, member, None)
+        abstract = "  # abstract" if member in getattr(kind, "__abstractmethods__", ()) else ""
+        yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}{abstract}"
+
+
+def defined_in(module):
+    names = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+    return [name for name in names if not name.startswith("_")]
+
+
+def module_lines(module):
+    for short in sorted(getattr(module, "__all__", None) or defined_in(module)):
+        name, value = f"{module.__name__}.{short}", getattr(module, short)
+        if inspect.ismodule(value):
+            yield from module_lines(value)
+        elif inspect.isclass(value):
+            yield from class_lines(name, value)
+        elif callable(value):
+            yield name + signature(value)
+        else:
+            yield f"{name} = {value}" if type(value) is int else name
+
+
+def command_lines(name, command):
+    yield f"$ {name}"
+    for option in command.params:
+        if isinstance(option, click.Option) and not option.hidden:
+            yield from (f"$ {name} {flag}" for flag in option.opts + option.secondary_opts)
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for word in command.list_commands(context):
+            yield from command_lines(f"{name} {word}", command.get_command(context, word))
+
+
+def current_listing():
+    lines = [line for name in PACKAGES for line in module_lines(importlib.import_module(name))]
+    return "".join(f"{line}\n" for line in [*lines, *sorted(command_lines("pyucp", main))])
+
+
+if __name__ == "__main__":
+    LISTING.write_text(current_listing(), encoding="utf-8")
