@@ -1,0 +1,249 @@
+"""One libfabric device, opened for one worker: its progress, its sleep, and the peers that it knows."""
+
+import functools
+import hashlib
+import hmac
+import re
+import time
+from typing import Final
+
+from pyucp import ConnectionReset, ProtocolError, UcpError, Unreachable
+from pyucp.transports import Capability, Channel, ChannelOwner, Device, DeviceKind, Driver, Interface, Receiver, Timer
+from pyucp_ofi.endpoint import Endpoint
+from pyucp_ofi.libfabric import Offer, ip_of
+from pyucp_ofi.peer import Peer
+from pyucp_ofi.presence import Presence, is_present, this_place
+from pyucp_ofi.wire import HEADER, Address, Kind, key_check, token
+
+# In seconds.
+PATIENCE = 60.0  # with a peer on another machine to which nothing gets through
+_ROLL_CALL: Final = 0.5  # between two looks at whether the peers are still there
+_GRACE: Final = 0.1  # for the last messages of a peer that has gone
+_SHORTEST_NAP: Final = 0.001
+_LONGEST_NAP: Final = 0.02
+_LINGER: Final = 0.05  # for the last messages of this side
+
+_SHM_NAME: Final = re.compile(rb"fi_shm://[0-9:]+\0+")
+
+
+def describe(transport: str, offer: Offer) -> Device:
+    """The costs are rough. They rank it behind pyucp's own transports, which cross into C less often."""
+    return Device(
+        transport=transport,
+        name=offer.device,
+        kind=DeviceKind.SHARED_MEMORY if offer.is_shared_memory else DeviceKind.NETWORK,
+        capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV,
+        max_short=offer.message_size - HEADER.size,
+        max_bcopy=offer.message_size - HEADER.size,
+        overhead=10e-6 if offer.is_shared_memory else 20e-6,
+        unexpected_copies=1,
+        latency=50e-6 if offer.exposed else 5e-6,
+        bandwidth=300e6,
+        exposed=offer.exposed,
+    )
+
+
+class OfiInterface(Interface):
+    def __init__(self, device: Device, offer: Offer, driver: Driver, receiver: Receiver, key: bytes | None) -> None:
+        self.device = device
+        self.driver = driver
+        self.receiver = receiver
+        self.key = key or b""
+        self.closed = False
+        self.endpoint = Endpoint(offer)
+        identity = driver.random.randbytes(8)
+        dialect = hashlib.sha256(f"{offer.layers} {offer.info.ep_attr[0].protocol}".encode()).digest()[:4]
+        self.own = Address(this_place(), identity, dialect, key_check(self.key, identity), self.endpoint.name)
+        self.device_address = b""
+        self.address = self.own.pack()
+        self._retries_for_ever = offer.retries_for_ever
+        self._presence = Presence(identity)
+        self._peers: dict[bytes, Peer] = {}  # by the token of their messages
+        self._stalled: dict[Peer, None] = {}  # those with held messages
+        self._last_work = driver.now()
+        self._nap: Timer | None = None
+        self._nap_end = 0.0
+        self._roll_call: Timer | None = None
+        self._remove_poller = driver.add_poller(self._poll, self._arm)
+        if self.endpoint.fd is not None:
+            driver.watch(self.endpoint.fd, self._on_readable)
+
+    # Peers.
+
+    def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        try:
+            address = Address.parse(interface_address)
+        except ProtocolError as error:
+            return str(error)
+        if address.dialect != self.own.dialect:
+            return "it uses another provider or protocol of libfabric"
+        if address.key_check != key_check(self.key, address.identity):
+            return "its PYUCP_KEY is not this side's"
+        ours, theirs = ip_of(self.own.name), ip_of(address.name)
+        if address.place != self.own.place and (not self.device.exposed or (theirs and theirs.is_loopback)):
+            return "it is on another machine, or in another network namespace"
+        # libfabric is given no length with a name, so it must be one that it will not read beyond.
+        if self.device.kind is DeviceKind.SHARED_MEMORY:
+            return None if _SHM_NAME.fullmatch(address.name) else "its address is malformed"
+        if len(address.name) != len(self.own.name) or type(ours) is not type(theirs):
+            return "its address is of another family"
+        if ours and theirs and ours.is_loopback != theirs.is_loopback:
+            return "only one of the two is a loopback device"
+        return None
+
+    def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        peer = self._meet(interface_address)
+        if peer.error is not None:
+            self.driver.call_soon(functools.partial(peer.lose, peer.error))
+        return peer.open_channel(owner)
+
+    def _meet(self, packed: bytes) -> Peer:
+        expected = token(self.key, packed, self.address)
+        if expected in self._peers:
+            return self._peers[expected]
+        peer = Peer(self, Address.parse(packed))
+        try:
+            if self._has_gone(peer):
+                raise UcpError("it has closed, or its process has ended")
+            peer.destination = self.endpoint.insert(peer.address.name)
+        except UcpError as error:
+            peer.error = Unreachable(f"{peer.label} cannot be reached: {error}")
+            return peer
+        self._peers[expected] = peer
+        peer.send(Kind.HELLO, body=self.address)
+        if self._roll_call is None:
+            self._roll_call = self.driver.call_at(self.driver.now() + _ROLL_CALL, self._call_roll)
+        return peer
+
+    def forget(self, peer: Peer, error: UcpError) -> None:
+        """For a peer that will never speak again."""
+        self._peers.pop(token(self.key, peer.address.pack(), self.address), None)
+        peer.lose(error)
+
+    def _has_gone(self, peer: Peer) -> bool:
+        return peer.address.place == self.own.place and not is_present(peer.address.identity)
+
+    def _call_roll(self) -> None:
+        now = self.driver.now()
+        self._roll_call = self.driver.call_at(now + _ROLL_CALL, self._call_roll) if self._peers else None
+        for peer in list(self._peers.values()):
+            if self._has_gone(peer):
+                self._lose_soon(peer, "its process has ended")
+            elif peer.address.place != self.own.place and peer.error is None:
+                self._check_on(peer, now)
+
+    def _check_on(self, peer: Peer, now: float) -> None:
+        """Of a peer on another machine, only a send can tell."""
+        unfinished = peer.destination in self.endpoint.sending.values()
+        if not (unfinished and self._retries_for_ever and peer.last_sign[0] == peer.handled):
+            peer.last_sign = peer.handled, now
+        if now - min(peer.last_sign[1], peer.refused_since or now) > PATIENCE:
+            self._lose_soon(peer, f"libfabric has got nothing through to it in {PATIENCE:g} s")
+        elif peer.greeted and not (peer.held or unfinished):
+            peer.send(Kind.ACK)
+
+    def _lose_soon(self, peer: Peer, reason: str) -> None:
+        """Not before its last messages, among which may be a BYE, have stopped coming."""
+        handled = peer.handled
+
+        def lose() -> None:
+            self._poll()
+            error = (ConnectionReset if peer.greeted else Unreachable)(f"{peer.label} is lost: {reason}")
+            if not self._has_gone(peer):
+                peer.abandon(error)
+            elif peer.handled == handled:  # else the next roll call comes back to it
+                self.forget(peer, error)
+
+        self.driver.call_at(self.driver.now() + _GRACE, lose)
+
+    # Progress.
+
+    def retry(self, peer: Peer) -> None:
+        self._stalled[peer] = None
+        self.driver.call_soon(self._poll)  # so that whoever sleeps arms again
+
+    def _on_readable(self) -> None:
+        if not self._poll():
+            self.endpoint.may_sleep()  # the descriptor stays ready until this is asked
+
+    def _poll(self) -> int:
+        endpoint = self.endpoint
+        count = endpoint.progress()
+        for _ in range(len(endpoint.inbox)):
+            if self.closed:
+                return count
+            count += 1
+            self._receive(endpoint.inbox.popleft())
+        while endpoint.failures:
+            destination, reason = endpoint.failures.popleft()
+            for peer in self._peers.values():
+                if peer.destination == destination:
+                    self._lose_soon(peer, reason)
+        if self._stalled:
+            for peer in list(self._stalled):
+                if peer.push():
+                    del self._stalled[peer]
+        if count:
+            self._last_work = self.driver.now()
+        return count
+
+    def _receive(self, message: bytes) -> None:
+        """What comes from nobody known is dropped unanswered, unless it is a HELLO made with this side's key."""
+        if len(message) < HEADER.size:
+            return
+        sender, number, _, _, kind, _ = HEADER.unpack_from(message)
+        if (peer := self._peers.get(sender)) is None:
+            packed = message[HEADER.size :]
+            if kind != Kind.HELLO or len(packed) > 255 or self.why_unreachable(b"", packed) is not None:
+                return
+            if not hmac.compare_digest(sender, token(self.key, packed, self.address)):
+                return
+            peer = self._meet(packed)
+        peer.receive(number, message)
+
+    def _arm(self) -> bool:
+        """Where no descriptor will show the next work, a timer ends the sleep: the later, the longer all is quiet."""
+        endpoint = self.endpoint
+        if endpoint.inbox or endpoint.failures or (endpoint.fd is not None and not endpoint.may_sleep()):
+            return False
+        if endpoint.fd is None or endpoint.sending or self._stalled:
+            now = self.driver.now()
+            end = now + min(max((now - self._last_work) / 8, _SHORTEST_NAP), _LONGEST_NAP)
+            if self._nap is None or end < self._nap_end:
+                if self._nap is not None:
+                    self._nap.cancel()
+                self._nap, self._nap_end = self.driver.call_at(end, self._end_nap), end
+        return True
+
+    def _end_nap(self) -> None:
+        self._nap = None
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._remove_poller()
+        if self.endpoint.fd is not None:
+            self.driver.watch(self.endpoint.fd, None)
+        for timer in self._nap, self._roll_call:
+            if timer is not None:
+                timer.cancel()
+        try:
+            self._say_goodbye([peer for peer in self._peers.values() if not self._has_gone(peer)])
+        finally:
+            self._peers.clear()
+            self._stalled.clear()
+            self.endpoint.close()
+            self._presence.close()
+
+    def _say_goodbye(self, peers: list[Peer]) -> None:
+        peers = [peer for peer in peers if peer.greeted and peer.error is None]
+        for peer in peers:
+            peer.send(Kind.BYE)
+        destinations, deadline = {peer.destination for peer in peers}, time.monotonic() + _LINGER
+        while time.monotonic() < deadline:
+            self.endpoint.progress()
+            held = [peer for peer in peers if not peer.push()]
+            if not held and destinations.isdisjoint(self.endpoint.sending.values()):
+                return
+            time.sleep(_SHORTEST_NAP)
