@@ -11,6 +11,7 @@ from pyucp.base.errors import ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.base.settings import Settings
 from pyucp.base.trace import FrameReceived, OriginLost, Tracer
+from pyucp.proto.backlog import Backlog
 from pyucp.proto.ids import IdTable
 from pyucp.proto.request import Request
 from pyucp.proto.select import Selector
@@ -42,6 +43,7 @@ class Engine:
         self.selector = selector
         self.trace = trace
         self.uuid = uuid
+        self.backlog = Backlog(name, settings)
         self.links: IdTable[Link] = IdTable("endpoint", random_bits(62))
         self.transfers: IdTable[Transfer] = IdTable("request", random_bits(62))
         self.unattached: dict[Request[Any], None] = {}  # pending requests that no link or queue holds

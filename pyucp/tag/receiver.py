@@ -10,11 +10,12 @@ from typing import Final
 from pyucp.base.call_site import call_site
 from pyucp.base.errors import ProtocolError, UcpError, interruption
 from pyucp.base.trace import MessageDequeued, MessageQueued, ReceivePosted, Taken
+from pyucp.proto.backlog import OverLimit
 from pyucp.proto.engine import Engine
 from pyucp.proto.reassembly import Reassembler
 from pyucp.rndv.fetch import Announcement, Announcements
 from pyucp.rndv.wire import Opcode
-from pyucp.tag.arrivals import Announced, Arrival, Fragmented, SyncAck, Whole
+from pyucp.tag.arrivals import Announced, Arrival, Fragmented, Refused, SyncAck, Whole
 from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
@@ -22,6 +23,7 @@ from pyucp.transports.base import Origin, Placement
 
 _unpack_only: Final = EAGER_ONLY.unpack_from
 _ONLY_PAYLOAD: Final = slice(EAGER_ONLY.size, None)
+_MOST_REFUSED: Final = 1024  # a libucp that writes to our FIFO cannot be dropped, and so may be refused without end
 
 
 class TagReceiver:
@@ -31,6 +33,7 @@ class TagReceiver:
         self.unexpected: UnexpectedQueue[Arrival] = UnexpectedQueue()
         self.receiving: dict[TagReceive, Arrival] = {}  # matched, with data still to come
         self._reassembler = Reassembler(engine)
+        engine.backlog.include("unexpected messages", lambda: sum(each.held() for each in self.unexpected.tags))
         engine.handle(EAGER_ONLY, self._on_only)
         engine.handle(EAGER_FIRST, self._on_first)
         engine.handle(EAGER_MIDDLE, self._on_middle, self._place_middle)
@@ -134,6 +137,15 @@ class TagReceiver:
             raise
 
     def _queue(self, arrival: Arrival) -> None:
+        try:
+            self.engine.backlog.charge(arrival.held())
+        except OverLimit as error:
+            if self.engine.backlog.refusals <= _MOST_REFUSED:
+                self._enqueue(Refused(arrival, str(error)))
+            raise
+        self._enqueue(arrival)
+
+    def _enqueue(self, arrival: Arrival) -> None:
         self.unexpected.add(arrival, arrival.tag)
         if (trace := self.engine.trace) is not None:
             trace.emit(MessageQueued, trace.number(arrival), arrival.tag, arrival.length)
