@@ -42,7 +42,9 @@ def greeting(size):
 
 
 @pytest.mark.parametrize(("kind", "size"), CASES)
-def test_client_of_the_stock_ucp_client_server(sandbox, stock, answers, kind, size):
+def test_client_of_the_stock_ucp_client_server(sandbox, install, stock, answers, kind, size):
+    if install.release < (1, 13):
+        pytest.skip("this server closes by force and stops making progress, so no client's orderly close can end")
     flags = ("-c", kind, "-s", size)
     server = sandbox.serve(*stock, *flags)
     client = sandbox.start(*CLIENT_SERVER, "-a", "127.0.0.1", *flags, *([] if answers else ["--no-fin"]))

@@ -60,13 +60,17 @@ def sandbox():
 
 
 @pytest.fixture
-def stock(install):
+def stock(install, release):
     return install.program("ucx_perftest")
 
 
 @pytest.fixture
 def release(install):
-    return "1.13" if install.release < (1, 17) else "1.22"
+    if (1, 13) <= install.release < (1, 17):
+        return "1.13"
+    if install.release >= (1, 21):
+        return "1.22"
+    pytest.skip(f"the ucx_perftest of {install.version} has a parameter block of its own")
 
 
 def final_iterations(output):

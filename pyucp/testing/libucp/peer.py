@@ -45,6 +45,8 @@ class LibucpPeer:
     ) -> None:
         self.install = install or _first_install()
         name = f"libucp {self.install.version}"
+        if (1, 14) <= self.install.release < (1, 22):  # with no cache, 1.17 and 1.19 crash as they abort a rendezvous
+            env = {"UCX_MEM_EVENTS": None, **(env or {})}
         self._child = ChildProcess(name, self.install.library, _environment(env or {}), timeout)
         self._endpoints = Endpoints(self._child)
         self._killed = False
