@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,8 @@ from pyucp.base.trace_file import SUFFIX
 from pyucp.study.capture import output
 from pyucp.study.capture.addresses import Facts, address_facts, fact_lines, key_facts, parse_address
 from pyucp.study.capture.decoder import Decoder
+
+_BATCH = 512  # lines for each write
 
 
 def _hex(context: click.Context, option: click.Parameter, text: str | None) -> bytes | None:
@@ -65,7 +68,10 @@ def _decode_capture(path: str, as_json: bool, only_summary: bool, trace: str | N
         elif only_summary:
             deque(decoder, maxlen=0)
         else:
-            sys.stdout.writelines(output.json_lines(decoder) if as_json else output.text_lines(decoder))
+            lines = output.json_lines(decoder) if as_json else output.text_lines(decoder)
+            batch = 1 if path == "-" else _BATCH  # a live capture must not lag
+            while text := "".join(itertools.islice(lines, batch)):
+                sys.stdout.write(text)
     summary = decoder.summary
     sys.stdout.writelines([output.json_summary(summary)] if as_json else output.summary_lines(summary))
     sys.stdout.flush()

@@ -61,9 +61,11 @@ class Decoder:
     def _drain(self) -> list[Message]:
         ready, summary = self._ready.copy(), self.summary
         self._ready.clear()
+        counts = summary.messages
         for message in ready:
-            summary.messages[message.name] += 1
-            summary.unknown_bytes += message.unknown
+            counts[message.name] += 1
+            if message.unknown:
+                summary.unknown_bytes += message.unknown
         return ready
 
     def _add(self, time: float, ends: bytes, sequence: int, flags: int, data: bytes, length: int) -> None:

@@ -61,6 +61,11 @@ def is_plausible(am_id: int, length: int) -> bool:
 
 def read_frame(message: Message, am_id: int, body: bytes) -> None:
     """Fill in `message`. `body` is shorter than its `length` if the capture lacks the rest."""
+    plain = _PLAIN.get(am_id)
+    if plain is not None and len(body) >= (size := plain.size):  # most of a large capture
+        message.name, message.header = plain.name, body[:size]
+        message.fields = dict(zip(plain.fields, plain.unpack_from(body)), data=message.length - size)  # noqa: B905
+        return
     header = _layout(am_id, len(body))
     if header is None:
         known = _TCP_HEADERS.get(am_id) or HEADERS.get(am_id)
@@ -70,12 +75,9 @@ def read_frame(message: Message, am_id: int, body: bytes) -> None:
     size = header.size
     message.name, message.header = header.name, body[:size]
     message.fields = header.decode(body) if am_id in _TCP_HEADERS else decode_header(am_id, body)
-    rest = _READ_REST.get(am_id)
-    if rest is None:
-        message.fields["data"] = message.length - size
-    elif len(body) == message.length:
+    if len(body) == message.length:
         try:
-            rest(message, body[size:])
+            _READ_REST[am_id](message, body[size:])
         except ProtocolError as error:
             _give_up(message, len(body) - size, str(error))
 
@@ -150,3 +152,4 @@ _READ_REST: Final[dict[int, Callable[[Message, bytes], None]]] = {
     tcp.CONNECTION_EVENT.am_id: _connection_event,
     tcp.KEEPALIVE.am_id: _keepalive,
 }
+_PLAIN: Final = {am_id: header for am_id, header in HEADERS.items() if am_id not in _READ_REST}  # numbers, then data

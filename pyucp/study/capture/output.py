@@ -21,18 +21,22 @@ _encode: Final = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def text_lines(decoder: Decoder) -> Iterator[str]:
+    time, source, start = None, None, ""
     for message in decoder:
         fields = message.fields
-        values = _flat(fields) if "worker_address" in fields or "rkey" in fields else fields
-        yield (
-            f"{message.time - (decoder.start or 0):11.6f} #{message.connection:<2} {message.source.name} >"
-            f" {message.target.name}  {message.name}{_template(tuple(values)).format_map(values)}\n"
-        )
+        if message.time is not time or message.source is not source:  # else it is in the same packet as the last
+            time, source = message.time, message.source
+            start = (
+                f"{time - (decoder.start or 0):11.6f} #{message.connection:<2} {source.name} > {message.target.name}"
+            )
+        if "worker_address" in fields or "rkey" in fields:
+            fields = _flat(fields)
+        yield _template(*fields) % (start, message.name, *fields.values())
 
 
 @functools.cache
-def _template(names: tuple[str, ...]) -> str:
-    return "".join(f" {name}={{{name}{':#x' if is_shown_in_hex(name) else ''}}}" for name in names)
+def _template(*names: str) -> str:
+    return "%s  %s" + "".join(f" {name}={'%#x' if is_shown_in_hex(name) else '%s'}" for name in names) + "\n"
 
 
 def _flat(fields: dict[str, Any]) -> dict[str, Any]:
