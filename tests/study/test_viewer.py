@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from pyucp.study import Trace
+from pyucp.transports.tcp import wire as tcp
+from tests.study.captures import Wire, decode, pcap
 from tests.study.programs import MARKUP, calm, deadlock, frame, write_trace
 from tests.study.tour import trace_of
 
@@ -169,3 +171,14 @@ def test_100000_events_are_drawn_a_screenful_at_a_time(show):
     assert page.locator("#diagram *").count() < 1000
     page.fill("#tag", "6000")
     assert page.locator(".end.send text").all_text_contents() == [f"EAGER_ONLY tag {6000:#x}, 1 B"]
+
+
+def test_a_decoded_capture_shows_its_fields_and_claims_no_queues(show, tmp_path):
+    wire = Wire()
+    packets = [*wire.open(), wire.packet(0, tcp.MAGIC + tcp.frame(33, tcp.PUT_REQUEST.pack(4096, 5, 0)) + b"hello")]
+    (tmp_path / "capture").write_bytes(pcap(packets))
+    decode(tmp_path / "capture", "--trace", tmp_path / "capture.jsonl")
+    page = show(Trace.read(tmp_path / "capture.jsonl").html())
+    label(page, "PUT_REQ 5 B").click()
+    assert fields(page)["address"] == "0x1000"
+    assert page.locator("[data-queue]").count() == 0

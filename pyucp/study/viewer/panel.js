@@ -40,7 +40,7 @@ class Panel {
     if (arrow?.lost) add(element, "p", { class: "lost" }, "The trace has no arrival of this frame.");
 
     const facts = { ...row.fields };
-    if (arrow?.sent && arrow.received) facts["in flight"] = duration(arrow.received.time - arrow.sent.time);
+    if (arrow?.sent && arrow.received?.time > arrow.sent.time) facts["in flight"] = duration(arrow.received.time - arrow.sent.time);
     if (request) {
       Object.assign(facts, { request: request.name, protocol: request.protocol, status: request.status });
       delete facts.site;
@@ -64,7 +64,9 @@ class Panel {
   }
 
   queues(row, when) {
-    this.list(this.element, [...queuesAfter(this.trace, row)], ([worker, { posted, unexpected, moving }]) => {
+    const { requests, messages } = this.trace;
+    if (!requests.length && !messages.some((message) => message.queued)) return; // as in a capture, which sees no queues
+    this.list(this.element, [...queuesAfter(this.trace, row)].filter(([worker]) => worker.traced), ([worker, { posted, unexpected, moving }]) => {
       const section = add(this.element, "section", { "data-worker": worker.name });
       add(section, "h3", {}, `${worker.name}, ${when}`);
       const queue = (name, title, items, show) => {
