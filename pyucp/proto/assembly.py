@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pyucp.base.errors import ProtocolError
 from pyucp.dt.iterator import DataIterator
+from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.transports.base import Placement
 
 
@@ -25,6 +26,14 @@ class Assembly:
     @property
     def whole(self) -> bool:
         return self._prefix == self.length
+
+    @property
+    def aimed(self) -> bool:
+        return self._destination is not None
+
+    def held(self) -> int:
+        """The memory that it takes, beside its destination."""
+        return ENTRY_SIZE * (len(self._islands) + len(self._early or ())) + (self.received if self._early else 0)
 
     def aim(self, destination: DataIterator | None) -> None:
         """Unpack into `destination` from now on, starting with what has come. None drops the data."""

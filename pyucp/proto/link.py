@@ -18,9 +18,11 @@ from collections import deque
 from collections.abc import Callable, Sequence, Sized
 from typing import Final
 
+from pyucp.base.driver import logger
 from pyucp.base.errors import UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
+from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.engine import Abortable, Engine
 from pyucp.proto.inline import InlineSend
 from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, Locality, NoChannel, PeerKind, TracedChannel
@@ -30,6 +32,7 @@ from pyucp.proto.transfer import Transfer
 from pyucp.transports.base import Channel, Completion, Interface
 
 _NO_CHANNEL: Final = NoChannel()
+_FEW_ANSWERS: Final = 4096
 
 
 class State(enum.StrEnum):
@@ -65,8 +68,8 @@ class Link:
     __slots__ = (
         *("_inline_completion", "am", "answers", "completions_due", "config", "confirmed", "control", "cut_short"),
         *("endpoint", "engine", "error", "fenced", "id", "in_order", "inline_sends", "inline_sizes", "lanes"),
-        *("on_failure", "operations", "out_of_order", "peer", "pending", "posted", "refused", "remote_id", "state"),
-        *("stream", "tables", "unannounced", "unflushed", "wiring"),
+        *("on_failure", "operations", "out_of_order", "owes_reply", "peer", "pending", "posted", "refused"),
+        *("remote_id", "state", "stream", "tables", "unannounced", "unflushed", "wiring"),
     )
 
     wiring: Wiring
@@ -80,6 +83,7 @@ class Link:
         self.error: UcpError | None = None
         self.on_failure: Callable[[UcpError], object] | None = None
         self.endpoint: typing.Any = None  # the user's, once core has made one
+        self.owes_reply = False  # an active message has offered the user an endpoint on it, not closed since
         self.stream: typing.Any = None  # the bytes received, once the stream family has any to keep
 
         self.lanes: Sequence[Lane] = ()  # numbered as in `config`
@@ -206,6 +210,7 @@ class Link:
             transfer.protocol = protocol or self.select(transfer)
             if not transfer.protocol.progress(transfer):
                 self.answers.append(transfer)
+            self._limit_answers()
         except BaseException as exception:  # a get may copy for a long time, so Ctrl-C is likely to strike here
             self.fail(interruption(exception))
             raise
@@ -222,6 +227,15 @@ class Link:
     def send_control(self, am_id: int, frame: bytes) -> None:
         if self.error is None and (self.control or self.am.am_send(am_id, frame, b"", None) is NO_RESOURCE):
             self.control.append((am_id, frame))
+            self._limit_answers()
+
+    def _limit_answers(self) -> None:
+        """A peer may go on asking, and never read."""
+        count = len(self.control) + len(self.answers)
+        if count > _FEW_ANSWERS and count * ENTRY_SIZE > self.engine.backlog.limit:
+            error = self.engine.backlog.over_limit(f"{count} answers that {self.peer} does not read")
+            logger.warning("dropped an endpoint: %s", error)
+            self.fail(error)
 
     def on_room(self) -> None:
         control = self.control

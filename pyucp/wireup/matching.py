@@ -74,7 +74,8 @@ class Wireup:
         self._engine.driver.call_soon(lambda: link.on_failure and link.on_failure(error))
 
     def _forget(self, wiring: AddressWiring) -> None:
-        if wiring.link.stream is not None and wiring.conn_sn >= self._endpoints_made[wiring.peer_uuid]:
+        stream = wiring.link.stream
+        if stream is not None and stream.size and wiring.conn_sn >= self._endpoints_made[wiring.peer_uuid]:
             return  # it holds bytes for an endpoint that the user has yet to make
         if self._numbered.get((wiring.peer_uuid, wiring.conn_sn)) is wiring:
             del self._numbered[wiring.peer_uuid, wiring.conn_sn]
@@ -91,7 +92,8 @@ class Wireup:
         try:
             if kind is Kind.REQUEST and not destination_id:
                 wiring = self._numbered.get((address.uuid, conn_sn))
-                if wiring is None or wiring.link.error is not None:
+                # A peer with a new id has ended the old link, and its word of that is still on the way.
+                if wiring is None or wiring.link.error is not None or wiring.link.remote_id not in (0, source_id):
                     wiring = self._open(address, conn_sn, error_mode, origin)
                 wiring.depend_on(origin)
                 wiring.on_request(source_id, error_mode, address)
@@ -118,6 +120,9 @@ def _pass_on(
 ) -> None:
     wiring = link.wiring
     if kind is Kind.EP_REMOVED:
+        if link.endpoint is not None and link.endpoint.closed and not (link.operations or link.owes_reply):
+            link.close(Canceled(f"the endpoint to {link.peer} was closed"))  # by both sides, and so no failure
+            return
         dropped = f"{link.peer} has dropped its end of the endpoint, by force or after a failure"
         link.fail(ConnectionReset(dropped + memory_hint(link)))
         return
@@ -133,5 +138,7 @@ def _pass_on(
             wiring.on_reply(source_id, address, wants_ack=kind is Kind.REPLY_RECONFIG)
         case Kind.ACK:
             wiring.on_ack()
+        case Kind.EP_UNUSED:
+            wiring.on_unused()
         case _:
             raise ProtocolError(f"a wireup {kind.name} came for an endpoint that was made from a worker address")

@@ -20,6 +20,7 @@ class Kind(enum.IntEnum):
     EP_CHECK = 4  # keepalive: answered only if the link has gone
     EP_REMOVED = 5
     REPLY_RECONFIG = 6  # a REPLY that wants an ACK
+    EP_UNUSED = 64  # between pyucp peers only: the user has closed this end, so end the link unless yours is in use
 
 
 class ErrorMode(enum.IntEnum):

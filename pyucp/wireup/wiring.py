@@ -14,6 +14,9 @@ When two REQUESTs cross, only the worker with the larger uuid replies.
 
 libucp drops its end of a link in silence. So in error mode peer we ask now and then, by EP_CHECK, which it answers
 with EP_REMOVED if the end has gone.
+
+A peer that knows our id may go on sending with it, so a link outlives the user's endpoint. libucp never says when
+it is done. A pyucp worker does, by EP_UNUSED, and its peer ends the link if it has no use for it either.
 """
 
 import math
@@ -25,6 +28,7 @@ from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unr
 from pyucp.base.status import NO_RESOURCE
 from pyucp.proto.lane import Lane, PeerKind
 from pyucp.proto.link import Link, State
+from pyucp.proto.request import Request
 from pyucp.transports.base import ChannelOwner, Completion, Interface, Origin
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
@@ -101,6 +105,7 @@ class AddressWiring:
         self._route = route
         self._on_end = on_end
         self._requested = False
+        self._leaving = False  # the endpoint is closed, and the peer has yet to be told
         self._lanes: dict[int, Lane] = {}  # by their numbers in the route
         self._paired: dict[int, int] = {}  # for each lane that has been paired, the requester's number for it
         self._auxiliary: _Auxiliary | None = None
@@ -146,14 +151,14 @@ class AddressWiring:
 
     def disconnect(self, completion: Completion) -> None:
         completion()
-        self._close_unless_needed()
+        self._leave()
 
     def abandon(self, error: UcpError) -> None:
         self.link.confirmed = self.link.posted
         if self.link.operations or self.link.state is State.WIRING:
             self.link.close(error)
         else:
-            self._close_unless_needed()
+            self._leave()
 
     def on_end(self) -> tuple[int, bytes] | None:
         link = self.link
@@ -174,11 +179,23 @@ class AddressWiring:
             self._auxiliary.lane.channel.close(None if link.lanes else farewell)
         return farewell
 
-    def _close_unless_needed(self) -> None:
-        """A peer that knows our id may go on sending with it, so then the link outlives the user's endpoint."""
+    def _leave(self) -> None:
+        self.link.owes_reply, self._leaving = False, True
+        self._leave_once_idle()
+
+    def _leave_once_idle(self) -> None:
         link = self.link
-        if not link.operations and not self._requested and link.remote_id in (0, link.id):
+        if not self._leaving or link.error is not None:
+            return
+        if link.operations:  # such as a rendezvous that the peer has yet to match
+            if isinstance(last := next(reversed(link.operations)), Request) and not last.done:
+                last.add_done_callback(lambda _: self._leave_once_idle())
+        elif not self._requested and link.remote_id in (0, link.id):
             link.close(Canceled(f"the endpoint to {link.peer} was closed"))
+        elif link.remote_id and self._route.peer is PeerKind.PYUCP:
+            self._leaving = False
+            if not link.owes_reply:
+                link.send_control(WIREUP.am_id, self._message(Kind.EP_UNUSED, self._identity.address(())))
 
     # From the peer.
 
@@ -206,6 +223,7 @@ class AddressWiring:
                 self._open()
         self._plan_check()
         link.learn_remote_id(source_id)
+        self._leave_once_idle()
 
     def on_reply(self, source_id: int, address: WorkerAddress, wants_ack: bool) -> None:
         link = self.link
@@ -222,12 +240,31 @@ class AddressWiring:
             self._open()
         self._plan_check()
         link.learn_remote_id(source_id)
+        self._leave_once_idle()
 
     def on_ack(self) -> None:
         if self.link.state is State.WIRING:
             if not self.link.remote_id:
                 raise ProtocolError("a wireup ACK came before its REQUEST")
             self._open()
+
+    @property
+    def in_use(self) -> bool:
+        """By the user, now or perhaps later: stream bytes may wait for an endpoint that has yet to be made."""
+        link = self.link
+        if link.endpoint is None:
+            return link.owes_reply or (link.stream is not None and link.stream.size > 0)
+        return link.owes_reply or not link.endpoint.closed
+
+    def on_unused(self) -> None:
+        link = self.link
+        if self.in_use:
+            return
+        if link.operations or link.inline_sends or link.control:
+            self._leaving = True
+            self._leave_once_idle()
+        else:
+            link.close(Canceled(f"{link.peer} has closed its endpoint"))
 
     def _pair_channels(self, address: WorkerAddress, is_reply: bool) -> bool:
         """Whether the peer has a channel for any of ours. A REPLY echoes our numbers for the lanes."""

@@ -16,8 +16,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple, cast
 
-from pyucp.base.driver import Timer
-from pyucp.base.errors import ConnectionReset, PeerClosed, ProtocolError, UcpError, interruption
+from pyucp.base.errors import ConnectionReset, NoMemory, PeerClosed, ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
 from pyucp.transports.tcp import wire
 from pyucp.transports.tcp.reader import FrameReader, RawBytesFollow
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("pyucp")
 
 _ID_COUNT: Final = 256
+_MOST_UNREAD: Final = 2**20  # acknowledgements, which are queued whether the writer is full or not
 
 
 class Name(NamedTuple):
@@ -58,14 +58,10 @@ class Connection:
         self._socket = sock
         self._missing_magic = b"" if dialled else wire.MAGIC
         self._read = self._reader.read if dialled else self._read_magic
-        self._timer: Timer | None = None
         self._broken_by: BaseException | None = None
         self._retiring = False  # to be closed once the writer has drained
         if dialled:
             self.identify(dialled)
-        else:
-            deadline = interface.driver.now() + interface.settings.handshake_timeout
-            self._timer = interface.driver.call_at(deadline, self.close)
         self.watch_writable(None)
 
     # The handshake.
@@ -74,8 +70,6 @@ class Connection:
         self.key = key
         self.name = f"tcp {key.peer}>{self.interface.listening}#{key.number}"
         self.peer = f"the worker at {key.peer}"
-        if self._timer is not None:
-            self._timer.cancel()
 
     def request(self, channel: TcpChannel, dialling: bool) -> None:
         """Ask to send on this socket."""
@@ -132,6 +126,7 @@ class Connection:
     # The transport's own frames.
 
     def on_event(self, frame: memoryview) -> None:
+        self._refuse_if_deaf()
         (event,) = wire.CONNECTION_EVENT.parse(frame)
         if event == Event.REQUEST:
             _, flags, number = wire.CONNECTION_REQUEST.parse(frame)
@@ -153,6 +148,8 @@ class Connection:
             raise ProtocolError(f"connection event {event} came out of turn")
 
     def on_put_request(self, frame: memoryview) -> None:
+        if self.writer.full:
+            self._refuse_if_deaf()
         address, length, sn = wire.PUT_REQUEST.parse(frame)
         ack = wire.frame(wire.PUT_ACK.am_id, wire.PUT_ACK.pack(sn))
         if not length:
@@ -170,6 +167,10 @@ class Connection:
     def on_keepalive(self, frame: memoryview) -> None:
         if bytes(frame) == wire.GOODBYE:
             self.fail(PeerClosed(f"{self.peer} has closed"))
+
+    def _refuse_if_deaf(self) -> None:
+        if len(self.writer.queue) > _MOST_UNREAD:
+            raise ProtocolError(f"it goes on asking, with {_MOST_UNREAD} answers unread")
 
     def _on_fin(self) -> None:
         if self.peer_sends:
@@ -230,7 +231,8 @@ class Connection:
     # The end.
 
     def _reject(self, error: ProtocolError) -> None:
-        error = ProtocolError(f"dropped the connection with {self.peer}, which broke the protocol: {error}")
+        fault = "sent too much" if isinstance(error, NoMemory) else "broke the protocol"
+        error = type(error)(f"dropped the connection with {self.peer}, which {fault}: {error}")
         logger.log(logging.DEBUG if self.key is None else logging.WARNING, "%s", error)
         self.fail(error)
 
@@ -295,8 +297,6 @@ class Connection:
         self.channel = None
         self.writer.stop()
         self._reader.stop(_IGNORING_HANDLERS)
-        if self._timer is not None:
-            self._timer.cancel()
         if self.rival is not None:
             self.rival.close()
         self.interface.forget(self)
