@@ -7,6 +7,7 @@ import ast
 import enum
 import importlib
 import inspect
+import re
 import textwrap
 from pathlib import Path
 
@@ -25,6 +26,20 @@ GIVEN = {
     *("Exploration", "FaultStruck", "Outcome", "Step", "Trigger", "Install", "Settings", "Timer"),
     *("LaneChoice", "ProtocolChoice"),
 }
+
+# Reachable from a public name, but there for pyucp's own use.
+NOT_PROMISED = re.compile(
+    r"""pyucp\.(
+        (Request|Promise)\.(send|throw|close)  # what makes a request a coroutine
+      | testing\.SimulatedDevice\.as_device
+      | testing\.TagMatchingMachine\.(backend|masks|run|start|tags|teardown)
+      | testing\.libucp\.(LibucpPeer|Install\.(example|program))
+      | transports\.Driver\.(?!(add_poller|call_at|call_soon|now|random|report|watch)\b)\w+
+      | transports\.Settings\.\w+
+      | transports\.Timer\.callback
+    )\b""",
+    re.VERBOSE,
+)
 
 
 class Unstated:
@@ -122,6 +137,7 @@ def command_lines(name, command):
 
 def current_listing():
     lines = [line for name in PACKAGES for line in module_lines(importlib.import_module(name))]
+    lines = [line for line in lines if not NOT_PROMISED.search(line)]
     return "".join(f"{line}\n" for line in [*lines, *sorted(command_lines("pyucp", main))])
 
 

@@ -1,9 +1,10 @@
 """`python -m tests.interop.matrix`: the interop tests against each release of libucp, as the table in docs/libucp.md.
 
-Releases come from conda-forge, by micromamba, and are kept for the next run.
+Releases come from conda-forge by micromamba, or else from PyPI, and are kept for the next run.
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,8 @@ import pytest
 
 from pyucp.testing.libucp import Install
 
-RELEASES = ("1.12.1", "1.13.1", "1.15", "1.17", "1.19", "1.20", "1.22")
+RELEASES = ("1.12.1", "1.13.1", "1.15", "1.17", "1.19", "1.21", "1.22")
+WHEELS = {"1.21": "libucx-cu12==1.21.0"}  # RAPIDS' build, of a release that we did not find on conda-forge
 CASES_OF_EACH_TEST = 3  # enough for a test that goes by worker address, as client and as server
 
 TOPICS = {
@@ -89,13 +91,13 @@ def cell(counts):
 def prefix_of(release, folder):
     if os.sep in release:
         return Path(release)
-    prefix = folder / f"ucx-{release}"
-    if not (prefix / "bin" / "ucx_info").exists():
-        if not shutil.which("micromamba"):
-            raise click.ClickException(f"libucp {release} is not in {prefix}, and there is no micromamba to fetch it")
-        command = ["micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", f"ucx={release}"]
-        if subprocess.run(command).returncode:
-            raise click.ClickException(f"micromamba could not install ucx={release} from conda-forge")
+    prefix = home = folder / f"ucx-{release}"
+    command = ["micromamba", "create", "-y", "-q", "-p", str(home), "-c", "conda-forge", f"ucx={release}"]
+    if release in WHEELS:
+        prefix = home / "libucx"
+        command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(home), WHEELS[release]]
+    if not (prefix / "bin" / "ucx_info").exists() and (not shutil.which(command[0]) or subprocess.call(command)):
+        raise click.ClickException(f"libucp {release} is not in {prefix}, and this failed: {shlex.join(command)}")
     return prefix
 
 
