@@ -34,7 +34,9 @@ if TYPE_CHECKING:
     from pyucp.base.event_loop import LoopService
 
 _EVENTS_PER_POLL = 32
-_SPINS_PER_ROUND = range(16)
+# How often a steady source is asked in one round. Either way that takes about ten microseconds.
+_DESCRIPTOR_SPINS = range(16)
+_MEMORY_SPINS = range(128)
 _TAKEN = "another thread used the worker while this one waited on it; create it with thread_mode='multi'"
 
 
@@ -54,6 +56,7 @@ class SelectorDriver(Driver):
         self._writers: dict[int, Callback] = {}
         self._last_source: Callback | None = None
         self._steady_source: Callback | None = None  # the last, if it was also the one before
+        self._spins = _DESCRIPTOR_SPINS
         self._soon: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_order = itertools.count()
@@ -205,17 +208,17 @@ class SelectorDriver(Driver):
                 count += 1
                 # Each callback may end any watch, so look again before each.
                 if events != WRITABLE and (read := self._readers.get(fd)) and read() is True:
-                    self._note_source(read if fd in self._readers else None)
+                    self._note_source(read if fd in self._readers else None, _DESCRIPTOR_SPINS)
                 if events != READABLE and fd in self._writers:
                     self._writers[fd]()
             for poll, arm in self.pollers:
                 if found := poll():
                     count += found
-                    self._note_source(poll if (poll, arm) in self.pollers else None)
+                    self._note_source(poll if (poll, arm) in self.pollers else None, _MEMORY_SPINS)
             if self._timers:
                 count += self._run_timers()
             if spin and not count and not self.deferred and (source := self._steady_source):
-                for _ in _SPINS_PER_ROUND:
+                for _ in self._spins:
                     if source():
                         count = 1
                         break
@@ -228,7 +231,8 @@ class SelectorDriver(Driver):
             self.settle()
         return count
 
-    def _note_source(self, source: Callback | None) -> None:
+    def _note_source(self, source: Callback | None, spins: range) -> None:
+        self._spins = spins
         self._steady_source = source if source is self._last_source else None
         self._last_source = source
 
