@@ -15,7 +15,8 @@ def as_perfetto(timeline: Timeline, rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _events(timeline: Timeline, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
-    pids = {lifeline: pid for pid, lifeline in enumerate(timeline.lifelines, 1) if lifeline.traced}
+    active = {row.worker for row in timeline.rows}  # a direct access has an end even on a peer that left no trace
+    pids = {lifeline: pid for pid, lifeline in enumerate(timeline.lifelines, 1) if lifeline in active}
     for lifeline, pid in pids.items():
         yield {"ph": "M", "name": "process_name", "pid": pid, "tid": pid, "args": {"name": lifeline.name}}
         yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": pid, "args": {"name": "events"}}

@@ -13,10 +13,10 @@ from tests.study.captures import decode, decoded
 COUNT = 7
 
 
-def perftest(sandbox, install, flags):
+def perftest(sandbox, install, flags, **settings):
     stock = install.program("ucx_perftest")
-    server = sandbox.serve(stock, UCX_TLS="tcp")
-    sandbox.start(stock, "127.0.0.1", *flags.split(), "-n", COUNT, "-w", 0, UCX_TLS="tcp").succeeds()
+    server = sandbox.serve(stock, UCX_TLS="tcp", **settings)
+    sandbox.start(stock, "127.0.0.1", *flags.split(), "-n", COUNT, "-w", 0, UCX_TLS="tcp", **settings).succeeds()
     server.succeeds()
 
 
@@ -51,7 +51,7 @@ def test_the_other_families_decode_from_a_cooked_capture(install, tmp_path):
         for flags in "tag_sync_bw -s 100", "stream_bw -s 200", "ucp_get -s 300", "ucp_cswap -s 8":
             perftest(sandbox, install, f"-t {flags}")
         perftest(sandbox, install, "-t ucp_am_bw -s 1000000 -H 24")
-        perftest(sandbox, install, "-t ucp_am_bw -s 20000 -H 16")
+        perftest(sandbox, install, "-t ucp_am_bw -s 100000 -H 16", UCX_RNDV_THRESH="inf")
     messages = understood(path)
     assert (sizes(messages, "EAGER_SYNC_ONLY") + sizes(messages, "EAGER_SYNC_FIRST")).count(100) == COUNT
     assert sizes(messages, "STREAM_DATA").count(200) == sizes(messages, "GET_REP").count(300) == COUNT
@@ -61,7 +61,7 @@ def test_the_other_families_decode_from_a_cooked_capture(install, tmp_path):
     )
     assert sizes(messages, "RTS", "header_length").count(24) == COUNT
     eager = [size for name in ("AM_SINGLE", "AM_FIRST", "AM_MIDDLE") for size in sizes(messages, name) if size > 1]
-    assert sum(eager) == COUNT * 20000
+    assert sum(eager) == COUNT * 100000
 
 
 def test_a_client_and_its_server_are_two_lifelines(install, tmp_path, client_server):

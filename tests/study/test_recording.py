@@ -73,7 +73,7 @@ def test_every_frame_is_joined_to_its_arrival_and_no_user_byte_is_kept(make_cont
     assert {arrow.family for arrow in arrows} >= {"eager", "rendezvous", "am", "stream"}
     for arrow in arrows:
         assert arrow.sent.index < arrow.received.index
-        assert arrow.sent.record["header"] == arrow.received.record["header"]
+        assert not arrow.is_frame or arrow.sent.record["header"] == arrow.received.record["header"]
         assert arrow.message.protocol, f"{arrow.label} belongs to no send"
     assert "unfinished" not in recorded.text()
 

@@ -133,6 +133,9 @@ def test_data_that_moves_without_frames_is_an_arrow(scheme, arrow):
     trace = Trace(sim.events)
     assert f"w0->>w1: {arrow} 500 B\n" in trace.mermaid(tag=1)
     assert arrow not in [line["frame"] for line in trace.profile()["frames"]]
+    for worker in "ab":  # one of the two has the access, and then its peer has left no trace
+        alone = Trace(event for event in sim.events if event.worker == worker)
+        assert (arrow in alone.perfetto()) == (worker == ("b" if scheme == "get_zcopy" else "a"))
 
 
 def info(*flags, status=0):
