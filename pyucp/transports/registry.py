@@ -100,6 +100,7 @@ def survey(settings: Settings) -> list[Finding]:
 def load_transports(settings: Settings) -> list[Transport]:
     """The transports that `UCX_TLS` allows. The others are not even imported."""
     entries, transports = _entry_points(), []
+    failed: dict[tuple[str, str], list[str]] = {}  # by module and reason, since one plug-in may have several
     warn_unknown(settings, "tls", entries)
     for name, entry in entries.items():
         if settings.tls.allows(name):
@@ -108,7 +109,10 @@ def load_transports(settings: Settings) -> list[Transport]:
             except Exception as error:
                 if name in _OPTIONAL and isinstance(error, ImportError) and settings.tls.denies:
                     continue  # a Python with no ctypes, and nobody has asked for it
-                warnings.warn(f"the transport {name!r} failed to load: {_reason(error)}", ConfigWarning, stacklevel=3)
+                failed.setdefault((entry.partition(":")[0], _reason(error)), []).append(repr(name))
+    for (_, reason), names in failed.items():
+        which = f"transport{'s' * (len(names) > 1)} {', '.join(names)}"
+        warnings.warn(f"the {which} failed to load: {reason}", ConfigWarning, stacklevel=3)
     if not transports:
         raise ConfigError(f"{settings.describe('tls')}, leaves no transport. Installed: {', '.join(entries)}")
     return transports
@@ -118,12 +122,15 @@ def choose_devices(settings: Settings, transports: Sequence[Transport]) -> list[
     """The devices that a worker opens. One that other hosts can reach is opened only if the user has asked."""
     found: list[tuple[Transport, Device]] = []
     absent: list[str] = []
+    missed: list[str] = []  # those of them that only the user can have asked for
     for transport in transports:
-        if settings.tls.allows(transport.name):
+        if settings.tls.allows(transport.name) and not (transport.on_request and settings.tls.denies):
             try:
                 found += ((transport, device) for device in transport.devices())
             except UcpError as error:
                 absent.append(f"{transport.name} is absent: {error}")
+                if transport.on_request:
+                    missed.append(absent[-1])
     for kind, field in _DEVICE_SETTINGS.items():
         names = [device.name for _, device in found if device.kind is kind]
         # Where UCX_TLS has left a whole kind out, naming a device of that kind is no slip. Naming a transport is.
@@ -134,6 +141,8 @@ def choose_devices(settings: Settings, transports: Sequence[Transport]) -> list[
         limits = [settings.describe(f) for f in ("tls", *_DEVICE_SETTINGS.values()) if not settings.is_default(f)]
         there = f"there are {', '.join(str(device) for _, device in found) or 'none'}"
         raise ConfigError(f"no device is left to use: {'; '.join([*limits, there, *absent])}")
+    for reason in missed:
+        warnings.warn(reason, ConfigWarning, stacklevel=3)
     return chosen
 
 

@@ -58,6 +58,10 @@ def check_transport(
         raise TypeError(f"the factory gave {transport!r}, which is not a pyucp.transports.Transport")
     if not isinstance(getattr(transport, "name", None), str):
         raise ConformanceError(f"{type(transport).__name__}.name must be a str, by which UCX_TLS selects it")
+    if transport.on_request and settings.is_default("tls"):  # to check it is to ask for it
+        return check_transport(
+            factory, {**(config or {}), "TLS": transport.name}, timeout=timeout, make_driver=make_driver
+        )
     report = {}
     for _, device in choose_devices(settings, [transport]):
         for check in CHECKS:
