@@ -7,6 +7,7 @@ DLPack makes ours wait for it, and one that `__cuda_array_interface__` names is 
 import contextlib
 import functools
 import importlib
+import operator
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -110,15 +111,29 @@ def cuda_memory(buffer: Any) -> CudaMemory:
 def _read_array_interface(buffer: Any) -> tuple[Extent, int | None]:
     kind, interface = type(buffer).__name__, buffer.__cuda_array_interface__
     try:
-        (address, readonly), shape, dtype = interface["data"], interface["shape"], np.dtype(interface["typestr"])
+        (address, readonly), dtype = interface["data"], np.dtype(interface["typestr"])
+        shape, strides = [_natural(count) for count in interface["shape"]], interface.get("strides")
+        if strides is not None and len(strides) != len(shape):
+            raise ValueError("its strides and its shape differ in length")
+        address = _natural(address) if all(shape) else 0
+        stream = None if interface.get("stream") is None else _natural(interface["stream"])
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidParam(f"the __cuda_array_interface__ of this {kind} is malformed: {error!r}") from None
     if interface.get("mask") is not None:
         raise InvalidParam(f"this {kind} has a mask, which would not be sent; pass its data and its mask apart")
-    if (stream := interface.get("stream")) == 0:
+    if dtype.hasobject:
+        raise InvalidParam(f"this {kind} holds pointers to Python objects, which mean nothing to a peer")
+    if stream == 0:
         raise InvalidParam(f"this {kind} names stream 0, which could be either default stream; it must be 1 or 2")
-    length = contiguous_length(kind, shape, interface.get("strides"), dtype.itemsize)
+    length = contiguous_length(kind, shape, strides, dtype.itemsize)
     return Extent(address, length, bool(readonly), buffer), stream
+
+
+def _natural(value: Any) -> int:
+    """The bindings would fail on anything else only at a copy, and with an exception that is no `UcpError`."""
+    if not 0 <= (number := operator.index(value)) < 2**64:
+        raise ValueError(f"{number} is out of range")
+    return number
 
 
 def _pointer_to(host: bytes | memoryview) -> int:

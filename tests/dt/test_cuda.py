@@ -138,6 +138,12 @@ def read_only():
         (WithInterface(np.zeros(1), mask=object()), "has a mask"),
         (WithInterface(np.zeros(1), stream=0), "stream 0"),
         (WithInterface(np.zeros(1), typestr="nonsense"), "malformed"),
+        (WithInterface(np.zeros(1), typestr="|O"), "Python objects"),
+        (WithInterface(np.zeros(1), shape=None), "malformed"),
+        (WithInterface(np.zeros(1), shape=(-1,)), "malformed"),
+        (WithInterface(np.zeros(1), strides=(8, 8)), "malformed"),
+        (WithInterface(np.zeros(1), data=(None, False)), "malformed"),
+        (WithInterface(np.zeros(1), stream="default"), "malformed"),
     ],
 )
 def test_an_unfit_cuda_buffer_is_refused(driver, buffer, complaint):
