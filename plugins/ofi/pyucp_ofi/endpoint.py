@@ -70,8 +70,7 @@ class Endpoint:
     def _open_queue(self, domain: int) -> tuple[int, int | None]:
         """With a descriptor to sleep on, if the provider has one."""
         attributes = fi.CqAttr(size=2 * len(self._slots), format=fi.FI_CQ_FORMAT_MSG, wait_obj=fi.FI_WAIT_FD)
-        # The descriptor of sockets shows only what has completed, and not what is waiting for progress.
-        if self._offer.provider != "sockets":
+        if self._offer.has_descriptor:
             try:
                 queue = self._make("fi_cq_open", fi.method(domain, "cq_open"), byref(attributes))
             except UcpError:

@@ -127,6 +127,8 @@ class OfiInterface(Interface):
         now = self.driver.now()
         self._roll_call = self.driver.call_at(now + _ROLL_CALL, self._call_roll) if self._peers else None
         for peer in list(self._peers.values()):
+            if peer.held:  # in case Ctrl-C struck before it could ask
+                self.retry(peer)
             if self._has_gone(peer):
                 self._lose_soon(peer, "its process has ended")
             elif peer.address.place != self.own.place and peer.error is None:
@@ -173,7 +175,8 @@ class OfiInterface(Interface):
             if self.closed:
                 return count
             count += 1
-            self._receive(endpoint.inbox.popleft())
+            self._receive(endpoint.inbox[0])
+            endpoint.inbox.popleft()  # only now, so that Ctrl-C cannot lose it; a repeat is ignored
         while endpoint.failures:
             destination, reason = endpoint.failures.popleft()
             for peer in self._peers.values():

@@ -204,6 +204,8 @@ class Offer:
         has_ip = info.addr_format in (FI_SOCKADDR_IN, FI_SOCKADDR_IN6) and info.src_addr
         self.ip = ip_of(ctypes.string_at(info.src_addr, info.src_addrlen)) if has_ip else None
         self.exposed = not (self.is_shared_memory or (self.ip is not None and self.ip.is_loopback))
+        # Others may give one too, which cannot be relied on: that of net is ready though nothing has come.
+        self.has_descriptor = self.layers.endswith(";ofi_rxm")
         self.retries_for_ever = self.layers.endswith(";ofi_rxd")  # a send to a dead peer neither ends nor fails
         # shm sends up to 4 KiB in one step. More would need the sender's help, or the right to read its memory.
         self.message_size = 4096 if self.is_shared_memory else 16384
