@@ -67,6 +67,13 @@ class Matrix:
             item for group in groups for item in (group if self._everything else spread(group, CASES_OF_EACH_TEST))
         ]
 
+    @pytest.fixture(autouse=True)
+    def find_the_libraries_of_a_wheel(self, request, monkeypatch):
+        """Its programs have no run path, and would load the system's libucp."""
+        _, install = self._cells[request.node.nodeid]
+        if install.prefix.name == "libucx":
+            monkeypatch.setenv("LD_LIBRARY_PATH", str(install.library.parent))
+
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:  # libucp's log is checked at teardown
             self._outcomes[report.nodeid] = report.outcome
