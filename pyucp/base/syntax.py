@@ -16,7 +16,7 @@ U = TypeVar("U")
 INF: Final = 2**64 - 1
 """What `inf` means for a size or a count."""
 
-_DECIMAL = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_DECIMAL = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _SCALES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _UNITS_IN_A_SECOND = {"": 1.0, "m": 1 / 60, "s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _TRUTH = {"y": True, "yes": True, "1": True, "on": True, "n": False, "no": False, "0": False, "off": False}
@@ -92,7 +92,7 @@ def _bandwidth(text: str) -> float:
 
 
 def _boolean(text: str) -> bool:
-    (word,) = _groups("((?i:y|yes|n|no)|1|0|on|off)", text)
+    (word,) = _groups("((?ai:y|yes|n|no)|1|0|on|off)", text)
     return _TRUTH[word.lower()]
 
 

@@ -211,6 +211,26 @@ def test_a_line_that_cannot_be_read_is_named(saved, line, conf):
         read_settings()
 
 
+@pytest.mark.parametrize(
+    ("saved", "key"),
+    [('"a #b;c" # why', b"a #b;c"), ("a#b ;why", b"a#b"), ("#a", b"#a"), ("' a '\t", b" a "), ("it's", b"it's")],
+)
+def test_quotes_keep_a_value_whole(saved, key, conf):
+    conf.write_bytes(f"# caf\xe9, in another encoding\r\nPYUCP_KEY={saved}\r\n".encode("cp1252"))
+    assert read_settings().key == key
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [b'="secret', b'="secret" more', "=\u201csecret\u201d".encode(), b"=secret\xe9", b"=secret\0", b" secret"],
+)
+def test_a_value_that_would_be_misread_is_named_and_a_key_is_not_shown(saved, conf):
+    conf.write_bytes(b"\nPYUCP_KEY" + saved)
+    with pytest.raises(ConfigError, match=f"{conf} line 2 cannot be read") as caught:
+        read_settings()
+    assert "secret" not in str(caught.value)
+
+
 def test_a_section_for_some_hardware_is_passed_over(folders, conf):
     text = "[Fujitsu]\nCPU vendor=Fujitsu ARM\nUCX_BCOPY_BW=12000MBs\n[everyone]\nUCX_BCOPY_THRESH=1\n"
     (folders[0] / "ucx.conf").write_text(text)
