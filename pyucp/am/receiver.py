@@ -14,6 +14,7 @@ from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.base.status import Status
 from pyucp.base.trace import HandlerCalled
+from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.proto.reassembly import Reassembler
@@ -26,6 +27,7 @@ logger = logging.getLogger("pyucp")
 AmHandler = Callable[[ActiveMessage], object]
 
 _AFTER_WORD: Final = slice(wire.SINGLE.size, None)
+_ANNOUNCEMENT_SIZE: Final = 4 * ENTRY_SIZE
 
 
 def checked_am_id(am_id: int) -> int:
@@ -45,10 +47,11 @@ class AmReceiver:
         self.engine = engine
         self.endpoint_for = endpoint_for
         self.handlers: dict[int, AmHandler] = {}
-        self._reassembler = Reassembler(engine)
+        self._reassembler = Reassembler(engine, gathers=True)
         self._defer = engine.driver.deferred.append
         self._unanswered: dict[Announcement, weakref.ref[ActiveMessage]] = {}
         self._warned: set[int] = set()
+        engine.backlog.include("active messages not yet fetched", self._count_unanswered)
         engine.handle(wire.SINGLE, self._on_single)
         engine.handle(wire.SINGLE_REPLY, self._on_single_reply)
         engine.handle(wire.FIRST, self._on_first)
@@ -72,20 +75,23 @@ class AmReceiver:
         am_id, _, header, data = _split(frame, wire.SINGLE_REPLY, len(frame) - footer.size)
         (link_id,) = footer.parse(frame[-footer.size :])
         if (link := self.engine.links.find(link_id)) is not None:
+            link.owes_reply = True
             self._arrived(ActiveMessage(self, am_id, header, bytes(data), link))
 
     def _on_first(self, frame: memoryview, origin: Origin) -> None:
         am_id, flags, header, data = _split(frame, wire.FIRST, len(frame) - wire.FIRST_FOOTER.size)
         message_id, link_id, length = wire.FIRST_FOOTER.parse(frame[-wire.FIRST_FOOTER.size :])
         link = self.engine.links.find(link_id)
+        self.engine.backlog.check_length(length)
         whole = GrowingBuffer()
 
         def on_end(error: UcpError | None) -> None:
             if error is None and link is not None:
-                reply_link = link if flags & wire.REPLY_FLAG else None
+                reply_link = _reply_link(link, flags)
                 self._arrived(ActiveMessage(self, am_id, header, whole.data, reply_link))
 
-        self._reassembler.begin((link_id, message_id), length, origin, on_end).aim(None if link is None else whole)
+        assembly = self._reassembler.begin((link_id, message_id), length, origin, on_end, len(header))
+        assembly.aim(None if link is None else whole)
         self._reassembler.add((link_id, message_id), 0, data, origin)
 
     def _on_middle(self, frame: memoryview, origin: Origin) -> None:
@@ -100,13 +106,18 @@ class AmReceiver:
         if header_length > len(rest):
             raise ProtocolError(f"an RTS has {len(rest)} bytes left for a header of {header_length}")
         if announcement.link is not None:
+            self.engine.backlog.charge(_ANNOUNCEMENT_SIZE + header_length)
             header = bytes(rest[len(rest) - header_length :])
-            reply_link = announcement.link if flags & wire.REPLY_FLAG else None
+            reply_link = _reply_link(announcement.link, flags)
             message = rendezvous_message(self, am_id, header, reply_link, announcement)
             # A collection can strike anywhere, so it only leaves a note. An answered message runs no code at all then.
             release, defer = partial(self._release_sender, announcement), self.engine.driver.defer
             self._unanswered[announcement] = weakref.ref(message, lambda _: defer(release))
             self._arrived(message)
+
+    def _count_unanswered(self) -> int:
+        messages = [reference() for reference in self._unanswered.values()]
+        return sum(_ANNOUNCEMENT_SIZE + len(message.header) for message in messages if message is not None)
 
     def _release_sender(self, announcement: Announcement) -> None:
         """The user has dropped the message."""
@@ -136,6 +147,13 @@ class AmReceiver:
                 self.engine.name,
                 message.am_id,
             )
+
+
+def _reply_link(link: Link, flags: int) -> Link | None:
+    if not flags & wire.REPLY_FLAG:
+        return None
+    link.owes_reply = True
+    return link
 
 
 def _split(frame: memoryview, layout: Header, end: int) -> tuple[int, int, bytes, memoryview]:

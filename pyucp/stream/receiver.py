@@ -11,6 +11,7 @@ from pyucp.base.errors import Canceled, UcpError, interruption
 from pyucp.base.trace import StreamReceivePosted
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator
+from pyucp.proto.backlog import ENTRY_SIZE, OverLimit
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request
@@ -141,6 +142,9 @@ class Stream:
         self.size -= len(piece)
         return piece.obj if isinstance(piece.obj, bytes) and len(piece.obj) == len(piece) else bytes(piece)
 
+    def held(self) -> int:
+        return self.size + ENTRY_SIZE * len(self._pieces)
+
     def close(self, error: UcpError) -> None:
         """The user has closed the endpoint, so nobody will read any more."""
         self._discard()
@@ -156,9 +160,20 @@ class Stream:
         endpoint = self.link.endpoint
         if endpoint is not None and endpoint.closed:  # a link can outlive its endpoint
             self._discard()
-        else:
-            self._pieces[-1] = memoryview(bytes(self._pieces[-1]))
+            return
+        rest = self._pieces.pop()
+        self.size -= len(rest)
+        try:
+            self.link.engine.backlog.charge(ENTRY_SIZE + len(rest))
+            self._pieces.append(memoryview(bytes(rest)))
+            self.size += len(rest)
             self._unread[self] = None
+        except OverLimit as error:
+            self.link.fail(error)  # so that no later bytes follow the gap
+            raise
+        except BaseException as exception:
+            self._lose_place(exception)
+            raise
 
     def _discard(self) -> None:
         self.size = 0
@@ -184,6 +199,7 @@ class Streams:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._unread: dict[Stream, None] = {}  # those that got bytes since the last poll
+        engine.backlog.include("unread streams", self._count_held)
         engine.handle(STREAM_DATA, self._on_data)
 
     def of(self, link: Link) -> Stream:
@@ -198,6 +214,11 @@ class Streams:
         for stream in named:
             del self._unread[stream]
         return [stream.link for stream in named if stream.size]
+
+    def _count_held(self) -> int:
+        """The bytes of a link that has ended count only until a poll has named it: then they are the user's."""
+        live = (link.stream for link in self._engine.links.values() if link.stream is not None)
+        return sum(stream.held() for stream in {*live, *self._unread})
 
     def _on_data(self, frame: memoryview, origin: Origin) -> None:
         (link_id,) = STREAM_DATA.parse(frame)

@@ -6,6 +6,7 @@ import attrs
 
 from pyucp.base.errors import MessageTruncated, UcpError
 from pyucp.dt.iterator import DataIterator
+from pyucp.proto.backlog import OverLimit
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.receive import TagInfo, TagReceive
 from pyucp.tag.receiver import TagReceiver
@@ -23,9 +24,9 @@ class TagData:
 
 
 class AllocatingReceive(TagReceive):
-    """A message over `max_length`, or too long to allocate for, is truncated like any that does not fit."""
+    """A message over a limit, or too long to allocate for, is truncated like any that does not fit."""
 
-    __slots__ = ("_max_length", "_view")
+    __slots__ = ("_limit", "_max_length", "_view")
 
     def __init__(self, receiver: TagReceiver, tag: int, mask: int, max_length: int | None) -> None:
         super().__init__(receiver, NO_DATA, tag, mask)
@@ -34,11 +35,17 @@ class AllocatingReceive(TagReceive):
         self._view = NO_DATA
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
-        if self._max_length is None or length <= self._max_length:
+        if self._max_length is not None and length > self._max_length:
+            self._limit = f"max_length={self._max_length}"
+        else:
             try:
+                if length > self._engine.backlog.longest_allowed:
+                    self._engine.backlog.check_length(length)
                 self.data = self._view = _allocate(length)
+            except OverLimit as limit:
+                self._limit = f"can be allocated: {limit}"
             except (MemoryError, ValueError, OverflowError):
-                pass
+                self._limit = "can be allocated"
         return super().accept(tag, length)
 
     def _finish(self, info: TagInfo | None, error: UcpError | None) -> None:
@@ -49,9 +56,7 @@ class AllocatingReceive(TagReceive):
         super()._finish(result, error)
 
     def _too_long(self, tag: int | None, length: int) -> MessageTruncated:
-        limited = self._max_length is not None and length > self._max_length
-        limit = f"max_length={self._max_length}" if limited else "can be allocated"
-        text = f"the message with tag {tag:#x} has {length} bytes, more than {limit}; the message is consumed"
+        text = f"the message with tag {tag:#x} has {length} bytes, more than {self._limit}; the message is consumed"
         return MessageTruncated(text, tag, length)
 
 

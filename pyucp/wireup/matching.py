@@ -63,6 +63,7 @@ class Wireup:
         chooser = LaneChooser(self.identity, engine.settings, address, error_mode)
         route = chooser.choose(name, direct=direct, answering=origin is not None, trusted=trusted)
         wiring = AddressWiring(self.identity, Link(engine, name), route, uuid, conn_sn, error_mode, self._forget)
+        wiring.claimable = conn_sn >= self._endpoints_made[uuid]
         if conn_sn != NO_CONN_SN:
             self._numbered[uuid, conn_sn] = wiring
         return wiring

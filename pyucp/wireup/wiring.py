@@ -101,6 +101,7 @@ class AddressWiring:
         self.peer_uuid = peer_uuid
         self.conn_sn = conn_sn
         self.error_mode = error_mode
+        self.claimable = True  # the user has yet to make the endpoint with this number
         self._identity = identity
         self._route = route
         self._on_end = on_end
@@ -253,7 +254,7 @@ class AddressWiring:
         """By the user, now or perhaps later: stream bytes may wait for an endpoint that has yet to be made."""
         link = self.link
         if link.endpoint is None:
-            return link.owes_reply or (link.stream is not None and link.stream.size > 0)
+            return link.owes_reply or (self.claimable and link.stream is not None and link.stream.size > 0)
         return link.owes_reply or not link.endpoint.closed
 
     def on_unused(self) -> None:
@@ -264,7 +265,9 @@ class AddressWiring:
             self._leaving = True
             self._leave_once_idle()
         else:
-            link.close(Canceled(f"{link.peer} has closed its endpoint"))
+            link.close(error := Canceled(f"{link.peer} has closed its endpoint"))
+            if link.stream is not None:
+                link.stream.close(error)
 
     def _pair_channels(self, address: WorkerAddress, is_reply: bool) -> bool:
         """Whether the peer has a channel for any of ours. A REPLY echoes our numbers for the lanes."""

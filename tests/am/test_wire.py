@@ -86,7 +86,7 @@ def test_rule_46_a_peers_header_may_be_longer_than_ours(served):
 def test_a_claimed_length_allocates_nothing_and_a_cut_message_is_never_delivered(served):
     peer, inbox = served
     endpoint = peer.connect()
-    peer.send(*first(peer.worker_link_id, b"ab", 2**62))
+    peer.send(*first(peer.worker_link_id, b"ab", 2**30))
     assert peer.flush() == []
     peer.close()
     assert isinstance(failure(endpoint.stream_recv(bytearray(1))), pyucp.ConnectionReset)

@@ -176,7 +176,7 @@ def test_an_unknown_key_in_the_argument_is_an_error(key, meant):
 
 
 def test_a_clusters_profile_passes_in_silence(conf, monkeypatch):
-    profile = "IB_GID_INDEX RC_TIMEOUT IB_SL MM_SEG_SIZE CUDA_IPC_CACHE MEMTYPE_CACHE LOG_LEVEL PREFIX HOME"
+    profile = "IB_PKEY RC_TX_QUEUE_LEN MM_SEG_SIZE CUDA_IPC_CACHE MEMTYPE_CACHE LOG_LEVEL PREFIX HOME"
     for name in profile.split():
         monkeypatch.setenv(f"UCX_{name}", "1")
     for name in ("RANK", "SIZE", "COORDINATOR", "JOB"):

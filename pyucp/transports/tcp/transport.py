@@ -1,11 +1,9 @@
 """Finds this machine's network devices, and says what tcp costs on each."""
 
-import hashlib
 import ipaddress
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Final
 
 import psutil
@@ -15,6 +13,7 @@ from pyucp.base.errors import Unsupported
 from pyucp.base.settings import Settings
 from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess, Receiver, Transport
 from pyucp.transports.cm import ConnectionManager
+from pyucp.transports.locality import system_id
 from pyucp.transports.tcp.interface import TcpInterface
 from pyucp.transports.tcp.manager import TcpManager
 from pyucp.transports.tcp.paths import Paths, device_name
@@ -103,11 +102,10 @@ class TcpTransport(Transport):
 def this_host() -> Host:
     """As libucp works it out on Linux (`ucs_get_system_id`), since each side compares the other's with its own."""
     try:
-        a, b, c, d, e = Path("/proc/sys/kernel/random/boot_id").read_text().strip().split("-")
-        namespace = os.stat("/proc/self/ns/net").st_ino
+        host, namespace = system_id(), os.stat("/proc/self/ns/net").st_ino
     except OSError:
+        import hashlib  # it loads OpenSSL, which is megabytes
+
         digest = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
         return Host(int.from_bytes(digest, "little"), None)
-    low = int(a, 16) | int(b, 16) << 32 | int(c, 16) << 48
-    high = int(d, 16) | int.from_bytes(bytes.fromhex(e), "little") << 16
-    return Host((low ^ high) & (2**63 - 1), None if namespace == _DEFAULT_NAMESPACE else namespace)
+    return Host(host, None if namespace == _DEFAULT_NAMESPACE else namespace)

@@ -1,0 +1,5 @@
+"""Every fuzz target, by name."""
+
+from tests.fuzz import files, formats, frames, launcher, transports
+
+TARGETS = frames.TARGETS | transports.TARGETS | formats.TARGETS | files.TARGETS | launcher.TARGETS

@@ -1,0 +1,109 @@
+"""What a job's launchers and ranks say to its coordinator, and it to them. An input is the lines of one side."""
+
+import contextlib
+import json
+import socket
+import threading
+from unittest import mock
+
+from pyucp.base.settings import Settings
+from pyucp.cluster import diagnosis, network
+from pyucp.cluster.exchange import Exchange
+from pyucp.cluster.messages import Conversation
+from pyucp.cluster.muster import Application, Muster
+from pyucp.cluster.node import Node
+from pyucp.cluster.recordings import Recordings
+from pyucp.cluster.roster import Roster
+from pyucp.cluster.supervisor import Supervisor
+from tests.fuzz.target import Target, refusal
+from tests.support import TIMEOUT
+
+
+@contextlib.contextmanager
+def hearing(data):
+    """A conversation whose other end has said `data` and hung up. An exception in any thread is a fault."""
+    faults = []
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as other:
+        other.sendall(data[:30_000])
+        other.shutdown(socket.SHUT_WR)
+        with contextlib.closing(Conversation(listener.accept()[0])) as conversation:
+
+            def on_fault(fault):
+                faults.append(fault.exc_value)
+                conversation.close()  # which ends the other threads
+
+            with mock.patch.object(threading, "excepthook", on_fault), refusal():
+                yield conversation
+    if faults:
+        raise faults[0]
+
+
+def supervisor(data):
+    with hearing(data) as conversation, contextlib.closing(Supervisor(Muster(1, "node"), TIMEOUT)) as serving:
+        serving.serve(conversation, conversation.expect("apply"))
+
+
+def exchange(data):
+    with hearing(data) as conversation:
+        serving = Exchange(Roster(1), threading.Condition(), timed=True)
+        serving.job = "job"
+        serving.serve(conversation, conversation.expect("join"))
+
+
+def node(data):
+    def on_news(message):
+        if message["kind"] == "trace":
+            Recordings(None).take(message)
+
+    application = Application(node=1, nodes=2, ranks=1, host="here")
+    with mock.patch.object(Node, "_connect"):
+        joining = Node(application, None, Settings(), on_news)
+    with hearing(data) as conversation, contextlib.closing(joining):
+        joining._apply(conversation, None, "the coordinator")
+        if joining._line is not None:
+            joining._line.wait_closed()
+
+
+def doctor(data):
+    with hearing(data) as conversation:
+        diagnosis.Path.parse(conversation.expect())
+
+
+def said(*conversations):
+    return lambda: [b"".join(json.dumps(line).encode() + b"\n" for line in lines) for lines in conversations]
+
+
+APPLY = {"kind": "apply", "node": 0, "nodes": 1, "ranks": 2, "host": "h", "timed": True, "traced": True}
+TRACE = {"kind": "trace", "node": 0, "file": 0, "data": "YWJj"}
+START = {"kind": "start", "first": 1, "size": 2, "job": "job", "ips": [network.LOOPBACK.host], "traced": False}
+
+TARGETS = {
+    "supervisor": Target(
+        supervisor,
+        said(
+            [APPLY, *({"kind": "exit", "rank": rank, "returncode": -9 * rank} for rank in (0, 1)), {"kind": "done"}],
+            [APPLY, TRACE, {"kind": "expire", "reason": "late"}, {"kind": "fail", "reason": "r", "status": 3}],
+        ),
+        examples=50,
+    ),
+    "exchange": Target(
+        exchange,
+        said(
+            [
+                {"kind": "join", "job": "job", "rank": 0, "address": "00ff"},
+                {"kind": "explained", "text": "t"},
+                {"kind": "leave", "orderly": True},
+            ]
+        ),
+        examples=50,
+    ),
+    "node": Target(
+        node,
+        said(
+            [{"kind": "waiting", "missing": "m"}, START, TRACE, {"kind": "end", "reason": "", "status": 0}],
+            [{"kind": "refused", "reason": "r"}],
+        ),
+        examples=50,
+    ),
+    "doctor": Target(doctor, said([{"kind": "path", "device": "d", "address": "a", "by": "", "problem": ""}]), 20),
+}
