@@ -29,7 +29,7 @@ class Acceptor:
     ) -> None:
         self.closed = False
         self._port = listener.getsockname()[1]
-        self.lobby = Lobby(self._port, settings, driver)
+        self.lobby = Lobby(self._port, settings, driver, self._watch)
         self._listener = listener
         self._settings = settings
         self._driver = driver

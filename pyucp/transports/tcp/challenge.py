@@ -16,8 +16,7 @@ A proof is the HMAC-SHA256 of the prover's role, the socket's purpose, both nonc
 libucp has no such exchange.
 """
 
-import hmac
-import secrets
+import os
 import socket
 import struct
 import time
@@ -54,13 +53,13 @@ def begin(sock: socket.socket, key: bytes, purpose: bytes, *, dialling: bool) ->
 
 
 def dial(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
-    nonce, address = secrets.token_bytes(_NONCE_SIZE), _ADDRESS.pack(*acceptor)
+    nonce, address = os.urandom(_NONCE_SIZE), _ADDRESS.pack(*acceptor)
     if (yield MAGIC + nonce, len(MAGIC)) != MAGIC:
         raise NoChallenge("it does not answer pyucp's key challenge")
     transcript = nonce + (yield b"", _NONCE_SIZE) + address + purpose
     answer = yield address + _proof(key, b"D", transcript), 1 + _PROOF_SIZE
     verdict, proof = answer[:1], answer[1:]
-    if not hmac.compare_digest(proof, _proof(key, b"A" + verdict, transcript)):
+    if not _proves(proof, key, b"A" + verdict, transcript):
         raise WrongKey("the two ends do not have the same PYUCP_KEY")
     if verdict != _ACCEPTED:
         raise WrongKey(f"it has the key, but not the address {acceptor}; a key does not pass through port forwarding")
@@ -69,11 +68,11 @@ def dial(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
 def accept(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
     if (yield b"", len(MAGIC)) != MAGIC:
         raise NoChallenge("it offered no proof of PYUCP_KEY")
-    theirs, nonce = (yield b"", _NONCE_SIZE), secrets.token_bytes(_NONCE_SIZE)
+    theirs, nonce = (yield b"", _NONCE_SIZE), os.urandom(_NONCE_SIZE)
     answer = yield MAGIC + nonce, _ADDRESS.size + _PROOF_SIZE
     address, proof = answer[: _ADDRESS.size], answer[_ADDRESS.size :]
     transcript = theirs + nonce + address + purpose
-    if not hmac.compare_digest(proof, _proof(key, b"D", transcript)):
+    if not _proves(proof, key, b"D", transcript):
         yield _WRONG_KEY + bytes(_PROOF_SIZE), 0
         raise WrongKey("the two ends do not have the same PYUCP_KEY")
     verdict = _ACCEPTED if address == _ADDRESS.pack(*acceptor) else _WRONG_ADDRESS
@@ -83,7 +82,15 @@ def accept(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
 
 
 def _proof(key: bytes, role: bytes, transcript: bytes) -> bytes:
+    import hmac  # it loads OpenSSL, which is megabytes
+
     return hmac.digest(key, MAGIC + role + transcript, "sha256")
+
+
+def _proves(proof: bytes, key: bytes, role: bytes, transcript: bytes) -> bool:
+    import hmac
+
+    return hmac.compare_digest(proof, _proof(key, role, transcript))
 
 
 def run_blocking(sock: socket.socket, steps: Steps, timeout: float) -> None:

@@ -21,10 +21,11 @@ GRACE: Final = 0.25
 
 
 class Lobby:
-    def __init__(self, port: int, settings: Settings, driver: Driver) -> None:
+    def __init__(self, port: int, settings: Settings, driver: Driver, on_room: Callable[[], object]) -> None:
         self._port = port
         self._settings = settings
         self._driver = driver
+        self._on_room = on_room
         self._limit = settings.max_half_open or max(1, capacity.descriptors() // 4)
         self._waiting: OrderedDict[socket.socket, tuple[float, Callable[[], object]]] = OrderedDict()  # oldest first
         self._timer: Timer | None = None
@@ -40,7 +41,9 @@ class Lobby:
         self._plan()
 
     def leave(self, sock: socket.socket) -> None:
-        self._waiting.pop(sock, None)
+        was_full = self.full
+        if self._waiting.pop(sock, None) and was_full:
+            self._on_room()
         if not self._waiting and self._timer is not None:
             self._timer.cancel()
             self._timer = None
