@@ -1,11 +1,16 @@
 """How a worker describes itself to its peers."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Final
+
+import attrs
 
 from pyucp.memory.rkey import memory_domains
 from pyucp.proto.engine import Engine
-from pyucp.transports.base import Interface
+from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess
 from pyucp.wireup.address import ChannelAddress, DeviceEntry, InterfaceEntry, WorkerAddress, transport_checksum
+
+_MD_REGISTERS: Final = 0x20  # without it libucp up to 1.18 will not put or get
 
 
 def default_name(uuid: int) -> str:
@@ -62,8 +67,17 @@ class Identity:
         return memory_domains(each.device for each in self.interfaces).get(interface.device, 0)
 
     def _entry(self, interface: Interface, channel: ChannelAddress | None) -> DeviceEntry:
+        entry = interface_entry(interface, self.interfaces.index(interface), channel)
+        device, md_flags = interface.device, 0
+        if _needs_auxiliary(device):
+            md_flags = _MD_REGISTERS if MemoryAccess.REGISTERS in device.memory else 0
+        elif device.kind is DeviceKind.NETWORK and any(_needs_auxiliary(each.device) for each in self.interfaces):
+            # Before 1.16 libucp takes no other for an auxiliary lane.
+            entry = attrs.evolve(entry, capabilities=entry.capabilities | Capability.CB_ASYNC)
         return DeviceEntry(
-            md_index=self.md_index(interface),
-            address=interface.device_address,
-            interfaces=(interface_entry(interface, self.interfaces.index(interface), channel),),
+            md_index=self.md_index(interface), address=interface.device_address, interfaces=(entry,), md_flags=md_flags
         )
+
+
+def _needs_auxiliary(device: Device) -> bool:
+    return Capability.CONNECT_TO_IFACE not in device.capabilities

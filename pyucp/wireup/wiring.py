@@ -78,7 +78,12 @@ class _Auxiliary:
         self._link.on_room()  # the link may have fallen back on this lane
 
     def fail(self, error: UcpError) -> None:
-        self._link.fail(error)
+        link = self._link
+        if link.lanes and self.lane is not link.lanes[0]:
+            # The peer's last frames may still lie unread on the `am` lane, which this round will empty.
+            link.engine.driver.call_soon(lambda: link.fail(error))
+        else:
+            link.fail(error)
 
     def _drain(self) -> None:
         frames = self._frames
