@@ -6,6 +6,7 @@ from typing import Final
 
 _CGROUP_LIMITS: Final = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _USUAL_DESCRIPTORS: Final = 512  # what select() serves on Windows
+_MOST_HALF_OPEN: Final = 4096
 
 
 def memory() -> int:
@@ -23,9 +24,9 @@ def memory() -> int:
     return min(limits)
 
 
-def descriptors() -> int:
-    """What `ulimit -n` says."""
-    return _soft_limit("RLIMIT_NOFILE") or (_USUAL_DESCRIPTORS if sys.platform == "win32" else 2**20)
+def half_open(setting: int | None) -> int:
+    """How many sockets one port may keep for callers that have yet to say who they are."""
+    return setting or min(max(1, (_soft_limit("RLIMIT_NOFILE") or _USUAL_DESCRIPTORS) // 4), _MOST_HALF_OPEN)
 
 
 def _soft_limit(name: str) -> int | None:

@@ -249,7 +249,7 @@ class Settings:
     max_half_open: int | None = _setting(
         "auto",
         syntax.COUNT.where("at least 1", lambda count: count >= 1).or_word("inf", INF).or_word("auto", None),
-        "How many such sockets a port keeps. Beyond that the oldest makes way. auto is a quarter of ulimit -n.",
+        "How many such sockets a port keeps before the oldest makes way. auto is a quarter of ulimit -n, up to 4096.",
         prefix="PYUCP_",
     )
     max_unexpected: int | None = _setting(

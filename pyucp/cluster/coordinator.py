@@ -3,9 +3,11 @@
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from pyucp import Rejected, UcpError
+from pyucp.base import capacity
 from pyucp.cluster import network
 from pyucp.cluster.messages import Conversation
 from pyucp.cluster.supervisor import Supervisor
@@ -13,6 +15,8 @@ from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp.challenge import WrongKey
 
 ACCEPT_RETRY = 0.1
+GRACE = 2.0
+"""Seconds that a caller has for the key challenge even though others wait for its place."""
 
 
 class Coordinator:
@@ -24,11 +28,14 @@ class Coordinator:
         key: bytes | None,
         supervisor: Supervisor,
         notify: Callable[[str], object],
+        max_half_open: int | None = None,
     ) -> None:
         self._listener, self.address = listener
         self.supervisor = supervisor
         self._key = key
         self._notify = notify
+        self._max_half_open = capacity.half_open(max_half_open)
+        self._half_open: dict[socket.socket, float] = {}  # since when; oldest first
         self._turned_away: set[str] = set()
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="coordinator", daemon=True).start()
@@ -43,21 +50,35 @@ class Coordinator:
     def _accept(self) -> None:
         while not self._closed.is_set():
             try:
-                threading.Thread(target=self._greet, args=(self._listener.accept()[0],), daemon=True).start()
+                connection, _ = self._listener.accept()
+                self._make_room()
+                self._half_open[connection] = time.monotonic()
+                threading.Thread(target=self._greet, args=(connection,), daemon=True).start()
             except (OSError, RuntimeError):  # closed, or out of descriptors or threads until strangers time out
                 self._closed.wait(ACCEPT_RETRY)
+
+    def _make_room(self) -> None:
+        while len(waiting := self._half_open.copy()) >= self._max_half_open and not self._closed.is_set():
+            oldest, since = next(iter(waiting.items()))
+            if time.monotonic() < since + GRACE:
+                self._closed.wait(ACCEPT_RETRY / 10)
+            elif self._half_open.pop(oldest, None) is not None:
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)  # its thread then ends, and closes it
 
     def _greet(self, connection: socket.socket) -> None:
         # A broken connection needs no report here: a stranger's is of no account, and a member's end will be seen.
         with connection, contextlib.suppress(OSError, Rejected):
-            _, caller = network.ends(connection)
             try:
+                _, caller = network.ends(connection)
                 conversation = Conversation.open(connection, self._key, dialling=False)
             except WrongKey as error:
                 if caller.host not in self._turned_away:
                     self._turned_away.add(caller.host)
                     self._notify(f"turned away {caller.host}: {error}")
                 return
+            finally:
+                self._half_open.pop(connection, None)
             try:
                 self._serve(conversation)
             except UcpError as error:

@@ -74,7 +74,9 @@ def _prepare(placement: Placement, settings: Settings, stack: contextlib.ExitSta
     if placement.rank == 0:
         listener = network.listen(address)
         supervisor = Supervisor(Muster(placement.size, "rank"), settings.node_timeout, stops_ranks=False)
-        coordinator = Coordinator(listener, key, supervisor, lambda line: logger.warning("rank 0 %s", line))
+        coordinator = Coordinator(
+            listener, key, supervisor, lambda line: logger.warning("rank 0 %s", line), settings.max_half_open
+        )
         address = stack.enter_context(contextlib.closing(coordinator)).address
         if note is not None:
             note.write(address.port, key if settings.is_default("key") else None)

@@ -53,7 +53,7 @@ def launch(plan: Plan, settings: Settings, notify: Callable[[str], object]) -> O
             if plan.node == 0:
                 listener = network.listen(address)
                 supervisor = Supervisor(Muster(plan.nodes, "node"), settings.node_timeout)
-                coordinator = Coordinator(listener, plan.key, supervisor, notify)
+                coordinator = Coordinator(listener, plan.key, supervisor, notify, settings.max_half_open)
                 address = stack.enter_context(contextlib.closing(coordinator)).address
             guardian = stack.enter_context(contextlib.closing(Guardian()))
         except UcpError as error:

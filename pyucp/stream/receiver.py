@@ -45,8 +45,11 @@ class StreamReceive(Request[int]):
 
     def abort(self, error: UcpError) -> None:
         if not self.done:
-            if self in self.stream.receives:
-                self.stream.receives.remove(self)
+            receives = self.stream.receives
+            if receives and receives[-1] is self:  # so that neither end of a long queue needs a scan
+                receives.pop()
+            elif self in receives:
+                receives.remove(self)
             error = copy.copy(error)  # the link's error is shared, and this count is ours alone
             error.length = self.filled
             self.end(error)

@@ -26,7 +26,7 @@ class Lobby:
         self._settings = settings
         self._driver = driver
         self._on_room = on_room
-        self._limit = settings.max_half_open or max(1, capacity.descriptors() // 4)
+        self._limit = capacity.half_open(settings.max_half_open)
         self._waiting: OrderedDict[socket.socket, tuple[float, Callable[[], object]]] = OrderedDict()  # oldest first
         self._timer: Timer | None = None
         self._warned = False

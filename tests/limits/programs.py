@@ -1,0 +1,81 @@
+"""What the tests of limits run in processes of their own."""
+
+import contextlib
+import logging
+import resource
+import socket
+
+import psutil
+
+import pyucp
+from tests.support import TIMEOUT, hear, progress_until, say
+
+
+def keep_warnings():
+    warnings, handler = [], logging.Handler()
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("pyucp").addHandler(handler)
+    return warnings
+
+
+def receive_late(room):
+    """Under `ulimit -v`, with `room` bytes to spare: posts nothing until told, then says how many it got, and why."""
+    warnings, worker = keep_warnings(), pyucp.Context().create_worker()
+    limit = psutil.Process().memory_info().vms + room
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    say(worker.address.hex())
+    progress_until(lambda: warnings, worker)
+    buffer, count = bytearray(4096), 0
+    try:
+        while True:
+            assert worker.tag_recv(buffer, 0, 0).wait(TIMEOUT).sender_tag == count
+            count += 1
+    except pyucp.NoMemory as error:
+        say([count, str(error), warnings])
+
+
+def serve_with_few_descriptors(descriptors):
+    """Under `ulimit -n`: echoes one byte to each client, until one sends `q`."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    warnings, worker = keep_warnings(), pyucp.Context().create_worker()
+    listener, byte = worker.listen(), bytearray(1)
+    say([worker.address.hex(), listener.port])
+    while byte != b"q":
+        endpoint = listener.accept().wait(TIMEOUT)
+        endpoint.stream_recv(byte).wait(TIMEOUT)
+        pyucp.wait_all([endpoint.stream_send(byte), endpoint.close()], TIMEOUT)
+    say(warnings)
+
+
+def connect_with_no_descriptors(address, port):
+    """Says how each way of connecting fails, and that all work once there are descriptors again."""
+    warnings, context = keep_warnings(), pyucp.Context()
+    worker, targets, hoard = context.create_worker(), [bytes.fromhex(address), ("127.0.0.1", port)], []
+
+    def attempts(timeout):
+        yield lambda: context.create_worker().close()
+        yield lambda: worker.listen().close()
+        for target in targets:
+            yield lambda target=target: worker.connect(target).tag_send(b"", 1, sync=True).wait(timeout)
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    outcomes = []
+    for spare in range(3):
+        for attempt in attempts(0.3):
+            with contextlib.suppress(OSError):
+                while True:
+                    hoard.append(socket.socket())
+            for _ in range(spare):
+                hoard.pop().close()
+            try:
+                attempt()
+            except TimeoutError:  # it may wait for a descriptor with which to accept the peer's socket
+                pass
+            except (pyucp.UcpError, OSError) as error:
+                outcomes.append(str(error))
+    for each in hoard:
+        each.close()
+    for attempt in attempts(TIMEOUT):
+        attempt()
+    say([outcomes, warnings])
+    hear()
