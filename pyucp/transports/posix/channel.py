@@ -61,6 +61,7 @@ class PosixChannel(Channel):
         self._stamp = b"" if outbox.mark is None else stamp.to_bytes(8, "little")
         self._limit = 0  # frames below this are known to have a free slot
         self._sent = 0  # the reader has handled all of ours once its tail is here
+        self._confirmed = 0
         self._refusing = False
         self.doomed = False  # and so refusing for good
         self._pinged = False
@@ -133,7 +134,7 @@ class PosixChannel(Channel):
         if self._refusing:
             return NO_RESOURCE
         next(self._fences)  # for the puts
-        if self.line is None or (not self._flushes and self._tail() >= self._sent):
+        if self.line is None or (not self._flushes and self._confirms(self._sent)):
             return OK
         self._interface.wait_for(self)
         self._flushes.append((self._sent, completion))
@@ -150,6 +151,14 @@ class PosixChannel(Channel):
         tail = self.outbox.words[TAIL_WORD]
         next(self._fences)
         return tail
+
+    def _confirms(self, sent: int) -> bool:
+        """Whether the reader has handled our frames that far. One that has dropped us moves its tail all the same."""
+        if sent > self._confirmed:
+            if self._tail() < sent or (self.line is not None and self.line.was_dropped()):
+                return False
+            self._confirmed = sent
+        return True
 
     def _has_room(self, index: int) -> bool:
         self._limit = self._tail() + self.outbox.window
@@ -234,7 +243,7 @@ class PosixChannel(Channel):
             self._interface.stop_waiting_for(self)
 
     def end_flushes(self) -> None:
-        while self._flushes and self._flushes[0][0] <= self._tail():
+        while self._flushes and self._confirms(self._flushes[0][0]):
             try:
                 self._flushes.popleft()[1]()
             except BaseException as exception:

@@ -33,7 +33,7 @@ class Line:
         self._driver = driver
         self._on_word = on_word
         self._on_end = on_end
-        self.last_word = b""  # FIN or GOODBYE, if the other end has gone by choice
+        self.last_word = b""  # FIN, GOODBYE or DROPPED, if the other end has gone by choice
         driver.watch(sock.fileno(), self._read)
 
     def say(self, word: bytes) -> None:
@@ -44,10 +44,18 @@ class Line:
 
     def hang_up(self) -> None:
         """The other end hears that this one has gone. This one still hears when the other has."""
+        self.say(wire.DROPPED)
         try:
             self._socket.shutdown(socket.SHUT_WR)
         except OSError:
             pass
+
+    def was_dropped(self) -> bool:
+        """Asks the socket, since the word may have come since the last round."""
+        try:
+            return wire.DROPPED in (self.last_word if self.closed else self._socket.recv(64, socket.MSG_PEEK))
+        except (BlockingIOError, ConnectionError):
+            return False
 
     def close(self) -> None:
         if not self.closed:
@@ -60,6 +68,8 @@ class Line:
             return PeerClosed(f"{peer} has closed")
         if self.last_word == wire.FIN:
             return ConnectionReset(f"{peer} closed its endpoint")
+        if self.last_word == wire.DROPPED:
+            return ConnectionReset(f"{peer} has dropped the connection; its log says why")
         return ConnectionReset(f"lost the connection to {peer}: it has dropped it, or its process has ended")
 
     def _read(self) -> None:
@@ -70,7 +80,7 @@ class Line:
             return
         except ConnectionError:
             words = b""
-        if words[-1:] in (wire.FIN, wire.GOODBYE, b""):
+        if words[-1:] in (wire.FIN, wire.GOODBYE, wire.DROPPED, b""):
             self.last_word = words[-1:]
             self._on_end()
             self.close()

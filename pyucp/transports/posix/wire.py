@@ -59,6 +59,7 @@ KEY: Final = struct.Struct("<QQQ")  # segment id, address in its owner, length; 
 PING: Final = b"?"  # the writer would like to sleep until what is in the FIFO has been read
 PONG: Final = b"!"
 FIN: Final = b","  # the channel is closing
+DROPPED: Final = b"x"  # the reader passes over this channel's frames from now on, so its tail confirms nothing
 GOODBYE: Final = b"."  # the worker is closing in good order
 
 _ID: Final = struct.Struct("<Q")

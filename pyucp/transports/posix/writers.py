@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from pyucp.base.driver import logger
-from pyucp.base.errors import ProtocolError, UcpError, interruption
+from pyucp.base.errors import NoMemory, ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler
 from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.inbox import Source
@@ -81,10 +81,12 @@ class WriterTable(dict[int, Writer]):
         assert isinstance(source, Writer)
         if not isinstance(exception, ProtocolError):
             self._drop(source, interruption(exception))
-        elif source.stamp:
-            self._drop(source, ProtocolError(f"{source.peer} broke the protocol: {exception}"))
+            return
+        fault = "sent too much" if isinstance(exception, NoMemory) else "broke the protocol"
+        if source.stamp:
+            self._drop(source, type(exception)(f"{source.peer} {fault}: {exception}"))
         else:
-            logger.warning("dropped a frame from %s, which broke the protocol: %s", source.peer, exception)
+            logger.warning("dropped a frame from %s, which %s: %s", source.peer, fault, exception)
 
     def on_corrupt(self, source: Source, flaw: str) -> None:
         assert isinstance(source, Writer)
@@ -184,6 +186,8 @@ class WriterTable(dict[int, Writer]):
     def _lose(self, writer: Writer, error: UcpError) -> None:
         """It stays in the table until its line ends, since more of its frames may come."""
         if writer.handlers is not _IGNORING_HANDLERS:
+            if writer.stamp and writer.line is None and self._listener.fileno() >= 0:
+                self._accept()  # it must hear before the tail moves
             if writer.line is not None:
                 writer.line.hang_up()
             writer.handlers = _IGNORING_HANDLERS
