@@ -1,0 +1,58 @@
+"""What a forked child does with its parent's workers: it lets go of their connections, and refuses to use them.
+
+It does not close them, since a close talks to the peers and edits an epoll set that the parent shares.
+"""
+
+import os
+import weakref
+from typing import Final, NoReturn
+
+from pyucp.base.errors import InvalidParam
+from pyucp.base.selector_driver import SelectorDriver
+from pyucp.core.worker import Worker
+
+_NO_THREAD: Final = -1  # so every call goes by `claim`, at no cost to the parent's
+
+_workers: Final[weakref.WeakSet[Worker]] = weakref.WeakSet()
+
+
+def keep_from_children(worker: Worker) -> None:
+    _workers.add(worker)
+
+
+def _disown_all() -> None:
+    workers = [worker for worker in _workers if not worker._closed]
+    _workers.clear()
+    if not workers:
+        return
+    # The numbers stay taken, since the objects that own them will close them some day.
+    with open(os.devnull, "rb", buffering=0) as nothing:
+        for worker in workers:
+            for descriptor in _disown(worker):
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+def _disown(worker: Worker) -> list[int]:
+    """Gives the descriptors that would keep the parent's connections and ports open."""
+    driver, engine = worker._driver, worker._engine
+    assert isinstance(driver, SelectorDriver)
+    complaint = (
+        f"{worker.name} belongs to another process, {os.getppid()}, of which this is a fork; make a new Context here"
+    )
+
+    def refuse(made: object = None) -> NoReturn:
+        raise InvalidParam(complaint)
+
+    worker._closed = driver.closed = True
+    vars(worker)["_check_open"] = vars(driver)["claim"] = refuse
+    driver.thread, driver.watchers = _NO_THREAD, ()
+    driver.lock._at_fork_reinit()  # type: ignore[attr-defined]  # another thread may have held it
+    for link in engine.links.values():
+        link.error = InvalidParam(complaint)
+    descriptors = [*driver._watches, *([] if driver.poller_fd is None else [driver.poller_fd])]
+    driver._watches.clear()
+    return descriptors
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
