@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from pyucp.dt.iterator import DataIterator
+from pyucp.base.errors import UcpError
+from pyucp.dt.iterator import DataIterator, finish
 
 
 class Iov:
@@ -24,6 +25,11 @@ class Iov:
         for part, piece in self._pieces(span):
             size = piece.stop - piece.start
             part[piece], rest = rest[:size], rest[size:]
+
+    def finish(self, error: UcpError | None) -> UcpError | None:
+        for part in self._parts:
+            error = finish(part, error)
+        return error
 
     def _pieces(self, span: slice) -> Iterator[tuple[DataIterator, slice]]:
         start, stop, _ = span.indices(len(self))

@@ -6,6 +6,8 @@ common case pays for no wrapper. The class of an iterator is its datatype class 
 
 from typing import Protocol
 
+from pyucp.base.errors import UcpError
+
 
 class DataIterator(Protocol):
     def __len__(self) -> int:
@@ -16,3 +18,11 @@ class DataIterator(Protocol):
 
     def __setitem__(self, span: slice, payload: bytes | memoryview, /) -> None:
         """Unpack `payload` into the bytes of `span`."""
+
+
+def finish(data: DataIterator, error: UcpError | None) -> UcpError | None:
+    """An operation on `data` ends, with `error` so far. Gives the error that it should report.
+
+    A write to an iterator never raises. One that can fail, as a user's `unpack` or a device's copy can, says so here.
+    """
+    return data.finish(error) if hasattr(data, "finish") else error

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.base.errors import UcpError
-from pyucp.dt.generic import Generic
-from pyucp.dt.iterator import DataIterator
+from pyucp.dt.iterator import DataIterator, finish
 from pyucp.memory.rkey import PackedKey
 from pyucp.proto.protocol import Operation, Protocol
 from pyucp.proto.request import Request
@@ -68,8 +67,8 @@ class Transfer(Request[Any]):
     def end(self, error: UcpError | None) -> None:
         if self.done:
             return
-        if type(self.data) is Generic and not self.internal:
-            error = self.data.finish(error)
+        if not isinstance(self.data, memoryview) and not self.internal:
+            error = finish(self.data, error)
         self.data = NO_DATA  # a bytearray cannot be resized while a view of it lives
         if self.id:
             self._engine.transfers.remove(self.id)

@@ -9,8 +9,7 @@ import attrs
 
 from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError
 from pyucp.base.trace import MessageMatched
-from pyucp.dt.generic import Generic
-from pyucp.dt.iterator import DataIterator
+from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.request import Request
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.match import TAG_MASK_FULL
@@ -90,18 +89,27 @@ class TagReceive(Request[TagInfo]):
     def end(self, error: UcpError | None) -> None:
         if not self.done:
             data, self.data = self.data, NO_DATA
-            self._finish(self._value, data.finish(error) if type(data) is Generic else error)
+            self._finish(self._value, error if isinstance(data, memoryview) else finish(data, error))
         self.receiver.receiving.pop(self, None)
 
     def cancel(self) -> bool:
         if self.done or self.matched:
             return False
-        self.receiver.posted.remove(self, self.tag, self.mask)
+        error = Canceled(f"the {self._describe()} was canceled")
+        try:
+            self._withdraw(error)
+        except BaseException:  # Ctrl-C, which must not leave it pending and in no queue
+            self._withdraw(error)
+            raise
         if self.matched:  # by a device, which had yet to say so
             return False
-        self.end(Canceled(f"the {self._describe()} was canceled"))
         self._engine.driver.settle()
         return True
+
+    def _withdraw(self, error: UcpError) -> None:
+        self.receiver.posted.remove(self, self.tag, self.mask)
+        if not self.matched:
+            self.end(error)
 
     def _describe(self) -> str:
         return f"{describe_receive(self.tag, self.mask)} on {self._engine.name}"
