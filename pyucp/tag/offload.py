@@ -64,20 +64,28 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         self._device = device
         self._entries: dict[TagReceive, _Entry] = {}  # those that the device has, or has yet to report
         self._behind: dict[int, dict[TagReceive, None]] = {}  # exact receives in software alone, by tag
-        self._wildcards = 0
+        self._wildcards: set[TagReceive] = set()
         self._promised: TagReceive | None = None  # to the frame that is being handled
 
     def __iter__(self) -> Iterator[TagReceive]:
         return iter([*(receive for receive in self._entries if receive.matched), *super().__iter__()])
 
     def add(self, receive: TagReceive, tag: int, mask: int) -> None:
-        super().add(receive, tag, mask)
+        try:
+            super().add(receive, tag, mask)
+            self._place(receive, tag, mask)
+        except BaseException:  # Ctrl-C. A later receive could go to the device ahead of one that is half posted
+            self.remove(receive, tag, mask)
+            raise
+
+    def _place(self, receive: TagReceive, tag: int, mask: int) -> None:
         if mask != TAG_MASK_FULL:
-            self._wildcards += 1
+            self._wildcards.add(receive)
             return self._note(receive, "a wildcard")
         reason = self._offload(receive)
         if reason is not None:
-            self._behind.setdefault(tag, {})[receive] = None
+            behind = self._behind.get(tag, {})
+            behind[receive], self._behind[tag] = None, behind
             self._note(receive, reason)
 
     def take(self, tag: int) -> TagReceive | None:
@@ -85,20 +93,28 @@ class OffloadedQueue(PostedQueue[TagReceive]):
             promised, self._promised = self._promised, None
             return promised
         while (receive := super().take(tag)) is not None:
-            if self._reclaim(receive):
-                return receive
+            try:
+                if self._reclaim(receive):
+                    return receive
+            except BaseException as exception:  # it has left the queue, so nothing else would end it
+                self._reclaim(receive)
+                receive.end(interruption(exception))
+                raise
         return None
 
     def remove(self, receive: TagReceive, tag: int, mask: int) -> bool:
-        return super().remove(receive, tag, mask) and self._reclaim(receive)
+        removed = super().remove(receive, tag, mask)
+        return not receive.matched and self._reclaim(receive) and removed
 
     def on_matched(self, receive: TagReceive, am_id: int, header: memoryview, length: int, origin: Origin) -> None:
-        del self._entries[receive]
         super().remove(receive, receive.tag, receive.mask)
-        if receive.done:  # Ctrl-C ended it while software was passing over it
+        if receive not in self._entries:  # this report is the repeat of one that Ctrl-C cut short
             return
-        self._note(receive, "matched")
         try:
+            del self._entries[receive]
+            if receive.done:  # Ctrl-C ended it while software was passing over it
+                return
+            self._note(receive, "matched")
             if am_id in (EAGER_ONLY.am_id, SYNC_ONLY.am_id):
                 self._finish_eager(receive, am_id, header, length, origin)
             else:
@@ -146,16 +162,17 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         if type(receive) is not TagReceive or not isinstance(receive.data, memoryview):
             return "not contiguous host memory"
         entry = _Entry(self, receive, receive.tag)
-        if not self._device.post(entry):
-            return "the list is full"
         self._entries[receive] = entry
+        if not self._device.post(entry):
+            del self._entries[receive]
+            return "the list is full"
         self._note(receive, "posted")
         return None
 
     def _reclaim(self, receive: TagReceive) -> bool:
         """A receive has left the software queue. False if the device has a message for it."""
         if receive.mask != TAG_MASK_FULL:
-            self._wildcards -= 1
+            self._wildcards.discard(receive)
         elif receive not in self._entries:
             self._forget_behind(receive)
         elif self._device.withdraw(self._entries[receive]):
@@ -167,9 +184,10 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         return True
 
     def _forget_behind(self, receive: TagReceive) -> None:
-        del self._behind[receive.tag][receive]
-        if not self._behind[receive.tag]:
-            del self._behind[receive.tag]
+        if receive in self._behind.get(receive.tag, ()):
+            del self._behind[receive.tag][receive]
+            if not self._behind[receive.tag]:
+                del self._behind[receive.tag]
 
     def _note(self, receive: TagReceive, step: str) -> None:
         if (trace := self._engine.trace) is not None:

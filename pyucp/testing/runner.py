@@ -157,7 +157,15 @@ class SimulatedDriver(Driver):
         return self._scheduler.call_at(when, callback, self)
 
     def call_soon(self, callback: Callback) -> None:
-        self._soon.add(self._scheduler.now, "deferred work", lambda _: callback())
+        self._soon.add(self._scheduler.now, "deferred work", self._call_until_done, callback)
+
+    def _call_until_done(self, callback: Callback) -> None:
+        try:
+            callback()
+        except BaseException as exception:
+            if not isinstance(exception, Exception):
+                self.call_soon(callback)
+            raise
 
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
         raise Unsupported("a simulated worker has no descriptors to watch")

@@ -29,7 +29,7 @@ class Line:
         self, sock: socket.socket, driver: Driver, on_word: Callable[[], object], on_end: Callable[[], object]
     ) -> None:
         self.closed = False
-        self._socket = sock
+        self.socket = sock
         self._driver = driver
         self._on_word = on_word
         self._on_end = on_end
@@ -38,7 +38,7 @@ class Line:
 
     def say(self, word: bytes) -> None:
         try:
-            self._socket.send(word, linux.NO_SIGPIPE)
+            self.socket.send(word, linux.NO_SIGPIPE)
         except OSError:
             pass  # either it has gone, which `_read` will find, or it has plenty to wake it
 
@@ -46,22 +46,22 @@ class Line:
         """The other end hears that this one has gone. This one still hears when the other has."""
         self.say(wire.DROPPED)
         try:
-            self._socket.shutdown(socket.SHUT_WR)
+            self.socket.shutdown(socket.SHUT_WR)
         except OSError:
             pass
 
     def was_dropped(self) -> bool:
         """Asks the socket, since the word may have come since the last round."""
         try:
-            return wire.DROPPED in (self.last_word if self.closed else self._socket.recv(64, socket.MSG_PEEK))
+            return wire.DROPPED in (self.last_word if self.closed else self.socket.recv(64, socket.MSG_PEEK))
         except (BlockingIOError, ConnectionError):
             return False
 
     def close(self) -> None:
         if not self.closed:
-            self._driver.watch(self._socket.fileno(), None)
+            self._driver.watch(self.socket.fileno(), None)
             self.closed = True
-            self._socket.close()
+            self.socket.close()
 
     def loss(self, peer: str) -> UcpError:
         if self.last_word == wire.GOODBYE:
@@ -75,7 +75,7 @@ class Line:
     def _read(self) -> None:
         # Words are taken off only once they have been acted on, so that Ctrl-C cannot lose one.
         try:
-            words = self._socket.recv(64, socket.MSG_PEEK)
+            words = self.socket.recv(64, socket.MSG_PEEK)
         except BlockingIOError:
             return
         except ConnectionError:
@@ -86,4 +86,4 @@ class Line:
             self.close()
         else:
             self._on_word()
-            self._socket.recv(len(words))
+            self.socket.recv(len(words))

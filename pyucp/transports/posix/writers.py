@@ -141,16 +141,28 @@ class WriterTable(dict[int, Writer]):
                 sock, name = self._listener.accept()
             except BlockingIOError:
                 return
-            except OSError:
+            except OSError as error:
+                if error.errno is None:  # from a signal handler
+                    raise
                 self._driver.watch(self._listener.fileno(), None)
                 self._driver.call_at(self._driver.now() + _ACCEPT_PAUSE, self._listen)
                 return
-            pid, user = linux.peer_of(sock)
-            stamp = wire.number_in(name)
-            if user != linux.this_user() or not stamp or self[stamp].line is not None:
-                sock.close()
-            else:
-                self._admit(self[stamp], sock, pid)
+            try:
+                self._take(sock, name)
+            except BaseException:  # Ctrl-C. Without its line, the writer's end would never be noticed
+                if sock.fileno() >= 0:
+                    self._take(sock, name)
+                raise
+
+    def _take(self, sock: socket.socket, name: bytes) -> None:
+        pid, user = linux.peer_of(sock)
+        stamp = wire.number_in(name)
+        if user != linux.this_user() or not stamp:
+            sock.close()
+        elif (line := self[stamp].line) is None:
+            self._admit(self[stamp], sock, pid)
+        elif line.socket is not sock:
+            sock.close()
 
     def _admit(self, writer: Writer, sock: socket.socket, pid: int) -> None:
         inbox = self._interface.inbox

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from pyucp.base.errors import ConnectionReset, InvalidParam, PeerClosed, Unsupported
+from pyucp.base.errors import ConnectionReset, InvalidParam, PeerClosed, Unsupported, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.transports.base import AM_ID_COUNT, Capability, Channel, ChannelOwner, Completion, Payload
 from pyucp.transports.simulated.choices import Question
@@ -150,7 +150,15 @@ class SimulatedChannel(Channel):
     def _on_room(self, _: None) -> None:
         if self.owner is not None:
             self._refusing, self._room_promised = False, True
-            self.owner.on_room()
+            self._call_up(self.owner.on_room)
+
+    def _call_up(self, callback: Completion) -> None:
+        try:
+            callback()
+        except BaseException as exception:
+            if self.owner is not None:  # or it would wait for ever for this call
+                self.owner.fail(interruption(exception))
+            raise
 
     def _locally(self, label: Label, function: Callable[..., object], argument: object = None) -> None:
         """Call up soon. It waits behind what the peer has said, and so does not outrun a partition."""
@@ -194,7 +202,7 @@ class SimulatedChannel(Channel):
             transfer.view[:] = transfer.payload
         if not transfer.awaits_ack:
             transfer.give_back()
-        transfer.completion()
+        self._call_up(transfer.completion)
 
     # Closing
 

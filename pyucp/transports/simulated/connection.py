@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from pyucp.base.errors import ConnectionReset, InvalidParam, ProtocolError, UcpError, Unreachable
+from pyucp.base.errors import ConnectionReset, InvalidParam, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.transports.base import MAX_HEADER_SIZE, Completion, Payload, Placement
 from pyucp.transports.simulated.choices import Question
 from pyucp.transports.simulated.scheduler import Label, Track
@@ -125,16 +125,18 @@ class Connection:
             if len(data) > MAX_HEADER_SIZE and frame.tag is None and self._place(frame, data):
                 return
             self.target.receiver.handlers[frame.am_id](data, self)
-        except ProtocolError as error:
-            return self._drop(error)
+        except BaseException as exception:
+            return self._on_exception(exception)
         data.release()  # it was only lent, so a handler that kept it should find out
         self._handled(frame)
 
     def report_match(self, frame: Transfer, entry: TagEntry, length: int) -> None:
         try:
             entry.on_matched(frame.am_id, frame.header, length, self)
-        except ProtocolError as error:
-            return self._drop(error)
+        except BaseException as exception:
+            if not isinstance(exception, Exception):  # Ctrl-C, and nothing else would end the entry's receive
+                entry.on_matched(frame.am_id, frame.header, length, self)
+            return self._on_exception(exception)
         self._handled(frame)
 
     def _place(self, frame: Transfer, data: memoryview) -> bool:
@@ -160,8 +162,8 @@ class Connection:
             placement.view[landed : len(payload)] = payload[landed:]
         try:
             placement.on_landed()
-        except ProtocolError as error:
-            return self._drop(error)
+        except BaseException as exception:
+            return self._on_exception(exception)
         self._handled(frame)
 
     def _handled(self, frame: Transfer) -> None:
@@ -237,7 +239,14 @@ class Connection:
         if owner is not None:
             owner.fail(error)
 
-    def _drop(self, error: ProtocolError, for_sender: UcpError | None = None) -> None:
+    def _on_exception(self, exception: BaseException) -> None:
+        """A handler has raised it, so the frame is lost."""
+        if isinstance(exception, ProtocolError):
+            return self._drop(exception)
+        self._drop(interruption(exception))
+        raise exception
+
+    def _drop(self, error: UcpError, for_sender: UcpError | None = None) -> None:
         """The target will have no more of this sender. Like a socket, the connection dies both ways."""
         reset = f"{self.target.host.name} dropped the connection: {error}"
         self._report(for_sender or ConnectionReset(reset))
