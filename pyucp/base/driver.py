@@ -15,11 +15,12 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from random import Random
-from typing import Any, Final, Protocol
+from typing import Any, Final, Protocol, TypeVar
 
 from pyucp.base.errors import Unsupported
 
 Callback = Callable[[], object]
+F = TypeVar("F", bound=Callable[..., object])
 
 this_thread: Final = threading.get_ident
 
@@ -82,6 +83,12 @@ class Suspension:
 
 
 NEXT_TURN: Final = Suspension()
+
+
+def repeatable(function: F) -> F:
+    """Marks a deferred callback of the stack's own that `settle` calls again if Ctrl-C has cut it short."""
+    function.repeatable = True  # type: ignore[attr-defined]
+    return function
 
 
 def log_callback_exception(exception: Exception) -> None:
@@ -216,10 +223,16 @@ class Driver(abc.ABC):
         try:
             self.in_callback = True
             while deferred:
+                callback = deferred[0]
+                del deferred[0]  # not `popleft`: Ctrl-C can strike as a call returns, and would lose the callback
                 try:
-                    deferred.popleft()()
+                    callback()
                 except Exception as exception:
                     self.report(exception)
+                except BaseException:
+                    if hasattr(getattr(callback, "func", callback), "repeatable"):
+                        deferred.appendleft(callback)
+                    raise
         finally:
             self.in_callback = False
 

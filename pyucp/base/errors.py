@@ -8,6 +8,7 @@ class UcpError(Exception):
 
     status: Status = Status.IO_ERROR
     length = 0  # of a stream receive that failed: the bytes that it had taken
+    _interrupted = False  # see `interruption`
 
     def __init__(self, message: str = "", status: Status | None = None) -> None:
         super().__init__(message)
@@ -120,5 +121,5 @@ def interruption(cause: BaseException) -> UcpError:
     """The error for work that an exception cut short, leaving it in a state that cannot be trusted."""
     message = f"{type(cause).__name__} struck in the middle of a transfer, so the connection was dropped; connect again"
     error = NoMemory(message) if isinstance(cause, MemoryError) else ConnectionReset(message)
-    error.__cause__ = cause
+    error.__cause__, error._interrupted = cause, True
     return error

@@ -89,17 +89,21 @@ class SelectorDriver(Driver):
         self._nudge()
 
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
-        if events := _events(on_readable, on_writable):
-            (self._poller.modify if fd in self._watches else self._poller.register)(fd, events)
-            self._watches[fd] = events
-        elif self._watches.pop(fd, None):
-            self._poller.unregister(fd)
+        events, watched = _events(on_readable, on_writable), fd in self._watches
         self._steady_source = self._last_source = None
-        for callbacks, callback in (self._readers, on_readable), (self._writers, on_writable):
-            if callback is None:
-                callbacks.pop(fd, None)
-            else:
-                callbacks[fd] = callback
+        try:
+            if events:
+                self._watches[fd] = events
+                (self._poller.modify if watched else self._poller.register)(fd, events)
+            elif watched:
+                del self._watches[fd]
+                self._poller.unregister(fd)
+        finally:  # after Ctrl-C too: a ready descriptor with no callback would make every wait spin
+            for callbacks, callback in (self._readers, on_readable), (self._writers, on_writable):
+                if callback is not None:
+                    callbacks[fd] = callback
+                elif fd in callbacks:
+                    del callbacks[fd]
         if self.poller_fd is None:
             for watcher in self.watchers:
                 watcher.on_watch(fd, events)

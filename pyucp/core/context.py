@@ -7,6 +7,7 @@ from typing import Self
 from pyucp.base.config import read_settings, warn_unknown
 from pyucp.base.errors import InvalidParam
 from pyucp.base.selector_driver import SelectorDriver
+from pyucp.core.forks import keep_from_children
 from pyucp.core.memory import Memory
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
@@ -63,6 +64,7 @@ class Context:
         )
         driver.claim(worker)
         self._workers.append(worker)
+        keep_from_children(worker)
         return worker
 
     def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
