@@ -52,19 +52,24 @@ def connect_with_no_descriptors(address, port):
     warnings, context = keep_warnings(), pyucp.Context()
     worker, targets, hoard = context.create_worker(), [bytes.fromhex(address), ("127.0.0.1", port)], []
 
+    def exhaust():
+        with contextlib.suppress(OSError):
+            while True:
+                hoard.append(socket.socket())
+
     def attempts(timeout):
         yield lambda: context.create_worker().close()
         yield lambda: worker.listen().close()
         for target in targets:
             yield lambda target=target: worker.connect(target).tag_send(b"", 1, sync=True).wait(timeout)
 
+    inward = worker.connect(worker.address)  # for messages enough to make it look up its limit
+    inward.ready().wait(TIMEOUT)
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     outcomes = []
     for spare in range(3):
         for attempt in attempts(0.3):
-            with contextlib.suppress(OSError):
-                while True:
-                    hoard.append(socket.socket())
+            exhaust()
             for _ in range(spare):
                 hoard.pop().close()
             try:
@@ -73,6 +78,8 @@ def connect_with_no_descriptors(address, port):
                 pass
             except (pyucp.UcpError, OSError) as error:
                 outcomes.append(str(error))
+    exhaust()
+    pyucp.wait_all([*(inward.tag_send(bytes(4096), 2) for _ in range(300)), inward.flush()], TIMEOUT)
     for each in hoard:
         each.close()
     for attempt in attempts(TIMEOUT):

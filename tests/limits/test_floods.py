@@ -1,0 +1,182 @@
+"""A peer that sends more than the program takes (field case 3)."""
+
+import struct
+import sys
+import tracemalloc
+
+import pytest
+
+import pyucp
+from pyucp.proto.am_id import AmId
+from tests.am.routes import connect, failure, needs_posix
+from tests.support import PUT_REQ, TIMEOUT, Child, RawPeer, assert_reaches, frame, pattern, progress_until, u64
+
+LIMIT = 2**20
+PAYLOAD = pattern(4096)
+
+between_workers = pytest.mark.parametrize("route", ["address", "listener", pytest.param("posix", marks=needs_posix)])
+
+
+@pytest.mark.parametrize("route", ["address", "self", pytest.param("posix", marks=needs_posix)])
+def test_unexpected_messages_take_little_more_than_their_payload_and_give_it_back(make_context, route):
+    ends, count, buffer = connect(make_context, route), 1500, bytearray(4096)
+    assert_reaches(ends.near, ends.b)
+    tracemalloc.start()
+    try:
+        for tag in range(count):
+            ends.near.tag_send(PAYLOAD, tag)
+        ends.near.flush().wait(TIMEOUT)
+        assert ends.b.tag_probe(count - 1)  # which builds an index, with a bucket for each tag
+        held, _ = tracemalloc.get_traced_memory()
+        for tag in range(count):
+            assert (ends.b.tag_recv(buffer, 0, 0).result().sender_tag, buffer) == (tag, PAYLOAD)
+        left, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 1 < held / (count * 4096) < 1.25
+    assert left < held / 10
+
+
+def test_a_worker_warns_once_at_the_mark_and_keeps_everything(make_context, caplog):
+    ends = connect(make_context, "address", WARN_UNEXPECTED="100k")
+    pyucp.wait_all([*(ends.near.tag_send(PAYLOAD, 1) for _ in range(200)), ends.near.flush()], TIMEOUT)
+    (warning,) = caplog.messages
+    assert "b holds 100096 bytes of unexpected messages" in warning
+    assert "PYUCP_WARN_UNEXPECTED=100k" in warning
+    assert len(ends.b.unexpected_messages()) == 200
+
+
+@between_workers
+def test_what_has_been_taken_does_not_count(make_context, route, caplog):
+    ends, buffer = connect(make_context, route, MAX_UNEXPECTED=LIMIT), bytearray(200_000)
+    ends.b.set_am_handler(1, lambda message: None)
+    for _ in range(12):
+        sends = [ends.near.tag_send(PAYLOAD, 1), ends.near.tag_send(buffer, 1), ends.near.stream_send(buffer)]
+        pyucp.wait_all([*sends, ends.near.am_send(1, data=buffer, protocol="eager"), ends.near.flush()], TIMEOUT)
+        receives = [ends.b.tag_recv(buffer, 1), ends.b.tag_recv(buffer, 1), ends.far.stream_recv(buffer, waitall=True)]
+        pyucp.wait_all(receives, TIMEOUT)
+    assert caplog.messages == []
+
+
+FLOODS = {
+    "single": lambda endpoint: endpoint.tag_send(PAYLOAD, 1),
+    "empty": lambda endpoint: endpoint.tag_send(b"", 1),
+    "fragmented": lambda endpoint: endpoint.tag_send(bytes(100_000), 1),
+    "sync": lambda endpoint: endpoint.tag_send(PAYLOAD, 1, sync=True),
+    "rendezvous": lambda endpoint: endpoint.tag_send(memoryview(PAYLOAD * 64), 1),
+    "stream": lambda endpoint: endpoint.stream_send(PAYLOAD),
+    "kept": lambda endpoint: endpoint.am_send(1, b"header", PAYLOAD, protocol="rndv"),
+    "gathered": lambda endpoint: endpoint.am_send(1, data=bytes(2 * LIMIT), protocol="eager"),
+}
+
+
+@between_workers
+@pytest.mark.parametrize("flood", FLOODS)
+def test_a_peer_that_passes_the_limit_is_dropped_and_both_sides_hear(make_context, caplog, route, flood):
+    ends = connect(make_context, route, MAX_UNEXPECTED=LIMIT // 8)
+    kept = ends.inbox()
+    assert_reaches(ends.near, ends.b, 8)
+    for _ in range(1000):
+        FLOODS[flood](ends.near)
+        ends.a.progress(), ends.b.progress()
+        if ends.near_errors or caplog.messages:
+            break
+    assert isinstance(failure(ends.near.close()), pyucp.UcpError)
+    assert f"PYUCP_MAX_UNEXPECTED={LIMIT // 8}" in caplog.messages[0]
+    assert len(kept) < 200
+    assert_reaches(ends.context.create_worker().connect(ends.b.address), ends.b)
+
+
+@between_workers
+def test_receives_get_all_that_was_kept_and_then_an_error_where_the_loss_begins(make_context, route):
+    ends, buffer = connect(make_context, route, MAX_UNEXPECTED=LIMIT), bytearray(4096)
+    for tag in range(300):
+        ends.near.tag_send(PAYLOAD, tag)
+    ends.until(lambda: ends.near_errors)
+    *kept, refused = ends.b.unexpected_messages()
+    assert 0.9 * LIMIT < 4096 * len(kept) <= LIMIT
+    for tag in range(len(kept)):
+        assert (ends.b.tag_recv(buffer, 0, 0).result().sender_tag, buffer) == (tag, PAYLOAD)
+    with pytest.raises(pyucp.NoMemory, match=f"tag {refused.sender_tag:#x} .* was not kept.*PYUCP_MAX_UNEXPECTED"):
+        ends.b.tag_recv(buffer, 0, 0).result()
+
+
+@between_workers
+def test_a_stream_gives_all_that_was_kept_and_then_the_error(make_context, route):
+    ends, buffer = connect(make_context, route, MAX_UNEXPECTED=LIMIT), bytearray(2 * LIMIT)
+    ends.near.stream_send(pattern(2 * LIMIT))
+    ends.until(lambda: ends.far_errors)
+    error = failure(ends.far.stream_recv(buffer, waitall=True))
+    assert isinstance(error, pyucp.NoMemory)
+    assert LIMIT / 2 < error.length <= LIMIT
+    assert buffer[: error.length] == pattern(error.length)
+
+
+FORGED = {
+    "fragments of no message": lambda peer, n: frame(AmId.EAGER_MIDDLE, u64(n, 8) + b"x"),
+    "empty fragments": lambda peer, n: frame(AmId.EAGER_MIDDLE, u64(1, 8)),
+    "messages that never end": lambda peer, n: frame(AmId.EAGER_FIRST, u64(1, 2**40, n) + b"x"),
+    "islands of a truncated message": lambda peer, n: (
+        frame(AmId.EAGER_MIDDLE, u64(0, 2 * n) + b"x") if n else frame(AmId.EAGER_FIRST, u64(7, 2**40, 0))
+    ),
+    "active fragments": lambda peer, n: frame(AmId.AM_MIDDLE, u64(8) + b"x" + u64(n, peer.worker_link_id)),
+}
+
+
+@pytest.mark.parametrize("case", FORGED)
+def test_fragments_count_however_they_are_sent(make_context, caplog, case):
+    worker = make_context(MAX_UNEXPECTED=LIMIT).create_worker()
+    worker.tag_recv(bytearray(1), 7)
+    with RawPeer(worker) as peer:
+        peer.wire_up()
+        peer.write(b"".join(FORGED[case](peer, n) for n in range(5000)))
+        peer.wait_until_dropped()
+    assert "sent too much" in caplog.messages[0]
+
+
+def test_a_peer_that_asks_and_never_reads_is_dropped(make_context, caplog):
+    context = make_context(MAX_UNEXPECTED=LIMIT)
+    worker, memory = context.create_worker(), context.mem_map(LIMIT)
+    with RawPeer(worker) as peer:
+        peer.wire_up()
+        peer.write(frame(AmId.GET_REQ, u64(memory.address, LIMIT, peer.worker_link_id, 1) + bytes(4)) * 5000)
+        progress_until(lambda: caplog.messages, worker)
+    assert "does not read" in caplog.messages[0]
+
+
+@pytest.mark.slow
+def test_a_peer_that_flushes_and_never_reads_is_dropped(make_context, caplog):
+    worker = make_context().create_worker()
+    with RawPeer(worker) as peer:
+        for _ in range(100):
+            peer.write(frame(PUT_REQ, struct.pack("<QQI", 0, 0, 0)) * 50_000)
+    assert "answers unread" in caplog.messages[0]
+
+
+@between_workers
+def test_the_limit_on_a_message_holds_where_the_worker_makes_the_buffer(make_context, caplog, route):
+    ends = connect(make_context, route, MAX_MESSAGE_SIZE="100k")
+    for size in 102_400, 102_401, 102_401:
+        ends.near.tag_send(bytes(size), 1)
+    assert ends.b.tag_recv_alloc(1).wait(TIMEOUT).length == 102_400
+    assert "PYUCP_MAX_MESSAGE_SIZE=100k" in str(failure(ends.b.tag_recv_alloc(1)))
+    assert ends.b.tag_recv(bytearray(102_401), 1).wait(TIMEOUT).length == 102_401
+    ends.near.am_send(1, data=bytes(102_401), protocol="eager")
+    ends.until(lambda: ends.near_errors)
+    assert "PYUCP_MAX_MESSAGE_SIZE=100k" in caplog.messages[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
+def test_under_ulimit_v_the_default_limit_comes_before_memory_runs_out(make_context):
+    from tests.limits import programs
+
+    worker, errors = make_context().create_worker(), []
+    with Child(programs.receive_late, 40 * 2**20) as child:
+        endpoint = worker.connect(bytes.fromhex(child.hear()), on_error=lambda _, error: errors.append(error))
+        for tag in range(12_000):
+            endpoint.tag_send(PAYLOAD, tag)
+        count, error, (warning,) = child.hear(worker)
+        progress_until(lambda: errors, worker)
+    assert 3000 < count < 5200
+    assert "PYUCP_MAX_UNEXPECTED=auto" in error
+    assert "sent too much" in warning
