@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError, interruption
 from pyucp.base.status import OK, Status
 from pyucp.dt.buffers import Buffer, iterate
-from pyucp.dt.generic import Generic
-from pyucp.dt.iterator import DataIterator
+from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request
@@ -28,6 +27,7 @@ class ActiveMessage:
     __slots__ = (
         "__weakref__",
         "_announcement",
+        "_handled",
         "_receiver",
         "_reply_link",
         "_taken",
@@ -52,7 +52,7 @@ class ActiveMessage:
         self._receiver = receiver
         self._reply_link = reply_link
         self._announcement: Announcement | None = None
-        self._taken = False
+        self._taken = self._handled = False
 
     @property
     def reply_ep(self) -> Any:
@@ -135,8 +135,8 @@ class _AmReceive(Request[int]):
     def end(self, error: UcpError | None) -> None:
         if self.done:  # a fetch that Ctrl-C cut short reports again as its link fails
             return
-        if type(self._data) is Generic:
-            error = self._data.finish(error)
+        if not isinstance(self._data, memoryview):
+            error = finish(self._data, error)
         self._data = NO_DATA
         self._engine.unattached.pop(self, None)
         self._finish(self._length, error)

@@ -10,6 +10,7 @@ from typing import Final
 from pyucp.am import wire
 from pyucp.am.growing import GrowingBuffer
 from pyucp.am.message import ActiveMessage, rendezvous_message
+from pyucp.base.driver import repeatable
 from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.base.status import Status
@@ -127,12 +128,16 @@ class AmReceiver:
     def _arrived(self, message: ActiveMessage) -> None:
         self._defer(partial(self._dispatch, message))
 
+    @repeatable
     def _dispatch(self, message: ActiveMessage) -> None:
+        if message._handled:
+            return
         handler = self.handlers.get(message.am_id)
         if handler is not None:
+            if self.engine.trace is not None:
+                self.engine.trace.emit(HandlerCalled, message.am_id, len(message.header), message.length)
             try:
-                if self.engine.trace is not None:
-                    self.engine.trace.emit(HandlerCalled, message.am_id, len(message.header), message.length)
+                message._handled = True
                 handler(message)
             except BaseException:
                 if message.data is None:  # the traceback holds it, so its sender would wait for as long as that lives

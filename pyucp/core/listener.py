@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
-from pyucp.base.errors import Canceled, InvalidParam, ProtocolError, UcpError, Unsupported
+from pyucp.base.errors import Canceled, InvalidParam, ProtocolError, UcpError, Unsupported, interruption
 from pyucp.core.targets import Target, checked_address, parse_target
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request
@@ -194,8 +194,12 @@ class Listener:
     def _match(self) -> None:
         while self._waiting and self._accepts:
             request, accept = next(iter(self._waiting)), next(iter(self._accepts))
-            del self._waiting[request]
-            accept.end(request.accept(accept.on_error), None)
+            try:
+                del self._waiting[request]
+                accept.end(request.accept(accept.on_error), None)
+            except BaseException as exception:  # Ctrl-C. The client would wait for an endpoint that nobody has
+                request._applicant.abandon(interruption(exception))
+                raise
 
     def _show(self, request: ConnectionRequest) -> None:
         if self._on_request is None or request not in self._waiting:
@@ -226,8 +230,8 @@ class _Accept(Request["Endpoint"]):
         return True
 
     def end(self, endpoint: Endpoint | None, error: UcpError | None) -> None:
-        del self._listener._accepts[self], self._engine.unattached[self]
         self._finish(endpoint, error)
+        del self._listener._accepts[self], self._engine.unattached[self]
 
     def _describe(self) -> str:
         return f"accept on {self._listener._port.address} by {self._engine.name}"

@@ -50,6 +50,10 @@ class Queued(Abortable, typing.Protocol):
 class Wiring(typing.Protocol):
     """How a link finds and leaves its peer. Installed by wireup."""
 
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether a wireup message is due on a connection whose loss the link would not hear of."""
+
     def request_remote_id(self) -> None:
         """Find out the peer's id for this link, if that is not under way."""
 
@@ -63,6 +67,18 @@ class Wiring(typing.Protocol):
         """The link has ended. Gives a last frame that tells the peer so, if there is one."""
 
 
+class _Unwired:
+    """All that the worker asks of a link whose making Ctrl-C has cut short."""
+
+    awaits_answer = False
+
+    def on_end(self) -> None:
+        pass
+
+
+_UNWIRED: Final = typing.cast(Wiring, _Unwired())
+
+
 class Link:
     # A large job has tens of thousands. Hence the slots, and lists for the short queues: an empty deque is 760 bytes.
     __slots__ = (
@@ -72,12 +88,10 @@ class Link:
         *("remote_id", "state", "stream", "tables", "unannounced", "unflushed", "wiring"),
     )
 
-    wiring: Wiring
-
     def __init__(self, engine: Engine, peer: str) -> None:
         self.engine = engine
         self.peer = peer  # in words, for messages
-        self.id = engine.links.add(self)
+        self.wiring: Wiring = _UNWIRED
         self.remote_id = 0
         self.state = State.WIRING
         self.error: UcpError | None = None
@@ -108,6 +122,7 @@ class Link:
         self.fenced = 0  # the last ticket of `in_order` that a fence has put before all later operations
         self.unflushed: set[int] = set()  # the lanes with puts that a fence has yet to confirm
         self.cut_short = False  # its end aborted a transfer
+        self.id = engine.links.add(self)  # last, so that Ctrl-C cannot leave half a link there
         if engine.trace is not None:
             engine.trace.emit(LinkOpened, self.id, peer)
 
@@ -259,9 +274,11 @@ class Link:
     def fail(self, error: UcpError) -> None:
         """The peer is lost, or can no longer be trusted to be in step with us."""
         if self.error is None:
-            self._end(State.FAILED, error)
-            if self.on_failure is not None:
-                self.on_failure(error)
+            try:
+                self._end(State.FAILED, error)
+            finally:
+                if self.error is not None and self.on_failure is not None:
+                    self.on_failure(error)
 
     def close(self, error: UcpError) -> None:
         """End the link from this side. Whatever is unfinished ends with `error`."""
@@ -269,6 +286,13 @@ class Link:
             self._end(State.CLOSED, error)
 
     def _end(self, state: State, error: UcpError) -> None:
+        try:
+            self._let_go(state, error)
+        except BaseException:  # Ctrl-C. Nothing else would end the operations
+            self._let_go(state, error)
+            raise
+
+    def _let_go(self, state: State, error: UcpError) -> None:
         self.error = error
         self.operations.update(dict.fromkeys(self.inline_sends))
         self.inline_sends.clear()

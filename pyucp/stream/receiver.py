@@ -9,8 +9,7 @@ from typing import Final
 
 from pyucp.base.errors import Canceled, UcpError, interruption
 from pyucp.base.trace import StreamReceivePosted
-from pyucp.dt.generic import Generic
-from pyucp.dt.iterator import DataIterator
+from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.backlog import ENTRY_SIZE, OverLimit
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
@@ -55,8 +54,8 @@ class StreamReceive(Request[int]):
             self.end(error)
 
     def end(self, error: UcpError | None) -> None:
-        if type(self.data) is Generic:
-            error = self.data.finish(error)
+        if not isinstance(self.data, memoryview):
+            error = finish(self.data, error)
         self.data = NO_DATA
         self._finish(self.filled, error)
         self.stream.link.operations.pop(self, None)  # last, so that `abort` still comes if Ctrl-C strikes on the way

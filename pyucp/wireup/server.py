@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pyucp.base.errors import ProtocolError, UcpError
+from pyucp.base.errors import ProtocolError, UcpError, interruption
 from pyucp.base.trace import Handshake
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
@@ -34,7 +34,17 @@ class Applicant:
         self._trace("request", sent=False)
 
     def accept(self) -> Link:
-        return ServerWiring(self._engine, self._identity, self).link
+        try:
+            return ServerWiring(self._engine, self._identity, self).link
+        except BaseException as exception:  # Ctrl-C, after which the client might never have its reply
+            self.abandon(interruption(exception))
+            raise
+
+    def abandon(self, error: UcpError) -> None:
+        """Drop the client, however far its acceptance has come."""
+        if isinstance(owner := self.session.owner, ServerWiring):
+            owner.abandon(error)
+        self.session.close()
 
     def reject(self) -> None:
         self._trace("reject", sent=True)

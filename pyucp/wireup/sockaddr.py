@@ -72,6 +72,8 @@ class SockaddrWiring(abc.ABC):
     _interface: Interface
     _route: Route
 
+    awaits_answer = False  # they all come on its own lane
+
     def __init__(self, engine: Engine, identity: Identity, peer: str, error_mode: ErrorMode) -> None:
         self.link: Link = _SockaddrLink(engine, peer)
         self.link.wiring = self
@@ -207,7 +209,8 @@ class SockaddrWiring(abc.ABC):
     def on_session_end(self, error: UcpError) -> None:
         if isinstance(error, ConnectionReset):
             self._trace("disconnect", sent=False)
-        if self._hung_up or not isinstance(error, ConnectionReset) or not (self._channel and self._channel.connected):
+        hung_up_on_us = isinstance(error, ConnectionReset) and not error._interrupted
+        if self._hung_up or not hung_up_on_us or not (self._channel and self._channel.connected):
             self.fail(error)
             return
         # A peer that closes in good order answers the flush. One that has died ends the lane, after its last data.

@@ -24,7 +24,7 @@ from collections import deque
 from collections.abc import Callable
 
 from pyucp.base.driver import Timer
-from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unreachable
+from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.status import NO_RESOURCE
 from pyucp.proto.lane import Lane, PeerKind
 from pyucp.proto.link import Link, State
@@ -120,8 +120,8 @@ class AddressWiring:
         link.wiring = self
         try:
             self._connect_lanes()
-        except UcpError as error:
-            link.close(error)
+        except BaseException as exception:
+            link.close(exception if isinstance(exception, UcpError) else interruption(exception))
             raise
         if route.auxiliary is None:
             self._open()
@@ -149,6 +149,12 @@ class AddressWiring:
         self.link.open(lanes, self._route.locality, self._route.peer)
 
     # For the link.
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self._origin is None and (
+            self.link.state is State.WIRING or (self._requested and not self.link.remote_id)
+        )
 
     def request_remote_id(self) -> None:
         if not self._requested:
@@ -207,12 +213,14 @@ class AddressWiring:
 
     def depend_on(self, origin: Origin) -> None:
         """The peer may answer on another connection than the one we send on, and that one can be lost alone."""
-        if self._origin is None and self._auxiliary is None and self.link.error is None:
-            self._origin = origin
+        lasts = self._auxiliary is None or self._route.peer is PeerKind.PYUCP  # libucp drops its auxiliary lane
+        if self._origin is None and lasts and self.link.error is None:
             self.link.engine.depend(self, origin)
+            self._origin = origin
 
     def abort(self, error: UcpError) -> None:
-        self.link.fail(error)
+        if self._auxiliary is None or self.link.state is State.WIRING:  # else the news could overtake the last frames
+            self.link.fail(error)
 
     def on_request(self, source_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
         link = self.link

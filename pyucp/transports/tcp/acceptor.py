@@ -1,5 +1,6 @@
 """Takes the clients off a listening socket. With a key, it passes on only those that have proved it."""
 
+import contextlib
 import logging
 import socket
 from collections.abc import Callable
@@ -53,11 +54,19 @@ class Acceptor:
                 return None if taken or self.lobby.make_room() else self._starve(error)
             self._starved = False
             try:
-                sockets.configure(sock, self._settings)
-            except OSError:  # some systems refuse options on a socket that has been reset already
-                sock.close()
-            else:
-                self._on_socket(sock)
+                self._pass_on(sock)
+            except BaseException:
+                with contextlib.suppress(OSError):  # whoever has it by now finds it ended, and the client dials again
+                    sock.shutdown(socket.SHUT_RDWR)
+                raise
+
+    def _pass_on(self, sock: socket.socket) -> None:
+        try:
+            sockets.configure(sock, self._settings)
+        except OSError:  # some systems refuse options on a socket that has been reset already
+            sock.close()
+        else:
+            self._on_socket(sock)
 
     def close(self) -> None:
         if not self.closed:

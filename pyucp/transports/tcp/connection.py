@@ -62,7 +62,6 @@ class Connection:
         self._retiring = False  # to be closed once the writer has drained
         if dialled:
             self.identify(dialled)
-        self.watch_writable(None)
 
     # The handshake.
 
@@ -250,10 +249,17 @@ class Connection:
             self._interrupt(cause)
         elif self.awaiting_ack and self.channel is not None:
             channel, self.channel = self.channel, None
-            self.fail(self._reset(cause))
-            channel.on_no_answer(cause)
+            try:
+                self.fail(self._reset(cause))
+                channel.on_no_answer(cause)
+            except BaseException as exception:
+                channel.fail(interruption(exception))
+                raise
         else:
             self.fail(self._reset(cause))
+
+    def on_silence(self, seconds: float) -> None:
+        self.fail(ConnectionReset(f"lost the connection to {self.peer}: its host has not answered for {seconds:.0f} s"))
 
     def _reset(self, cause: BaseException) -> UcpError:
         how = cause.strerror if isinstance(cause, OSError) else "it closed the socket"
@@ -262,9 +268,16 @@ class Connection:
     def fail(self, error: UcpError) -> None:
         if self.closed:
             return
-        channel, peer_sent = self.channel, self.peer_sends
+        channel = self.channel
+        try:
+            self._close_and_tell(channel, error)
+        except BaseException:  # Ctrl-C. Nothing else would tell them
+            self._close_and_tell(channel, error)
+            raise
+
+    def _close_and_tell(self, channel: TcpChannel | None, error: UcpError) -> None:
         self.close()
-        if peer_sent:
+        if self.peer_sends:
             self.interface.receiver.on_origin_lost(self, error)
         if channel is not None:
             channel.fail(error)
@@ -293,6 +306,13 @@ class Connection:
         """Drop the socket, and tell nobody."""
         if self.closed:
             return
+        try:
+            self._release()
+        except BaseException:  # Ctrl-C. A socket that is closed by half would make every wait spin
+            self._release()
+            raise
+
+    def _release(self) -> None:
         self.closed = True
         self.channel = None
         self.writer.stop()

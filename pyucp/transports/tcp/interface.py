@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from pyucp.base.driver import Driver
-from pyucp.base.errors import ProtocolError, UcpError, Unreachable
+from pyucp.base.errors import ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.settings import Settings
 from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver, Region
 from pyucp.transports.tcp import sockets
@@ -16,6 +16,7 @@ from pyucp.transports.tcp.connection import Connection, Name, handler_table
 from pyucp.transports.tcp.gate import DiallingGate, Gate, Gatekeeper
 from pyucp.transports.tcp.paired import PairedChannel
 from pyucp.transports.tcp.paths import Offer, Paths
+from pyucp.transports.tcp.silence import SilenceWatch
 from pyucp.transports.tcp.targets import PutTargets
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
 
@@ -47,6 +48,7 @@ class TcpInterface(Interface):
         self.device_address = address.pack()
         self.address = self.listening.port.to_bytes(2, "big")
         self._connections: dict[Connection, socket.socket] = {}
+        self._silence = SilenceWatch(driver, self._connections, Connection.on_silence)
         self._named: dict[Name, Connection] = {}
         self._channels_made: Counter[SocketAddress] = Counter()
         self._expected: dict[int, PairedChannel] = {}  # by key
@@ -94,11 +96,15 @@ class TcpInterface(Interface):
 
     def _on_dialled(self, channel: TcpChannel, sock: socket.socket) -> None:
         dialling = channel.key not in self._named  # the peer may have opened it during the key challenge
-        if dialling:
-            self._named[channel.key] = self.adopt(sock, channel.key)
-        else:
+        if not dialling:
             sock.close()
-        self._request(channel, dialling)
+            return self._request(channel, dialling)
+        connection = self._named[channel.key] = self.adopt(sock, channel.key)
+        try:
+            self._request(channel, dialling)
+        except BaseException as exception:  # Ctrl-C. With no request sent, it would hold the name and serve nobody
+            connection.fail(interruption(exception))
+            raise
 
     def _request(self, channel: TcpChannel, dialling: bool) -> None:
         channel.connection = self._named[channel.key]
@@ -210,6 +216,9 @@ class TcpInterface(Interface):
         self._connections[connection] = sock
         if dialled is None:
             self._acceptor.lobby.enter(sock, connection.close)
+        connection.watch_writable(None)
+        if self._own.host is None:  # on loopback the system always answers
+            self._silence.start(sock)
         return connection
 
 

@@ -140,8 +140,6 @@ class ClientSession(TcpSession):
     def __init__(
         self, manager: TcpManager, target: HostPort, owner: SessionOwner, on_connected: Callable[[], object]
     ) -> None:
-        super().__init__(manager)
-        self.owner = owner
         self._on_connected = on_connected
         self._timer: Timer | None = None
         self._keeper = gatekeeper(manager)
@@ -154,7 +152,14 @@ class ClientSession(TcpSession):
             self._untried += sockets.resolve(target, manager.settings)
         except UcpError as error:
             self._reasons.append(str(error))
-        self._dial_next()
+        try:
+            super().__init__(manager)
+            self.owner = owner
+            self._dial_next()
+        except BaseException:  # Ctrl-C, so the owner never gets this session
+            if self in manager.sessions:
+                self.close()
+            raise
 
     def why_blocked(self) -> str | None:
         if self._gate is None or not self._gate.connected:
@@ -196,6 +201,13 @@ class ClientSession(TcpSession):
             self._pass_over(address, Unreachable("no answer"))
 
     def _on_writable(self, address: SocketAddress) -> None:
+        try:
+            self._on_dialled(address)
+        except BaseException as exception:  # Ctrl-C, after which the request may never be sent
+            self._end(interruption(exception))
+            raise
+
+    def _on_dialled(self, address: SocketAddress) -> None:
         assert self._socket is not None
         try:
             if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
