@@ -40,6 +40,7 @@ def addresses(rig: Rig) -> None:
     for part in other.addresses:
         require(isinstance(part, bytes) and len(part) <= _LONGEST_ADDRESS, f"{part!r} is not up to 255 bytes")
     alike = one is other or rig.is_one_sided  # which may reach a whole process
+    alike |= Capability.CONNECT_TO_IFACE not in rig.device.capabilities  # its channels have the addresses
     require(alike or one.addresses != other.addresses, "two interfaces have the same addresses")
     ask = one.interface.why_unreachable
     require(ask(*other.addresses) is None, f"its own kind is unreachable: {ask(*other.addresses)}")
