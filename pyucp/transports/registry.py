@@ -23,6 +23,7 @@ BUILT_IN: Final = {
     "tcp": "pyucp.transports.tcp:TcpTransport",
     "posix": "pyucp.transports.posix:PosixTransport",
     "cma": "pyucp.transports.cma:CmaTransport",
+    "rc_verbs": "pyucp.transports.verbs:VerbsTransport",
 }
 _OPTIONAL: Final = ("posix", "cma")
 

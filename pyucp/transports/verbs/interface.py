@@ -1,0 +1,150 @@
+"""A worker's share of a port: it hands each completion to its channel, and sleeps on the completion channel."""
+
+import math
+import time
+import weakref
+from collections import deque
+from typing import Any, Final
+
+from pyucp.base.driver import Driver, Timer
+from pyucp.base.errors import ProtocolError
+from pyucp.base.settings import Settings
+from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver, Region
+from pyucp.transports.verbs import wire
+from pyucp.transports.verbs.channel import VerbsChannel
+from pyucp.transports.verbs.domain import Domain
+from pyucp.transports.verbs.queues import RECEIVES, SENT, Queues
+
+_BATCH: Final = 4096  # the whole queue, so that news by another lane cannot overtake frames that have come
+_LAST_WORDS: Final = 0.5  # seconds for which a closing interface lets the device finish sending
+_QUARANTINE: Final = 1.0  # seconds for a halted queue pair's completions to come; destroying it would lose them
+
+
+class VerbsInterface(Interface):
+    address = b""  # as libucp's: a peer connects to a channel
+
+    def __init__(self, device: Device, domain: Domain, settings: Settings, driver: Driver, receiver: Receiver) -> None:
+        self.device = device
+        self.domain = domain
+        self.driver = driver
+        self.receiver = receiver
+        self.closed = False
+        self.queues = Queues(domain, settings)
+        self.here = self.queues.attachment.address
+        self.device_address = self.here.pack()
+        self.waiting: dict[VerbsChannel, None] = {}  # for room of any kind
+        self._channels: dict[int, VerbsChannel] = {}  # by the number of the queue pair
+        self._completions: deque[Any] = deque()  # taken from the device, and not yet handled
+        self._poll_device = self.queues.poll
+        self._armed = False
+        self._keepalive_interval = settings.keepalive_interval
+        self._keepalive: Timer | None = None
+        self._release = weakref.finalize(self, self.queues.close)  # also for a worker that is dropped unclosed
+        self._release.atexit = False
+        self._stop_polling = driver.add_poller(self._poll, self._arm)
+        driver.watch(self.queues.descriptor, self._on_event)
+
+    # For the layer above.
+
+    def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        try:
+            return self.here.why_apart(wire.DeviceAddress.parse(device_address))
+        except ProtocolError as error:
+            return str(error)
+
+    def create_channel(self, owner: ChannelOwner) -> Channel:
+        channel = VerbsChannel(self, owner)
+        self._channels[channel.number] = channel
+        self._plan_keepalive()
+        return channel
+
+    def register(self, view: memoryview, *, writable: bool) -> Region:
+        return self.domain.expose(view, writable=writable)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._stop_polling()
+        self.driver.watch(self.queues.descriptor, None)
+        if self._keepalive is not None:
+            self._keepalive.cancel()
+        try:
+            for channel in self._channels.values():
+                channel.close()
+            deadline = time.monotonic() + _LAST_WORDS
+            while not all(channel.halted for channel in self._channels.values()) and time.monotonic() < deadline:
+                if not self._poll():
+                    time.sleep(1e-4)
+        finally:
+            self._release()
+
+    # For the channels.
+
+    def retire(self, channel: VerbsChannel) -> None:
+        def destroy() -> None:
+            if not self.closed:
+                del self._channels[channel.number]
+                channel.destroy()
+                self._serve_waiting()
+
+        self.waiting.pop(channel, None)
+        if not self.closed:
+            self.driver.call_at(self.driver.now() + _QUARANTINE, destroy)
+
+    # For the driver.
+
+    def _poll(self) -> int:
+        completions = self._completions
+        count, found = self._poll_device(_BATCH)
+        if count:
+            completions += found
+        elif not completions:
+            return 0
+        count, queues = len(completions), self.queues
+        while completions:
+            completion = completions.popleft()
+            number, channel = completion.wr_id, self._channels.get(completion.qp_num)
+            try:
+                if channel is None:
+                    pass
+                elif completion.status:
+                    channel.on_error(completion.status, sending=number == SENT)
+                elif number == SENT:
+                    channel.on_sent()
+                else:
+                    channel.on_message(queues.receive_slots[number].view[: completion.byte_len])
+            except BaseException:
+                self.driver.call_soon(self._serve_waiting)  # or Ctrl-C here could leave a channel waiting for ever
+                raise
+            finally:
+                if number < RECEIVES:
+                    queues.post_receive(number)
+        if self.waiting:
+            self._serve_waiting()
+        return count
+
+    def _serve_waiting(self) -> None:
+        for channel in list(self.waiting):
+            channel.use_room()
+
+    def _arm(self) -> bool:
+        if not self._armed:
+            self.queues.arm()
+            self._armed = True
+            self._completions += self._poll_device(_BATCH)[1]  # what came before the arming wakes nobody
+        return not self._completions
+
+    def _on_event(self) -> None:
+        self._armed = False
+        self.queues.take_event()
+
+    def _plan_keepalive(self) -> None:
+        if self._keepalive is None and self._channels and self._keepalive_interval < math.inf:
+            self._keepalive = self.driver.call_at(self.driver.now() + self._keepalive_interval, self._probe_peers)
+
+    def _probe_peers(self) -> None:
+        self._keepalive = None
+        self._plan_keepalive()
+        for channel in self._channels.values():
+            channel.probe()

@@ -1,0 +1,131 @@
+"""The RDMA ports of this machine and their addresses, as sysfs shows them. Reading it opens no device."""
+
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+import attrs
+
+from pyucp.base.errors import ConfigError, Unsupported
+from pyucp.base.settings import Settings
+from pyucp.transports.verbs import wire
+
+_CHANNEL_ADAPTER: Final = "1:"  # iWARP and EFA have other node types, and cannot connect by queue pair number
+_UNKNOWN_RATE: Final = 10.0  # Gbit/s
+
+
+@attrs.frozen
+class Gid:
+    index: int
+    raw: bytes
+    roce: wire.Roce | None
+
+    def __str__(self) -> str:
+        return f"{self.index} ({wire.gid_text(self.raw)}, {'InfiniBand' if self.roce is None else self.roce!s})"
+
+
+@attrs.frozen
+class Attachment:
+    """The address that a port is known by, and the rows of its tables that make it so."""
+
+    address: wire.DeviceAddress
+    gid_index: int
+    partition_index: int
+
+
+@attrs.frozen(slots=False)
+class Port:
+    device: str
+    number: int
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.number}"
+
+    @property
+    def bandwidth(self) -> float:
+        """Bytes a second."""
+        try:
+            gigabits = float(self._read("rate").partition(" ")[0])
+        except ValueError:
+            gigabits = 0.0
+        return (gigabits or _UNKNOWN_RATE) * 1e9 / 8
+
+    def why_unusable(self) -> str | None:
+        if not self._read("../../node_type").startswith(_CHANNEL_ADAPTER):
+            return "is neither InfiniBand nor RoCE"
+        if (state := self._read("state").rpartition(" ")[2]) != "ACTIVE":
+            return f"is {state.lower() or 'unreadable'}"
+        return None if next(self.gids(), None) else "has no GID"
+
+    def gids(self) -> Iterator[Gid]:
+        ethernet = self._read("link_layer") == "Ethernet"
+        for index in self._rows("gids"):
+            raw = bytes.fromhex(self._read(f"gids/{index}").replace(":", ""))
+            if any(raw[8:]):
+                roce = wire.Roce.V2 if self._read(f"gid_attrs/types/{index}") == "RoCE v2" else wire.Roce.V1
+                yield Gid(index, raw, roce if ethernet else None)
+
+    def attach(self, settings: Settings, mtu: int, needs_global_route: bool) -> Attachment:
+        gid, (partition_index, partition) = self._choose_gid(settings), self._choose_partition()
+        lid = int(self._read("lid") or "0", 16) if gid.roce is None else 0
+        routed = gid.roce is not None or needs_global_route or gid.raw[:8] != wire.LINK_LOCAL
+        raw = gid.raw if routed else gid.raw[:8] + bytes(8)
+        address = wire.DeviceAddress(gid=raw, roce=gid.roce, lid=lid, mtu=mtu, partition=partition)
+        return Attachment(address, gid.index, partition_index)
+
+    @functools.cached_property
+    def _all_gids(self) -> list[Gid]:
+        """Read once for a context, since the table may have a thousand rows."""
+        return list(self.gids())
+
+    def _choose_gid(self, settings: Settings) -> Gid:
+        gids = self._all_gids
+        allowed = [gid for gid in gids if settings.ib_gid_index in (None, gid.index)]
+        if not allowed:
+            valid = ", ".join(map(str, gids)) or "none"
+            raise ConfigError(f"{settings.describe('ib_gid_index')}, names no GID of {self.name}. It has {valid}.")
+        return min(allowed, key=_rank)
+
+    def _choose_partition(self) -> tuple[int, int]:
+        """The first of which the port is a full member, or failing that any member."""
+        limited = None
+        for index in self._rows("pkeys"):
+            key = int(self._read(f"pkeys/{index}") or "0", 16)
+            if key > wire.FULL_MEMBER:
+                return index, key
+            if key & ~wire.FULL_MEMBER:
+                limited = limited or (index, key)
+        return limited or (0, wire.DEFAULT_PARTITION)
+
+    def _rows(self, table: str) -> list[int]:
+        try:
+            return sorted(map(int, os.listdir(self.folder / table)))
+        except OSError:
+            return []
+
+    def _read(self, name: str) -> str:
+        try:
+            with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
+                return file.read(256).decode().strip()
+        except OSError:  # as an empty row of a table gives
+            return ""
+
+
+def _rank(gid: Gid) -> tuple[bool, ...]:
+    """libucp's order, so that both choose alike: RoCE v2, then IPv4, then not link-local. On InfiniBand, the first."""
+    if gid.roce is None:
+        return ()
+    return gid.roce is not wire.Roce.V2, not wire.is_ipv4(gid.raw), gid.raw[:8] == wire.LINK_LOCAL
+
+
+def usable_ports(sysfs: str) -> list[Port]:
+    """Raises `Unsupported`, with each port's reason, if there is none."""
+    ports = [Port(path.parts[-3], int(path.name), path) for path in sorted(Path(sysfs).glob("*/ports/[0-9]*"))]
+    reasons = {port: port.why_unusable() for port in ports}
+    if usable := [port for port, reason in reasons.items() if reason is None]:
+        return usable
+    raise Unsupported("; ".join(f"{port.name} {reason}" for port, reason in reasons.items()) or "no device has a port")
