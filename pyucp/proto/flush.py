@@ -1,5 +1,6 @@
 """The operations on a link itself: connect, flush and close."""
 
+from pyucp.base.driver import repeatable
 from pyucp.base.errors import PeerClosed, UcpError
 from pyucp.base.status import INPROGRESS, NO_RESOURCE
 from pyucp.base.trace import FlushPosted
@@ -132,10 +133,11 @@ class WorkerFlush(Request[None]):
             flush.start()
         engine.driver.settle()
 
+    @repeatable
     def _on_flushed(self, flush: Flush) -> None:
-        del self._flushes[flush]
         self._first_error = self._first_error or flush._error
-        if not self._flushes:
+        self._flushes.pop(flush, None)
+        if not self._flushes and not self.done:
             self._finish(None, self._first_error)
 
     def _describe(self) -> str:
