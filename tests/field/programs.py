@@ -1,5 +1,6 @@
 """The other processes of the field cases. They import no pytest, so that they start quickly."""
 
+import contextlib
 import signal
 import socket
 import threading
@@ -37,6 +38,7 @@ def send_close_exit(size, count, how):
         endpoint = worker.connect(address)
         worker.tag_recv(bytearray(), 0).wait(TIMEOUT)
         pyucp.wait_all([endpoint.tag_send(pattern(size, number), 1) for number in range(count)], TIMEOUT)
+        endpoint.stream_send(pattern(size)).wait(TIMEOUT)
         if how == "endpoint":
             endpoint.close().wait(TIMEOUT)
         # What the peer keeps sending is left unreceived on purpose.
@@ -64,7 +66,7 @@ def wire_up_and_wait():
     worker.tag_recv(bytearray(), 2).wait()
 
 
-def wait_through_ctrl_c(size):
+def wait_through_ctrl_c(size, connect_waits):
     """Each wait is on a peer that makes no progress until the wait has been interrupted."""
 
     def interrupted(wait):
@@ -83,7 +85,8 @@ def wait_through_ctrl_c(size):
     with pyucp.Context(CONFIG) as context:
         worker, address = meet(context)
         endpoint, buffer = worker.connect(address), bytearray(size)
-        wait_twice(endpoint.ready())
+        if connect_waits:  # which over shared memory it never does
+            wait_twice(endpoint.ready())
         wait_twice(worker.tag_recv(buffer, 1))
         wait_twice(endpoint.tag_send(buffer, 2, sync=True))
         endpoint.tag_send(b"", 3)
@@ -177,3 +180,37 @@ def exchange_without(names):
         except TimeoutError:
             say(time.process_time() - cpu)
         receive.cancel()
+
+
+def stop_reading():
+    worker = pyucp.Context().create_worker()
+    listener = worker.listen("0.0.0.0", on_request=lambda request: request.accept())  # in a namespace of the test's
+    say([worker.address.hex(), psutil.net_if_addrs()["wlan0"][0].address, listener.port])
+    pyucp.wait_all([worker.tag_recv(bytearray(), 0) for _ in range(4)], TIMEOUT)
+    worker.flush().wait(TIMEOUT)
+    say("connected")
+    hear()
+
+
+def watch_peers():
+    """Says how a wait on each of two peers stands, some time after all those on the first have ended."""
+    worker, peers = pyucp.Context({"RNDV_THRESH": "inf"}).create_worker(), []
+    for address, *listener in hear():
+        targets = {"": bytes.fromhex(address), ", by listener": tuple(listener)}
+        peers.append({use + way: worker.connect(targets[way]) for way in targets for use in ("idle", "sending")})
+    endpoints = [endpoint for peer in peers for endpoint in peer.values()]
+    pyucp.wait_all([endpoint.tag_send(b"", 0, sync=True) for endpoint in endpoints], TIMEOUT)
+    say("connected")
+    hear()
+    large = bytes(2**24)
+    silent, slow = (
+        {
+            name: each.stream_recv(bytearray(1)) if "idle" in name else each.tag_send(large, 1)
+            for name, each in peer.items()
+        }
+        for peer in peers
+    )
+    progress_until(lambda: all(request.done for request in silent.values()), worker)
+    with contextlib.suppress(TimeoutError):
+        pyucp.wait_any(slow.values(), 1)
+    say([{name: request.status.name for name, request in peer.items()} for peer in (silent, slow)])

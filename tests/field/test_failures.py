@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 import pyucp
+from tests.am.routes import needs_posix
 from tests.field import programs
 from tests.support import (
     CONFIG,
@@ -25,20 +26,23 @@ LARGE = 64 * 2**20  # far more than two sockets hold
 
 
 @pytest.mark.parametrize(
-    ("victim", "threshold", "error_mode", "expected"),
+    ("victim", "threshold", "error_mode", "expected", "tls"),
     [
-        ("sender", "inf", "none", True),
-        ("sender", "inf", "peer", False),
-        ("sender", "1k", "none", True),
-        ("sender", "1k", "peer", True),
-        ("receiver", "inf", "peer", True),
-        ("receiver", "1k", "none", True),
+        pytest.param(victim, threshold, error_mode, expected, tls, marks=[needs_posix] * (tls == "posix"))
+        for victim, threshold, expected in [
+            ("sender", "inf", True),
+            ("sender", "inf", False),
+            ("sender", "1k", True),
+            ("receiver", "inf", True),
+            ("receiver", "1k", True),
+        ]
+        for error_mode, tls in [("none", "tcp"), ("peer", "tcp"), ("none", "posix")]  # mode peer rules out posix
     ],
 )
 def test_field_case_1_a_peer_is_killed_in_the_middle_of_a_message(
-    make_context, victim, threshold, error_mode, expected
+    make_context, victim, threshold, error_mode, expected, tls
 ):
-    config = {"RNDV_THRESH": threshold}
+    config = {"RNDV_THRESH": threshold, "TLS": tls}
     context, errors, buffer = make_context(**config), [], bytearray(LARGE)
     worker, bystander = context.create_worker(), context.create_worker()
     to_bystander, unmatched = worker.connect(bystander.address), worker.tag_recv(bytearray(1), 9)
@@ -59,7 +63,7 @@ def test_field_case_1_a_peer_is_killed_in_the_middle_of_a_message(
         child.kill()
 
     progress_until(lambda: errors, worker)
-    with pytest.raises(pyucp.ConnectionReset, match=r"worker at 127\.0\.0\.1:\d+"):
+    with pytest.raises(pyucp.ConnectionReset, match=r"worker (at 127\.0\.0\.1:|in process )\d+"):
         (request or worker.tag_recv(buffer, 1)).wait(TIMEOUT)
     with pytest.raises(pyucp.ConnectionReset):
         endpoint.tag_send(b"later", 1).result()
@@ -69,9 +73,9 @@ def test_field_case_1_a_peer_is_killed_in_the_middle_of_a_message(
 
 
 @pytest.mark.parametrize(("size", "count", "how"), [(4096, 2000, "endpoint"), (4096, 2000, "with"), (MULTI, 9, "with")])
-def test_field_case_2_all_that_was_sent_arrives_though_the_sender_has_gone(make_context, size, count, how):
-    worker = make_context(**CONFIG).create_worker()
-    with Child(programs.send_close_exit, size, count, how) as child:
+def test_field_case_2_all_that_was_sent_arrives_though_the_sender_has_gone(make_context, tls, size, count, how):
+    worker = make_context(**CONFIG, TLS=tls).create_worker()
+    with Child(programs.send_close_exit, size, count, how, env={"UCX_TLS": tls}) as child:
         endpoint = worker.connect(child.meet(worker))
         endpoint.tag_send(b"", 0)
         deadline = time.monotonic() + TIMEOUT
@@ -85,11 +89,18 @@ def test_field_case_2_all_that_was_sent_arrives_though_the_sender_has_gone(make_
     for number in range(count):
         worker.tag_recv(buffer, 1).result()
         assert buffer == pattern(size, number)
+    endpoint.stream_recv(buffer, waitall=True).result()
+    assert buffer == pattern(size)
+    with pytest.raises(pyucp.ConnectionReset):
+        endpoint.stream_recv(buffer).result()
 
 
-def test_field_case_2_four_processes_close_towards_each_other_at_once():
+def test_field_case_2_four_processes_close_towards_each_other_at_once(tls):
     with ExitStack() as stack:
-        children = [stack.enter_context(Child(programs.all_to_all_then_close, rank, SIZES)) for rank in range(4)]
+        children = [
+            stack.enter_context(Child(programs.all_to_all_then_close, rank, SIZES, env={"UCX_TLS": tls}))
+            for rank in range(4)
+        ]
         addresses = [child.hear() for child in children]
         for child in children:
             child.say(addresses)
@@ -100,9 +111,9 @@ def test_field_case_2_four_processes_close_towards_each_other_at_once():
 
 @pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs job control")
 @pytest.mark.parametrize("fate", ["stopped", "dead"])
-def test_field_case_2_closing_towards_a_stopped_or_dead_peer_ends(make_context, fate):
-    worker = make_context(**CONFIG).create_worker()
-    with Child(programs.wire_up_and_wait) as child:
+def test_field_case_2_closing_towards_a_stopped_or_dead_peer_ends(make_context, tls, fate):
+    worker = make_context(**CONFIG, TLS=tls).create_worker()
+    with Child(programs.wire_up_and_wait, env={"UCX_TLS": tls}) as child:
         endpoint = worker.connect(child.meet(worker))
         worker.tag_recv(bytearray(), 0).wait(TIMEOUT)
         child.hear(worker)
