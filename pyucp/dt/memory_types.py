@@ -26,6 +26,7 @@ class DeviceMemory(abc.ABC):
 
     memory_type: ClassVar[MemoryType]
     copy_cost: ClassVar[Linear]  # of one copy to or from the host: far dearer to start than a memcpy
+    _failure: UcpError | None = None
 
     def __init__(self, address: int, length: int, *, readonly: bool = False) -> None:
         self.address = address
@@ -57,8 +58,16 @@ class DeviceMemory(abc.ABC):
         start, stop, _ = span.indices(self._length)
         if len(payload) != max(0, stop - start):
             raise ValueError(f"{len(payload)} bytes cannot replace bytes {start} to {stop} of a device's memory")
-        if len(payload):
-            self.copy_from_host(self.address + start, payload)
+        if len(payload) and self._failure is None:
+            try:
+                self.copy_from_host(self.address + start, payload)
+            except UcpError as error:
+                self._failure = error  # the rest of the message is consumed unseen, so the sender is not affected
+
+    def finish(self, error: UcpError | None) -> UcpError | None:
+        """An operation on this memory ends, with `error` so far. Gives the error that it should report."""
+        failure, self._failure = self._failure, None
+        return error or failure
 
     def part(self, start: int, stop: int) -> Self:
         """Some of the same memory, with no copy."""

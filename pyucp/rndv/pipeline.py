@@ -80,10 +80,7 @@ class StagedReceive(Staged):
 
         def unstage(error: UcpError | None) -> None:
             if error is None and not whole.done:
-                try:
-                    whole.data[start:stop] = staging
-                except UcpError as failure:
-                    error = failure
+                whole.data[start:stop] = staging
             on_end(error)
 
         announced = whole.announcement
