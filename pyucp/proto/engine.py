@@ -84,6 +84,10 @@ class Engine:
             self.trace.emit(OriginLost, origin.name, str(error))
         for work in self._inbound.pop(origin, ()):
             work.abort(error)
+        if error._interrupted:
+            # The frame that was lost may have been an answer to wireup, before which no link is known to need `origin`.
+            for link in [link for link in self.links.values() if link.wiring.awaits_answer]:
+                link.fail(error)
 
     def abort_all(self, error: UcpError) -> None:
         """End all that waits on any peer."""
