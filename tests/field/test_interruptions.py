@@ -1,138 +1,230 @@
 """Field case 7, inside the stack: an exception strikes at any moment, and the damage is bounded and loud."""
 
-import inspect
+import collections
+import contextlib
 import itertools
 import random
 import signal
 import sys
+import time
 
 import pytest
 
 import pyucp
-from tests.support import TIMEOUT, assert_reaches, pattern, run_idle
+from pyucp import Status
+from tests.field import simulated
+from tests.field.scenes import FAMILIES, Side, scene
+from tests.field.strikes import Striker, Struck
+from tests.support import TIMEOUT, assert_reaches
 
-# Small segments give every protocol several frames in few steps.
-SETTINGS = {"RNDV_THRESH": "40000", "TCP_RX_SEG_SIZE": "20000", "TCP_TX_SEG_SIZE": "20000"}
-MESSAGES = [(8, False), (30_000, False), (8, True), (50_000, False), (30_000, True), (8, False)]
+ROUTES = ["self", "tcp", *["posix"] * (sys.platform == "linux")]
+REAL = [
+    *(scene(family, route) for family in FAMILIES for route in ROUTES),
+    scene("tags", "tcp", RNDV_SCHEME="am"),
+    scene("tags", "tcp on two sockets"),
+    scene("tags", "tcp", "generic"),
+    scene("am", "tcp", by_listener=True),
+]
+if sys.platform == "linux":
+    REAL += [scene(family, "posix,cma") for family in ("tags", "am")]
+    REAL += [scene("tags", "posix,cma", RNDV_SCHEME="put_zcopy"), scene("tags", "posix,cma", "plain to device")]
+SIMULATED = [each for each in simulated.SCENES if each.route != "sim"]
 
-each_route = pytest.mark.parametrize("route", ["self", "tcp", "tcp on two sockets"])
+_PLAYS_PER_STAGE = 40
+
+MET = collections.defaultdict(set)  # by stride. A place that many scenes share is struck in the first that runs
 
 
-class Struck(KeyboardInterrupt):
-    pass
+class Stage:
+    """Two workers, on which a scene is played again and again, each time on new endpoints."""
 
+    def __init__(self, scene):
+        self.scene, self.serials, self.reported = scene, itertools.count(1), []
+        self.sim = simulated.simulate(scene, 1, keep_events=False) if scene.route in simulated.NETWORKS else None
+        self.host = self.sim or pyucp.Context({"TLS": scene.route.split()[0], **scene.config})
+        first = self.host.create_worker(name="a")
+        self.workers = [first, first if scene.route == "self" else self.host.create_worker(name="b")]
+        if "two sockets" in scene.route:  # the answers to an endpoint then come on an earlier one's socket
+            first.connect(self.workers[1].address)
+        self.listener = self.workers[1].listen() if scene.by_listener else None
+        self.join()
+        self.play()  # builds the protocol tables, which would be most of the steps
+        self.check()
 
-class Traffic:
-    """Each message has its own tag. Half of them find their receive posted, and half are unexpected."""
+    def join(self):
+        serial = next(self.serials)
+        a, b = self.a, self.b = [Side(self.host, worker, self.scene.layout, serial) for worker in self.workers]
+        if self.listener:
+            a.endpoint = a.worker.connect((self.listener.host, self.listener.port), on_error=a.on_error)
+            b.endpoint = self.listener.accept(on_error=b.on_error).wait(TIMEOUT)
+            return
+        a.endpoint = b.endpoint = a.worker.connect(b.worker.address, on_error=a.on_error)
+        if a.worker is not b.worker:
+            b.endpoint = b.worker.connect(a.worker.address, on_error=b.on_error)
 
-    def __init__(self, context, route):
-        self.a = context.create_worker(name="a")
-        self.b = self.a if route == "self" else context.create_worker(name="b")
-        self.errors = []
-        if route == "tcp on two sockets":
-            self.a.connect(self.b.address)  # the answers to the second endpoint then come on the first one's socket
-        self.endpoint = self.a.connect(self.b.address, on_error=lambda _, error: self.errors.append(error))
-        assert_reaches(self.endpoint, self.b, 50_000)
-        self.endpoint.explain()  # builds the protocol tables, which would be most of the steps
-        self.messages = [(pattern(size, tag), sync) for tag, (size, sync) in enumerate(MESSAGES * 2)]
-        self.buffers = [bytearray(len(data)) for data, _ in self.messages]
-        self.sends, self.receives = {}, {}
-
-    def run(self):
-        half = len(MESSAGES)
-        self._post(range(half))
-        for tag, (data, sync) in enumerate(self.messages):
-            self.sends[tag] = self.endpoint.tag_send(data, tag, sync=sync)
-        self.endpoint.flush().wait(TIMEOUT)
-        self._post(reversed(range(half, 2 * half)))
-        pyucp.wait_all([*self.sends.values(), *self.receives.values()], TIMEOUT)
-
-    def _post(self, tags):
-        for tag in tags:
-            self.receives[tag] = self.b.tag_recv(self.buffers[tag], tag)
+    def play(self):
+        a, b = self.a, self.b
+        self.scene.drive(a, self.scene.serve(b))
+        a.requests["flush"].wait(TIMEOUT)
+        b.take_unexpected()
+        while unfinished := [*a.unfinished().values(), *b.unfinished().values()]:
+            pyucp.wait_all(unfinished, TIMEOUT)
+            b.take_unexpected()
+        a.requests["close"] = a.endpoint.close()
+        a.requests["close"].wait(TIMEOUT)
 
     def check(self):
         """Carry on as a program would. What is left pending must have a reason that the program can see."""
         a, b = self.a, self.b
-        run_idle(a, b)
-        for message in b.unexpected_messages():
-            self._post([message.sender_tag])
-        run_idle(a, b)
-        for tag, send in self.sends.items():
-            assert send.done, f"send {tag} hangs: {send.explain()}"
-        for tag, receive in self.receives.items():
-            if receive.status is pyucp.Status.OK:
-                assert self.buffers[tag] == self.messages[tag][0], f"message {tag} has wrong data"
-            elif not receive.done:
-                assert self.errors or tag not in self.sends, f"message {tag} is lost, and nobody was told"
-                assert receive in b.pending_requests(), f"receive {tag} is in no queue"
-                assert receive.cancel(), f"receive {tag} hangs: {receive.explain()}"
-        assert_reaches(a.connect(b.address), b, 50_000)
+        deadline, quiet = time.monotonic() + TIMEOUT, 0
+        if not a.endpoint.closed:
+            a.requests["last flush"] = a.endpoint.flush()
+        while (complaint := next(self._complaints(), None)) or quiet < 2:
+            late = quiet > 2 if self.sim else time.monotonic() > deadline
+            assert not late, complaint or "the workers never fall idle"
+            moved = self.sim.run() if self.sim else a.worker.progress() + b.worker.progress()
+            quiet = 0 if moved or b.worker.unexpected_messages() else quiet + 1
+            for message in b.worker.unexpected_messages():
+                if message.sender_tag >> 8 != b.serial:
+                    b.worker.tag_recv(bytearray(), message.sender_tag)
+            b.take_unexpected()
+        for side in a, b:
+            side.assert_no_wrong_data()
+            for name, request in side.unfinished().items():
+                assert request in side.worker.pending_requests(), f"{name} is in no queue"
+                assert name[0] == "stream" or request.cancel(), f"{name} hangs: {request.explain()}"
+            for region in side.regions:
+                region.unmap()
+
+    def _complaints(self):
+        a, b = self.a, self.b
+        told = a.errors or b.errors or any(each.status < 0 for each in [*a.requests.values(), *b.requests.values()])
+        for name, request in a.unfinished().items():
+            if name[0] != "tag" or name in b.requests:  # else the call that took its message was struck
+                yield f"{name} hangs: {request.explain()}"
+        for name, request in b.unfinished().items():
+            if name[0] == "am" or (name[0] == "tag" and request.matched) or (name[0] == "stream" and b.errors):
+                yield f"{name} hangs: {request.explain()}"
+            elif name in a.requests and not told:
+                yield f"{name} is lost, and nobody was told: {request.explain()}"
+        for name, request in a.requests.items():
+            if name[0] == "am" and request.status is Status.OK and name not in b.handled and not told:
+                yield f"{name} is lost, and nobody was told"
+
+    def abandon(self):
+        self.host.__exit__(Struck, Struck(), None)
+
+    def close(self):
+        a, b = self.workers
+        assert_reaches(a.connect(b.address), b, 50_000, tag=1 << 40)
+        self.host.close()
 
 
-def strike_at_step(step):
-    """Python runs signal handlers as a function starts and as a built-in returns, so strike there."""
-    steps = itertools.count()
-
-    def profile(frame, event, argument):
-        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # one that is being collected would swallow it
-            return
-        if event in ("call", "c_return") and "pyucp" in frame.f_globals.get("__name__", "") and next(steps) == step:
-            raise Struck
-
-    sys.setprofile(profile)
-
-
-def sweep(make_context, route, stride):
-    for step in itertools.count(0, stride):
-        with make_context(TLS=route.split()[0], **SETTINGS) as context:
-            traffic = Traffic(context, route)
+def sweep(scene, strike):
+    """`strike(stage)` plays the scene, and says where it struck; or None, once it has nowhere left."""
+    faults = []
+    while True:
+        stage = Stage(scene)
+        for _ in range(_PLAYS_PER_STAGE):
+            stage.join()
+            where = strike(stage)
             try:
-                strike_at_step(step)
-                traffic.run()
-            except Struck:
-                sys.setprofile(None)
-                traffic.check()
-            else:
-                assert step > 500
-                return
-            finally:
-                sys.setprofile(None)
+                stage.check()
+            except Exception as error:
+                faults.append(f"struck {where}: {str(error).splitlines()[0]}")
+                stage.close = stage.abandon
+                break
+            if where is None:
+                break
+        try:
+            stage.close()
+        except Exception as error:
+            faults.append(f"struck {where} or earlier, and at the close: {error!r}")
+        if where is None or len(faults) > 5:
+            assert not faults, "\n".join(faults)
+            return
 
 
-@each_route
-def test_an_exception_at_some_of_the_steps(make_context, route):
-    sweep(make_context, route, stride=23)
+@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("scene", REAL + SIMULATED, ids=str)
+def test_an_exception_at_any_place(scene, stride, record_property):
+    striker = Striker(stride, MET[stride])
+
+    def strike(stage):
+        with striker:
+            stage.play()
+        return striker.where
+
+    sweep(scene, strike)
+    assert len(MET[stride]) > 100
+    record_property("strikes", striker.strikes)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@each_route
-def test_an_exception_at_every_step(make_context, route):
-    sweep(make_context, route, stride=1)
+@contextlib.contextmanager
+def noting(striker):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"struck {striker.where}")
+        raise
+
+
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("route", [*ROUTES, "listener"])
+def test_an_exception_at_any_place_of_a_connect_a_cancel_or_a_forced_close(route, stride):
+    striker = Striker(stride, set())
+    while striker.where or not striker.strikes:
+        with noting(striker), pyucp.Context({"TLS": "tcp" if route == "listener" else route}) as context:
+            a = context.create_worker()
+            b = a if route == "self" else context.create_worker()
+            target = b.address
+            if route == "listener":
+                listener = b.listen()
+                target = listener.host, listener.port
+                for _ in range(3):
+                    listener.accept()
+            requests = []
+            with striker:
+                endpoint = a.connect(target)
+                requests.append(endpoint.ready())
+                requests[0].wait(TIMEOUT)
+                requests.append(receive := b.tag_recv(bytearray(1), 2))
+                receive.cancel()
+                requests.append(endpoint.stream_recv(bytearray(1)))
+                endpoint.close(force=True)
+            if requests:
+                with contextlib.suppress(pyucp.UcpError):
+                    requests[0].wait(TIMEOUT)
+                endpoint.close(force=True)
+            for request in requests:
+                assert request.done or request.cancel()
+            assert_reaches(a.connect(target), b, 8)
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 @pytest.mark.timeout(120, method="thread")  # the default method needs SIGALRM too
-@each_route
-def test_an_exception_from_a_real_timer(make_context, route):
-    def strike(number, frame):
-        raise Struck
+@pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scene", REAL, ids=str)
+def test_an_exception_from_a_real_timer(scene, count):
+    """This also strikes where a loop goes round."""
+    moments, plays = random.Random(7), itertools.count()
 
-    moments, struck = random.Random(7), 0
-    before = signal.signal(signal.SIGALRM, strike)
-    try:
-        for _ in range(50):
-            with make_context(TLS=route.split()[0], **SETTINGS) as context:
-                traffic = Traffic(context, route)
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 1e-3))
-                    traffic.run()
-                    signal.setitimer(signal.ITIMER_REAL, 0)
-                except Struck:
-                    struck += 1
-                traffic.check()
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
-    assert struck
+    def on_alarm(number, frame):
+        if frame.f_globals["__name__"].startswith("pyucp.") and not frame.f_code.co_name.startswith("<"):
+            raise Struck(f"at {frame.f_code.co_qualname}:{frame.f_lineno}")
+
+    def strike(stage):
+        if next(plays) == count:
+            return None
+        try:
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 1.5e-3))
+            stage.play()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except Struck as struck:
+            return str(struck)
+        return "nowhere"
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, on_alarm))
+        stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+        sweep(scene, strike)

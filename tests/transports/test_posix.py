@@ -17,7 +17,6 @@ from pyucp.base.errors import PeerClosed
 from pyucp.testing import check_transport
 from pyucp.transports.posix import PosixTransport, wire
 from pyucp.transports.posix.channel import PosixChannel
-from tests.field.test_interruptions import sweep
 from tests.support import TIMEOUT, Child, assert_reaches, connected, pattern, progress_until, run_idle
 from tests.transports import shared_memory
 from tests.transports.shared_memory import RawWriter, addresses_of, needs
@@ -260,18 +259,6 @@ def test_tcp_serves_where_shared_memory_cannot(what, reason):
         child.finish()
     assert transports[0] == "tcp"
     assert reason in absent["posix"]
-
-
-@pytest.mark.parametrize("route", ["posix", "posix,cma"])
-def test_an_exception_at_some_of_the_steps_of_a_whole_exchange(make_context, route):
-    sweep(make_context, route, stride=23)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("route", ["posix", "posix,cma"])
-def test_an_exception_at_every_step_of_a_whole_exchange(make_context, route):
-    sweep(make_context, route, stride=1)
 
 
 def unshared(*arguments):
