@@ -19,7 +19,7 @@ from collections.abc import Callable
 import attrs
 
 from pyucp.base.driver import Timer
-from pyucp.base.errors import Canceled, ConnectionReset, PeerClosed, ProtocolError, UcpError, Unreachable
+from pyucp.base.errors import Canceled, ConnectionReset, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.status import NO_RESOURCE, OK
 from pyucp.base.trace import Handshake
 from pyucp.proto.engine import Engine
@@ -173,10 +173,14 @@ class SockaddrWiring(abc.ABC):
     def on_room(self) -> None:
         if self._unsent is not None and self._lane is not None:
             frame, then = self._unsent
-            if self._lane.channel.am_send(WIREUP.am_id, frame, b"", None) is NO_RESOURCE:
-                return
-            self._unsent = None
-            then()
+            try:
+                if self._lane.channel.am_send(WIREUP.am_id, frame, b"", None) is NO_RESOURCE:
+                    return
+                self._unsent = None
+                then()
+            except BaseException as exception:  # Ctrl-C, and the handshake has lost its place
+                self.fail(interruption(exception))
+                raise
         self.link.on_room()
 
     # For the link.

@@ -74,9 +74,9 @@ class TcpSession(Session):
         self._drop_socket()
 
     def _drop_socket(self) -> None:
-        sock, self._socket = self._socket, None
-        if sock is not None:
+        if (sock := self._socket) is not None:
             self._driver.watch(sock.fileno(), None)
+            self._socket = None  # only now: after Ctrl-C, a second call must still end the watch
             sock.close()
 
     def _write(self, message: bytes) -> None:
