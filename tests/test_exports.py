@@ -7,6 +7,7 @@ import pickle
 import pytest
 
 import pyucp
+from tests import public_api
 
 ERRORS = {
     "Busy": (-15, Exception),
@@ -22,19 +23,17 @@ ERRORS = {
     "Unsupported": (-22, Exception),
 }
 
-PROMISED = {
-    "pyucp": {*ERRORS, "UcpError", "Status", "TAG_MASK_FULL", "wait_all", "wait_any"}
-    | {"Context", "Worker", "Endpoint", "Request", "Promise", "Message", "TagInfo"},
-    "pyucp.cluster": {"ANY", "World", "join"},
-    "pyucp.testing": {"Deadlock", "Simulation"},
-    "pyucp.transports": {"Channel", "Device", "Driver", "Interface", "Transport"},
-}
+
+def test_the_public_names_signatures_and_flags_are_those_listed():
+    listed = public_api.LISTING.read_text(encoding="utf-8").splitlines()
+    current = public_api.current_listing().splitlines()
+    assert [line for line in listed if line not in current] == [], "these were promised"
+    assert [line for line in current if line not in listed] == [], "to promise these: python -m tests.public_api"
 
 
-@pytest.mark.parametrize("package", PROMISED)
-def test_the_promised_names_are_exported_and_every_export_is_documented(package):
+@pytest.mark.parametrize("package", public_api.PACKAGES)
+def test_every_export_is_documented(package):
     module = importlib.import_module(package)
-    assert PROMISED[package] <= set(module.__all__)
     for name in module.__all__:
         value = getattr(module, name)
         if inspect.isclass(value) or inspect.isfunction(value):
