@@ -50,7 +50,7 @@ class StreamReceive(Request[int]):
             elif self in receives:
                 receives.remove(self)
             error = copy.copy(error)  # the link's error is shared, and this count is ours alone
-            error.length = self.filled
+            error.__dict__ = vars(error) | {"length": self.filled}  # once Dask is imported, copies share theirs
             self.end(error)
 
     def end(self, error: UcpError | None) -> None:
