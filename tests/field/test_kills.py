@@ -59,8 +59,12 @@ def kill_at(processes, context, scene, role, error_mode, fatal_step):
             if scene.family == "rma":
                 side.endpoint.flush()
             progress_until(lambda: side.errors, worker)
-            side.take_unexpected()
-            progress_until(lambda: all(name[0] == "tag" for name in side.unfinished()), worker)
+
+            def all_ended():  # the system closes the dead process's connections one by one
+                side.take_unexpected()
+                return all(name[0] == "tag" and not each.matched for name, each in side.unfinished().items())
+
+            progress_until(all_ended, worker)
             assert time.monotonic() - died - lag.seconds() < 2
             assert_survived(side)
             with pytest.raises(ConnectionError):
