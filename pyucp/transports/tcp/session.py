@@ -128,6 +128,13 @@ class TcpSession(Session):
     def _end(self, error: UcpError) -> None:
         """The socket stays open: a peer that has hung up takes our closing it to mean that we have all its data."""
         owner, self.owner = self.owner, None
+        try:
+            self._tell(owner, error)
+        except BaseException as exception:  # Ctrl-C, and the owner would never hear
+            self._tell(owner, interruption(exception))
+            raise
+
+    def _tell(self, owner: SessionOwner | None, error: UcpError) -> None:
         if self._socket is not None:
             self._driver.watch(self._socket.fileno(), None)
         if owner is not None:
