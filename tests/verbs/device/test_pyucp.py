@@ -173,6 +173,7 @@ def test_the_device_is_opened_only_on_request_and_needs_tcp(monkeypatch, start_c
     assert logging.getLogger().level == logging.WARNING  # pyverbs would set it
 
 
+@pytest.mark.slow
 def test_a_killed_process_fails_its_requests(start_context):
     worker = start_context().create_worker()
     with program("greet_and_stall", worker.address.hex()) as peer:
