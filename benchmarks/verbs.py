@@ -7,12 +7,14 @@ hardware. It runs nowhere else, since the stock server listens on every interfac
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -23,7 +25,7 @@ PACKETS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts")
 MTU = 4096
 PATIENCE = 300
 CASES = {  # the test, its size and its iterations
-    "read-4m": ("ucp_get", 4 << 20, 20),
+    "read-4m": ("ucp_get", 4 << 20, 50),
     "read-8": ("ucp_get", 8, 2000),
     "tag-4m": ("tag_bw", 4 << 20, 20),
 }
@@ -35,12 +37,22 @@ def listens(port):
     return re.search(rf":{port:04X} [0:]+ 0A ", Path("/proc/net/tcp").read_text())
 
 
+def yield_while_data_moves(pid, ended):
+    """The target of a read may spin with nothing to do, and would take half the CPU from its client."""
+    packets = PACKETS.read_text()
+    with contextlib.suppress(ProcessLookupError):
+        while not ended.wait(0.1):
+            before, packets = packets, PACKETS.read_text()
+            os.setpriority(os.PRIO_PROCESS, pid, 0 if packets == before else 19)
+
+
 def measure(program, test, size, count):
     """Microseconds for one operation."""
     port, env, packets = next(_ports), os.environ | SETTINGS, int(PACKETS.read_text())
-    # The stock target of a read spins with nothing to do, and would take half the CPU from its client.
-    yielding = ["nice", "-n", "19"] if test == "ucp_get" else []
-    with subprocess.Popen([*yielding, *program, "-p", str(port)], env=env, stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen([*program, "-p", str(port)], env=env, stdout=subprocess.DEVNULL) as server:
+        ended = threading.Event()
+        if test == "ucp_get":
+            threading.Thread(target=yield_while_data_moves, args=(server.pid, ended), daemon=True).start()
         try:
             deadline = time.monotonic() + PATIENCE
             while not listens(port):
@@ -50,6 +62,7 @@ def measure(program, test, size, count):
             flags = f"127.0.0.1 -p {port} -t {test} -s {size} -n {count} -w 2 -f -v".split()
             run = subprocess.run([*program, *flags], env=env, capture_output=True, text=True, timeout=PATIENCE)
         finally:
+            ended.set()
             server.kill()
     rows = [line.split(",") for line in run.stdout.splitlines() if re.match(r"\s*\d+,", line)]
     if run.returncode or not rows:

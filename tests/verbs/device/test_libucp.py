@@ -15,7 +15,7 @@ class Link:
     """`first` says who connects first. The other does so only when that has been answered, unless it is "both"."""
 
     def __init__(self, context, peer, first, error_mode=None):
-        self.context, self.peer = context, peer
+        self.context, self.peer, self.error_mode = context, peer, error_mode
         self.pair = pair = Pair(context.create_worker(), peer)
         self.inboxes = [], peer.am_inbox(7)
         pair.worker.set_am_handler(7, self.inboxes[0].append)
@@ -64,7 +64,8 @@ class Link:
             test_rma.check_our_puts_and_gets(self.ours, theirs, sizes)
             test_rma.check_their_puts_and_gets(self.pair, self.theirs, ours, sizes)
             test_rma.check_our_atomics(self.ours, theirs)
-            test_rma.check_their_atomics(self.pair, self.theirs, ours)
+            if self.error_mode != "peer" or self.peer.install.release < (1, 22):  # which then finds no protocol
+                test_rma.check_their_atomics(self.pair, self.theirs, ours)
 
     def bursts(self):
         """Each side runs out of credit, since the other reads nothing until all is posted."""
