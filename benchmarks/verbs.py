@@ -20,12 +20,12 @@ from pathlib import Path
 
 from pyucp.testing.libucp import find_installs
 
-SETTINGS = {"UCX_TLS": "rc_verbs,tcp", "UCX_NET_DEVICES": "rxe0:1,lo", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+SETTINGS = {"UCX_NET_DEVICES": "rxe0:1,lo", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 PACKETS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts")
 MTU = 4096
 PATIENCE = 300
 CASES = {  # the test, its size and its iterations
-    "read-4m": ("ucp_get", 4 << 20, 50),
+    "read-4m": ("ucp_get", 4 << 20, 20),
     "read-8": ("ucp_get", 8, 2000),
     "tag-4m": ("tag_bw", 4 << 20, 20),
 }
@@ -46,9 +46,10 @@ def yield_while_data_moves(pid, ended):
             os.setpriority(os.PRIO_PROCESS, pid, 0 if packets == before else 19)
 
 
-def measure(program, test, size, count):
+def measure(program, auxiliary, test, size, count):
     """Microseconds for one operation."""
     port, env, packets = next(_ports), os.environ | SETTINGS, int(PACKETS.read_text())
+    env["UCX_TLS"] = f"rc_verbs,{auxiliary}"
     with subprocess.Popen([*program, "-p", str(port)], env=env, stdout=subprocess.DEVNULL) as server:
         ended = threading.Event()
         if test == "ucp_get":
@@ -82,13 +83,14 @@ def main():
     if not os.environ.get("RXE_VM"):
         sys.exit("this runs in the guest: python -m tests.verbs.rxe_vm python -m benchmarks.verbs")
     install = max(find_installs(), key=lambda each: each.release, default=None)
-    if install is None or install.release < (1, 16):
-        sys.exit("UCX_PREFIX must name libucp 1.16 or later; before that it cannot wire rc_verbs up over its own tcp")
-    programs = [sys.executable, "-m", "pyucp", "perftest"], [str(install.program("ucx_perftest"))]
+    if install is None or install.release < (1, 22):
+        sys.exit("UCX_PREFIX must name libucp 1.22 or later, since the ud_verbs of 1.13 times out on Soft-RoCE")
+    # Wired up over tcp, the stock program's ucp_get never ends.
+    programs = ([sys.executable, "-m", "pyucp", "perftest"], "tcp"), ([install.program("ucx_perftest")], "ud_verbs")
     print(f"EMULATED: Soft-RoCE on one emulated CPU. Microseconds an operation, beside libucp {install.version}")
     print(f"{'test':8} {'bytes':>8} {'pyucp':>10} {'libucp':>10}  pyucp's rate / libucp's", flush=True)
     for test, size, count in map(CASES.get, arguments.case or CASES):
-        rounds = [[measure(program, test, size, count) for program in programs] for _ in range(arguments.rounds)]
+        rounds = [[measure(*program, test, size, count) for program in programs] for _ in range(arguments.rounds)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         print(f"{test:8} {size:8} {ours:10.0f} {theirs:10.0f}  {theirs / ours:.2f}", flush=True)
 
