@@ -1,4 +1,4 @@
-"""`pyucp perftest` beside `ucx_perftest`, on rc_verbs over an emulated Soft-RoCE device.
+"""RDMA reads by `pyucp perftest` beside `ucx_perftest`, on rc_verbs over an emulated Soft-RoCE device.
 
     python -m tests.verbs.rxe_vm -t 900 python -m benchmarks.verbs
 
@@ -7,28 +7,23 @@ hardware. It runs nowhere else, since the stock server listens on every interfac
 """
 
 import argparse
-import contextlib
 import itertools
 import os
 import re
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 from pyucp.testing.libucp import find_installs
 
-SETTINGS = {"UCX_NET_DEVICES": "rxe0:1,lo", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+SETTINGS = {"UCX_NET_DEVICES": "rxe0:1,lo", "UCX_RNDV_SCHEME": "get_zcopy", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 PACKETS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts")
 MTU = 4096
 PATIENCE = 300
-CASES = {  # the test, its size and its iterations
-    "read-4m": ("ucp_get", 4 << 20, 20),
-    "read-8": ("ucp_get", 8, 2000),
-    "tag-4m": ("tag_bw", 4 << 20, 20),
-}
+# The RDMA reads are those of a rendezvous, since the stock ucp_get does not end here.
+TEST, SIZE, COUNT = "tag_bw", 4 << 20, 20
 
 _ports = itertools.count(13337)
 
@@ -37,23 +32,11 @@ def listens(port):
     return re.search(rf":{port:04X} [0:]+ 0A ", Path("/proc/net/tcp").read_text())
 
 
-def yield_while_data_moves(pid, ended):
-    """The target of a read may spin with nothing to do, and would take half the CPU from its client."""
-    packets = PACKETS.read_text()
-    with contextlib.suppress(ProcessLookupError):
-        while not ended.wait(0.1):
-            before, packets = packets, PACKETS.read_text()
-            os.setpriority(os.PRIO_PROCESS, pid, 0 if packets == before else 19)
-
-
 def measure(program, auxiliary, test, size, count):
     """Microseconds for one operation."""
     port, env, packets = next(_ports), os.environ | SETTINGS, int(PACKETS.read_text())
     env["UCX_TLS"] = f"rc_verbs,{auxiliary}"
     with subprocess.Popen([*program, "-p", str(port)], env=env, stdout=subprocess.DEVNULL) as server:
-        ended = threading.Event()
-        if test == "ucp_get":
-            threading.Thread(target=yield_while_data_moves, args=(server.pid, ended), daemon=True).start()
         try:
             deadline = time.monotonic() + PATIENCE
             while not listens(port):
@@ -63,7 +46,6 @@ def measure(program, auxiliary, test, size, count):
             flags = f"127.0.0.1 -p {port} -t {test} -s {size} -n {count} -w 2 -f -v".split()
             run = subprocess.run([*program, *flags], env=env, capture_output=True, text=True, timeout=PATIENCE)
         finally:
-            ended.set()
             server.kill()
     rows = [line.split(",") for line in run.stdout.splitlines() if re.match(r"\s*\d+,", line)]
     if run.returncode or not rows:
@@ -75,7 +57,6 @@ def measure(program, auxiliary, test, size, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--case", action="append", choices=CASES, help="by default, all")
     parser.add_argument("--rounds", type=int, default=3, help="the two take turns, and the median counts (default 3)")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
@@ -85,14 +66,12 @@ def main():
     install = max(find_installs(), key=lambda each: each.release, default=None)
     if install is None or install.release < (1, 22):
         sys.exit("UCX_PREFIX must name libucp 1.22 or later, since the ud_verbs of 1.13 times out on Soft-RoCE")
-    # Wired up over tcp, the stock program's ucp_get never ends.
     programs = ([sys.executable, "-m", "pyucp", "perftest"], "tcp"), ([install.program("ucx_perftest")], "ud_verbs")
     print(f"EMULATED: Soft-RoCE on one emulated CPU. Microseconds an operation, beside libucp {install.version}")
     print(f"{'test':8} {'bytes':>8} {'pyucp':>10} {'libucp':>10}  pyucp's rate / libucp's", flush=True)
-    for test, size, count in map(CASES.get, arguments.case or CASES):
-        rounds = [[measure(*program, test, size, count) for program in programs] for _ in range(arguments.rounds)]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{test:8} {size:8} {ours:10.0f} {theirs:10.0f}  {theirs / ours:.2f}", flush=True)
+    rounds = [[measure(*program, TEST, SIZE, COUNT) for program in programs] for _ in range(arguments.rounds)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{TEST:8} {SIZE:8} {ours:10.0f} {theirs:10.0f}  {theirs / ours:.2f}")
 
 
 if __name__ == "__main__":
