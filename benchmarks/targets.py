@@ -71,6 +71,8 @@ def versus(name: str, title: str, key: str, ours: str, relation: str, bound: flo
 def _tcp() -> list[Target]:
     latency, asynchronous = "8 B latency", ("asyncio-streams", "ucxx-polling", "ucxx-asyncio")
     targets = [
+        versus("tcp-latency-socket", latency, "latency_us", "pyucp", "<=", 2, "socket"),
+        versus("tcp-16MiB-socket", "16 MiB bandwidth", "bw_16MiB_MB_s", "pyucp", ">=", 0.6, "socket"),
         versus("tcp-latency-mpi4py", latency, "latency_us", "pyucp", "<=", 1.1, "mpi4py"),
         versus("tcp-latency-ucxx", latency, "latency_us", "pyucp", "<", 1, "ucxx"),
         versus("tcp-rate", "8 B rate", "rate_msg_s", "pyucp", ">=", 2, "ucx_perftest", "ucx_perftest-raised"),

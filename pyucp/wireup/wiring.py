@@ -111,6 +111,7 @@ class AddressWiring:
         self._route = route
         self._on_end = on_end
         self._requested = False
+        self._crossed_id = 0  # of a peer whose REQUEST has given way to ours, and which now waits for that
         self._leaving = False  # the endpoint is closed, and the peer has yet to be told
         self._lanes: dict[int, Lane] = {}  # by their numbers in the route
         self._paired: dict[int, int] = {}  # for each lane that has been paired, the requester's number for it
@@ -180,6 +181,7 @@ class AddressWiring:
         if self._origin is not None:
             link.engine.undepend(self, self._origin)
         farewell = None
+        link.remote_id = link.remote_id or self._crossed_id
         if link.remote_id & 1 and link.remote_id != link.id:
             # libucp says this only when a keepalive asks. Said now, it ends the peer's half-done transfers at once.
             # An even id is a pointer of libucp's, which may have been freed by now.
@@ -227,6 +229,7 @@ class AddressWiring:
         if not self._requested:
             self.error_mode = error_mode  # libucp fails if the two differ, and to us it makes no difference
         elif self.peer_uuid > link.engine.uuid and not link.remote_id:
+            self._crossed_id = source_id
             return
         link.remote_id = source_id
         if link.state is State.WIRING and self._pair_channels(address, is_reply=False):

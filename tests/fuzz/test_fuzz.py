@@ -34,7 +34,7 @@ def damaged(draw, samples):
     return bytes(data)
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [1, pytest.param(30, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
 @pytest.mark.parametrize("name", TARGETS)
 def test_damaged_input_is_read_or_refused(name, times, caplog):
     target = TARGETS[name]

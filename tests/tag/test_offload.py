@@ -169,7 +169,7 @@ def machine(size=2, **arguments):
     return TagMatchingMachine.against(partial(Offloading, CONFIG, devices=devices(size), **arguments))
 
 
-@pytest.mark.parametrize("budget", [60, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("budget", [60, pytest.param(1500, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
 def test_offloaded_matching_agrees_with_the_model(budget):
     SEEN.clear()
     machine().check(max_examples=budget)

@@ -193,6 +193,10 @@ class Connection:
         try:
             return regions.find(transfer.key, transfer.address, length, write=operation == "put")
         except InvalidParam as error:
+            if self.source.gone is not None:  # the news came by another rail first, and ended the transfer
+                kind, reason = self.source.gone
+                self._lose_origin(kind(reason))
+                return None
             message = f"{self.target.host.name} refused a {operation} from {self.source.host.name}: {error}"
             self._drop(ProtocolError(message), InvalidParam(message, error.status))
             return None
