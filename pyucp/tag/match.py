@@ -27,21 +27,26 @@ class PostedQueue(Generic[T]):
     """The receives that wait for a message. A look-up costs one hash for each mask among them."""
 
     def __init__(self) -> None:
-        self._exact: Index[T] = {}  # under the full mask; an entry's value is its sequence number
-        self._masked: dict[int, Index[T]] = {}  # the same, by mask
+        self._first: dict[int, tuple[T, int]] = {}  # for each exact tag, its earliest receive and that one's sequence
+        self._later: Index[T] = {}  # the other exact ones, which most programs never have
+        self._masked: dict[int, Index[T]] = {}  # by mask
         self._sequence = 0
 
     def __iter__(self) -> Iterator[T]:
-        indexes = self._exact, *self._masked.values()
+        indexes = self._later, *self._masked.values()
         entries = [entry for index in indexes for bucket in index.values() for entry in bucket.items()]
+        entries += self._first.values()
         return (receive for receive, _ in sorted(entries, key=lambda entry: entry[1]))
 
     def add(self, receive: T, tag: int, mask: int) -> None:
         self._sequence += 1
-        if mask == TAG_MASK_FULL:
-            index = self._exact
-        else:
+        if mask != TAG_MASK_FULL:
             index, tag = self._masked.setdefault(mask, {}), tag & mask
+        elif tag in self._first:
+            index = self._later
+        else:
+            self._first[tag] = receive, self._sequence
+            return
         bucket = index[tag] if tag in index else OrderedDict()
         bucket[receive] = self._sequence
         index[tag] = bucket
@@ -51,37 +56,55 @@ class PostedQueue(Generic[T]):
 
         Nothing is called once it is out, so no signal's exception can strike before the caller holds it.
         """
-        index, key, mask = self._exact, tag, None
         if self._masked and (mask := self._earliest_mask(tag)) is not None:
-            index, key = self._masked[mask], tag & mask
-        if key not in index:
+            return self._remove_masked(next(iter(self._masked[mask][tag & mask])), tag & mask, mask)
+        first = self._first
+        if tag not in first:
             return None
-        bucket = index[key]
-        for receive in bucket:  # noqa: B007 (the first)
-            break
-        del bucket[receive]
+        receive = first[tag][0]
+        if tag not in self._later:
+            del first[tag]
+            return receive
+        bucket = self._later[tag]
+        first[tag] = successor = next(iter(bucket.items()))
+        del bucket[successor[0]]
         if not bucket:
-            del index[key]
-            if mask is not None and not index:
-                del self._masked[mask]
+            del self._later[tag]
         return receive
 
     def remove(self, receive: T, tag: int, mask: int) -> bool:
-        index = self._exact if mask == TAG_MASK_FULL else self._masked.get(mask)
-        if index is None or receive not in index.get(key := tag & mask, ()):
+        if mask != TAG_MASK_FULL:
+            found = receive in self._masked.get(mask, {}).get(tag & mask, ())
+            if found:
+                self._remove_masked(receive, tag & mask, mask)
+            return found
+        if receive in (bucket := self._later.get(tag, OrderedDict())):
+            del bucket[receive]
+        elif tag not in self._first or self._first[tag][0] != receive:
             return False
+        elif bucket:
+            self._first[tag] = successor = next(iter(bucket.items()))
+            del bucket[successor[0]]
+        else:
+            del self._first[tag]
+        if not bucket and tag in self._later:
+            del self._later[tag]
+        return True
+
+    def _remove_masked(self, receive: T, key: int, mask: int) -> T:
+        index = self._masked[mask]
         del index[key][receive]
         if not index[key]:
             del index[key]
-            if not index and index is not self._exact:
+            if not index:
                 del self._masked[mask]
-        return True
+        return receive
 
     def _earliest_mask(self, tag: int) -> int | None:
         """The mask of the earliest receive that matches; None if that is an exact one, or none does."""
         best, best_sequence = None, self._sequence
-        if bucket := self._exact.get(tag):
-            best_sequence = next(iter(bucket.values()))
+        if tag in self._first:
+            best_sequence = self._first[tag][1]
         for mask, index in self._masked.items():
             if (bucket := index.get(tag & mask)) and (sequence := next(iter(bucket.values()))) <= best_sequence:
                 best, best_sequence = mask, sequence

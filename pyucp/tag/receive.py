@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError
+from pyucp.base.status import OK
 from pyucp.base.trace import MessageMatched
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.request import Request
@@ -52,7 +53,8 @@ class TagReceive(Request[TagInfo]):
         self.matched = False
         # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
         self._value = TagInfo(tag, 0)
-        self._plain_room = len(data) if isinstance(data, memoryview) and engine.trace is None else -1
+        unwatched = engine.trace is None and engine.driver.thread is not None
+        self._plain_room = len(data) if unwatched and isinstance(data, memoryview) else -1
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""
@@ -81,7 +83,11 @@ class TagReceive(Request[TagInfo]):
             info.length = length
             self.data[:length] = payload
             self.data = NO_DATA
-            self._finish(info, None)
+            if self._callbacks is None:
+                self.status = OK
+                self.done = True
+            else:
+                self._finish(info, None)
         elif (data := self.accept(tag, length)) is not None:
             data[:length] = payload
             self.end(None)

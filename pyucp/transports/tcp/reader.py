@@ -70,7 +70,12 @@ class FrameReader:
             for end in self._ring_reads:
                 if end is None:
                     return False
-                if not end:
+                if end >= 5:
+                    am_id, length = _unpack_frame(self._ring)
+                    if length + 5 == end and am_id < AM_ID_COUNT:  # one whole frame, as in a ping-pong
+                        self.handlers[am_id](self._ring[5:end], self._origin)
+                        return True
+                elif not end:
                     raise EOFError
                 self._handle_frames(end)
                 return True
