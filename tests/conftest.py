@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -16,6 +17,10 @@ for name in [name for name in os.environ if name.startswith(("UCX_", "PYUCP_")) 
     del os.environ[name]
 if sys.platform == "linux":  # elsewhere it has another name, and pyucp keeps to it unasked
     os.environ["UCX_NET_DEVICES"] = "lo"
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
