@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from pyucp.base.driver import repeatable
 from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError, interruption
 from pyucp.base.status import OK, Status
+from pyucp.base.trace import HandlerCalled
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.engine import Engine
@@ -53,6 +55,25 @@ class ActiveMessage:
         self._reply_link = reply_link
         self._announcement: Announcement | None = None
         self._taken = self._handled = False
+
+    @repeatable
+    def _dispatch(self) -> None:
+        if self._handled:
+            return
+        receiver = self._receiver
+        handler = receiver.handlers.get(self.am_id)
+        if handler is None:
+            receiver.refuse(self)
+            return
+        if receiver.engine.trace is not None:
+            receiver.engine.trace.emit(HandlerCalled, self.am_id, len(self.header), self.length)
+        try:
+            self._handled = True
+            handler(self)
+        except BaseException:
+            if self.data is None:  # the traceback holds it, so its sender would wait for as long as that lives
+                self.decline()
+            raise
 
     @property
     def reply_ep(self) -> Any:

@@ -10,11 +10,9 @@ from typing import Final
 from pyucp.am import wire
 from pyucp.am.growing import GrowingBuffer
 from pyucp.am.message import ActiveMessage, rendezvous_message
-from pyucp.base.driver import repeatable
 from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.base.status import Status
-from pyucp.base.trace import HandlerCalled
 from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
@@ -67,9 +65,9 @@ class AmReceiver:
         am_id, _, header_length = wire.SINGLE.parse(frame)
         if header_length:
             _, _, header, data = _split(frame, wire.SINGLE, len(frame))
+            self._defer(ActiveMessage(self, am_id, header, data.tobytes(), None)._dispatch)
         else:
-            header, data = b"", frame[_AFTER_WORD]
-        self._defer(partial(self._dispatch, ActiveMessage(self, am_id, header, data.tobytes(), None)))
+            self._defer(ActiveMessage(self, am_id, b"", frame[_AFTER_WORD].tobytes(), None)._dispatch)
 
     def _on_single_reply(self, frame: memoryview, origin: Origin) -> None:
         footer = wire.SINGLE_REPLY_FOOTER
@@ -126,24 +124,10 @@ class AmReceiver:
             announcement.acknowledge()
 
     def _arrived(self, message: ActiveMessage) -> None:
-        self._defer(partial(self._dispatch, message))
+        self._defer(message._dispatch)
 
-    @repeatable
-    def _dispatch(self, message: ActiveMessage) -> None:
-        if message._handled:
-            return
-        handler = self.handlers.get(message.am_id)
-        if handler is not None:
-            if self.engine.trace is not None:
-                self.engine.trace.emit(HandlerCalled, message.am_id, len(message.header), message.length)
-            try:
-                message._handled = True
-                handler(message)
-            except BaseException:
-                if message.data is None:  # the traceback holds it, so its sender would wait for as long as that lives
-                    message.decline()
-                raise
-            return
+    def refuse(self, message: ActiveMessage) -> None:
+        """It has no handler."""
         message.decline(Status.INVALID_PARAM)
         if message.am_id not in self._warned:
             self._warned.add(message.am_id)

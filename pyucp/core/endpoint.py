@@ -37,6 +37,7 @@ _STREAM_SEND: Final = Operation.STREAM_SEND
 _EAGER_ONLY: Final = EAGER_ONLY.am_id
 _pack_tag: Final = EAGER_ONLY.pack
 _AM_SEND: Final = Operation.AM_SEND
+_NO_HEADER: Final = b""  # there is only one empty `bytes`
 _AM_SINGLE: Final = AM_SINGLE.am_id
 _pack_am_word: Final = AM_SINGLE.pack
 _STREAM_DATA: Final = STREAM_DATA.am_id
@@ -101,10 +102,18 @@ class Endpoint:
 
         `protocol`, "eager" or "rndv", overrides the choice by size.
         """
-        if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
+        if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()
         if type(am_id) is not int or am_id >> 16:
             am_id = checked_am_id(am_id)
+        if header is _NO_HEADER and not reply and protocol is None:
+            data = iterate(data, False)
+            send = self._link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, 0), data)
+            if send is not None:
+                return send
+            self._check_open()
+            return self._submitted(AmSend(self._link, am_id, header, data, False, _AM_SEND))
+        self._check_open()
         if type(header) is not bytes:
             if hasattr(header, "packed_size"):
                 raise TypeError("the header of an active message cannot be a GenericBuffer")
@@ -116,7 +125,7 @@ class Endpoint:
         operation = am_operation(protocol, reply) if reply or protocol is not None else _AM_SEND
         data = iterate(data, False)
         if operation is _AM_SEND and type(data) is memoryview and len(data) <= self._link.inline_sizes[_AM_SEND]:
-            payload = memoryview(b"".join((data, header))) if header else data
+            payload = memoryview(b"".join((data, header)))
             send = self._link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, len(header)), payload)
             if send is not None:
                 return send
