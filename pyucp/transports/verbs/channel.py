@@ -26,6 +26,7 @@ from pyucp.base.errors import (
     UcpError,
     Unreachable,
     Unsupported,
+    interruption,
 )
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.transports.base import Channel, ChannelOwner, Completion, Payload
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from pyucp.transports.verbs.interface import VerbsInterface
 
 _GRANT_MESSAGE: Final = bytes([BARE_GRANT])
+_LONGEST_BACKLOG: Final = 8192  # a peer that keeps to its credit cannot be owed a quarter of this
 
 
 @attrs.define(eq=False)
@@ -70,6 +72,7 @@ class VerbsChannel(Channel):
         self._origin = _Origin()
         self._peer: wire.ChannelAddress | None = None
         self._receiving = False
+        self._heard = False  # from the peer's queue pair, which until then may not have been connected
         self._refusing = True
         self._credits = Credits()
         self._in_flight: deque[tuple[Slot, _Access | None]] = deque()
@@ -140,7 +143,7 @@ class VerbsChannel(Channel):
 
     def probe(self) -> None:
         """Only sending shows that a peer has gone. Its device answers an empty write, so its worker may be busy."""
-        if self.connected and self._owner is not None and not self._in_flight and self._has_room():
+        if (self._heard or self._finished) and self._owner is not None and not self._in_flight and self._has_room():
             self._in_flight.append((self._queues.free_slots.pop(), None))
             self._queues.post_access(self._pair, (0, 0, 0), 0, 0, reads=False)
 
@@ -237,9 +240,12 @@ class VerbsChannel(Channel):
     def on_message(self, message: memoryview) -> None:
         if not self._receiving:
             return
+        self._heard = True
         try:
             if not message:
                 raise ProtocolError("a message has no header")
+            if len(self._backlog) > _LONGEST_BACKLOG:
+                raise ProtocolError("it keeps asking, and reads no answer")
             header = message[0]
             if header >= BARE_GRANT and len(message) > 1:
                 self._on_notice(message[1])
@@ -254,6 +260,11 @@ class VerbsChannel(Channel):
     def on_error(self, status: int, *, sending: bool) -> None:
         if not self.halted:
             self._fail(error_for_status(status, self._origin.peer, sending=sending))
+
+    def on_interrupted(self, exception: BaseException) -> None:
+        """A frame or a completion may have been lost."""
+        if not self.halted:
+            self._fail(interruption(exception), Notice.REJECTED)
 
     def _on_notice(self, notice: int) -> None:
         if notice == Notice.FLUSH:

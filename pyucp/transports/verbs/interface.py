@@ -1,5 +1,6 @@
 """A worker's share of a port: it hands each completion to its channel, and sleeps on the completion channel."""
 
+import itertools
 import math
 import time
 import weakref
@@ -35,7 +36,7 @@ class VerbsInterface(Interface):
         self.waiting: dict[VerbsChannel, None] = {}  # for room of any kind
         self._channels: dict[int, VerbsChannel] = {}  # by the number of the queue pair
         self._completions: deque[Any] = deque()  # taken from the device, and not yet handled
-        self._poll_device = self.queues.poll
+        self._batches = map(self.queues.poll, itertools.repeat(_BATCH))
         self._armed = False
         self._keepalive_interval = settings.keepalive_interval
         self._keepalive: Timer | None = None
@@ -96,15 +97,14 @@ class VerbsInterface(Interface):
 
     def _poll(self) -> int:
         completions = self._completions
-        count, found = self._poll_device(_BATCH)
-        if count:
-            completions += found
-        elif not completions:
+        self._take_completions()
+        if not completions:
             return 0
         count, queues = len(completions), self.queues
         while completions:
-            completion = completions.popleft()
-            number, channel = completion.wr_id, self._channels.get(completion.qp_num)
+            number, channel = completions[0].wr_id, self._channels.get(completions[0].qp_num)
+            completion = completions[0]
+            del completions[0]  # not `popleft`: Ctrl-C can strike as a call returns, and would lose it
             try:
                 if channel is None:
                     pass
@@ -114,8 +114,10 @@ class VerbsInterface(Interface):
                     channel.on_sent()
                 else:
                     channel.on_message(queues.receive_slots[number].view[: completion.byte_len])
-            except BaseException:
+            except BaseException as exception:
                 self.driver.call_soon(self._serve_waiting)  # or Ctrl-C here could leave a channel waiting for ever
+                if channel is not None:
+                    channel.on_interrupted(exception)
                 raise
             finally:
                 if number < RECEIVES:
@@ -123,6 +125,16 @@ class VerbsInterface(Interface):
         if self.waiting:
             self._serve_waiting()
         return count
+
+    def _take_completions(self) -> None:
+        try:
+            for _, found in self._batches:  # an iterator, so that Ctrl-C can strike only while it has taken some
+                self._completions += found
+                break
+        except BaseException as exception:
+            for channel in list(self._channels.values()):  # nothing says whose they were
+                channel.on_interrupted(exception)
+            raise
 
     def _serve_waiting(self) -> None:
         for channel in list(self.waiting):
@@ -132,7 +144,7 @@ class VerbsInterface(Interface):
         if not self._armed:
             self.queues.arm()
             self._armed = True
-            self._completions += self._poll_device(_BATCH)[1]  # what came before the arming wakes nobody
+            self._take_completions()  # what came before the arming wakes nobody
         return not self._completions
 
     def _on_event(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import mmap
+import sys
 import time
 
 import psutil
@@ -139,6 +140,25 @@ def test_a_forced_close_takes_its_buffer_back_and_the_peer_hears(start_context):
         assert registrations(ends.context) == 2 * 3 + 1  # each worker's queues and two slabs, and the mapping
         with pytest.raises(pyucp.ConnectionReset):
             waiting.wait(TIMEOUT)
+
+
+def test_ctrl_c_as_a_frame_is_handled_fails_both_ends(start_context):
+    def strike(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "on_message":
+            raise KeyboardInterrupt
+
+    ends = Ends(start_context())
+    far, near = ends.ba.stream_recv(bytearray(1)), ends.ab.stream_recv(bytearray(1))
+    ends.ab.stream_send(b"!")
+    sys.setprofile(strike)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            far.wait(TIMEOUT)
+    finally:
+        sys.setprofile(None)
+    for receive in far, near:
+        with pytest.raises(pyucp.ConnectionReset):
+            receive.wait(TIMEOUT)
 
 
 def test_a_peer_that_vanishes_with_no_word_is_found_by_the_probe(start_context):
