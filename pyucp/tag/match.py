@@ -41,15 +41,11 @@ class PostedQueue(Generic[T]):
     def add(self, receive: T, tag: int, mask: int) -> None:
         self._sequence += 1
         if mask != TAG_MASK_FULL:
-            index, tag = self._masked.setdefault(mask, {}), tag & mask
+            _insert(self._masked.setdefault(mask, {}), tag & mask, receive, self._sequence)
         elif tag in self._first:
-            index = self._later
+            _insert(self._later, tag, receive, self._sequence)
         else:
             self._first[tag] = receive, self._sequence
-            return
-        bucket = index[tag] if tag in index else OrderedDict()
-        bucket[receive] = self._sequence
-        index[tag] = bucket
 
     def take(self, tag: int) -> T | None:
         """Remove the earliest receive that a message with this tag matches.
@@ -62,14 +58,10 @@ class PostedQueue(Generic[T]):
         if tag not in first:
             return None
         receive = first[tag][0]
-        if tag not in self._later:
+        if tag in self._later:
+            self._promote(tag)
+        else:
             del first[tag]
-            return receive
-        bucket = self._later[tag]
-        first[tag] = successor = next(iter(bucket.items()))
-        del bucket[successor[0]]
-        if not bucket:
-            del self._later[tag]
         return receive
 
     def remove(self, receive: T, tag: int, mask: int) -> bool:
@@ -78,18 +70,21 @@ class PostedQueue(Generic[T]):
             if found:
                 self._remove_masked(receive, tag & mask, mask)
             return found
-        if receive in (bucket := self._later.get(tag, OrderedDict())):
-            del bucket[receive]
-        elif tag not in self._first or self._first[tag][0] != receive:
-            return False
-        elif bucket:
-            self._first[tag] = successor = next(iter(bucket.items()))
-            del bucket[successor[0]]
+        if tag not in self._first or self._first[tag][0] != receive:
+            return _delete(self._later, tag, receive)
+        if tag in self._later:
+            self._promote(tag)
         else:
             del self._first[tag]
-        if not bucket and tag in self._later:
-            del self._later[tag]
         return True
+
+    def _promote(self, tag: int) -> None:
+        """The next receive with this exact tag takes the place of the first."""
+        bucket = self._later[tag]
+        self._first[tag] = successor = next(iter(bucket.items()))
+        del bucket[successor[0]]
+        if not bucket:
+            del self._later[tag]
 
     def _remove_masked(self, receive: T, key: int, mask: int) -> T:
         index = self._masked[mask]
@@ -171,8 +166,9 @@ def _insert(index: Index[T], key: int, entry: T, value: int) -> None:
 
 def _delete(index: Index[T], key: int, entry: T) -> bool:
     bucket = index.get(key)
-    if bucket is None or bucket.pop(entry, None) is None:
+    if bucket is None or entry not in bucket:
         return False
+    del bucket[entry]  # not `pop`: Ctrl-C can strike as a call returns, and would leave the bucket empty
     if not bucket:
         del index[key]
     return True
