@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pyucp
+from tests.support import TRANSPORTS, connected
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -45,3 +46,8 @@ def pair(make_context):
     """Two workers of one context, so that a wait on either progresses both."""
     context = make_context()
     return context.create_worker(name="a"), context.create_worker(name="b")
+
+
+@pytest.fixture(params=TRANSPORTS)
+def link(request, make_context):
+    return connected(make_context, request.param)

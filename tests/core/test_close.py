@@ -24,11 +24,6 @@ from tests.support import (
 )
 
 
-@pytest.fixture(params=TRANSPORTS)
-def link(request, make_context):
-    return connected(make_context, request.param)
-
-
 def test_rule_82_close_delivers_earlier_eager_sends(link):
     _, b, endpoint = link
     sizes = [SINGLE, MULTI] * 40

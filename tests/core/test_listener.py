@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import pyucp
+from tests.marks import needs_ipv6
 from tests.support import (
     CONFIG,
     MULTI,
@@ -25,17 +26,6 @@ from tests.support import (
     say,
     tcp_port,
 )
-
-
-def has_ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
-
-
-needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6 loopback")
 
 
 class Service:

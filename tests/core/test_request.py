@@ -9,14 +9,9 @@ import pytest
 
 import pyucp
 from pyucp import Status, TagInfo
-from tests.support import SIZES, TIMEOUT, TRANSPORTS, assert_reaches, connected, pattern, progress_until, run_idle
+from tests.support import SIZES, TIMEOUT, assert_reaches, connected, pattern, progress_until, run_idle
 
 each_size = pytest.mark.parametrize("size", SIZES)
-
-
-@pytest.fixture(params=TRANSPORTS)
-def link(request, make_context):
-    return connected(make_context, request.param)
 
 
 @each_size

@@ -8,6 +8,7 @@ import pytest
 import pyucp
 from pyucp.testing.libucp import LibucpPeer
 from tests.interop.peers import Pair, install_params
+from tests.interop.stock import Sandbox
 
 
 @pytest.fixture(scope="session", params=install_params())
@@ -55,3 +56,9 @@ def start_worker(start_peer):
 def pair(start_worker, start_peer):
     """A worker and a peer with default settings, not yet connected."""
     return Pair(start_worker(), start_peer())
+
+
+@pytest.fixture
+def sandbox():
+    with Sandbox() as sandbox:
+        yield sandbox

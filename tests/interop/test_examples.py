@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.interop.stock import PATIENCE, Sandbox, build_example, unavailable
+from tests.interop.stock import PATIENCE, build_example, unavailable
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CLIENT_SERVER = (sys.executable, EXAMPLES / "client_server.py")
@@ -18,12 +18,6 @@ CASES = [
     ("am", 16),
     *(pytest.param(*case, marks=pytest.mark.slow) for case in [("stream", 100_000), ("tag", 16), ("am", 1 << 20)]),
 ]
-
-
-@pytest.fixture
-def sandbox():
-    with Sandbox() as sandbox:
-        yield sandbox
 
 
 @pytest.fixture

@@ -7,16 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.interop.stock import PATIENCE, Sandbox, build_example
+from tests.interop.stock import PATIENCE, build_example
 
 EXAMPLE = (sys.executable, Path(__file__).parents[2] / "examples" / "hello_world.py")
 SIZES = [16, 1 << 20]  # eager, and rendezvous
-
-
-@pytest.fixture
-def sandbox():
-    with Sandbox() as sandbox:
-        yield sandbox
 
 
 @pytest.fixture

@@ -4,8 +4,6 @@ import sys
 
 import pytest
 
-from tests.interop.stock import Sandbox
-
 PYUCP = (sys.executable, "-m", "pyucp", "perftest")
 SHORT = ("-n", 20, "-w", 3)
 
@@ -51,12 +49,6 @@ CASES = [
     for flags in [*QUICK, *MORE]
     for tls in ("tcp", "all")
 ]
-
-
-@pytest.fixture
-def sandbox():
-    with Sandbox() as sandbox:
-        yield sandbox
 
 
 @pytest.fixture

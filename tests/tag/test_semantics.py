@@ -12,11 +12,6 @@ each_order = pytest.mark.parametrize("expected", [True, False], ids=["posted fir
 each_sync = pytest.mark.parametrize("sync", [False, True], ids=["plain", "sync"])
 
 
-@pytest.fixture(params=TRANSPORTS)
-def link(request, make_context):
-    return connected(make_context, request.param)
-
-
 def send_unexpected(endpoint, data, tag, sync=False):
     send = endpoint.tag_send(data, tag, sync=sync)
     endpoint.flush().wait(TIMEOUT)

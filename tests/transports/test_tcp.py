@@ -1,13 +1,13 @@
 """tcp's connections and settings."""
 
 import itertools
-import socket
 import struct
 
 import pytest
 
 import pyucp
 from pyucp.proto.am_id import AmId
+from tests.marks import needs_ipv6
 from tests.support import (
     CM,
     CONN_ACK_AND_REQ,
@@ -26,17 +26,6 @@ from tests.support import (
     tcp_port,
     u64,
 )
-
-
-def has_ipv6_loopback():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
-
-
-needs_ipv6 = pytest.mark.skipif(not has_ipv6_loopback(), reason="needs ::1")
 
 
 @needs_ipv6
