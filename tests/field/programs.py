@@ -24,6 +24,8 @@ def stall_in_a_transfer(role, size, config, error_mode):
     endpoint = worker.connect(address, error_mode=error_mode)
     endpoint.tag_send(b"", 0, sync=True).wait(TIMEOUT)
     buffer = bytearray(b"\1") * size if role == "sender" else bytearray(size)
+    say("wired")
+    hear()  # the peer has stopped reading. One that kept pace would let a single call send it all
     request = endpoint.tag_send(buffer, 1) if role == "sender" else worker.tag_recv(buffer, 1)
     # One round at a time, on the test's word, so that the transfer cannot finish by surprise.
     while True:

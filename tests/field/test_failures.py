@@ -51,6 +51,8 @@ def test_field_case_1_a_peer_is_killed_in_the_middle_of_a_message(
         worker.tag_recv(bytearray(), 0).wait(TIMEOUT)
         request = worker.tag_recv(buffer, 1) if victim == "sender" and expected else None
         child.hear(worker)
+        child.say()
+        child.hear()
         if victim == "receiver":
             request = endpoint.tag_send(b"\1" * LARGE, 1)
         for _ in range(1000):

@@ -81,7 +81,9 @@ def another_host():
         for device, number, prefix in ("near", 1, []), ("far", 2, there):
             ip(f"address add 192.0.2.{number}/24 dev {device}", *prefix)
             ip(f"link set {device} up", *prefix)
-        progress_until(lambda: psutil.net_if_stats()["near"].isup)
+        for device, prefix in ("near", []), ("far", there):  # each end gets its carrier in the kernel's own time
+            show = [*prefix, "ip", "link", "show", device]
+            progress_until(lambda show=show: b"state UP" in subprocess.check_output(show))
 
         del os.environ["UCX_NET_DEVICES"]
         with pyucp.Context() as context:
