@@ -69,6 +69,7 @@ def dial(address: SocketAddress, settings: Settings) -> socket.socket:
     sock = socket.socket(family_of(address.ip), socket.SOCK_STREAM)
     try:
         configure(sock, settings)
+        _stop_pacing(sock, address)
         if (code := sock.connect_ex((address.host, address.port))) not in _CONNECTING:
             raise OSError(code, os.strerror(code))
     except BaseException:
@@ -80,6 +81,7 @@ def dial(address: SocketAddress, settings: Settings) -> socket.socket:
 def bind(address: SocketAddress) -> socket.socket:
     listener = socket.create_server((address.host, address.port), family=family_of(address.ip), backlog=_BACKLOG)
     listener.setblocking(False)
+    _stop_pacing(listener, address)  # the sockets that it accepts take after it
     return listener
 
 
@@ -113,6 +115,16 @@ def configure(sock: socket.socket, settings: Settings) -> None:
         option = next((getattr(socket, name) for name in names if hasattr(socket, name)), None)
         if option is not None and value is not None:
             sock.setsockopt(socket.IPPROTO_TCP, option, min(max(1, round(value)), most))
+
+
+def _stop_pacing(sock: socket.socket, address: SocketAddress) -> None:
+    """Loopback has no congestion, yet BBR paces it and loses a third of its bandwidth. Every Linux has Reno."""
+    if sys.platform == "linux" and ipaddress.ip_address(address.ip).is_loopback:
+        try:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        except OSError as error:  # a sandbox may refuse
+            if not is_from_system(error):
+                raise
 
 
 def is_from_system(error: BaseException) -> bool:
