@@ -46,13 +46,18 @@ class Offer(Protocol):
         threshold = settings.rndv_thresh.intra if query.lanes.intra_node else settings.rndv_thresh.inter
         if threshold is None and query.goal is Goal.FAST_COMPLETION:
             threshold = settings.rndv_send_nbr_thresh
-        overhead, ceiling, lanes = query.profile.rts, query.profile.always_rendezvous, readable_lanes(query)
+        overhead, ceiling, lanes = query.profile.rts, cls.ceiling(query), readable_lanes(query)
         rts = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
         for scheme in query.nested(Operation.RNDV_RECV, expected_reach(query)):
             # The discount settles near-ties for rendezvous, which never makes the receiver hold data.
             cost = (rts + scheme.cost.mirrored()) * (1 - settings.rndv_perf_diff / 100)
             own_threshold = INF if scheme.threshold == INF else threshold
             yield Candidate(cls(scheme.protocol, lanes), cost, own_threshold, RENDEZVOUS_PRIORITY, ceiling)
+
+    @classmethod
+    def ceiling(cls, query: Query) -> int | None:
+        """The size from which it serves whatever it costs."""
+        return query.profile.always_rendezvous
 
     def word_and_trailer(self, transfer: Transfer) -> tuple[int, bytes]:
         """The family's part of the RTS: its first field, and what follows the key."""

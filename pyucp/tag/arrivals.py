@@ -1,4 +1,4 @@
-"""The three forms in which a message arrives: whole, in fragments, or only announced.
+"""The forms in which a message arrives: whole, in one frame that is still coming, in fragments, or only announced.
 
 Each is matched as soon as its first frame is in. One whose sender is lost before the rest comes keeps its
 place in the queue, and fails the receive that takes it: so it is neither delivered in part nor lost unseen.
@@ -12,13 +12,15 @@ import abc
 import attrs
 
 from pyucp.base.errors import NoMemory, UcpError
+from pyucp.dt.iterator import DataIterator
 from pyucp.proto.assembly import Assembly
 from pyucp.proto.backlog import ENTRY_SIZE
+from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.rndv.fetch import Announcement
 from pyucp.tag.receive import TagReceive
-from pyucp.tag.wire import SYNC_ACK
-from pyucp.transports.base import Origin
+from pyucp.tag.wire import EAGER_ONLY, SYNC_ACK
+from pyucp.transports.base import Origin, Placement
 
 
 @attrs.define
@@ -75,6 +77,50 @@ class Whole(Arrival):
     def abandon(self, error: UcpError) -> None:
         if self._ack is not None:
             self._ack.link.fail(error)
+
+
+class Landing(Arrival):
+    """A long frame for which a receive was waiting, so that the transport can write it straight to the buffer."""
+
+    __slots__ = ("_engine", "_receive", "_scattered", "placement")
+
+    def __init__(self, engine: Engine, tag: int, length: int, origin: Origin) -> None:
+        Arrival.__init__(self, tag, length, origin)
+        self.placement = Placement(EAGER_ONLY.size, None, _nothing)
+        self._engine = engine
+        self._scattered: DataIterator | None = None  # a buffer that is not plain memory, and is filled at the end
+
+    def deliver(self, receive: TagReceive) -> None:
+        if (destination := receive.accept(self.tag, self.length)) is None:
+            return
+        self._receive = receive
+        self._engine.depend(self, self.origin)
+        if not isinstance(destination, memoryview):
+            self._scattered, destination = destination, memoryview(bytearray(self.length))
+        self.placement.view, self.placement.on_landed = destination[: self.length], self._on_landed
+
+    def _on_landed(self) -> None:
+        if self._scattered is not None and self.placement.view is not None:
+            self._scattered[: self.length] = self.placement.view
+        self._end(None)
+
+    def abort(self, error: UcpError) -> None:
+        self._end(error)
+
+    def abandon(self, error: UcpError) -> None:
+        self._let_go()
+
+    def _end(self, error: UcpError | None) -> None:
+        self._let_go()
+        self._receive.end(error)
+        self._engine.undepend(self, self.origin)  # last, so that `abort` still comes if Ctrl-C strikes on the way
+
+    def _let_go(self) -> None:
+        self.placement.view, self.placement.on_landed, self._scattered = None, _nothing, None
+
+
+def _nothing() -> None:
+    pass
 
 
 class Fragmented(Arrival):

@@ -1,9 +1,10 @@
 """Cuts what a socket delivers into frames.
 
 One read fills a ring, and every whole frame in it is handled. When it ends in the middle of a large frame, the
-layer above may name a destination, and the rest of that payload is read straight there.
+layer above may name a destination, and the rest of that payload is read straight there. Until it does, it is asked
+again before each read, since a receive may be posted at any moment.
 
-The ring belongs to the interface, so an idle connection holds no buffer: only an unfinished frame is kept.
+The ring belongs to the interface, so an idle connection holds no buffer: only what has come of a frame is kept.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from typing import Final
 from pyucp.base.errors import ProtocolError
 from pyucp.transports.base import AM_ID_COUNT, MAX_HEADER_SIZE, Handler, Origin, Placement, Receiver
 from pyucp.transports.tcp.sockets import quiet_reader
-from pyucp.transports.tcp.wire import FRAME
+from pyucp.transports.tcp.wire import FRAME, LONG_FRAME
 
 _HEAD_SIZE: Final = FRAME.size + MAX_HEADER_SIZE
 _SMALLEST_PLACED: Final = 16384  # below this, copying from the ring costs less than one more system call
@@ -55,7 +56,7 @@ class FrameReader:
         self._receiver = receiver
         self._origin = origin
         self._on_exception = on_exception
-        self._kept = b""
+        self._kept = bytearray()
         self._placement: Placement | None = None
         self._placed = 0
         self._to_place = 0
@@ -77,7 +78,7 @@ class FrameReader:
                         return True
                 elif not end:
                     raise EOFError
-                self._handle_frames(end)
+                self._handle_frames(self._ring, end)
                 return True
             return False
         except BaseException as exception:
@@ -87,22 +88,16 @@ class FrameReader:
     def stop(self, ignore: Sequence[Handler]) -> None:
         self.handlers = ignore
         self.may_place = False
-        self._placement = None
+        self._placement, self._kept = None, bytearray()
         self._read_into, self._ring_reads = lambda view: None, iter(())  # the descriptor's number may soon be another's
 
     def _resume(self) -> bool:
         """Go on with an unfinished frame."""
         if self._placement is None:
-            kept = len(self._kept)
-            self._ring[:kept] = self._kept
-            count = self._read_into(self._ring[kept:])
-            if count is None:
-                return False
-            if not count:
-                raise EOFError
-            self._kept = b""
-            self._handle_frames(kept + count)
-            return True
+            missing = _missing(self._kept)
+            if not self._find_place(memoryview(self._kept), missing):
+                return self._gather(missing) if len(self._kept) + missing > len(self._ring) else self._refill()
+            self._kept = bytearray()
         for reads in range(_MOST_READS):
             try:
                 if self._placement is None or not self._read_in_place(self._placement):
@@ -111,50 +106,78 @@ class FrameReader:
                 return reads > 0
         return True
 
-    def _handle_frames(self, end: int) -> None:
-        ring, start = self._ring, 0
+    def _refill(self) -> bool:
+        """Read behind the kept bytes, which go back to the start of the ring."""
+        ring, kept = self._ring, len(self._kept)
+        if not (count := self._read_some(ring[kept:])):
+            return False
+        ring[:kept], self._kept = self._kept, bytearray()
+        self._handle_frames(ring, kept + count)
+        return True
+
+    def _gather(self, missing: int) -> bool:
+        """Read more of a frame that is longer than the ring."""
+        if not (count := self._read_some(self._ring[:missing])):
+            return False
+        self._kept += self._ring[:count]
+        if count == missing:
+            frame, self._kept = self._kept, bytearray()
+            self._handle_frames(memoryview(frame), len(frame))
+        return True
+
+    def _read_some(self, view: memoryview) -> int | None:
+        if (count := self._read_into(view)) == 0:
+            raise EOFError
+        return count
+
+    def _handle_frames(self, data: memoryview, end: int) -> None:
+        start = 0
         while (body := start + 5) <= end:
-            am_id, length = _unpack_frame(ring, start)
+            am_id, length = _unpack_frame(data, start)
             start = body + length
             if start > end:
-                self._begin_frame(am_id, length, body - 5, end)
+                self._begin_frame(data[body - 5 : end], length)
                 return
             try:
-                self.handlers[am_id](ring[body:start], self._origin)
+                self.handlers[am_id](data[body:start], self._origin)
             except RawBytesFollow as raw:
-                start = self._begin_raw(raw.length, raw.placement, start, end)
+                start += self._begin_raw(raw.length, raw.placement, data[start:end])
             if start == end:
                 return
-        self._kept = bytes(ring[start:end])
+        self._kept += data[start:end]
 
-    def _begin_raw(self, length: int, placement: Placement, start: int, end: int) -> int:
-        """Gives the place in the ring at which frames go on."""
-        here = min(length, end - start)
+    def _begin_raw(self, length: int, placement: Placement, following: memoryview) -> int:
+        """Gives how many of the following bytes were the raw ones."""
+        here = min(length, len(following))
         if placement.view is not None:
-            placement.view[:here] = self._ring[start : start + here]
+            placement.view[:here] = following[:here]
         if here == length:
             placement.on_landed()
         else:
             self._placement, self._placed, self._to_place = placement, here, length - here
-        return start + here
+        return here
 
-    def _begin_frame(self, am_id: int, length: int, start: int, end: int) -> None:
-        ring = self._ring
-        if length > len(ring) - FRAME.size:
+    def _begin_frame(self, begun: memoryview, length: int) -> None:
+        limit = max(len(self._ring) - FRAME.size, LONG_FRAME if self.may_place else 0)
+        if length > limit:
             raise ProtocolError(
-                f"a frame of {length} bytes is over the limit of {len(ring) - FRAME.size};"
+                f"a frame of {length} bytes is over the limit of {limit};"
                 " if the peer's segments are that large, raise UCX_TCP_RX_SEG_SIZE here too"
             )
-        head = ring[start + FRAME.size : end]
-        placement = None
-        if self.may_place and am_id < AM_ID_COUNT and end - start >= _HEAD_SIZE and length >= _SMALLEST_PLACED:
-            placement = self._receiver.place(am_id, head, length, self._origin)
-        if placement is None:
-            self._kept = bytes(ring[start:end])
-            return
-        self._placement, self._placed, self._to_place = placement, len(head) - placement.header_size, length - len(head)
+        if not self._find_place(begun, FRAME.size + length - len(begun)):
+            self._kept += begun
+
+    def _find_place(self, begun: memoryview, missing: int) -> bool:
+        """Ask where a frame should land, and move there what has come of it."""
+        head, length = begun[FRAME.size :], len(begun) - FRAME.size + missing
+        if length < _SMALLEST_PLACED or len(begun) < _HEAD_SIZE or begun[0] >= AM_ID_COUNT or not self.may_place:
+            return False
+        if (placement := self._receiver.place(begun[0], head, length, self._origin)) is None:
+            return False
+        self._placement, self._placed, self._to_place = placement, len(head) - placement.header_size, missing
         if placement.view is not None:
             placement.view[: self._placed] = head[placement.header_size :]
+        return True
 
     def _read_in_place(self, placement: Placement) -> bool:
         """True if the payload is complete. The same call fetches the head of the next frame, where it can."""
@@ -173,5 +196,11 @@ class FrameReader:
             return False
         self._placement = None
         placement.on_landed()
-        self._handle_frames(count - wanted)
+        self._handle_frames(ring, count - wanted)
         return True
+
+
+def _missing(begun: bytearray) -> int:
+    """How many more bytes a frame is known to need."""
+    length: int = _unpack_frame(begun)[1] if len(begun) >= FRAME.size else 0
+    return FRAME.size + length - len(begun)

@@ -15,6 +15,9 @@ MAGIC: Final = struct.pack("<Q", 0xCAFEBABE12345678)
 
 FRAME: Final = struct.Struct("<BI")  # id, and the length of the body that follows
 
+LONG_FRAME: Final = 2**21
+"""The body that every pyucp worker takes, whatever its segment size. libucp takes no more than a segment."""
+
 CONNECTION_EVENT = Header(32, "CM", event="I")
 # An event with REQUEST alone goes on like this, and then has the sender's listening address.
 CONNECTION_REQUEST = Header(32, "CONN_REQ", event="I", flags="B", conn_sn="Q")
