@@ -80,7 +80,10 @@ class Target:
         if (link := self._link(link_id, "put", address, len(data))) is None:
             return
         try:
-            self._regions.resolve(address, len(data) or 1, "w")[: len(data)] = data
+            destination = self._regions.resolve(address, len(data) or 1, "w")
+            destination[: len(data)] = data
+            if not isinstance(destination, memoryview) and (failure := destination.finish(None)) is not None:
+                raise AccessRefused(f"did not reach the device's memory: {failure}")
         except AccessRefused as refusal:
             what = f"put of {len(data)} bytes" if data else "put's last byte"
             _refuse(link, f"{what} at {address:#x}", refusal)

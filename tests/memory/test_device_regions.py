@@ -56,3 +56,14 @@ def test_libucp_writes_and_reads_it(install, start_peer):
         peer.wait(endpoint.flush(), worker.progress)
         assert bytes(memory) == pattern(SIZE)
         assert peer.wait(endpoint.get(SIZE, region.address, rkey), worker.progress).data == pattern(SIZE)
+
+
+def test_a_put_that_the_device_fails_is_not_confirmed(mapped, monkeypatch, caplog):
+    def fail(self, address, payload):
+        raise pyucp.UcpError("the device is gone")
+
+    _, endpoint, memory, region, rkey = mapped
+    monkeypatch.setattr(type(memory), "copy_from_host", fail)
+    with pytest.raises(pyucp.ConnectionReset):
+        pyucp.wait_all([endpoint.put(b"hello", region.address, rkey), endpoint.flush()])
+    assert "the device is gone" in caplog.text
