@@ -334,12 +334,12 @@ class Simulation:
         config = {"ADDRESS_DEBUG_INFO": "y"}  # so that messages call a peer by its name
         # Of the environment only these count, since they change nothing about a run.
         config |= {name: os.environ[f"PYUCP_{name}"] for name in _TRACING if f"PYUCP_{name}" in os.environ}
-        for layer in layers:
+        for layer in (*layers, {"RNDV_THRESH": "0"} if self._network.unkind else None):
             if layer is not None and not isinstance(layer, Mapping):
                 raise TypeError(f"config must be a mapping such as {{'RNDV_THRESH': '64'}}, not {type(layer).__name__}")
-            config.update(layer or {})
-        if self._network.unkind:
-            config["RNDV_THRESH"] = "0"
+            for name, value in (layer or {}).items():
+                config.pop(name, None)  # a setting has two spellings, and the one that stands last wins
+                config[name] = value
         settings = read_settings(config, isolated=True)
         warn_unknown(settings, "tls", [SelfTransport.name, TRANSPORT_NAME])
         warn_unknown(settings, "protos", [protocol.name for protocol in PROTOCOLS])

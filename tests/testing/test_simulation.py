@@ -208,6 +208,13 @@ def test_the_unkind_mode_finds_a_program_that_relies_on_eager_sends(seed):
         exchange(*connected(seed=seed, unkind=True))
 
 
+def test_the_unkind_mode_overrules_both_spellings_of_the_threshold():
+    sim = Simulation(config={"RNDV_THRESH": "1k"}, unkind=True)
+    sender = sim.create_worker(config={"UCX_RNDV_THRESH": "2k"})
+    with pytest.raises(Deadlock):
+        sender.connect(sim.create_worker().address).tag_send(b"hi", tag=1).wait()
+
+
 def test_nothing_completes_at_once_in_the_unkind_mode():
     sim, _, b, endpoint = connected(unkind=True)
     for size in 0, 1, 5000:
