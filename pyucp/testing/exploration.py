@@ -120,6 +120,8 @@ def _frozen(value: Any) -> Hashable:
         return frozenset(value)
     if isinstance(value, Exception):
         return repr(value)
+    if attrs.has(kind := type(value)):  # such as a `TagData`, whose repr has an address in it
+        return kind, _frozen(attrs.astuple(value, recurse=False))
     return value if isinstance(value, Hashable) else repr(value)
 
 

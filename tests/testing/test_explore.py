@@ -73,6 +73,17 @@ def test_orders_that_the_program_sees_after_a_wait_are_not_skipped():
     assert len(explore(program)) == 8
 
 
+def test_equal_messages_in_buffers_of_their_own_are_one_outcome():
+    def program(sim):
+        receiver = sim.create_worker()
+        for _ in range(2):
+            sim.create_worker().connect(receiver.address).tag_send(b"same", tag=1)
+        return receiver.tag_recv_alloc(tag=1).wait()
+
+    found = explore(program)
+    assert (len(found), found.runs) == (1, 2)
+
+
 def test_a_deadlock_is_an_outcome():
     def program(sim):
         receiver = sim.create_worker()
