@@ -96,7 +96,7 @@ def why_protocol(
         dict(table.unfit),
         [
             {"size": after.first, "from": before.protocol, "to": after.protocol, "description": after.description}
-            for before, after in itertools.pairwise(ranges)
+            for before, after in itertools.pairwise(() if operation in ATOMICS else ranges)
         ],
     )
 
@@ -137,9 +137,15 @@ def _contender(
         verdict.seconds,
         {name: line(size) for name, line in terms.items()},
         _reason(verdict, winner, table, size, settings),
-        [(first, None if last == INF else last) for first, last, each in table.ranges() if each is protocol],
+        _wins_at(protocol, table),
         None if verdict.chosen else changes.get(_identity(protocol)),
     )
+
+
+def _wins_at(protocol: Protocol, table: Table) -> list[tuple[int, int | None]]:
+    if protocol.operations[0] in ATOMICS:  # its table covers sizes that no atomic has
+        return [(size, size) for size in ATOMIC_SIZES if table.protocol_for(size) is protocol]
+    return [(first, None if last == INF else last) for first, last, each in table.ranges() if each is protocol]
 
 
 def _reason(verdict: Verdict, winner: Verdict | None, table: Table, size: int, settings: Settings) -> str:

@@ -87,6 +87,13 @@ def test_a_key_decides_how_a_put_goes():
     assert why_protocol(endpoint, 64, "put", rkey=endpoint.unpack_rkey(bytes(9))).protocol == "put/am/bcopy"
 
 
+def test_an_atomic_is_told_only_of_the_sizes_that_it_can_have():
+    sim = Simulation()
+    endpoint = sim.create_worker().connect(sim.create_worker().address)
+    choice = why_protocol(endpoint, 8, "amo_fetch")
+    assert (choice.candidates[0].wins_at, choice.crossovers) == ([(4, 4), (8, 8)], [])
+
+
 def test_bad_questions_are_named():
     _, endpoint, _ = simulated()
     for arguments, words in [((-1,), "not -1"), ((1, "send"), "choose from tag_send"), ((64, "amo_post"), "4 or 8")]:
