@@ -1,4 +1,4 @@
-"""`pyucp perftest`: UCX's `ucx_perftest`, and a peer of it, built on pyucp's public API alone.
+"""`pyucp perftest`: UCX's `ucx_perftest`, and a peer of it, which measures through pyucp's public API.
 
 `command` parses the flags, `session` runs one side of a test, `catalog` lists the tests, `traffic` and
 `one_sided` hold their operations and `patterns` their loops. `block` and `channel` are the stock program's

@@ -11,15 +11,13 @@ A run is: barrier; the iterations; flush; barrier; barrier.
 
 import contextlib
 import ipaddress
-import os
 import struct
 import time
 from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
-import psutil
-
 from pyucp import ConnectionReset, Context, Memory, Status
+from pyucp.base.config import read_settings
 from pyucp.cli.perftest.block import RELEASES, WARMUP_SECONDS, Refusal, Release, pack_plan, read_plan
 from pyucp.cli.perftest.catalog import Plan, WaitMode
 from pyucp.cli.perftest.channel import Channel, PeerSilent, PerftestError
@@ -29,6 +27,7 @@ from pyucp.cli.perftest.patterns import Tick
 from pyucp.cli.perftest.report import Report
 from pyucp.cli.perftest.traffic import Regions, Traffic
 from pyucp.cli.perftest.waiter import Waiter
+from pyucp.transports.tcp.paths import device_name
 
 # Address length, length of the whole entry, (unused), key length, receive buffer. The address and key follow.
 ENDPOINT_INFO: Final = struct.Struct("<QQ8xQQ")
@@ -198,12 +197,10 @@ def _open_side(channel: Channel) -> Iterator[Side]:
 
 def _settings_to_reach(local_host: str | None) -> dict[str, str]:
     """A worker stays on loopback unless asked. Meeting a peer over another interface is asking for that one."""
-    if local_host is None or "UCX_NET_DEVICES" in os.environ or ipaddress.ip_address(local_host).is_loopback:
+    if local_host is None or (ip := ipaddress.ip_address(local_host)).is_loopback:
         return {}
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(entry.address.partition("%")[0] == local_host for entry in addresses):
-            return {"NET_DEVICES": interface}
-    return {}
+    device = device_name(ip.packed) if read_settings().is_default("net_devices") else None
+    return {} if device is None else {"NET_DEVICES": device}
 
 
 def _write_card(channel: Channel, card: Card) -> None:
