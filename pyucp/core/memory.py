@@ -9,7 +9,7 @@ from typing import Final, Self
 from pyucp.base.errors import InvalidParam, NoMemory, Unsupported
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.dt.memory_types import DeviceMemory, MemoryType
-from pyucp.memory.regions import Region, RegionTable, address_of
+from pyucp.memory.regions import MappedRegion, RegionTable, address_of
 from pyucp.memory.rkey import PackedKey, memory_domains
 from pyucp.transports.base import Allocation, Device, MemoryAccess, Transport
 
@@ -37,15 +37,15 @@ class Memory:
         keyed = [(transport, device) for transport, device in devices if _has_keys(device)]
         if not _is_length(buffer_or_length):
             given = _plain_view(buffer_or_length, access)
-            region = Region(locate(given) if isinstance(given, memoryview) else given.address, given, access)
+            region = MappedRegion(locate(given) if isinstance(given, memoryview) else given.address, given, access)
         elif access == "rw" and (shared := _allocate_shared(buffer_or_length, keyed)):  # whoever maps it can do all
             device, allocation = shared
             self._keys[domains[device]] = allocation.region.key
-            region = Region(allocation.region.address, allocation.view, access, shared=True)
+            region = MappedRegion(allocation.region.address, allocation.view, access, shared=True)
             region.withdrawals.append(allocation.region.deregister)
         else:
             view = _allocate(buffer_or_length)
-            region = Region(locate(view), view, access)
+            region = MappedRegion(locate(view), view, access)
         self._region, self._address, self._length = region, region.address, len(region.view)
         try:
             for transport, device in keyed:
@@ -102,7 +102,7 @@ class Memory:
                 region.withdrawals.append(opened.deregister)
                 self._keys[domain] = opened.key
 
-    def _mapped(self) -> Region:
+    def _mapped(self) -> MappedRegion:
         if not self._region.mapped:
             raise InvalidParam("the memory has been unmapped")
         return self._region

@@ -34,7 +34,9 @@ def _apply_plainly(cell: memoryview, operation: str, value: int, compare: int) -
 
 
 @attrs.define(eq=False)
-class Region:
+class MappedRegion:
+    """What a user has mapped. Each device that opens it to peers has a `transports.Region` for it."""
+
     address: int
     view: memoryview | DeviceMemory
     access: str  # "r", "w" or "rw": what peers may do
@@ -69,7 +71,8 @@ class AccessRefused(Exception):
 
 
 def address_of(view: memoryview) -> int:
-    import numpy as np  # ctypes cannot take the address of read-only memory
+    """Not that of `transports/pointers.py`: mapped memory must work in a Python that has no ctypes."""
+    import numpy as np
 
     address: int = np.frombuffer(view, np.uint8).__array_interface__["data"][0]
     return address
@@ -79,8 +82,8 @@ class RegionTable:
     """Shared by workers that may run in different threads. Regions may overlap."""
 
     def __init__(self) -> None:
-        self._regions: list[Region] = []  # by address
-        self._shared: list[Region] = []  # those of them that are shared, which never overlap
+        self._regions: list[MappedRegion] = []  # by address
+        self._shared: list[MappedRegion] = []  # those of them that are shared, which never overlap
         self._interfaces: list[Interface] = []
         self._lock = threading.Lock()
 
@@ -99,7 +102,7 @@ class RegionTable:
             if interface in self._interfaces:
                 self._interfaces.remove(interface)
 
-    def add(self, region: Region) -> None:
+    def add(self, region: MappedRegion) -> None:
         with self._lock:
             insort(self._regions, region, key=_start)
             if region.shared:
@@ -107,7 +110,7 @@ class RegionTable:
             for interface in self._interfaces:
                 region.open_on(interface)
 
-    def remove(self, region: Region) -> None:
+    def remove(self, region: MappedRegion) -> None:
         with self._lock:
             if region in self._regions:
                 self._regions.remove(region)
@@ -151,5 +154,5 @@ class RegionTable:
         raise AccessRefused(reason)
 
 
-def _start(region: Region) -> int:
+def _start(region: MappedRegion) -> int:
     return region.address

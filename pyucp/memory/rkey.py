@@ -12,9 +12,10 @@ from typing import Final, Self
 import attrs
 
 from pyucp.base.errors import ProtocolError, Unsupported
+from pyucp.dt.memory_types import MemoryType
 from pyucp.transports.base import Device, Interface, MemoryAccess, Region
 
-HOST_MEMORY: Final = 0
+HOST_MEMORY: Final = MemoryType.HOST.value
 
 _HEAD: Final = struct.Struct("<QB")
 

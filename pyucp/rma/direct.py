@@ -32,8 +32,9 @@ class _Done(Request[Any]):
 def put(link: Link, data: DataIterator, address: int, rkey: RemoteKey) -> Request[None] | None:
     if not isinstance(data, memoryview) or (way := _way(link, _PUT, address, rkey)) is None:
         return None
+    channel, key = way
     try:
-        way[0].put(data, address, way[1], _never_called)
+        channel.put(data, address, key, _never_called)
     except UcpError:
         return None
     return _done(link, None)
@@ -42,8 +43,9 @@ def put(link: Link, data: DataIterator, address: int, rkey: RemoteKey) -> Reques
 def get(link: Link, data: DataIterator, address: int, rkey: RemoteKey) -> Request[None] | None:
     if not isinstance(data, memoryview) or (way := _way(link, _GET, address, rkey)) is None:
         return None
+    channel, key = way
     try:
-        way[0].get(data, address, way[1], _never_called)
+        channel.get(data, address, key, _never_called)
     except UcpError:
         return None
     return _done(link, None)
@@ -57,8 +59,9 @@ def atomic(
     compares = type(compare) is int if op == "cswap" else compare is None
     if not (compares and op in OPCODES and type(value) is type(size) is int and size in ATOMIC_SIZES):
         return None
+    channel, key = way
     try:
-        old = way[0].atomic(op, size, value, compare or 0, address, way[1])
+        old = channel.atomic(op, size, value, compare or 0, address, key)
     except UcpError:
         return None
     return _done(link, old if fetch else None)

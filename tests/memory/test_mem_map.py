@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.memory.regions import AccessRefused, Region, RegionTable
+from pyucp.memory.regions import AccessRefused, MappedRegion, RegionTable
 
 
 @pytest.mark.parametrize("length", [0, 1, np.int64(5000)])
@@ -82,7 +82,7 @@ SPANS = st.tuples(st.integers(0, 20), st.integers(1, 12), st.sampled_from(["r", 
 def test_an_access_is_honoured_just_when_one_live_region_holds_and_allows_it(mappings, wanted):
     table, live, space = RegionTable(), [], memoryview(bytes(range(40)))
     for (start, length, access), kept in mappings:
-        table.add(region := Region(start, space[start : start + length], access))
+        table.add(region := MappedRegion(start, space[start : start + length], access))
         if kept:
             live.append((start, start + length, access))
         else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Self, TypeVar
 
 from pyucp.base.errors import error_for
+from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.testing.libucp.endpoint import Endpoint, Endpoints
 from pyucp.testing.libucp.handles import AmInbox, Listener, Memory, TagMessage
 from pyucp.testing.libucp.installs import Install, find_installs
@@ -22,7 +23,6 @@ DEFAULT_ENV = {
     "UCX_MEM_EVENTS": "n",  # the malloc hooks serve only registration caches, and are most of 1.22's start-up time
 }
 DEFAULT_FEATURES = ("tag", "rma", "amo32", "amo64", "stream", "am")
-TAG_MASK_FULL = 2**64 - 1
 COMPLAINT = re.compile(r"^.*\bUCX +(?:WARN|ERROR|FATAL)\b.*$", re.MULTILINE)
 
 
