@@ -14,6 +14,10 @@ from pathlib import Path
 import click
 
 from pyucp.cli import main
+from pyucp.cluster import World
+from pyucp.cluster.bootstrap import JoinedWorld
+from pyucp.study.lane_choice import Pairing
+from pyucp.study.selection import Contender
 
 LISTING = Path(__file__).with_suffix(".txt")
 PACKAGES = ("pyucp", "pyucp.cluster", "pyucp.study", "pyucp.testing", "pyucp.testing.libucp", "pyucp.transports")
@@ -23,9 +27,12 @@ PROTOCOLS = {"__enter__", "__aenter__", "__await__", "__iter__", "__len__", "__c
 GIVEN = {
     *("ActiveMessage", "ConnectionRequest", "Endpoint", "Listener", "Memory", "Message", "RemoteKey", "Request"),
     *("TagData", "TagInfo", "Worker", "ReceivedArray", "RecvInfo"),
-    *("Exploration", "FaultStruck", "Outcome", "Step", "Trigger", "Install", "Settings", "Timer"),
-    *("LaneChoice", "ProtocolChoice"),
+    *("Exploration", "FaultStruck", "Outcome", "SimulationStep", "Trigger", "Install", "Settings", "Timer"),
+    *("LaneChoice", "ProtocolChoice", "Pairing", "Contender"),
 }
+
+# Classes that no package exports, by the way in which a user comes to hold one.
+REACHED = {"pyucp.study.LaneChoice.candidates[]": Pairing, "pyucp.study.ProtocolChoice.candidates[]": Contender}
 
 # Reachable from a public name, but there for pyucp's own use.
 NOT_PROMISED = re.compile(
@@ -33,9 +40,11 @@ NOT_PROMISED = re.compile(
         (Request|Promise)\.(send|throw|close)  # what makes a request a coroutine
       | testing\.SimulatedDevice\.as_device
       | testing\.TagMatchingMachine\.(backend|masks|run|start|tags|teardown)
-      | testing\.libucp\.(LibucpPeer|Install\.(example|program))
+      | testing\.libucp\.Install\.(example|program)
       | transports\.Driver\.(?!(add_poller|call_at|call_soon|now|random|report|watch)\b)\w+
-      | transports\.Settings\.\w+
+      | transports\.(Channel\.tag_send|Interface\.tag_list)  # no real device has tried this contract
+      | transports\.Interface\.why_passed_over  # tcp's choice among a peer's addresses
+      | transports\.Settings\.(?!key\b)\w+
       | transports\.Timer\.callback
     )\b""",
     re.VERBOSE,
@@ -137,6 +146,8 @@ def command_lines(name, command):
 
 def current_listing():
     lines = [line for name in PACKAGES for line in module_lines(importlib.import_module(name))]
+    lines += (line for name, kind in REACHED.items() for line in class_lines(name, kind))
+    lines += (f"pyucp.cluster.join().{name}" for name in members(JoinedWorld) if name not in members(World))
     lines = [line for line in lines if not NOT_PROMISED.search(line)]
     return "".join(f"{line}\n" for line in [*lines, *sorted(command_lines("pyucp", main))])
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pyucp.testing.model import MatchingModel
     from pyucp.testing.referee import MatchingError, check_program
     from pyucp.testing.runner import Deadlock
-    from pyucp.testing.simulation import Simulation, Step
+    from pyucp.testing.simulation import Simulation, SimulationStep
     from pyucp.transports.simulated.devices import SimulatedDevice
 
 __all__ = [
@@ -34,7 +34,7 @@ __all__ = [
     "SimulatedBackend",
     "SimulatedDevice",
     "Simulation",
-    "Step",
+    "SimulationStep",
     "TagMatchingMachine",
     "Trigger",
     "check_program",
@@ -58,7 +58,7 @@ _HOMES: Final = {
     "SimulatedBackend": "pyucp.testing.backends",
     "SimulatedDevice": "pyucp.transports.simulated.devices",
     "Simulation": "pyucp.testing.simulation",
-    "Step": "pyucp.testing.simulation",
+    "SimulationStep": "pyucp.testing.simulation",
     "TagMatchingMachine": "pyucp.testing.machine",
     "Trigger": "pyucp.testing.faults",
     "check_program": "pyucp.testing.referee",

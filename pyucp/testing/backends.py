@@ -20,7 +20,7 @@ class _WorkerBackend:
     """Sends from one worker to another, or to itself."""
 
     sizes: Sequence[int]
-    timeout: float | None
+    _timeout: float | None
 
     def _connect(self, sender: Worker, receiver: Worker) -> None:
         self._receiver = receiver
@@ -43,12 +43,12 @@ class _WorkerBackend:
         return request.cancel()
 
     def flush(self) -> None:
-        self._endpoint.flush().wait(self.timeout)
+        self._endpoint.flush().wait(self._timeout)
 
     def done(self, request: Request[Any], wait: bool) -> bool:
         if wait:
             with contextlib.suppress(MessageTruncated, TimeoutError):
-                request.wait(self.timeout)
+                request.wait(self._timeout)
         return request.done
 
     def result(self, request: Request[TagInfo]) -> tuple[int, int, bool]:
@@ -60,14 +60,14 @@ class _WorkerBackend:
 
     def _read_sizes(self) -> None:
         if not self._endpoint.transports:  # only then: it is better to start sending before the connection is up
-            self._endpoint.ready().wait(self.timeout)
+            self._endpoint.ready().wait(self._timeout)
         self.sizes = boundary_sizes(self._endpoint)
 
 
 class SimulatedBackend(_WorkerBackend):
     """Two workers of a `Simulation` that has these arguments, and a new seed for each program."""
 
-    timeout = None
+    _timeout = None
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class PyucpBackend(_WorkerBackend):
     """Real workers over one transport, such as "tcp". Over "self", one worker sends to itself."""
 
     def __init__(self, transport: str = "tcp", config: Mapping[str, str] | None = None, *, timeout: float = 30) -> None:
-        self.timeout = timeout
+        self._timeout = timeout
         self._names = ("worker",) if transport == "self" else ("sender", "receiver")
         self._workers: list[Worker] = []
         self._context = Context({"TLS": transport, "RNDV_THRESH": "160k", **(config or {})})
@@ -110,5 +110,5 @@ class PyucpBackend(_WorkerBackend):
 
     def close(self) -> None:
         # After a failed program there are leftovers, and a warning for each of Hypothesis's attempts is only noise.
-        close_workers(self._workers, self.timeout, quiet=True)
+        close_workers(self._workers, self._timeout, quiet=True)
         self._context.close()

@@ -51,7 +51,7 @@ _TRACING: Final = ("TRACE", "TRACE_PAYLOAD")
 
 
 @attrs.frozen
-class Step:
+class SimulationStep:
     """One thing that happened: `what` is a frame's name, such as "RNDV_RTS", or words such as "room"."""
 
     time: float
@@ -182,7 +182,7 @@ class Simulation:
             check_timeout(duration)
         return self._runner.run(None, duration)
 
-    def step(self) -> Step | None:
+    def step(self) -> SimulationStep | None:
         """Let one thing happen. None if nothing can."""
         before = len(self.events)
         stepped = self._runner.step()
@@ -191,7 +191,7 @@ class Simulation:
         driver, label = stepped
         worker = None if driver is None else self._network.hosts[driver].name
         what = label if isinstance(label, str) else frame_name(label)
-        return Step(self.now, worker, what, tuple(self.events[before:]))
+        return SimulationStep(self.now, worker, what, tuple(self.events[before:]))
 
     def call_later(self, delay: float, action: Callback) -> Timer:
         """Call `action()` after `delay` virtual seconds, unless the result's `cancel()` is called first."""

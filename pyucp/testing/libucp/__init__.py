@@ -10,7 +10,7 @@ libucp trusts its peers, so one wrong id can crash it. In a subprocess, that fai
 
 from pyucp.testing.libucp.backend import LibucpBackend
 from pyucp.testing.libucp.installs import Install, find_installs
-from pyucp.testing.libucp.peer import LibucpPeer
+from pyucp.testing.libucp.peer import LibucpPeer as LibucpPeer  # for pyucp's own tests, and not promised
 from pyucp.testing.libucp.process import LibucpError
 
-__all__ = ["Install", "LibucpBackend", "LibucpError", "LibucpPeer", "find_installs"]
+__all__ = ["Install", "LibucpBackend", "LibucpError", "find_installs"]
