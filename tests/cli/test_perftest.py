@@ -17,7 +17,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyucp.cli.perftest import meter, perftest
+from pyucp.cli.perftest import meter, perftest, session
 from pyucp.cli.perftest.block import FIELDS, MAX_WINDOW, NEWEST, RELEASES, pack_plan, read_plan
 from pyucp.cli.perftest.catalog import TESTS, Plan, WaitMode
 from pyucp.cli.perftest.channel import PerftestError
@@ -344,3 +344,12 @@ def test_peer_that_dies_during_a_test_is_reported(victim, flags):
         dead, survivor = (served, client) if victim == "server" else (client, served)
         dead.kill()
         assert "Error: " in failure_of(survivor)
+
+
+def test_the_device_of_the_set_up_socket_gives_way_to_one_named_in_ucx_conf(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
+    monkeypatch.setattr(session, "device_name", lambda ip: "eth7")
+    assert session._settings_to_reach("192.0.2.1") == {"NET_DEVICES": "eth7"}
+    (tmp_path / "ucx.conf").write_text("UCX_NET_DEVICES=lo\n")
+    assert session._settings_to_reach("192.0.2.1") == {}
