@@ -191,7 +191,7 @@ def test_a_silent_child_is_killed_and_reported(install):
 
 
 def test_the_child_dies_with_its_parent(install):
-    program = "from pyucp.testing.libucp import *; print(LibucpPeer().pid, flush=True); input()"
+    program = "from pyucp.testing.libucp import LibucpPeer; print(LibucpPeer().pid, flush=True); input()"
     env = {**os.environ, "UCX_PREFIX": str(install.prefix)}
     command = [sys.executable, "-c", program]
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
