@@ -8,6 +8,7 @@ import errno
 import functools
 import gc
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -24,6 +25,7 @@ from distributed.comm import CommClosedError, connect, listen
 from distributed.protocol import Serialized, deserialize, serialize, to_serialize
 
 import pyucp
+from pyucp.cluster.dask.hub import Hub
 
 ADDRESS = "pyucp://127.0.0.1"
 LARGE = 4_000_000
@@ -159,6 +161,26 @@ async def test_megabytes_of_small_frames_arrive_in_order_with_the_large_ones():
     await a.write([to_serialize(value) for value in values])
     await a.write("next")
     assert [list(await b.read()), await b.read()] == [values, "next"]
+
+
+@pytest.mark.parametrize("length", [40_000, 2**21])
+@on_a_loop
+async def test_more_large_frames_than_are_received_at_once_outlive_the_writers_close(length):
+    a, b = await comm_pair()
+    values = [bytes([index]) * (length if index % 20 == 0 else 40_000) for index in range(150)]
+    await a.write([to_serialize(value) for value in values])
+    await a.close()
+    assert list(await b.read()) == values
+
+
+@on_a_loop
+async def test_a_peer_that_only_lists_large_frames_gets_few_receives(make_context):
+    async with listen(ADDRESS, print) as listener:
+        endpoint = make_context().create_worker().connect(listener.get_host_port())
+        endpoint.am_send(0, b"\1" * 9, struct.pack("<Q", 5000) + struct.pack("<Q", 2**40) * 5000, reply=True)
+        await endpoint.flush()
+        await asyncio.sleep(0)
+        assert 64 <= len(Hub.current().worker.pending_requests()) < 100
 
 
 def _cut_short():

@@ -12,14 +12,7 @@ import pyucp
 
 AM_ID: Final = 0
 
-RENDEZVOUS: Final = 2 * 2**20
-"""From this size, a round trip costs less than cutting the data into fragments."""
-
-_CONFIG: Final = {
-    "TLS": "tcp",  # the one transport of an endpoint made by socket address
-    "RNDV_THRESH": str(RENDEZVOUS),
-    "TCP_RX_SEG_SIZE": "256k",  # a frame costs interpreter time, and no peer is libucp, which would refuse these
-}
+_CONFIG: Final = {"TLS": "tcp"}  # the one transport of an endpoint made by socket address
 
 
 class User(Protocol):

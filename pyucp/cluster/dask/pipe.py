@@ -1,6 +1,6 @@
 """Messages, each a list of frames, over one endpoint, with the manners of a socket.
 
-    active message:   header | tag | last? |   data | count | length | length | ... | small frame | small frame | ... |
+    active message:   header | tag | last? |   data | all but the large frames (`layout.py`) |
     tagged messages:  | large frame |   | large frame |   ...
 
 Each large frame lands in memory of its own. After the first, one receive stays posted ahead, so that a frame need not
@@ -17,12 +17,12 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import pyucp
-from pyucp.cluster.dask.hub import AM_ID, RENDEZVOUS, Hub
+from pyucp.cluster.dask import layout
+from pyucp.cluster.dask.hub import AM_ID, Hub
 
-_WORD: Final = struct.Struct("<Q")
 _HEADER: Final = struct.Struct("<Q?")
-_LARGE: Final = 32 * 1024
-_PART: Final = RENDEZVOUS // 4
+_PART: Final = 512 * 1024
+_MOST_RECEIVES: Final = 64  # posted at once, however many frames the peer says will come
 
 _PATIENCE: Final = 1.0
 """Seconds for which `close` waits for a busy peer's answer, and `abort` lets its sends go on."""
@@ -32,9 +32,11 @@ _Receive = pyucp.Request[pyucp.TagData]
 
 
 class _Message(NamedTuple):
-    frames: list[bytearray | memoryview]
-    lengths: tuple[int, ...]
-    missing: dict[_Receive, int]  # the receives of its large frames, and their places
+    frames: list[Any]  # a large one that has yet to come stands there as its length
+    missing: dict[int, None]  # the places of those
+
+
+_Slot = tuple[_Message, int]  # where a large frame belongs
 
 
 class Pipe:
@@ -47,9 +49,11 @@ class Pipe:
         self.hub = hub
         self._tag = secrets.randbits(64)  # tags belong to the peer's whole worker, which other pipes lead to as well
         self._sending: set[pyucp.Request[None]] = set()
-        self._receiving: dict[_Receive, _Message] = {}
+        self._peers_tag: int | None = None
+        self._unposted: deque[_Slot] = deque()
+        self._receiving: dict[_Receive, _Slot] = {}
         self._ahead: _Receive | None = None
-        self._parts: list[bytes | bytearray] = []
+        self._parts = bytearray()
         self._inbox: deque[_Message] = deque()
         self._readable = asyncio.Event()
         self._why_ended: str | None = None
@@ -67,20 +71,22 @@ class Pipe:
     def write(self, frames: list[bytes | memoryview]) -> int:
         """Gives the number of bytes. Large frames are in use until they have gone."""
         self._check_open()
-        lengths = [len(frame) for frame in frames]
-        head = struct.pack(f"<{len(frames) + 1}Q", len(frames), *lengths)
-        first = b"".join([head, *(frame for frame in frames if len(frame) < _LARGE)])
+        first, large = layout.pack(frames), [frame for frame in frames if len(frame) >= layout.LARGE]
         sends = [
             self.endpoint.am_send(
-                AM_ID, _HEADER.pack(self._tag, end >= len(first)), first[end - _PART : end], reply=True
+                AM_ID,
+                _HEADER.pack(self._tag, end >= len(first)),
+                first[end - _PART : end],
+                reply=True,
+                protocol="eager",
             )
             for end in range(_PART, len(first) + _PART, _PART)
         ]
-        sends += [self.endpoint.tag_send(frame, self._tag) for frame in frames if len(frame) >= _LARGE]
+        sends += [self.endpoint.tag_send(frame, self._tag) for frame in large]
         self._sending.update(sends)
         for sent in sends:
             sent.add_done_callback(self._on_sent)
-        return len(head) + sum(lengths)
+        return len(first) + sum(map(len, large))
 
     async def read(self) -> list[bytearray | memoryview]:
         """Each frame is writable and has memory of its own, since an array that is made of it may live long."""
@@ -124,48 +130,63 @@ class Pipe:
 
     def _on_message(self, part: pyucp.ActiveMessage) -> None:
         try:
-            tag, last = _HEADER.unpack(part.header)
-            self._parts.append(part.data or b"")
-            if not last:
-                return None
-            parts, self._parts = self._parts, []
-            message = self._unpack(memoryview(b"".join(parts)), tag)
-        except (struct.error, ValueError) as error:
-            return self._break(pyucp.ProtocolError(f"the peer sent what is no message of Dask's: {error}"))
+            message = self._add_part(part)
+        except pyucp.ProtocolError as error:
+            return self._break(error)
+        if message is None:
+            return None
         if self._why_ended is None:
             self._inbox.append(message)
-        for received in list(message.missing):
-            received.add_done_callback(self._on_received)
+        # Even if nobody will read them, or they would stay in the worker's queue.
+        self._unposted += ((message, place) for place in message.missing)
         if self._released.is_set():
-            self._cancel_receives()
-        elif not message.missing:
+            self._stop_receiving()
+        elif message.missing:
+            self._post_receives()
+        else:
             self._readable.set()
 
-    def _unpack(self, data: memoryview, tag: int) -> _Message:
-        (count,) = _WORD.unpack_from(data)
-        message = _Message([], struct.unpack_from(f"<{count}Q", data, _WORD.size), {})
-        start = _WORD.size * (count + 1)
-        if start + sum(length for length in message.lengths if length < _LARGE) != len(data):
-            raise ValueError("its frames do not add up")
-        for place, length in enumerate(message.lengths):
-            inline = length if length < _LARGE else 0
-            message.frames.append(bytearray(data[start : start + inline]))
-            start += inline
-            if length >= _LARGE:  # even if nobody will read it, or it would stay in the worker's queue
-                received = self._ahead or self.hub.worker.tag_recv_alloc(tag)
-                self._ahead = self.hub.worker.tag_recv_alloc(tag)
-                message.missing[received], self._receiving[received] = place, message
-        return message
+    def _add_part(self, part: pyucp.ActiveMessage) -> _Message | None:
+        """Gives the message once its last part has come."""
+        if len(part.header) != _HEADER.size or part.data is None:
+            raise pyucp.ProtocolError("the peer sent an active message that is none of Dask's")
+        tag, last = _HEADER.unpack(part.header)
+        if self._peers_tag not in (None, tag):
+            raise pyucp.ProtocolError("the peer has changed the tag of its large frames")
+        self._peers_tag = tag
+        self._parts += part.data
+        if not last:
+            return None
+        data, self._parts = self._parts, bytearray()
+        frames = layout.unpack(memoryview(data))
+        return _Message(frames, dict.fromkeys(place for place, frame in enumerate(frames) if isinstance(frame, int)))
+
+    def _post_receives(self) -> None:
+        while self._unposted and len(self._receiving) < _MOST_RECEIVES and not self._released.is_set():
+            self._post_receive()
+
+    def _post_receive(self) -> None:
+        assert self._peers_tag is not None
+        received = self._ahead or self.hub.worker.tag_recv_alloc(self._peers_tag)
+        self._ahead = self.hub.worker.tag_recv_alloc(self._peers_tag)
+        self._receiving[received] = self._unposted.popleft()
+        if received.done:
+            self._take(received)
+        else:
+            received.add_done_callback(self._on_received)
 
     def _on_received(self, received: _Receive) -> None:
-        message = self._receiving.pop(received)
+        self._take(received)
+        self._post_receives()
+
+    def _take(self, received: _Receive) -> None:
+        message, place = self._receiving.pop(received)
         if (frame := self._outcome(received)) is None:
             return
-        place = message.missing[received]
-        if frame.length != message.lengths[place]:
+        if frame.length != message.frames[place]:
             return self._break(pyucp.ProtocolError("a frame does not have the length that the peer said"))
         message.frames[place] = frame.data
-        del message.missing[received]
+        del message.missing[place]
         if not message.missing:
             self._readable.set()
 
@@ -205,12 +226,20 @@ class Pipe:
         if not self._released.is_set():
             self._sent.set()
             self._released.set()
-            self._cancel_receives()
+            self._stop_receiving()
             self.hub.release(self)
             # Not yet: the handler may still be due for a message of this round, whose large frames are queued.
             self.hub.call_soon(lambda: self.hub.receivers.pop(self.endpoint))
 
-    def _cancel_receives(self) -> None:
+    def _stop_receiving(self) -> None:
+        """The frames that have come are taken all the same."""
+        while self._unposted and self._has_frame_come():
+            self._post_receive()
+        self._unposted.clear()
         ahead, self._ahead = self._ahead, None
         for received in filter(None, [*self._receiving, ahead]):
             received.cancel()
+
+    def _has_frame_come(self) -> bool:
+        assert self._peers_tag is not None
+        return bool(self._ahead and self._ahead.done) or self.hub.worker.tag_probe(self._peers_tag) is not None
