@@ -136,6 +136,10 @@ class FrameReader:
             am_id, length = _unpack_frame(data, start)
             start = body + length
             if start > end:
+                # Loopback cuts a frame of just over 64 KiB in two, and its last bytes are seldom far behind.
+                if start - end < _SMALLEST_PLACED and start <= len(data) and (more := self._read_into(data[end:])):
+                    start, end = body - 5, end + more
+                    continue
                 self._begin_frame(data[body - 5 : end], length)
                 return
             try:
