@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import pyucp
 from tests.support import TRANSPORTS, connected
@@ -12,6 +13,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+# Hypothesis also draws on the literals of whichever of our modules have been imported, and has no setting against
+# that. The examples would then vary with the tests that ran before.
+if hasattr(providers, "_local_constants"):
+    providers._get_local_constants = lambda: providers._local_constants
 
 # Tests, and every process that they start, stay on loopback and see none of the user's settings.
 for name in [name for name in os.environ if name.startswith(("UCX_", "PYUCP_")) and name != "UCX_PREFIX"]:
