@@ -1,5 +1,7 @@
 """What the tests share: sizes, patterns, waits, child processes, and a scripted tcp peer."""
 
+import contextlib
+import gc
 import json
 import os
 import queue
@@ -79,6 +81,31 @@ def tcp_port(address):
     """The port in a worker address."""
     entries = (entry for device in WorkerAddress.parse(address).devices for entry in device.interfaces)
     return int.from_bytes(next(entry.address for entry in entries if entry.checksum == transport_checksum("tcp")))
+
+
+def descriptors():
+    """How many this process has open, not counting those of an earlier test's garbage, which may go at any moment."""
+    gc.collect()
+    return psutil.Process().num_fds()
+
+
+@contextlib.contextmanager
+def reserved_port(port=0):
+    """A loopback port that refuses connections, and that Linux gives only to a server that asks for it by number."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", port))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere the server could not share it
+            holder.close()
+        yield port
+
+
+def wait_for_carrier(*devices, prefix=()):
+    """A device that was just set up is listed as down, and drops what it is given, for up to a second."""
+    for device in devices:
+        show = [*prefix, "ip", "link", "show", device]
+        progress_until(lambda show=show: b"state UP" in subprocess.check_output(show))
 
 
 def say(value):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import pyucp
+from tests.support import reserved_port
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PATIENCE = 60
@@ -49,7 +50,8 @@ def test_echo_serves_many_clients_at_once_and_outlives_a_rude_one():
             silent.stream_recv(bytearray(1)).wait(PATIENCE)
         assert (server.communicate(timeout=PATIENCE)[1], server.returncode) == ("", 0)
 
-    refused = run(EXAMPLES / "echo.py", "-p", port, "anyone?")
+    with reserved_port() as port:
+        refused = run(EXAMPLES / "echo.py", "-p", port, "anyone?")
     assert refused.returncode == 1
     assert refused.stderr.startswith("error: ")
     assert "Traceback" not in refused.stderr

@@ -13,6 +13,7 @@ import sys
 import pytest
 
 from tests.cluster.jobs import environment
+from tests.support import wait_for_carrier
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
@@ -91,9 +92,8 @@ class Lan:
             link set tun0 arp off up
             link set wlan0 up"""
         )
-        # The kernel reports a new carrier up to a second late, unless it is asked.
-        while "NO-CARRIER" in subprocess.check_output(host.argv("ip", "-batch", "-"), input=_SHOW, text=True):
-            pass
+        wait_for_carrier("docker0", "tun0", "wlan0", prefix=host.argv())
+        wait_for_carrier(f"port{number}", prefix=self.switch.argv())  # only then does the bridge forward
 
     @contextlib.contextmanager
     def partitioned(self, number):
@@ -105,6 +105,3 @@ class Lan:
             self.switch.ip(f"link set port{number} master lan")
             for host in self.hosts:
                 host.ip("neigh flush dev wlan0")
-
-
-_SHOW = "link show docker0\nlink show tun0\nlink show wlan0"

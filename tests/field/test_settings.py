@@ -47,7 +47,8 @@ def in_own_network():
     """A command prefix: a new network namespace, with loopback and a device that leads nowhere."""
     setup = (
         "ip link set lo up && ip link add v0 type veth peer name v1 && ip address add 192.0.2.1/24 dev v0"
-        ' && ip link set v0 up && ip link set v1 up && exec "$@"'
+        " && ip link set v0 up && ip link set v1 up"
+        ' && until ip link show v0 | grep -q "state UP"; do sleep 0.01; done && exec "$@"'
     )
     prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh"]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
