@@ -114,8 +114,8 @@ def wait_idly(worker_count):
             context.create_worker()
         worker.connect(address).tag_send(b"", 0, sync=True).wait(TIMEOUT)
         receive = worker.tag_recv(bytearray(1), 1)
-        say("waiting")
         cpu, wall = time.process_time(), time.monotonic()
+        say("waiting")
         receive.wait()
         say((time.process_time() - cpu) / (time.monotonic() - wall))
 
