@@ -15,7 +15,7 @@ from pyucp.proto.engine import Engine
 from pyucp.proto.reassembly import Reassembler
 from pyucp.rndv.fetch import Announcement, Announcements
 from pyucp.rndv.wire import Opcode
-from pyucp.tag.arrivals import Announced, Arrival, Fragmented, Refused, SyncAck, Whole
+from pyucp.tag.arrivals import Announced, Arrival, Fragmented, Landing, Refused, SyncAck, Whole
 from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
@@ -34,7 +34,7 @@ class TagReceiver:
         self.receiving: dict[TagReceive, Arrival] = {}  # matched, with data still to come
         self._reassembler = Reassembler(engine)
         engine.backlog.include("unexpected messages", lambda: sum(each.held() for each in self.unexpected.tags))
-        engine.handle(EAGER_ONLY, self._on_only)
+        engine.handle(EAGER_ONLY, self._on_only, self._place_only if engine.trace is None else None)
         engine.handle(EAGER_FIRST, self._on_first)
         engine.handle(EAGER_MIDDLE, self._on_middle, self._place_middle)
         engine.handle(SYNC_ONLY, self._on_sync_only)
@@ -84,6 +84,19 @@ class TagReceiver:
         except BaseException as exception:
             receive.end(interruption(exception))
             raise
+
+    def _place_only(self, head: memoryview, length: int, origin: Origin) -> Placement | None:
+        (tag,) = EAGER_ONLY.parse(head)
+        receive = self.posted.take(tag)
+        if receive is None:
+            return None
+        try:
+            landing = Landing(self.engine, tag, length - EAGER_ONLY.size, origin)
+            self._deliver(landing, receive)
+        except BaseException as exception:
+            receive.end(interruption(exception))
+            raise
+        return landing.placement
 
     def _on_sync_only(self, frame: memoryview, origin: Origin) -> None:
         tag, link_id, send_id = SYNC_ONLY.parse(frame)

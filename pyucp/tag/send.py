@@ -6,9 +6,14 @@ sync              SYNC_FIRST(..., send id) -->  EAGER_MIDDLE --> ...      <-- SY
 rendezvous        RTS(tag, size) -->  and on as in `rndv/offer.py`
 """
 
+from collections.abc import Iterator
+
 from pyucp.base.errors import ProtocolError, error_for
+from pyucp.base.linear import Linear
+from pyucp.proto.cost import data_cost
 from pyucp.proto.engine import Engine
-from pyucp.proto.protocol import Operation
+from pyucp.proto.lane import PeerKind
+from pyucp.proto.protocol import ZCOPY_PRIORITY, Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
 from pyucp.proto.transfer import Transfer
 from pyucp.rndv.offer import Offer
@@ -49,6 +54,26 @@ class EagerSingleZcopy(_EagerSingle):
     name = "egr/single/zcopy"
     description = "eager zero-copy copy-out"
     copying = Copying.ZCOPY
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        """Between pyucp workers there may be a second offer: a frame longer than any segment, and read in place."""
+        yield from super().probe(query)
+        if longest := _longest_in_place(query):
+            device, protocol = query.lanes.am.device, cls(cls.header_size + longest)
+            protocol.description = "eager zero-copy in place"
+            send, receive = Linear(device.zcopy_overhead), query.copy * query.profile.unplaced
+            cost = data_cost(device, fragment=longest, multi=False, overhead=0.0, send=send, receive=receive)
+            shortest = query.lanes.am.max_zcopy - cls.header_size + 1
+            yield Candidate(protocol, cost.within(shortest), query.settings.zcopy_thresh, ZCOPY_PRIORITY)
+
+
+def _longest_in_place(query: Query) -> int:
+    """The longest message that a frame beyond the lane's segment size may carry; 0 if none may."""
+    lane = query.lanes.am
+    if query.lanes.peer is PeerKind.PYUCP and query.contiguous and lane.device.max_placed > lane.max_zcopy:
+        return lane.device.max_placed - EAGER_ONLY.size
+    return 0
 
 
 class _EagerMulti(MultiFragment):
@@ -101,6 +126,14 @@ class TagRendezvous(Offer):
     name = "tag/rndv"
     operations = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC)
     opcode = Opcode.TAG
+
+    @classmethod
+    def ceiling(cls, query: Query) -> int | None:
+        """It leaves room for a frame that is read in place, beside which the handshake would add half again."""
+        ceiling = super().ceiling(query)
+        if ceiling is None or query.operation is Operation.TAG_SEND_SYNC:
+            return ceiling
+        return max(ceiling, _longest_in_place(query) + 1)
 
 
 def handle_sync_acks(engine: Engine) -> None:
