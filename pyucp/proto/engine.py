@@ -48,6 +48,7 @@ class Engine:
         self.transfers: IdTable[Transfer] = IdTable("request", random_bits(62))
         self.unattached: dict[Request[Any], None] = {}  # pending requests that no link or queue holds
         self.failures = 0  # requests that have ended badly; lets a wait for many notice one without a scan
+        self.lost_access: UcpError | None = None  # a put or atomic went down with its link, and no flush has said so
         self.handlers: list[Handler] = [functools.partial(_refuse, am_id) for am_id in range(AM_ID_COUNT)]
         self._placers: dict[int, Placer] = {}
         self._inbound: dict[Origin, dict[Abortable, None]] = {}

@@ -84,6 +84,11 @@ class Flush(_LinkRequest):
         self._release()
         return True
 
+    def abort(self, error: UcpError) -> None:
+        if self._engine.lost_access is error:
+            self._engine.lost_access = None
+        super().abort(error)
+
     def _release(self) -> None:
         self._holds -= 1
         if not self._holds:
@@ -124,10 +129,10 @@ class WorkerFlush(Request[None]):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._first_error: UcpError | None = None
+        self._first_error, engine.lost_access = engine.lost_access, None  # that link is no longer among these
         self._flushes = {Flush(link): None for link in engine.links.values() if link.confirmed < link.posted}
         if not self._flushes:
-            self._finish(None, None)
+            self._finish(None, self._first_error)
         for flush in list(self._flushes):
             flush.add_done_callback(self._on_flushed)
             flush.start()

@@ -297,6 +297,8 @@ class Link:
         self.operations.update(dict.fromkeys(self.inline_sends))
         self.inline_sends.clear()
         self.cut_short = any(isinstance(operation, Transfer | InlineSend) for operation in self.operations)
+        if state is State.FAILED and self.confirmed < self.posted and (self.in_order.open or self.unflushed):
+            self.engine.lost_access = self.engine.lost_access or error
         self._move(state, str(error))
         self.engine.links.remove(self.id)
         self.am, self.tables = _NO_CHANNEL, self.engine.selector.tables(None)

@@ -5,6 +5,7 @@ import pytest
 
 import pyucp
 from pyucp import Status
+from pyucp.testing import Simulation
 from tests.am.routes import connect, every_route, failure, join, needs_posix, socket_routes
 from tests.rma.model import ATOMIC_OPS, atomic_result
 from tests.support import SIZES, TIMEOUT, pattern, run_idle
@@ -241,3 +242,14 @@ def test_atomics_through_workers_in_different_threads_lose_no_update(make_contex
     for thread in threads:
         thread.join(TIMEOUT)
     assert sorted(olds) == list(range(3000))
+
+
+def test_a_worker_flush_reports_once_a_put_that_was_refused_before_it():
+    sim = Simulation()
+    a, b = sim.create_worker(), sim.create_worker()
+    endpoint, memory = a.connect(b.address), sim.mem_map(8)
+    endpoint.put(b"beyond", memory.address + 8, endpoint.unpack_rkey(memory.pack_rkey())).wait()
+    sim.run()
+    with pytest.raises(pyucp.ConnectionReset):
+        a.flush().wait()
+    a.flush().wait()
