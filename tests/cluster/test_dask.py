@@ -26,6 +26,7 @@ from distributed.protocol import Serialized, deserialize, serialize, to_serializ
 
 import pyucp
 from pyucp.cluster.dask.hub import Hub
+from tests.support import reserved_port
 
 ADDRESS = "pyucp://127.0.0.1"
 LARGE = 4_000_000
@@ -111,11 +112,9 @@ async def test_a_close_ends_this_sides_pending_and_later_calls(how):
 
 @on_a_loop
 async def test_connecting_to_nobody_tries_until_the_timeout_and_then_gives_an_os_error():
-    async with listen(ADDRESS, print) as listener:
-        address = listener.contact_address
     started = time.monotonic()
-    with pytest.raises(OSError, match="Timed out"):
-        await connect(address, timeout=0.15)
+    with reserved_port() as port, pytest.raises(OSError, match="Timed out"):
+        await connect(f"{ADDRESS}:{port}", timeout=0.15)
     assert time.monotonic() - started >= 0.1
 
 
