@@ -159,6 +159,7 @@ def test_a_flush_that_the_peer_covered_ends_well_though_the_peer_has_closed(make
 
 def test_the_address_of_a_closed_worker_does_not_lead_to_the_one_that_has_its_descriptor(make_context):
     context = make_context(TLS="posix")
+    gc.collect()  # or an earlier test's garbage might free a lower one
     a, closed = context.create_worker(), context.create_worker()
     closed.close()
     heir = context.create_worker()
