@@ -63,14 +63,15 @@ def test_every_protocol_can_be_awaited_with_no_task_or_thread(run, make_context,
     _, b, endpoint = connected(make_context, transport)
 
     async def main():
-        before = asyncio.all_tasks(), threading.active_count()
+        tasks, threads = asyncio.all_tasks(), set(threading.enumerate())
         for size in SIZES:
             buffer = bytearray(size)
             received = b.tag_recv(buffer, 1)
             assert await endpoint.tag_send(pattern(size), 1, sync=True) is None
             assert await received == await received == pyucp.TagInfo(1, size)
             assert buffer == pattern(size)
-        assert (asyncio.all_tasks(), threading.active_count()) == before
+        assert asyncio.all_tasks() == tasks
+        assert set(threading.enumerate()) <= threads  # an earlier test's may have ended
 
     run(main())
 

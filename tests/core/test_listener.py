@@ -19,12 +19,15 @@ from tests.support import (
     TIMEOUT,
     Child,
     assert_reaches,
+    descriptors,
     hear,
     pattern,
     progress_until,
+    reserved_port,
     run_idle,
     say,
     tcp_port,
+    wait_for_carrier,
 )
 
 
@@ -65,10 +68,6 @@ def deciding(make_context):
     service = Service(make_context(**CONFIG), on_request=requests.append)
     service.next_request = lambda: service.until(lambda: requests) and requests.pop(0)
     return service
-
-
-def descriptors():
-    return psutil.Process().num_fds()
 
 
 @pytest.mark.parametrize("error_mode", [None, "none", "peer"])
@@ -145,10 +144,11 @@ def test_rule_74_operations_posted_before_the_connection_are_queued_and_delivere
 
 
 def test_rule_75_a_refused_address_makes_an_endpoint_that_then_fails(service):
-    service.listener.close()
-    dialled = service.dial()
-    with pytest.raises(pyucp.Unreachable):
-        dialled.ready().wait(TIMEOUT)
+    with reserved_port() as port:
+        service.target = ("127.0.0.1", port)
+        dialled = service.dial()
+        with pytest.raises(pyucp.Unreachable):
+            dialled.ready().wait(TIMEOUT)
     assert [type(error) for error in service.client_errors] == [pyucp.Unreachable]
 
 
@@ -182,7 +182,8 @@ def test_rules_78_to_81_and_84_the_peer_dies(service, error_mode):
         unmatched, matched = server.tag_recv(bytearray(8), 9), server.tag_recv(bytearray(length), 2)
         pending = accepted.tag_send(b"never taken", 3, sync=True)
         child.say()
-        child.hear(server)
+        child.hear()  # with no progress: a reader that kept pace would let the child send it all
+        progress_until(lambda: matched.matched, server)
     for request in (matched, pending):
         with pytest.raises(pyucp.ConnectionReset):
             request.wait(TIMEOUT)
@@ -370,9 +371,9 @@ def test_nothing_leaks_over_200_connections(service):
     def census():
         service.idle()
         del service.client_errors[:], service.server_errors[:]
-        gc.collect()
+        sockets = descriptors()
         ours = [each for each in gc.get_objects() if str(type(each).__module__).startswith("pyucp.")]
-        return descriptors(), len(ours)
+        return sockets, len(ours)
 
     def cycle(number):
         endpoints = service.connect()
@@ -414,6 +415,8 @@ def server_host(host):
         client.hear()
         ip("link", "add", "name", "near", "type", "veth", "peer", "name", "far", "netns", str(client.process.pid))
         bring_up("near", SERVER_IP)
+        client.say("the cable is there")
+        wait_for_carrier("near")
         with pyucp.Context({"NET_DEVICES": "lo"}) as context, pytest.raises(pyucp.ConfigError, match=r"near.*DEVICES"):
             context.create_worker().listen(SERVER_IP)
         with pyucp.Context() as context:
@@ -430,8 +433,10 @@ def server_host(host):
 
 def client_host():
     say("in its namespace")
-    port = hear()
+    hear()
     bring_up("far", CLIENT_IP)
+    wait_for_carrier("far")
+    port = hear()
     with pyucp.Context({"NET_DEVICES": "lo"}) as context, pytest.raises(pyucp.Unreachable, match=r"far.*DEVICES=lo"):
         context.create_worker().connect((SERVER_IP, port)).ready().wait(TIMEOUT)
     with pyucp.Context() as context:

@@ -1,6 +1,7 @@
 """PYUCP_KEY: the challenge itself, and its place before every tcp socket."""
 
 import contextlib
+import select
 import socket
 import sys
 import time
@@ -15,6 +16,7 @@ from pyucp.transports.tcp import challenge, wire
 from pyucp.transports.tcp.challenge import WrongKey
 from pyucp.transports.tcp.wire import SocketAddress
 from pyucp.wireup.address import WorkerAddress
+from tests.support import progress_until
 
 KEY = "open sesame"
 LIMIT = 30
@@ -170,8 +172,9 @@ def test_frames_from_a_caller_that_skips_the_challenge_are_never_read(make_conte
     request = wire.CONNECTION_REQUEST.pack(wire.Event.REQUEST, 0, 0) + PORT.pack()
     with socket.create_connection(("127.0.0.1", data_port(worker)), LIMIT) as caller:
         caller.sendall(wire.MAGIC + wire.frame(32, request) + wire.frame(2, bytes(8) + b"payload"))
-        with pytest.raises(TimeoutError):
-            worker.tag_recv(bytearray(8), 0).wait(0.1)
+        receive = worker.tag_recv(bytearray(8), 0)
+        progress_until(lambda: select.select([caller], [], [], 0)[0], worker)
+        assert not receive.done
         with contextlib.suppress(ConnectionResetError):
             assert caller.recv(100) == b""
 
