@@ -36,7 +36,7 @@ class Pacer:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.woken = 0  # tasks, ever
-        self.nudged: set[int] = set()  # the services that have a call in the loop's queue
+        self.nudged: set[LoopService] = set()  # the services that have a call in the loop's queue
         self._queue: Sized = getattr(loop, "_ready", ())  # only a hint: asyncio's own loops have it, uvloop has not
         self._turn_ends = 0.0
         self._skips = 0
@@ -89,6 +89,7 @@ class _Waiter(Suspension):
     __slots__ = ("_service", "future")
 
     future: asyncio.Future[None]
+    repeatable = True  # see `Driver.settle`
 
     def __init__(self, service: LoopService) -> None:
         self._service = service
@@ -150,8 +151,17 @@ class LoopService(Watcher):
             return NEXT_TURN
         if self.pacer.poll(driver.company(), goal, driver.spin_time):
             return None
+        if self.pacer.nudged:
+            self._doubt_nudges()
         self.plan()
         return _Waiter(self)
+
+    def _doubt_nudges(self) -> None:
+        """Ctrl-C can lose a call that the loop has taken off its queue, and no other would ever be made."""
+        for service in list(self.pacer.nudged):
+            service._due = False
+            if service is not self:
+                service.plan()
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         """Call now in the loop's thread, and soon from any other."""
@@ -171,18 +181,20 @@ class LoopService(Watcher):
             wake = self._driver.prepare_sleep()
         if not wake:
             self.nudge()
-        elif wake < self._timer_time:
+        elif wake < self._timer_time or self._timer_time < monotonic():  # Ctrl-C can lose the timer's call too
             if self._timer is not None:
                 self._timer.cancel()
-            self._timer_time = wake
-            self._timer = self.loop.call_later(wake - monotonic(), self._on_timer)
+            self._timer, self._timer_time = None, math.inf
+            if wake < math.inf:
+                self._timer = self.loop.call_later(wake - monotonic(), self._on_timer)
+                self._timer_time = wake
 
     def nudge(self) -> None:
         if self.loop.is_closed():
             self.on_close()
         elif not self._due:
+            self.pacer.nudged.add(self)
             self._due = True
-            self.pacer.nudged.add(id(self))
             self.call(self.loop.call_soon, self._on_nudge)
 
     def on_watch(self, fd: int, events: int) -> None:
@@ -197,6 +209,7 @@ class LoopService(Watcher):
     def detach(self, error: Exception) -> None:
         """Tasks that still await get the error."""
         self._attached = False
+        self.pacer.nudged.discard(self)
         self._driver.forget_service(self)
         if self.loop.is_closed() or os.getpid() != self._process:  # a forked child shares its parent's epoll
             self._close_copies()
@@ -224,7 +237,7 @@ class LoopService(Watcher):
 
     def _on_nudge(self) -> None:
         self._due = False
-        self.pacer.nudged.discard(id(self))
+        self.pacer.nudged.discard(self)
         self._serve()
 
     def _on_timer(self) -> None:
@@ -245,7 +258,11 @@ class LoopService(Watcher):
                 raise
         finally:
             self._due = was_due
-            self.plan()
+            try:
+                self.plan()
+            except BaseException:  # Ctrl-C. The loop may yet run on, and would sleep through work
+                self.plan()
+                raise
 
     def _fail_waiters(self, error: Exception) -> bool:
         waiters = list(self.waiters)

@@ -46,7 +46,7 @@ class Connections:
     def listen(self, host: str, port: int, on_request: RequestHandler | None) -> Listener:
         address = checked_address(host, port)
         _check_callback("on_request", on_request)
-        listener = Listener(self._worker, self._open_manager(), address, on_request, self._listeners.pop)
+        listener = Listener(self._worker, self._open_manager(), address, on_request, self._forget)
         self._listeners[listener] = None
         return listener
 
@@ -55,6 +55,9 @@ class Connections:
             listener._stop()
         if self._manager is not None:
             self._manager.close()
+
+    def _forget(self, listener: Listener) -> None:
+        self._listeners.pop(listener, None)
 
     def _open_manager(self) -> ConnectionManager:
         if self._manager is None:
@@ -152,7 +155,7 @@ class Listener:
 
     def close(self) -> None:
         """Stop listening, and reject the clients that the user has not seen. Endpoints and kept requests go on."""
-        if not self._closed:
+        if not self._worker._closed:
             self._stop()
             self._engine.driver.settle()
 
@@ -167,12 +170,12 @@ class Listener:
 
     def _stop(self) -> None:
         self._closed = True
-        self._on_close(self)
         self._port.close()
         while self._waiting:
             self._waiting.popitem()[0]._applicant.reject()
         for accept in list(self._accepts):
             accept.end(None, Canceled(f"the listener on {self._port.address} was closed"))
+        self._on_close(self)  # last, so that the worker's close finishes one that Ctrl-C has cut short
 
     def _on_client(self, session: Session, data: bytes) -> None:
         try:
@@ -230,7 +233,8 @@ class _Accept(Request["Endpoint"]):
         return True
 
     def end(self, endpoint: Endpoint | None, error: UcpError | None) -> None:
-        self._finish(endpoint, error)
+        if not self.done:
+            self._finish(endpoint, error)
         del self._listener._accepts[self], self._engine.unattached[self]
 
     def _describe(self) -> str:

@@ -1,7 +1,9 @@
 """Field case 7, inside the stack: an exception strikes at any moment, and the damage is bounded and loud."""
 
+import asyncio
 import collections
 import contextlib
+import functools
 import itertools
 import random
 import signal
@@ -12,9 +14,10 @@ import pytest
 
 import pyucp
 from pyucp import Status
+from pyucp.core.promise import Promise
 from tests.field import simulated
 from tests.field.scenes import FAMILIES, Side, scene
-from tests.field.strikes import Striker, Struck
+from tests.field.strikes import Striker, Struck, noting, strikes
 from tests.support import TIMEOUT, assert_reaches
 
 ROUTES = ["self", "tcp", *["posix"] * (sys.platform == "linux")]
@@ -24,6 +27,8 @@ REAL = [
     scene("tags", "tcp on two sockets"),
     scene("tags", "tcp", "generic"),
     scene("am", "tcp", by_listener=True),
+    scene("tags", "tcp", KEY="k"),
+    scene("am", "tcp", by_listener=True, KEY="k"),
 ]
 if sys.platform == "linux":
     REAL += [scene(family, "posix,cma") for family in ("tags", "am")]
@@ -65,13 +70,16 @@ class Stage:
     def play(self):
         a, b = self.a, self.b
         self.scene.drive(a, self.scene.serve(b))
-        a.requests["flush"].wait(TIMEOUT)
+        self.wait([a.requests["flush"]])
         b.take_unexpected()
         while unfinished := [*a.unfinished().values(), *b.unfinished().values()]:
-            pyucp.wait_all(unfinished, TIMEOUT)
+            self.wait(unfinished)
             b.take_unexpected()
         a.requests["close"] = a.endpoint.close()
-        a.requests["close"].wait(TIMEOUT)
+        self.wait([a.requests["close"]])
+
+    def wait(self, requests):
+        pyucp.wait_all(requests, TIMEOUT)
 
     def check(self):
         """Carry on as a program would. What is left pending must have a reason that the program can see."""
@@ -120,11 +128,61 @@ class Stage:
         self.host.close()
 
 
-def sweep(scene, strike):
+class AwaitingStage(Stage):
+    """Each request has a task. The loop is run bare, since `asyncio.run` turns a first Ctrl-C into a cancellation."""
+
+    def __init__(self, scene):
+        self.loop, self.tasks = asyncio.new_event_loop(), {}
+        self.loop.set_exception_handler(lambda _, context: self.reported.append(context))
+        super().__init__(scene)
+
+    def wait(self, requests):
+        tasks = {self.loop.create_task(request): request for request in requests}
+        self.tasks |= tasks
+        waiting = self.loop.create_task(asyncio.wait(tasks, timeout=TIMEOUT))
+        while not waiting.done():  # an earlier run that was struck may yet stop this one
+            waiting.add_done_callback(lambda _: self.loop.stop())
+            self.loop.run_forever()
+        assert not waiting.result()[1], f"the loop sleeps on: {[each.explain() for each in requests]}"
+
+    def check(self):
+        """The loop alone, with no call of `progress`, must still serve descriptors, deferred work and timers."""
+        a, b = self.workers
+        alarms = [Promise(worker) for worker in self.workers]
+        for worker, alarm in zip(self.workers, alarms, strict=True):
+            worker._driver.call_at(time.monotonic() + 1e-3, functools.partial(alarm.set_result, None))
+        self.wait(alarms)
+        endpoint = a.connect(b.address)
+        self.wait([b.tag_recv(bytearray(1), 0), endpoint.tag_send(b"x", 0, sync=True)])
+        self.wait([endpoint.close()])
+        super().check()
+        self.wait([a.flush()])
+        for task, request in self.tasks.items():
+            assert task.done() or not request.done, f"a task sleeps on: {request.explain()}"
+        self._end_tasks()
+        assert not self.reported
+
+    def _end_tasks(self):
+        tasks = {*self.tasks, *asyncio.all_tasks(self.loop)}
+        self.tasks.clear()
+        for task in tasks:
+            task.cancel()
+        self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+
+    def abandon(self):
+        super().abandon()
+        self.loop.close()
+
+    def close(self):
+        super().close()
+        self.loop.close()
+
+
+def sweep(scene, strike, make_stage=Stage):
     """`strike(stage)` plays the scene, and says where it struck; or None, once it has nowhere left."""
     faults = []
     while True:
-        stage = Stage(scene)
+        stage = make_stage(scene)
         for _ in range(_PLAYS_PER_STAGE):
             stage.join()
             where = strike(stage)
@@ -160,21 +218,28 @@ def test_an_exception_at_any_place(scene, stride, record_property):
     record_property("strikes", striker.strikes)
 
 
-@contextlib.contextmanager
-def noting(striker):
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"struck {striker.where}")
-        raise
+@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_exception_at_any_place_under_asyncio(route, stride):
+    """Where the loop meets the driver. What lies below is the same as in a blocking wait."""
+    striker = Striker(1 + stride // 20, set(), only=("base", "proto/request.py"))
+
+    def strike(stage):
+        with striker:
+            stage.play()
+        return striker.where
+
+    sweep(scene("tags", route, SPIN_TIME="0"), strike, AwaitingStage)
+    assert striker.strikes > 10
 
 
 @pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("route", [*ROUTES, "listener"])
+@pytest.mark.parametrize("route", [*ROUTES, "listener", "tcp with a key", "listener with a key"])
 def test_an_exception_at_any_place_of_a_connect_a_cancel_or_a_forced_close(route, stride):
-    striker = Striker(stride, set())
-    while striker.where or not striker.strikes:
-        with noting(striker), pyucp.Context({"TLS": "tcp" if route == "listener" else route}) as context:
+    route, *keyed = route.split()
+    config = {"TLS": "tcp" if route == "listener" else route, "KEY": "k" if keyed else "none"}
+    for striker in strikes(stride):
+        with noting(striker), pyucp.Context(config) as context:
             a = context.create_worker()
             b = a if route == "self" else context.create_worker()
             target = b.address

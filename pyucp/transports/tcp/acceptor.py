@@ -37,7 +37,11 @@ class Acceptor:
         self._keeper = keeper
         self._on_socket = on_socket if keeper is None else lambda sock: keeper.admit(sock, self.lobby, on_socket)
         self._starved = False
-        self._watch()
+        try:
+            self._watch()
+        except BaseException:  # Ctrl-C, so the caller never gets this acceptor
+            self.close()
+            raise
 
     def accept(self) -> None:
         for taken in range(_ACCEPTS_PER_ROUND):
@@ -69,12 +73,11 @@ class Acceptor:
             self._on_socket(sock)
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self._driver.watch(self._listener.fileno(), None)
-            self._listener.close()
-            if self._keeper is not None:
-                self._keeper.close()
+        self.closed = True
+        self._driver.watch(self._listener.fileno(), None)
+        self._listener.close()
+        if self._keeper is not None:
+            self._keeper.close()
 
     def _watch(self) -> None:
         if not self.closed:

@@ -66,9 +66,8 @@ class Gate:
 
     def close(self) -> None:
         """Drop the socket, and tell nobody."""
+        self._drop_socket()
         self._keeper.gates.pop(self, None)
-        if (sock := self._release()) is not None:
-            sock.close()
 
     def dismiss(self) -> None:
         self.close()
@@ -76,13 +75,21 @@ class Gate:
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
         self.close()
 
+    def _on_interruption(self, exception: BaseException) -> None:
+        """Nobody can tell how far the exchange has got. A dialler whose socket ends dials again."""
+        self.close()
+
     def _release(self) -> socket.socket | None:
-        sock, self._socket, self._steps, self._received = self._socket, None, None, b""
         if self._timer is not None:
             self._timer.cancel()
-        if sock is not None:
-            self._keeper.driver.watch(sock.fileno(), None)
+        if self._socket is not None:
+            self._keeper.driver.watch(self._socket.fileno(), None)
+        sock, self._socket, self._steps, self._received = self._socket, None, None, b""
         return sock
+
+    def _drop_socket(self) -> None:
+        if (sock := self._release()) is not None:
+            sock.close()
 
     def _begin(self, sock: socket.socket, *, dialling: bool) -> None:
         self._steps = challenge.begin(sock, self._keeper.key, self._keeper.purpose, dialling=dialling)
@@ -100,20 +107,34 @@ class Gate:
                 raise
 
     def _read(self) -> None:
+        self._run(self._advance)
+
+    def _run(self, step: Callable[[], object]) -> None:
         try:
-            self._advance()
-        except BlockingIOError:
-            return
-        except StopIteration:
-            self._keeper.gates.pop(self, None)
-            if (sock := self._release()) is not None:
-                self._on_open(sock)
+            try:
+                step()
+            except BlockingIOError:
+                pass
+            except StopIteration:
+                self._open()
+            except (EOFError, UcpError, OSError) as error:
+                if not isinstance(error, EOFError | UcpError) and not sockets.is_from_system(error):
+                    raise
+                self._fail(error)
         except BaseException as exception:
-            if isinstance(exception, EOFError | UcpError):
-                return self._fail(exception)
-            if isinstance(exception, OSError) and sockets.is_from_system(exception):
-                return self._fail(exception)
-            self._fail(interruption(exception))
+            self._on_interruption(exception)
+            raise
+
+    def _open(self) -> None:
+        sock = self._socket
+        assert sock is not None
+        try:
+            self._release()
+            self._keeper.gates.pop(self, None)
+            self._on_open(sock)
+        except BaseException:
+            with contextlib.suppress(OSError):  # whoever has it by now finds it ended
+                sock.shutdown(socket.SHUT_RDWR)
             raise
 
     def _advance(self) -> None:
@@ -142,12 +163,12 @@ class AcceptingGate(Gate):
         super().__init__(keeper, on_open)
         self._socket = sock
         self._lobby = lobby
-        lobby.enter(sock, self.close)
-        try:
-            self._caller = sockets.address_of(sock.getpeername())
-            self._begin(sock, dialling=False)
-        except OSError:  # it has been reset already
-            self.close()
+        self._run(lambda: self._greet(sock))
+
+    def _greet(self, sock: socket.socket) -> None:
+        self._lobby.enter(sock, self.close)
+        self._caller = sockets.address_of(sock.getpeername())
+        self._begin(sock, dialling=False)
 
     def dismiss(self) -> None:
         self._send(_GOODBYE)
@@ -180,29 +201,31 @@ class DiallingGate(Gate):
         self._address = address
         self._on_failure = on_failure
         self._retries = 0
-        self._dial()
+        try:
+            self._dial()
+        except BaseException:  # Ctrl-C, so the caller never gets this gate
+            self.close()
+            raise
 
     def _dial(self) -> None:
         driver = self._keeper.driver
+        self._drop_socket()
         try:
             self._socket = sockets.dial(self._address, self._keeper.settings)
         except OSError as error:
+            if not sockets.is_from_system(error):
+                raise
             cause = error
             self._timer = driver.call_at(driver.now(), lambda: self._give_up(cause))
         else:
-            driver.watch(self._socket.fileno(), None, self._on_writable)
+            driver.watch(self._socket.fileno(), None, lambda: self._run(self._on_writable))
 
     def _on_writable(self) -> None:
         assert self._socket is not None
-        try:
-            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                raise OSError(code, os.strerror(code))
-            self.connected = True
-            self._begin(self._socket, dialling=True)
-        except OSError as error:
-            if not sockets.is_from_system(error):
-                raise
-            self._fail(error)
+        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+        self.connected = True
+        self._begin(self._socket, dialling=True)
 
     def _on_data(self) -> None:
         if self._received == _GOODBYE:
@@ -213,12 +236,16 @@ class DiallingGate(Gate):
             self._give_up(error)
         elif self._retries < self._keeper.settings.tcp_max_conn_retries:
             self._retries += 1
-            if (sock := self._release()) is not None:
-                sock.close()
             self._dial()
         else:
             reason = "it hangs up on the key challenge; PYUCP_KEY is set here, but that side has none or is libucp"
             self._give_up(Unreachable(reason))
+
+    def _on_interruption(self, exception: BaseException) -> None:
+        if self in self._keeper.gates:
+            self._dial()
+        else:
+            self._on_failure(interruption(exception))
 
     def _give_up(self, error: UcpError | OSError) -> None:
         self.close()

@@ -168,9 +168,8 @@ class TcpInterface(Interface):
             del self._named[connection.key]
 
     def close(self) -> None:
-        if self.closed:
-            return
-        self._acceptor.accept()  # those who wait to be accepted are owed a goodbye too
+        if not self.closed:
+            self._acceptor.accept()  # those who wait to be accepted are owed a goodbye too
         self.closed = True
         self._acceptor.close()
         for connection in list(self._connections):
@@ -191,6 +190,8 @@ class TcpInterface(Interface):
         def on_failure(error: UcpError | OSError) -> None:
             failure = f"cannot connect to the worker at {channel.key.peer}"
             if isinstance(error, UcpError):
+                if error._interrupted and channel.key in self._named:
+                    self._named[channel.key].fail(error)  # the peer waits there for this channel's answers
                 channel.fail(type(error)(f"{failure}: {error}"))
             elif isinstance(error, ConnectionRefusedError):
                 channel.fail(Unreachable(f"{failure}: {error.strerror}; is that worker still open?"))
@@ -213,12 +214,16 @@ class TcpInterface(Interface):
 
     def adopt(self, sock: socket.socket, dialled: Name | None) -> Connection:
         connection = Connection(self, sock, dialled)
-        self._connections[connection] = sock
-        if dialled is None:
-            self._acceptor.lobby.enter(sock, connection.close)
-        connection.watch_writable(None)
-        if self._own.host is None:  # on loopback the system always answers
-            self._silence.start(sock)
+        try:
+            self._connections[connection] = sock
+            if dialled is None:
+                self._acceptor.lobby.enter(sock, connection.close)
+            connection.watch_writable(None)
+            if self._own.host is None:  # on loopback the system always answers
+                self._silence.start(sock)
+        except BaseException:  # Ctrl-C
+            connection.close()
+            raise
         return connection
 
 

@@ -117,9 +117,9 @@ class TcpPort(Port):
 
     def close(self) -> None:
         self._acceptor.close()
-        self.manager.ports.pop(self, None)
         for caller in list(self.callers):
             caller.drop("the listener has closed")
+        self.manager.ports.pop(self, None)
 
 
 class _Caller:
