@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import types
 from unittest import mock
 
 import pytest
@@ -154,7 +155,8 @@ def without(what):
         pyucp.transports.posix.atomics.LIBRARY = "libatomic-that-is-not-installed.so"
         pyucp.transports.posix.atomics._function.cache_clear()
     elif what == "memfd":
-        del os.memfd_create
+        vars(os).pop("memfd_create", None)
+        pyucp.transports.posix.linux.ctypes = types.SimpleNamespace(CDLL=lambda name, use_errno: object())
     elif what == "ctypes":
         for name in [
             name for name in sys.modules if name.startswith(("pyucp.transports.posix", "pyucp.transports.cma"))

@@ -1,5 +1,7 @@
 """The calls that only Linux has. The rest of the package can then be imported, and type-checked, anywhere."""
 
+import ctypes
+import errno
 import os
 import socket
 import struct
@@ -7,6 +9,10 @@ import sys
 from typing import Final
 
 _CREDENTIALS: Final = struct.Struct("iII")  # pid, user, group
+
+# A Python that was built for an old C library, as conda's is, lacks these. They are the same on every processor.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 
 NO_SIGPIPE: Final[int] = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -38,13 +44,23 @@ def create_memory_file(name: str, size: int) -> int:
         raise NotImplementedError
     import fcntl
 
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = getattr(os, "memfd_create", _memfd_create)(name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SEAL | _F_SEAL_SHRINK | _F_SEAL_GROW)
     except BaseException:
         os.close(fd)
         raise
+    return fd
+
+
+def _memfd_create(name: str, flags: int) -> int:
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError(errno.ENOSYS, "neither this Python nor the C library has memfd_create")
+    fd: int = create(name.encode(), flags)
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return fd
 
 
