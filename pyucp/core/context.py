@@ -47,24 +47,28 @@ class Context:
             raise InvalidParam(f"thread_mode is 'single' or 'multi', not {thread_mode!r}")
         if on_exception is not None and not callable(on_exception):
             raise TypeError(f"on_exception must be callable, not {type(on_exception).__name__}")
-        spin_time = self._settings.spin_time
-        if thread_mode == "multi":
-            driver: SelectorDriver = shared_driver(self, self._drivers, spin_time)
-        else:
-            driver = SelectorDriver(self._drivers, spin_time)
-        if on_exception is not None:
-            driver.on_exception = on_exception
-        worker = Worker(
-            name=name,
-            settings=self._settings,
-            driver=driver,
-            devices=self._devices,
-            regions=self._regions,
-            on_close=self._workers.remove,
-        )
-        driver.claim(worker)
-        self._workers.append(worker)
-        keep_from_children(worker)
+        driver = worker = None
+        try:
+            driver = self._make_driver(thread_mode)
+            if on_exception is not None:
+                driver.on_exception = on_exception
+            worker = Worker(
+                name=name,
+                settings=self._settings,
+                driver=driver,
+                devices=self._devices,
+                regions=self._regions,
+                on_close=self._forget,
+            )
+            driver.claim(worker)
+            self._workers.append(worker)
+            keep_from_children(worker)
+        except BaseException:  # Ctrl-C too. The caller never gets it, and its ports would go on taking peers
+            if worker is not None:
+                worker._release()
+            elif driver is not None:
+                driver.close()
+            raise
         return worker
 
     def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
@@ -100,6 +104,15 @@ class Context:
     def _check_open(self) -> None:
         if self._closed:
             raise InvalidParam("the context is closed")
+
+    def _make_driver(self, thread_mode: str) -> SelectorDriver:
+        if thread_mode == "multi":
+            return shared_driver(self, self._drivers, self._settings.spin_time)
+        return SelectorDriver(self._drivers, self._settings.spin_time)
+
+    def _forget(self, worker: Worker) -> None:
+        if worker in self._workers:
+            self._workers.remove(worker)
 
     def _release(self) -> None:
         if not self._workers:  # else the close was refused, as from inside a callback

@@ -56,8 +56,6 @@ class PosixTransport(Transport):
         """Tries each facility, since a sandbox may have taken any of them away."""
         in_namespace = self._here.pid_namespace is not None
         atomics.fences()
-        if not hasattr(os, "memfd_create"):
-            raise Unsupported("this build of Python has no os.memfd_create")
         try:
             trial = Segment(LEAST_CAPACITY * wire.BUFFER_SIZE, 0, in_namespace)
             attach(trial.id, nonce=0)
