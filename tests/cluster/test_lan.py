@@ -63,8 +63,8 @@ def test_a_partition_ends_the_job_on_both_sides_within_the_node_timeout(lan):
     timeout = 4
     with job(lan, *FOR_EVER, PYUCP_NODE_TIMEOUT=f"{timeout}s") as launchers:
         families = families_once_solving(launchers)
+        began = time.monotonic()
         with lan.partitioned(2):
-            began = time.monotonic()
             results = finish(launchers)
             assert timeout - 1 < time.monotonic() - began < timeout + 15  # 2 s to stop, and the rest for a busy machine
     silence = f"was lost: nothing came from it for {timeout} s (PYUCP_NODE_TIMEOUT); the job was stopped"

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 from pyucp.cli import main
 from tests.cluster.jobs import LIMIT, PYUCP, environment, last_line, run, survivors, write_script
+from tests.support import reserved_port
 
 KEY = "open sesame"
 HOST = socket.gethostname()
@@ -24,8 +25,7 @@ class Job:
     def __init__(self, folder, stack):
         self._folder, self._stack = folder, stack
         self.script = write_script(folder, "")
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            self.port = unused.getsockname()[1]
+        self.port = stack.enter_context(reserved_port())
 
     def runs(self, body):
         write_script(self._folder, body)

@@ -60,5 +60,5 @@ def test_every_message_arrives_however_connects_sends_and_closes_interleave(step
                 expected.append((bytearray(len(data)), data))
                 requests.append(own[index % len(own)].tag_send(data, tag, sync=step == "sync"))
                 requests.append(peer.tag_recv(expected[-1][0], tag))
-        pyucp.wait_all(requests, 5)
+        pyucp.wait_all(requests, TIMEOUT)
         assert all(buffer == data for buffer, data in expected)

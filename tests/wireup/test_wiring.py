@@ -88,7 +88,7 @@ def test_a_link_fails_with_the_connection_that_brings_its_answers(worker):
             other_socket.send(AmId.WIREUP, peer.wireup_message(Kind.REPLY, devices=()))
             peer.expect(AmId.EAGER_SYNC_FIRST)
         with pytest.raises(pyucp.ConnectionReset):
-            send.wait(5)
+            send.wait(TIMEOUT)
 
 
 @pytest.mark.parametrize("versions", [("v2", "v2"), ("v1", "v2"), ("v2", "v1")])
