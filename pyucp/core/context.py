@@ -66,7 +66,7 @@ class Context:
         except BaseException:  # Ctrl-C too. The caller never gets it, and its ports would go on taking peers
             if worker is not None:
                 worker._release()
-            elif driver is not None:
+            elif driver is not None and not driver.closed:  # a worker that fails closes its own
                 driver.close()
             raise
         return worker
