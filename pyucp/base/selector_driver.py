@@ -2,7 +2,9 @@
 
 A wait polls for a short while, since a reply on loopback comes sooner than a sleeping process wakes.
 Then it sleeps on the descriptors, so an idle worker uses no CPU. While input keeps coming from one source,
-as in a ping-pong, it asks that source directly between two polls of all the others.
+as in a ping-pong, it asks that source directly between two polls of all the others. If that goes on, the source is
+*settled* until a sleep or input from another: most waits ask it before anything else, and it is unplugged from the
+poller, since the system charges each arrival for telling that.
 
 A driver belongs to the thread that used it last, which runs it with no lock. Only a round that is run on the
 side, by a wait on a sibling or by an event loop, takes the lock; and so does the thread that takes the driver over.
@@ -10,6 +12,7 @@ side, by a wait on a sibling or by an event loop, takes the lock; and so does th
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -37,6 +40,8 @@ _EVENTS_PER_POLL = 32
 # How often a steady source is asked in one round. Either way that takes about ten microseconds.
 _DESCRIPTOR_SPINS = range(16)
 _MEMORY_SPINS = range(128)
+_ROUNDS_TO_SETTLE = 32  # enough to repay the unplugging, and a short wait on the wrong source
+_SHORT_WAITS = 15  # between two polls of all the sources
 _TAKEN = "another thread used the worker while this one waited on it; create it with thread_mode='multi'"
 
 
@@ -57,6 +62,10 @@ class SelectorDriver(Driver):
         self._last_source: Callback | None = None
         self._steady_source: Callback | None = None  # the last, if it was also the one before
         self._spins = _DESCRIPTOR_SPINS
+        self._source_fd: int | None = None
+        self._settled_round = 0
+        self._short_waits = 0  # how many more may begin with the steady source alone
+        self._unplugged: tuple[int, ...] = ()  # the steady source's descriptor, while the poller does not have it
         self._soon: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_order = itertools.count()
@@ -90,7 +99,7 @@ class SelectorDriver(Driver):
 
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
         events, watched = _events(on_readable, on_writable), fd in self._watches
-        self._steady_source = self._last_source = None
+        self._note_source(None, None)
         try:
             if events:
                 self._watches[fd] = events
@@ -113,7 +122,7 @@ class SelectorDriver(Driver):
         self._nudge()  # whoever sleeps has not armed it
 
         def remove_and_forget() -> None:
-            self._steady_source = self._last_source = None
+            self._note_source(None, None)
             remove()
 
         return remove_and_forget
@@ -126,7 +135,7 @@ class SelectorDriver(Driver):
                 watcher.on_close()
             self._soon.clear()
             self._timers.clear()
-            self.pollers = ()
+            self.pollers = self._unplugged = ()
             self._wakeup.close()
             self._poller.close()
             while self.spare_bells:
@@ -143,6 +152,20 @@ class SelectorDriver(Driver):
     def run_until(self, goal: Goal, timeout: float | None, others: Sequence[Driver] = ()) -> bool:
         if self.thread != get_ident() or self.in_callback:
             self.refuse_reentry()
+        if self._short_waits and (source := self._steady_source) and not self._soon and timeout != 0:
+            self._short_waits -= 1
+            self.round += 1
+            try:
+                self.in_callback = True
+                for _ in self._spins:
+                    if source():
+                        break
+            finally:
+                self.in_callback = False
+            if self.deferred:
+                self.settle()
+            if goal.done:
+                return True
         deadline = math.inf if timeout is None else monotonic() + timeout
         if others or len(self._siblings) > 1 or self.thread is None:
             return self._run_in_company(goal, deadline, others)
@@ -150,6 +173,8 @@ class SelectorDriver(Driver):
         while True:
             busy = self._run_round(spin)
             if goal.done:
+                if spin and self.round > self._settled_round and not self.watchers:
+                    self._short_waits = _SHORT_WAITS
                 return True
             now = monotonic()
             if now >= deadline:
@@ -174,6 +199,7 @@ class SelectorDriver(Driver):
 
     def prepare_sleep(self) -> float:
         """Arm the pollers, and say when there will be work even if no descriptor stirs. Zero means now."""
+        self._unsettle()
         if self._soon or self.deferred:
             return 0.0
         for _, arm in self.pollers:
@@ -212,19 +238,21 @@ class SelectorDriver(Driver):
                 count += 1
                 # Each callback may end any watch, so look again before each.
                 if events != WRITABLE and (read := self._readers.get(fd)) and read() is True:
-                    self._note_source(read if fd in self._readers else None, _DESCRIPTOR_SPINS)
+                    self._note_source(read if fd in self._readers else None, fd)
                 if events != READABLE and fd in self._writers:
                     self._writers[fd]()
             for poll, arm in self.pollers:
                 if found := poll():
                     count += found
-                    self._note_source(poll if (poll, arm) in self.pollers else None, _MEMORY_SPINS)
+                    self._note_source(poll if (poll, arm) in self.pollers else None, None)
             if self._timers:
                 count += self._run_timers()
-            if spin and not count and not self.deferred and (source := self._steady_source):
-                for _ in self._spins:
+            if source := self._steady_source:
+                if self.round == self._settled_round:
+                    self._unplug()
+                for _ in self._spins if spin and not count and not self.deferred else self._unplugged:
                     if source():
-                        count = 1
+                        count += 1
                         break
             if self.watchers and count and self.pollers:
                 self._nudge()  # work may have used up the arming on which they sleep
@@ -235,10 +263,26 @@ class SelectorDriver(Driver):
             self.settle()
         return count
 
-    def _note_source(self, source: Callback | None, spins: range) -> None:
-        self._spins = spins
-        self._steady_source = source if source is self._last_source else None
-        self._last_source = source
+    def _note_source(self, source: Callback | None, fd: int | None) -> None:
+        if source is self._last_source:
+            self._steady_source = source
+            return
+        self._unsettle()
+        self._steady_source, self._last_source, self._source_fd = None, source, fd
+        self._spins = _MEMORY_SPINS if fd is None else _DESCRIPTOR_SPINS
+
+    def _unplug(self) -> None:
+        fd = self._source_fd
+        if fd is not None and self.poller_fd is not None and not self.watchers and fd not in self._writers:
+            self._unplugged = (fd,)
+            self._poller.unregister(fd)
+
+    def _unsettle(self) -> None:
+        self._settled_round, self._short_waits = self.round + _ROUNDS_TO_SETTLE, 0
+        for fd in self._unplugged:
+            with contextlib.suppress(FileExistsError, KeyError):  # Ctrl-C has come between a note and its call
+                self._poller.register(fd, READABLE)
+            self._unplugged = ()
 
     def _run_soon(self) -> int:
         soon = self._soon

@@ -13,7 +13,7 @@ from pyucp.base.driver import this_thread
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import Status
 from pyucp.core.explain import explain_link
-from pyucp.dt.buffers import Buffer, element_size, iterate
+from pyucp.dt.buffers import Buffer, element_size, iterate, iterator_of, outgoing
 from pyucp.proto.flush import Close, Flush, Ready
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
@@ -89,11 +89,12 @@ class Endpoint:
             header = _pack_tag(tag)
         except (struct.error, TypeError):
             header = _pack_tag(checked_tag(tag))
-        data = iterate(buffer, False)
+        data = outgoing(buffer)
         if not sync and (send := self._link.send_inline(_TAG_SEND, _EAGER_ONLY, header, data, tag)) is not None:
             return send
         self._check_open()
-        return self._submitted(TagSend(self._link, _TAG_SEND_SYNC if sync else _TAG_SEND, data, checked_tag(tag)))
+        operation = _TAG_SEND_SYNC if sync else _TAG_SEND
+        return self._submitted(TagSend(self._link, operation, iterator_of(data), checked_tag(tag)))
 
     def am_send(
         self, am_id: int, header: Buffer = b"", data: Buffer = b"", *, reply: bool = False, protocol: str | None = None
@@ -106,41 +107,28 @@ class Endpoint:
             self._check_open()
         if type(am_id) is not int or am_id >> 16:
             am_id = checked_am_id(am_id)
-        if header is _NO_HEADER and not reply and protocol is None:
-            data = iterate(data, False)
-            send = self._link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, 0), data)
-            if send is not None:
-                return send
-            self._check_open()
-            return self._submitted(AmSend(self._link, am_id, header, data, False, _AM_SEND))
-        self._check_open()
-        if type(header) is not bytes:
-            if hasattr(header, "packed_size"):
-                raise TypeError("the header of an active message cannot be a GenericBuffer")
-            header = bytes(iterate(header, False)[:])
-        if len(header) > self._worker._max_am_header:
-            raise InvalidParam(
-                f"the header has {len(header)} bytes, and the limit is {self._worker._max_am_header}; send it as data"
-            )
+        if header is not _NO_HEADER:
+            header = self._checked_am_header(header)
+        data, link = outgoing(data), self._link
         operation = am_operation(protocol, reply) if reply or protocol is not None else _AM_SEND
-        data = iterate(data, False)
-        if operation is _AM_SEND and type(data) is memoryview and len(data) <= self._link.inline_sizes[_AM_SEND]:
-            payload = memoryview(b"".join((data, header)))
-            send = self._link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, len(header)), payload)
-            if send is not None:
+        if operation is _AM_SEND and (not header or _is_within(data, link.inline_sizes[_AM_SEND])):
+            payload = b"".join((data, header)) if header else data
+            if send := link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, len(header)), payload):
                 return send
-        return self._submitted(AmSend(self._link, am_id, header, data, reply, operation))
+        self._check_open()
+        return self._submitted(AmSend(link, am_id, header, iterator_of(data), reply, operation))
 
     def stream_send(self, buffer: Buffer) -> Request[None]:
         """Add bytes to the stream that the peer's endpoint reads."""
-        if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
+        if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()
-        link, data = self._link, iterate(buffer, False)
+        data, link = outgoing(buffer), self._link
         if link.remote_id and len(data):
             send = link.send_inline(_STREAM_SEND, _STREAM_DATA, _pack_stream_header(link.remote_id), data)
             if send is not None:
                 return send
-        return self._submitted(Transfer(link, _STREAM_SEND, data))
+        self._check_open()
+        return self._submitted(Transfer(link, _STREAM_SEND, iterator_of(data)))
 
     def stream_recv(self, buffer: Buffer, *, waitall: bool = False) -> Request[int]:
         """Read at least one whole element of the buffer, or with `waitall` fill it. The result counts bytes."""
@@ -227,6 +215,16 @@ class Endpoint:
         state = link.state if self._close_request is None else "closed"
         return f"<Endpoint from {link.engine.name} to {link.peer} over {link.route}: {state}>"
 
+    def _checked_am_header(self, header: Buffer) -> bytes:
+        if hasattr(header, "packed_size"):
+            raise TypeError("the header of an active message cannot be a GenericBuffer")
+        packed = header if type(header) is bytes else bytes(iterate(header, False)[:])
+        if len(packed) > self._worker._max_am_header:
+            raise InvalidParam(
+                f"the header has {len(packed)} bytes, and the limit is {self._worker._max_am_header}; send it as data"
+            )
+        return packed
+
     def _submitted(self, transfer: Transfer) -> Request[Any]:
         self._link.submit(transfer)
         if self._driver.deferred:
@@ -248,3 +246,7 @@ class Endpoint:
         self._worker._check_open()
         if self._close_request is not None:
             raise UcpError(f"the endpoint to {self._link.peer} is closed; connect again", Status.NOT_CONNECTED)
+
+
+def _is_within(data: object, size: int) -> bool:
+    return isinstance(data, bytes | memoryview) and len(data) <= size

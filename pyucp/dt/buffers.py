@@ -1,5 +1,6 @@
 """Checks a user's buffer and gives its datatype iterator. numpy is imported only for what needs it."""
 
+import sys
 from typing import Any, Final, TypeAlias
 
 from pyucp.base.errors import InvalidParam, Unsupported
@@ -14,6 +15,27 @@ Buffer: TypeAlias = Any
 _DLPACK_HOST: Final = (1, 3)  # the second is pinned by CUDA
 _DLPACK_CUDA: Final = (2, 13)  # the second is managed memory
 _DLPACK_DEVICES: Final = {4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
+_MOST_COPIED: Final = 2048  # up to here, a copy of an array costs less than a view of it
+
+_ndarray: Any = None  # once the program has imported numpy
+
+
+def outgoing(buffer: Buffer) -> bytes | DataIterator:
+    """What a send may put in a frame at once: `bytes`, or else the buffer's iterator."""
+    global _ndarray
+    if type(buffer) is _ndarray:
+        if buffer.nbytes <= _MOST_COPIED and not buffer.dtype.hasobject:
+            return buffer.tobytes()  # type: ignore[no-any-return]
+    elif type(buffer) is bytes:
+        return buffer
+    elif _ndarray is None:
+        _ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return iterate(buffer, False)
+
+
+def iterator_of(data: bytes | DataIterator) -> DataIterator:
+    """For what `outgoing` gave, if it could not be sent at once."""
+    return memoryview(data) if isinstance(data, bytes) else data
 
 
 def iterate(buffer: Buffer, writing: bool) -> DataIterator:

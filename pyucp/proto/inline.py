@@ -9,30 +9,50 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pyucp.base.errors import UcpError
+from pyucp.base.status import OK, Status
 from pyucp.proto.protocol import Operation
 from pyucp.proto.request import Request
 from pyucp.proto.transfer import describe_send
 
 if TYPE_CHECKING:
+    from pyucp.proto.engine import Engine
     from pyucp.proto.link import Link
+
+    Subject = tuple[Link, Operation, int, int | None]  # the last two are the length and the tag
 
 
 class InlineSend(Request[None]):
     """It is pending only while the transport holds its frame back, to send it together with the next ones."""
 
-    __slots__ = ("length", "link", "operation", "tag")
+    __slots__ = ("subject",)
 
-    link: Link
-    operation: Operation
-    length: int
-    tag: int | None
+    subject: Subject
+
+    if not TYPE_CHECKING:
+        __init__ = object.__init__  # see `inline_send`
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self.status is not OK or timeout is not None:
+            Request.wait(self, timeout)
 
     def abort(self, error: UcpError) -> None:
         if not self.done:
             self._finish(None, error)
 
     def _describe(self) -> str:
-        return describe_send(self.link, self.operation, self.length, self.tag)
+        return describe_send(*self.subject)
 
     def _stage(self) -> str:
         return "waiting for the transport to send it"
+
+
+def inline_send(engine: Engine, status: Status, subject: Subject) -> InlineSend:
+    """Costs a third of what `Request.__init__` would. The caller has claimed the worker for its thread."""
+    send = InlineSend()  # type: ignore[call-arg]
+    send.done = status is OK
+    send.status = status
+    send.subject = subject
+    send._engine = engine
+    send._taken = False
+    send._value = send._error = send._callbacks = send._on_taken = None
+    return send

@@ -24,7 +24,7 @@ from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
 from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.engine import Abortable, Engine
-from pyucp.proto.inline import InlineSend
+from pyucp.proto.inline import InlineSend, inline_send
 from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, Locality, NoChannel, PeerKind, TracedChannel
 from pyucp.proto.ledger import Ledger
 from pyucp.proto.protocol import Operation, Protocol
@@ -175,19 +175,18 @@ class Link:
         self, operation: Operation, am_id: int, header: bytes, data: Sized, tag: int | None = None
     ) -> InlineSend | None:
         """Send a small message as one frame, if that can be done now. If not, `submit` it."""
-        if type(data) is not memoryview or self.pending or len(data) > self.inline_sizes[operation]:
+        if type(data) is not bytes and type(data) is not memoryview:
+            return None
+        if self.pending or (length := len(data)) > self.inline_sizes[operation]:
             return None
         try:
             status = self.am.am_send(am_id, header, data, self._inline_completion)
             if status is NO_RESOURCE:
                 return None
             self.posted += 1
-            send = InlineSend(self.engine)
-            send.link, send.operation, send.length, send.tag = self, operation, len(data), tag
+            send = inline_send(self.engine, status, (self, operation, length, tag))
             if status is INPROGRESS:
                 self.inline_sends.append(send)
-            else:
-                send.status, send.done = OK, True
         except BaseException as exception:
             self.fail(interruption(exception))
             raise
@@ -196,7 +195,11 @@ class Link:
         return send
 
     def _on_inline_sent(self) -> None:
-        self.inline_sends[0]._finish(None, None)
+        send = self.inline_sends[0]
+        if send._callbacks is None:
+            send.status, send.done = OK, True
+        else:
+            send._finish(None, None)
         del self.inline_sends[0]
 
     def submit(self, transfer: Transfer) -> None:

@@ -49,7 +49,7 @@ class AllocatingReceive(TagReceive):
         return super().accept(tag, length)
 
     def _finish(self, info: TagInfo | None, error: UcpError | None) -> None:
-        result: Any = None if info is None else TagData(info.sender_tag, info.length, self._view)
+        result: Any = None if info is None or error is not None else TagData(info.sender_tag, info.length, self._view)
         self._view = NO_DATA
         if isinstance(error, MessageTruncated):
             error = self._too_long(error.sender_tag, error.length)

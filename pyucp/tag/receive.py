@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from pyucp.base.driver import this_thread
 from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError
-from pyucp.base.status import OK
+from pyucp.base.status import INPROGRESS, OK
 from pyucp.base.trace import MessageMatched
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.request import Request
@@ -44,17 +45,21 @@ class TagReceive(Request[TagInfo]):
     _value: TagInfo
 
     def __init__(self, receiver: TagReceiver, data: DataIterator, tag: int, mask: int) -> None:
-        engine = receiver.engine
-        Request.__init__(self, engine)
+        # `Request.__init__`, spelt out: the interpreter speeds up only code that always meets the same class.
+        self.done = self._taken = False
+        self.status = INPROGRESS
+        self._engine = engine = receiver.engine
+        self._error = self._callbacks = self._on_taken = None
+        if engine.driver.thread != this_thread():
+            engine.driver.claim(self)
         self.receiver = receiver
         self.data = data
         self.tag = tag
         self.mask = mask
         self.matched = False
         # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
-        self._value = TagInfo(tag, 0)
-        unwatched = engine.trace is None and engine.driver.thread is not None
-        self._plain_room = len(data) if unwatched and isinstance(data, memoryview) else -1
+        self._value = object.__new__(TagInfo)  # filled in at the match
+        self._plain_room = len(data) if receiver.unwatched and isinstance(data, memoryview) else -1
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""

@@ -29,6 +29,7 @@ _MOST_REFUSED: Final = 1024  # a libucp that writes to our FIFO cannot be droppe
 class TagReceiver:
     def __init__(self, engine: Engine, announcements: Announcements) -> None:
         self.engine = engine
+        self.unwatched = engine.trace is None and engine.driver.thread is not None  # by a trace or by other threads
         self.posted: PostedQueue[TagReceive] = PostedQueue()
         self.unexpected: UnexpectedQueue[Arrival] = UnexpectedQueue()
         self.receiving: dict[TagReceive, Arrival] = {}  # matched, with data still to come

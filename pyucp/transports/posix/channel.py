@@ -35,13 +35,16 @@ if TYPE_CHECKING:
 
 _unpack_buffer: Final = wire.BUFFER.unpack_from
 
+# Where a frame's flags, id, length (counted in u16s) and stamp go; and its flags, if it is inline.
+_Place = tuple[int, int, int, int, int]
+
 
 @functools.cache
-def _places(slots: int, *, stamped: bool) -> list[tuple[int, ...]]:
-    """For each frame of two laps: where its flags, id, length, stamp and inline bytes go; and its flags."""
+def _places(slots: int, *, stamped: bool) -> list[_Place]:
+    """For each frame of two laps."""
     stamp_at, flags = (INLINE_AT - 8, STAMPED) if stamped else (INLINE_AT, 0)
     offsets = wire.slot_offsets(slots)
-    return [(at, at + 1, at + 2, at + stamp_at, at + INLINE_AT, flags | lap) for lap in (0, OWNER) for at in offsets]
+    return [(at, at + 1, at // 2 + 1, at + stamp_at, flags | lap | INLINE) for lap in (0, OWNER) for at in offsets]
 
 
 class PosixChannel(Channel):
@@ -55,9 +58,12 @@ class PosixChannel(Channel):
         self._interface = interface
         self._owner: ChannelOwner | None = owner
         self._fences = atomics.fences()
-        places = _places(outbox.slots, stamped=outbox.mark is not None)
-        self._fifo = outbox.memory, outbox.words, places, outbox.swap.operands, outbox.swap.attempts
-        self._two_laps = len(places) - 1
+        self._memory, self._halves = outbox.memory, outbox.halves
+        swap = atomics.HeadSwap(outbox.words)
+        self._operands, self._swaps = swap.operands, swap.attempts
+        self._places = _places(outbox.slots, stamped=outbox.mark is not None)
+        self._two_laps = len(self._places) - 1
+        self._aimed_at: _Place | None = None  # if another writer takes that slot first, the swap fails
         self._stamp = b"" if outbox.mark is None else stamp.to_bytes(8, "little")
         self._limit = 0  # frames below this are known to have a free slot
         self._sent = 0  # the reader has handled all of ours once its tail is here
@@ -84,50 +90,57 @@ class PosixChannel(Channel):
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         if self._refusing:
             return NO_RESOURCE
-        memory, words, places, operands, attempts = self._fifo
         length, claimed = len(header) + len(payload), False
-        while True:
-            index = head = words[HEAD_WORD]
-            if head >= ARMED:
-                index -= ARMED
-            if index >= self._limit and not self._has_room(index):
-                return self._refuse()
-            at, id_at, length_at, stamp_at, inline_at, flags = places[index & self._two_laps]
-            if length > MAX_INLINE:
-                if (buffer := self._find_buffer(at, length, index)) is None:
-                    if self._refusing:
-                        return NO_RESOURCE
-                    continue
-                segment, start = buffer
-                middle = start + len(header)
-            operands[0] = head
-            operands[1] = index = index + 1
+        while place := self._aimed_at or self._aim():
+            self._aimed_at = None  # a swap spends its operands, whether or not it succeeds
+            at, id_at, length_at, start, flags = place
+            if length <= MAX_INLINE:
+                in_slot, segment = self._stamp + header + payload, None
+            elif (buffer := self._find_buffer(at, length)) is not None:
+                in_slot, flags, (segment, offset) = self._stamp, flags - INLINE, buffer
+                middle = offset + len(header)
+            elif self._refusing:
+                return NO_RESOURCE
+            else:
+                continue
+            memory, stop = self._memory, start + len(in_slot)
             try:
-                for claimed in attempts:  # noqa: B007 (one step; see atomics.py)
+                for claimed in self._swaps:  # noqa: B007 (one step; see atomics.py)
                     break
                 if not claimed:
                     continue
-                if length <= MAX_INLINE:
-                    memory[stamp_at : inline_at + length] = self._stamp + header + payload
-                    memory[length_at], memory[length_at + 1] = length, 0
-                    flags |= INLINE
-                else:
-                    memory[stamp_at:inline_at] = self._stamp
-                    memory[length_at], memory[length_at + 1] = length & 0xFF, length >> 8
-                    segment[start:middle] = header
-                    segment[middle : start + length] = payload
+                if segment is not None:
+                    segment[offset:middle] = header
+                    segment[middle : offset + length] = payload
+                memory[start:stop] = in_slot
                 memory[id_at] = am_id
+                self._halves[length_at] = length
                 for _ in self._fences:
                     break
-                memory[at], claimed, self._sent = flags, False, index
-                if head >= ARMED:
+                memory[at] = flags
+                claimed, self._sent = False, self._operands[1]
+                if self._operands[0] >= ARMED:
                     self._interface.ring(self.outbox.bell)
-                return OK
             except BaseException:
                 if claimed:  # by a debugger, say
                     self._publish_nothing(at, flags)
                 self._interface.ring(self.outbox.bell)
                 raise
+            self._aimed_at = self._aim()  # now, while the reader works, and not when it waits for the next frame
+            return OK
+        return self._refuse()
+
+    def _aim(self) -> _Place | None:
+        """Set the swap to claim the slot at the head, and say where that is. None if it is not free."""
+        self._operands[0] = index = self.outbox.words[HEAD_WORD]
+        if index >= self._limit:  # as it is when ARMED
+            index &= COUNT
+            if index >= self._limit:
+                self._limit = self._tail() + self.outbox.window
+                if index >= self._limit:
+                    return None
+        self._operands[1] = index + 1
+        return self._places[index & self._two_laps]
 
     def flush(self, completion: Completion) -> Status:
         """libucp moves its tail only twice a lap. So to libucp, as from it, a frame in the FIFO counts as flushed."""
@@ -160,16 +173,12 @@ class PosixChannel(Channel):
             self._confirmed = sent
         return True
 
-    def _has_room(self, index: int) -> bool:
-        self._limit = self._tail() + self.outbox.window
-        return index < self._limit
-
     def _refuse(self) -> Status:
         self._interface.wait_for(self)
         self._refusing = True
         return NO_RESOURCE
 
-    def _find_buffer(self, at: int, length: int, index: int) -> tuple[mmap.mmap, int] | None:
+    def _find_buffer(self, at: int, length: int) -> tuple[mmap.mmap, int] | None:
         """A free slot keeps its buffer until it is claimed. None if it has been by now, or the channel is lost."""
         outbox = self.outbox
         if length > outbox.buffer_size:
@@ -182,7 +191,7 @@ class PosixChannel(Channel):
             error: UcpError = ProtocolError(f"the FIFO of {self.peer} is corrupt: a buffer is outside its segment")
         except Unreachable as reason:
             error = ConnectionReset(f"cannot write to {self.peer}: {reason}")
-        if outbox.words[HEAD_WORD] & COUNT == index:
+        if outbox.words[HEAD_WORD] & COUNT == self._operands[0] & COUNT:
             self.fail_soon(error)
         return None
 
@@ -294,5 +303,5 @@ class PosixChannel(Channel):
             self.line.say(wire.GOODBYE if self._interface.closed else wire.FIN)
             self.line.close()
         self._interface.forget(self)
-        vars(self).pop("_fifo", None)
-        vars(self).pop("outbox", None)
+        for holder in "_memory", "_halves", "_swaps", "outbox":
+            vars(self).pop(holder, None)

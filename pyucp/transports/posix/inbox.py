@@ -35,8 +35,8 @@ from pyucp.transports.posix.wire import (
 
 LEAST_CAPACITY: Final = 1024  # slots that exist, whatever the settings, so that a writer who assumes more is served
 
-_FIRST_INLINE: Final = SLOTS_AT + INLINE_AT
 _KNOWN_FLAGS: Final = OWNER | INLINE | STAMPED
+_MOST_INLINE: Final = [MAX_INLINE if flags & INLINE and flags <= _KNOWN_FLAGS else -1 for flags in range(256)]
 _PATIENCE: Final = range(160)  # looks at a claimed slot: a few microseconds, which is what a pyucp writer needs
 _FIRST_NAP: Final = 1e-3  # seconds
 _LONGEST_NAP: Final = 0.02
@@ -130,7 +130,8 @@ class Inbox:
         while read < stop:
             slots = self._slots
             slot = read % slots
-            at, inline_at, furthest = SLOTS_AT + slot * SLOT_SIZE, _FIRST_INLINE + slot * SLOT_SIZE, read + slots
+            at = SLOTS_AT + slot * SLOT_SIZE
+            inline_at, furthest, following = at + INLINE_AT, read + slots, read + 1
             for _ in _PATIENCE:
                 if view[at] != EMPTY:
                     break
@@ -144,14 +145,16 @@ class Inbox:
                 break
             flags, am_id, length, stamp = _unpack_slot(view, at)
             source = self._writers[stamp if flags & STAMPED else 0]
-            if flags & INLINE:
-                frame, sound = view[inline_at : inline_at + length], length <= MAX_INLINE
+            if length <= _MOST_INLINE[flags]:
+                frame = view[inline_at : inline_at + length]
+            elif flags & INLINE or flags > _KNOWN_FLAGS:
+                frame = None
             else:
-                frame, sound = self._buffers[slot * BUFFER_SIZE : slot * BUFFER_SIZE + length], True
+                frame = self._buffers[slot * BUFFER_SIZE : slot * BUFFER_SIZE + length]
             try:
                 view[at] = EMPTY
-                self._read = read = read + 1
-                if sound and am_id < AM_ID_COUNT and flags <= _KNOWN_FLAGS:
+                self._read = read = following
+                if frame is not None and am_id < AM_ID_COUNT:
                     source.handlers[am_id](frame, source)
                 else:
                     self._writers.on_corrupt(source, f"a slot has flags {flags:#x}, id {am_id} and length {length}")

@@ -9,7 +9,6 @@ from typing import Final
 
 from pyucp.base.errors import Unreachable
 from pyucp.transports.posix import linux, wire
-from pyucp.transports.posix.atomics import HeadSwap
 from pyucp.transports.posix.regions import RemoteRegions
 from pyucp.transports.posix.segments import attach
 
@@ -30,7 +29,7 @@ class Outbox:
         bell_length, _, bell, self.pid = wire.CONTROL.unpack_from(self.memory)
         self.bell: bytes = bell[: bell_length - _FAMILY_SIZE]
         self.words = memoryview(self.memory)[: wire.SLOTS_AT].cast("Q")
-        self.swap = HeadSwap(self.words)
+        self.halves = memoryview(self.memory)[: len(self.memory) & ~1].cast("H")
         self.regions = RemoteRegions()
         self.segments: dict[int, mmap.mmap] = {}  # that hold its buffers
         self.slots = self._measure() if mark is None else mark.slots

@@ -1,15 +1,17 @@
 """Writes frames to a socket, in as few system calls as it can.
 
 The first frame after a progress round goes at once, so a ping-pong never waits. Those that follow it are
-held until the next round, and then go in one call. A held frame is reported as unfinished, so its sender
-knows that it must still make progress.
+held until the next round, or until there are enough to keep the peer busy, and then go in one call.
+A held frame is reported as unfinished, so its sender knows that it must still make progress.
 
 Once the stream may hold part of a frame that will never be finished, nothing more is written to it.
 """
 
 import errno
+import functools
 import os
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
@@ -21,6 +23,7 @@ from pyucp.transports.base import Completion, Payload
 from pyucp.transports.tcp.sockets import is_from_system
 
 _MOST_BYTES: Final = 2**20
+_BATCH: Final = 24  # frames: one call for so many costs little, and the peer works on them while more are made
 _MOST_BUFFERS: Final = 512  # in one call; the systems' limit is 1024
 
 
@@ -37,6 +40,7 @@ class WriterOwner(Protocol):
 class FrameWriter:
     def __init__(self, sock: socket.socket, driver: Driver, owner: WriterOwner) -> None:
         self._socket = sock
+        self._send_one = sock.send if sys.platform == "win32" else functools.partial(os.write, sock.fileno())
         self._driver = driver
         self._owner = owner
         self._send_many = getattr(sock, "sendmsg", None) or (lambda buffers: sock.send(b"".join(buffers)))
@@ -54,7 +58,7 @@ class FrameWriter:
         try:
             if not self.queue and (self._driver.round != self._last_round or completion is None) and not self._stopped:
                 try:
-                    sent = self._socket.send(frame)
+                    sent = self._send_one(frame)
                 except OSError as error:
                     sent = self._nothing_sent(error)
                 if completion is not None:
@@ -63,7 +67,7 @@ class FrameWriter:
                     return OK
                 frame = frame[sent:]
             self.queue.append(frame)
-            return self._queued_frame(len(frame), completion, completion is None)
+            return self._queued_frame(len(frame), completion, completion is None or len(self.queue) == _BATCH)
         except BaseException as exception:
             self._break(exception)
             raise
