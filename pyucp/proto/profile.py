@@ -29,7 +29,7 @@ class CostProfile:
     registration: float  # to open a buffer to the peer, with a key
     data_frames: float  # a factor on a rendezvous by frames, which keeps both CPUs busy even where the wire is slower
     unexpected: float  # the share of eager messages that are taken to arrive before their receive
-    unplaced: float  # the share of a long frame that is taken to be copied, and not read straight into its buffer
+    long_frames: float  # the share of a copy that their receiver is charged: little, since they mostly land in place
     always_rendezvous: int | None  # the size from which a receiver is spared holding a message, whatever that costs
     figures: Callable[[Device], Device]
     schemes_that_map: tuple[str, ...]  # the values of `UCX_RNDV_SCHEME` under which an rkey_ptr lane is chosen
@@ -37,7 +37,7 @@ class CostProfile:
 
 def _as_libucp_sees(device: Device) -> Device:
     """A transport that libucp lacks keeps its own figures."""
-    plain = attrs.evolve(device, zcopy_overhead=0.0, max_placed=0)
+    plain = attrs.evolve(device, zcopy_overhead=0.0, max_long=0)
     match device.transport:
         case "self":
             frame = min(device.max_bcopy, 8192)
@@ -67,7 +67,7 @@ _LIBUCP: Final = CostProfile(
     registration=50e-9,
     data_frames=1.0,
     unexpected=0.0,
-    unplaced=1.0,
+    long_frames=1.0,
     always_rendezvous=None,
     figures=_as_libucp_sees,
     schemes_that_map=("auto",),
@@ -84,7 +84,7 @@ _PYUCP: Final = CostProfile(
     registration=3e-6,
     data_frames=1.35,
     unexpected=0.5,
-    unplaced=0.2,
+    long_frames=0.2,
     always_rendezvous=512 * 1024,
     figures=lambda device: device,
     schemes_that_map=("auto", "rkey_ptr"),

@@ -1,6 +1,6 @@
 """The protocols that send a tagged message. Eager ones send the data at once, wanted or not.
 
-short, single     EAGER_ONLY(tag, payload) -->
+short, single     EAGER_ONLY(tag, payload) -->      between pyucp workers, in a long frame if need be
 multi             EAGER_FIRST(tag, total length, id, payload) -->   EAGER_MIDDLE(id, offset, payload) --> ...
 sync              SYNC_FIRST(..., send id) -->  EAGER_MIDDLE --> ...      <-- SYNC_ACK, once a receive has it
 rendezvous        RTS(tag, size) -->  and on as in `rndv/offer.py`
@@ -8,12 +8,14 @@ rendezvous        RTS(tag, size) -->  and on as in `rndv/offer.py`
 
 from collections.abc import Iterator
 
+import attrs
+
 from pyucp.base.errors import ProtocolError, error_for
 from pyucp.base.linear import Linear
 from pyucp.proto.cost import data_cost
 from pyucp.proto.engine import Engine
 from pyucp.proto.lane import PeerKind
-from pyucp.proto.protocol import ZCOPY_PRIORITY, Candidate, Operation, Query
+from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
 from pyucp.proto.transfer import Transfer
 from pyucp.rndv.offer import Offer
@@ -37,6 +39,19 @@ class _EagerSingle(SingleFragment):
     def header(self, send: TagSend) -> bytes:
         return EAGER_ONLY.pack(send.tag)
 
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        """The kind that sends the lane's largest frames makes a second offer, where there may be long ones."""
+        (offer,), lane = super().probe(query), query.lanes.am
+        yield offer
+        if cls.copying is (Copying.ZCOPY if lane.max_zcopy else Copying.BCOPY) and (longest := _longest_message(query)):
+            protocol = cls(cls.header_size + longest)
+            protocol.description = "eager long frame"
+            send = Linear(lane.device.zcopy_overhead) if protocol.zcopy else query.copy
+            receive = query.copy * query.profile.long_frames
+            cost = data_cost(lane.device, fragment=longest, multi=False, overhead=0.0, send=send, receive=receive)
+            yield attrs.evolve(offer, protocol=protocol, cost=cost.within(offer.cost.segments[-1].last + 1))
+
 
 class EagerShort(_EagerSingle):
     name = "egr/short"
@@ -55,25 +70,13 @@ class EagerSingleZcopy(_EagerSingle):
     description = "eager zero-copy copy-out"
     copying = Copying.ZCOPY
 
-    @classmethod
-    def probe(cls, query: Query) -> Iterator[Candidate]:
-        """Between pyucp workers there may be a second offer: a frame longer than any segment, and read in place."""
-        yield from super().probe(query)
-        if longest := _longest_in_place(query):
-            device, protocol = query.lanes.am.device, cls(cls.header_size + longest)
-            protocol.description = "eager zero-copy in place"
-            send, receive = Linear(device.zcopy_overhead), query.copy * query.profile.unplaced
-            cost = data_cost(device, fragment=longest, multi=False, overhead=0.0, send=send, receive=receive)
-            shortest = query.lanes.am.max_zcopy - cls.header_size + 1
-            yield Candidate(protocol, cost.within(shortest), query.settings.zcopy_thresh, ZCOPY_PRIORITY)
 
-
-def _longest_in_place(query: Query) -> int:
+def _longest_message(query: Query) -> int:
     """The longest message that a frame beyond the lane's segment size may carry; 0 if none may."""
     lane = query.lanes.am
-    if query.lanes.peer is PeerKind.PYUCP and query.contiguous and lane.device.max_placed > lane.max_zcopy:
-        return lane.device.max_placed - EAGER_ONLY.size
-    return 0
+    if query.lanes.peer is not PeerKind.PYUCP or not query.contiguous:
+        return 0
+    return lane.device.max_long - EAGER_ONLY.size if lane.device.max_long > max(lane.max_bcopy, lane.max_zcopy) else 0
 
 
 class _EagerMulti(MultiFragment):
@@ -129,11 +132,11 @@ class TagRendezvous(Offer):
 
     @classmethod
     def ceiling(cls, query: Query) -> int | None:
-        """It leaves room for a frame that is read in place, beside which the handshake would add half again."""
+        """It leaves room for a long frame, beside which the handshake would add half again."""
         ceiling = super().ceiling(query)
         if ceiling is None or query.operation is Operation.TAG_SEND_SYNC:
             return ceiling
-        return max(ceiling, _longest_in_place(query) + 1)
+        return max(ceiling, _longest_message(query) + 1)
 
 
 def handle_sync_acks(engine: Engine) -> None:

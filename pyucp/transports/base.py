@@ -94,7 +94,7 @@ class Device:
     max_short: int
     max_bcopy: int
     max_zcopy: int = 0  # 0: it cannot send from the user's buffer
-    max_placed: int = 0  # a longer `am_zcopy` that only pyucp peers take, for frames that can land in their buffer
+    max_long: int = 0  # a longer frame that only pyucp peers take; by `am_zcopy` if there is one, else `am_send`
     max_access: int = INF  # the most in one put or get
     overhead: float  # seconds of CPU for one frame, at each end
     zcopy_overhead: float = 0.0  # seconds more for a frame sent from the user's buffer
