@@ -72,7 +72,11 @@ class SelectorDriver(Driver):
         self._wakeup = Wakeup(self)
         self._services: dict[AbstractEventLoop, LoopService] = {}
         self._siblings = siblings
-        self._join_siblings()
+        try:
+            self._join_siblings()
+        except BaseException:  # Ctrl-C
+            self.close()
+            raise
 
     # For the stack.
 
@@ -130,7 +134,8 @@ class SelectorDriver(Driver):
     def close(self) -> None:
         with self.lock:
             self.closed = True
-            self._siblings.remove(self)
+            if self in self._siblings:  # else Ctrl-C has cut an earlier call short
+                self._siblings.remove(self)
             for watcher in self.watchers:
                 watcher.on_close()
             self._soon.clear()

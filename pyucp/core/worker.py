@@ -300,21 +300,32 @@ class Worker:
         """Let go of everything, whatever is unfinished."""
         if self._closed:
             return
-        self._closed = True
-        engine, error = self._engine, Canceled(f"{self.name} was closed")
         try:
-            if engine.trace is not None:
-                engine.trace.emit(WorkerClosing)
-            self._connections.close()
-            for interface in self._interfaces:
-                self._regions.detach(interface)
-                interface.close()
-            engine.abort_all(error)
-            self._tags.abort_all(error)
-            if engine.trace is not None:
-                engine.trace.emit(WorkerClosed)
-            self._driver.settle()
-        finally:
-            self._driver.close()
-            if self._on_close is not None:
-                self._on_close(self)
+            self._closed = True
+            if self._engine.trace is not None:
+                self._engine.trace.emit(WorkerClosing)
+            self._end_all()
+            self._close_driver()
+        except BaseException:  # Ctrl-C. Nothing else would end the requests, or tell the peers
+            try:
+                self._end_all()
+            finally:
+                self._close_driver()
+            raise
+
+    def _end_all(self) -> None:
+        engine, error = self._engine, Canceled(f"{self.name} was closed")
+        self._connections.close()
+        for interface in self._interfaces:
+            self._regions.detach(interface)
+            interface.close()
+        engine.abort_all(error)
+        self._tags.abort_all(error)
+        if engine.trace is not None:
+            engine.trace.emit(WorkerClosed)
+        self._driver.settle()
+
+    def _close_driver(self) -> None:
+        self._driver.close()
+        if self._on_close is not None:
+            self._on_close(self)

@@ -127,6 +127,7 @@ class TagReceive(Request[TagInfo]):
 
     def _stage(self) -> str:
         if (arrival := self.receiver.receiving.get(self)) is not None:
-            return f"matched {arrival}, and waiting for its data, which moves only while the sender makes progress"
+            stage = f"matched {arrival}, and waiting for its data, which moves only while the sender makes progress"
+            return stage + getattr(arrival.origin, "caveat", "")
         taken = () if self._engine.trace is None else self._engine.trace.taken
         return why_unmatched(self.tag, self.mask, self.receiver.unexpected.tags, taken)

@@ -200,7 +200,6 @@ class Inbox:
     def close(self) -> None:
         if not self._reading:
             return
-        self._reading = False
         self._remove_poller()
         self._afterwards.clear()
         self._driver.watch(self.bell.fileno(), None)
@@ -210,6 +209,7 @@ class Inbox:
         # A closed worker that is still referred to then holds no memory and no descriptor.
         self._view = self._buffers = memoryview(bytearray(SLOTS_AT))
         self._words = self._view.cast("Q")
+        self._reading = False  # last, so that a second call finishes one that Ctrl-C has cut short
         del self._fifo, self._buffer_segment, self._swap
 
     def _search(self, index: int) -> bool:

@@ -75,14 +75,13 @@ class PosixInterface(Interface):
         return channel
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            if self._check is not None:
-                self._check.cancel()
-            for channel in list(self.channels):
-                channel.release()
-            self._writers.close()
-            self.inbox.close()
+        self.closed = True
+        if self._check is not None:
+            self._check.cancel()
+        for channel in list(self.channels):
+            channel.release()
+        self._writers.close()
+        self.inbox.close()
 
     def _reach(self, device_address: bytes, interface_address: bytes) -> Outbox:
         address = wire.FifoAddress.parse(interface_address)
