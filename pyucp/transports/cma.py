@@ -45,14 +45,15 @@ YAMA_SCOPE: Final = Path("/proc/sys/kernel/yama/ptrace_scope")
 _PID: Final = struct.Struct("<I")
 _HAS_NAMESPACE: Final = 1 << 31
 _OLD_ADDRESS_SIZE: Final = 16
-_GUARD: Final = struct.Struct("<8sQQ?")  # a nonce; the region's address and length; whether it is writable
+_GUARD: Final = struct.Struct("<QQQ?")  # a nonce; the region's address and length; whether it is writable
 _KEY: Final = struct.Struct(f"<Q{_GUARD.size}s")
 
 _PR_GET_DUMPABLE: Final = 3
 _PR_SET_PTRACER: Final = 0x59616D61
 _CAP_SYS_PTRACE: Final = 1 << 19
 
-_Vector: Final = ctypes.c_uint64 * 2  # struct iovec
+_Guard: Final = ctypes.c_char * _GUARD.size
+_vector: Final = struct.Struct("=QQ").pack  # struct iovec. A ctypes object takes as long to make as the call does
 
 _DEVICE: Final = Device(
     transport="cma",
@@ -92,7 +93,7 @@ def _copy(call: str, pid: int, local: int, remote: int, length: int) -> None:
     function, done = _system_call(call), 0
     while done < length:
         left = length - done
-        count = function(pid, _Vector(local + done, left), _ONE, _Vector(remote + done, left), _ONE, _ZERO)
+        count = function(pid, _vector(local + done, left), _ONE, _vector(remote + done, left), _ONE, _ZERO)
         if count <= 0:
             code = ctypes.get_errno() if count else errno.EFAULT
             raise OSError(code, os.strerror(code))
@@ -166,6 +167,7 @@ class CmaInterface(Interface):
         self._guards: dict[int, ctypes.Array[ctypes.c_char]] = {}
         self._name = f"cma {os.urandom(8).hex()}"
         self._numbers = itertools.count()
+        self._nonces = itertools.count(int.from_bytes(os.urandom(8)) >> 1)
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         """Tries no read: one side may be allowed where the other is not, and both must choose the same lanes."""
@@ -187,8 +189,8 @@ class CmaInterface(Interface):
         if _prctl(_PR_GET_DUMPABLE) != 1:
             raise Unsupported("this process is not dumpable, so peers may not read it")
         held, address = [view], address_of(view)
-        contents = _GUARD.pack(os.urandom(8), address, len(view), writable)
-        guard = (ctypes.c_char * _GUARD.size).from_buffer_copy(contents)
+        contents = _GUARD.pack(next(self._nonces), address, len(view), writable)
+        guard = _Guard.from_buffer_copy(contents)
         where = ctypes.addressof(guard)
         self._guards[where] = guard
 
@@ -212,7 +214,7 @@ class CmaChannel(Channel):
     def __init__(self, name: str, pid: int) -> None:
         self.name = name
         self._pid = pid
-        self._guard = (ctypes.c_char * _GUARD.size)()
+        self._guard = _Guard()
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         raise Unsupported("cma carries no frames")
