@@ -230,7 +230,7 @@ def test_an_exception_at_any_line_of_a_send_leaves_the_fifo_whole(make_context, 
         lines = iter(range(100))
 
         def trace(frame, event, argument, lines=lines, line=line):
-            if frame.f_code.co_name != "am_send":
+            if frame.f_code.co_name not in ("am_send", "_send_in_buffers"):
                 return None
             if event == "line" and next(lines) == line:
                 raise Struck

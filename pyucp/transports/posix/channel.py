@@ -26,6 +26,7 @@ from pyucp.transports.posix.wire import (
     INLINE_AT,
     MAX_INLINE,
     OWNER,
+    SLOT_SIZE,
     STAMPED,
     TAIL_WORD,
 )
@@ -33,6 +34,7 @@ from pyucp.transports.posix.wire import (
 if TYPE_CHECKING:
     from pyucp.transports.posix.interface import PosixInterface
 
+_FILLER: Final = bytes([wire.FILLER])
 _unpack_buffer: Final = wire.BUFFER.unpack_from
 
 # Where a frame's flags, id, length (counted in u16s) and stamp go; and its flags, if it is inline.
@@ -69,6 +71,7 @@ class PosixChannel(Channel):
         self._sent = 0  # the reader has handled all of ours once its tail is here
         self._confirmed = 0
         self._refusing = False
+        self._wanted = 1  # free slots, for which it is refusing
         self.doomed = False  # and so refusing for good
         self._pinged = False
         self._flushes: deque[tuple[int, Completion]] = deque()
@@ -88,30 +91,19 @@ class PosixChannel(Channel):
     # Frames.
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
-        if self._refusing:
-            return NO_RESOURCE
-        length, claimed = len(header) + len(payload), False
+        if (length := len(header) + len(payload)) > MAX_INLINE or self._refusing:
+            return self._send_in_buffers(am_id, header, payload, length)
+        memory, claimed = self._memory, False
         while place := self._aimed_at or self._aim():
             self._aimed_at = None  # a swap spends its operands, whether or not it succeeds
             at, id_at, length_at, start, flags = place
-            if length <= MAX_INLINE:
-                in_slot, segment = self._stamp + header + payload, None
-            elif (buffer := self._find_buffer(at, length)) is not None:
-                in_slot, flags, (segment, offset) = self._stamp, flags - INLINE, buffer
-                middle = offset + len(header)
-            elif self._refusing:
-                return NO_RESOURCE
-            else:
-                continue
-            memory, stop = self._memory, start + len(in_slot)
+            in_slot = self._stamp + header + payload
+            stop = start + len(in_slot)
             try:
                 for claimed in self._swaps:  # noqa: B007 (one step; see atomics.py)
                     break
                 if not claimed:
                     continue
-                if segment is not None:
-                    segment[offset:middle] = header
-                    segment[middle : offset + length] = payload
                 memory[start:stop] = in_slot
                 memory[id_at] = am_id
                 self._halves[length_at] = length
@@ -122,13 +114,64 @@ class PosixChannel(Channel):
                 if self._operands[0] >= ARMED:
                     self._interface.ring(self.outbox.bell)
             except BaseException:
-                if claimed:  # by a debugger, say
-                    self._publish_nothing(at, flags)
-                self._interface.ring(self.outbox.bell)
+                self._recover(place, claimed)
                 raise
             self._aimed_at = self._aim()  # now, while the reader works, and not when it waits for the next frame
             return OK
         return self._refuse()
+
+    def _send_in_buffers(self, am_id: int, header: bytes, payload: Payload, length: int) -> Status:
+        """A frame that is too long for one buffer claims a run of slots, whose buffers lie end to end."""
+        claimed = False
+        while not self._refusing:
+            if (place := self._aimed_at or self._aim()) is None:
+                return self._refuse()
+            self._aimed_at = None
+            at, id_at, length_at, start, flags = place
+            if length <= self.outbox.buffer_size:
+                in_slot, flags, run = self._stamp, flags - INLINE, 1
+            elif run := self._aim_at_run(length):
+                in_slot, flags = self._stamp + wire.LONG_LENGTH.pack(length), wire.LONG
+            else:
+                continue
+            if (buffer := self._find_buffer(at, length)) is None:
+                continue
+            memory, (segment, offset) = self._memory, buffer
+            stop, middle = start + len(in_slot), offset + len(header)
+            try:
+                for claimed in self._swaps:  # noqa: B007
+                    break
+                if not claimed:
+                    continue
+                if run > 1:  # first, so that a writer who is killed while it copies stalls only one slot
+                    memory[at + SLOT_SIZE : at + run * SLOT_SIZE : SLOT_SIZE] = _FILLER * (run - 1)
+                segment[offset:middle], segment[middle : offset + length] = header, payload
+                memory[start:stop], memory[id_at], self._halves[length_at] = in_slot, am_id, length & 0xFFFF
+                for _ in self._fences:
+                    break
+                memory[at], claimed, self._sent = flags, False, self._operands[1]
+                if self._operands[0] >= ARMED:
+                    self._interface.ring(self.outbox.bell)
+            except BaseException:
+                self._recover(place, claimed)
+                raise
+            self._aimed_at = self._aim()
+            return OK
+        return NO_RESOURCE
+
+    def _aim_at_run(self, length: int) -> int:
+        """Widen the swap to all the slots of a long frame, and say how many. 0 if it cannot have them from here."""
+        outbox, index, run = self.outbox, self._operands[0] & COUNT, -(-length // wire.BUFFER_SIZE)
+        if length > outbox.longest_frame:
+            raise InvalidParam(f"a frame of {length} bytes is over the {outbox.longest_frame} that {self.peer} takes")
+        if index % outbox.slots + run > outbox.slots:
+            self.am_send(wire.SKIP_ID, b"", b"", None)  # on towards the next lap
+        elif index + run > self._tail() + outbox.window:
+            self._refuse(run)
+        else:
+            self._operands[1] = index + run
+            return run
+        return 0
 
     def _aim(self) -> _Place | None:
         """Set the swap to claim the slot at the head, and say where that is. None if it is not free."""
@@ -173,7 +216,8 @@ class PosixChannel(Channel):
             self._confirmed = sent
         return True
 
-    def _refuse(self) -> Status:
+    def _refuse(self, wanted: int = 1) -> Status:
+        self._wanted = wanted
         self._interface.wait_for(self)
         self._refusing = True
         return NO_RESOURCE
@@ -181,8 +225,6 @@ class PosixChannel(Channel):
     def _find_buffer(self, at: int, length: int) -> tuple[mmap.mmap, int] | None:
         """A free slot keeps its buffer until it is claimed. None if it has been by now, or the channel is lost."""
         outbox = self.outbox
-        if length > outbox.buffer_size:
-            raise InvalidParam(f"a frame of {length} bytes is over the {outbox.buffer_size} that {self.peer} takes")
         segment_id, _, start = _unpack_buffer(outbox.memory, at)
         try:
             segment = outbox.segments.get(segment_id) or outbox.attach_buffers(segment_id)
@@ -195,13 +237,21 @@ class PosixChannel(Channel):
             self.fail_soon(error)
         return None
 
-    def _publish_nothing(self, at: int, flags: int) -> None:
-        """An empty frame with id 0, which no protocol has: libucp warns and goes on, and pyucp drops this channel."""
-        memory = self.outbox.memory
-        memory[at + 1 : at + 4] = bytes(3)
-        memory[at + INLINE_AT - len(self._stamp) : at + INLINE_AT] = self._stamp
-        next(self._fences)
-        memory[at] = flags | INLINE
+    def _recover(self, place: _Place, claimed: bool) -> None:
+        """An exception has cut a send short. Only a debugger, say, can raise one between the claim and the flags.
+
+        The claim then gets an empty frame with id 0, which no protocol has: libucp warns and goes on, and pyucp
+        drops this channel.
+        """
+        if claimed:
+            memory, (at, _, _, start, flags) = self._memory, place
+            run = self._operands[1] - (self._operands[0] & COUNT)
+            memory[at + SLOT_SIZE : at + run * SLOT_SIZE : SLOT_SIZE] = _FILLER * (run - 1)
+            memory[at + 1 : at + 4] = bytes(3)
+            memory[start : at + INLINE_AT] = self._stamp
+            next(self._fences)
+            memory[at] = flags
+        self._interface.ring(self.outbox.bell)
 
     # The peer's regions.
 
@@ -233,7 +283,8 @@ class PosixChannel(Channel):
         if self._flushes and self._flushes[0][0] <= tail:
             return True
         if self._refusing:
-            return not self.doomed and self.outbox.words[HEAD_WORD] & COUNT < tail + self.outbox.window
+            head = self.outbox.words[HEAD_WORD] & COUNT
+            return not self.doomed and head + self._wanted <= tail + self.outbox.window
         return not self._flushes
 
     def serve(self) -> None:

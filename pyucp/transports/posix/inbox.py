@@ -156,7 +156,9 @@ class Inbox:
                 self._read = read = following
                 if frame is not None and am_id < AM_ID_COUNT:
                     source.handlers[am_id](frame, source)
-                else:
+                elif flags == wire.LONG and am_id < AM_ID_COUNT:
+                    source.handlers[am_id](self._long_frame(slot, inline_at), source)
+                elif flags != wire.FILLER and am_id != wire.SKIP_ID:
                     self._writers.on_corrupt(source, f"a slot has flags {flags:#x}, id {am_id} and length {length}")
             except BaseException as exception:
                 self._writers.on_exception(source, exception)
@@ -211,6 +213,12 @@ class Inbox:
         self._words = self._view.cast("Q")
         self._reading = False  # last, so that a second call finishes one that Ctrl-C has cut short
         del self._fifo, self._buffer_segment, self._swap
+
+    def _long_frame(self, slot: int, inline_at: int) -> memoryview:
+        start, (length,) = slot * BUFFER_SIZE, wire.LONG_LENGTH.unpack_from(self._view, inline_at)
+        if length > min(wire.LONG_FRAME, len(self._buffers) - start):
+            raise ProtocolError(f"a long frame in slot {slot} of the FIFO has {length} bytes")
+        return self._buffers[start : start + length]
 
     def _search(self, index: int) -> bool:
         """Whether the frame has been written where another slot count puts it."""

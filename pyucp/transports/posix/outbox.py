@@ -34,7 +34,8 @@ class Outbox:
         self.segments: dict[int, mmap.mmap] = {}  # that hold its buffers
         self.slots = self._measure() if mark is None else mark.slots
         self.window = self.slots if mark is None else mark.window
-        self.buffer_size = wire.LIBUCP_BUFFER_SIZE if mark is None else wire.BUFFER_SIZE - 1
+        self.buffer_size = min(wire.longest_frame(mark), wire.BUFFER_SIZE - 1)
+        self.longest_frame = wire.longest_frame(mark)
         self.attach_buffers(wire.BUFFER.unpack_from(self.memory, wire.SLOTS_AT)[0])
 
     def attach_buffers(self, segment_id: int) -> mmap.mmap:

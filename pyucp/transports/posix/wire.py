@@ -33,16 +33,22 @@ SLOTS_AT: Final = CONTROL.size
 SLOT_SIZE: Final = 128
 SLOT: Final = struct.Struct("<BBH16xQ")  # flags, frame id, length, stamp
 BUFFER: Final = struct.Struct("<4xQII")
+LONG_LENGTH: Final = struct.Struct("<I")  # inline, in the first slot of a long frame
 INLINE_AT: Final = SLOT.size
 MAX_INLINE: Final = SLOT_SIZE - INLINE_AT
 
 OWNER: Final = 1
 INLINE: Final = 2
 STAMPED: Final = 4  # only in a pyucp reader's FIFO
+LONG: Final = 8 | STAMPED  # the same: the frame runs on through the buffers of the next slots
+FILLER: Final = 16  # each of those slots
 EMPTY: Final = 0x81  # what a pyucp reader leaves in the flags of a slot that it has read. No writer looks
+
+SKIP_ID: Final = 0xFE  # of an empty frame that uses up a slot, since a long frame cannot straddle two laps
 
 LIBUCP_BUFFER_SIZE: Final = 8256
 BUFFER_SIZE: Final = 1 << 16  # ours: no length that a slot can state overruns one
+LONG_FRAME: Final = 6 * BUFFER_SIZE  # beyond this, fragments gain more by overlapping than they cost
 DEFAULT_SLOTS: Final = 256  # libucp's since 1.16
 OLD_DEFAULT_SLOTS: Final = 64
 
@@ -116,6 +122,11 @@ def _parse_mark(data: bytes) -> Mark | None:
     if not is_slot_count(mark.slots) or not 0 < mark.window <= mark.slots:
         raise ProtocolError(f"its address states {mark.slots} slots and a window of {mark.window}")
     return mark
+
+
+def longest_frame(mark: Mark | None) -> int:
+    """That a FIFO takes. One without a mark is libucp's."""
+    return LIBUCP_BUFFER_SIZE if mark is None else min(LONG_FRAME, mark.window * BUFFER_SIZE)
 
 
 def is_slot_count(count: int) -> bool:
