@@ -37,21 +37,25 @@ class StreamReceive(Request[int]):
     def cancel(self) -> bool:
         if self.done or self.filled:
             return False
-        self.abort(Canceled(f"the {self._describe()} was canceled"))
-        self.stream.serve()  # the next receive may be content with less
+        try:
+            self._withdraw()
+        except BaseException:  # Ctrl-C, which must not leave it in the way of the others
+            self._withdraw()
+            raise
         self._engine.driver.settle()
         return True
 
+    def _withdraw(self) -> None:
+        self.abort(Canceled(f"the {self._describe()} was canceled"))
+        self.stream.serve()  # the next receive may be content with less
+
     def abort(self, error: UcpError) -> None:
         if not self.done:
-            receives = self.stream.receives
-            if receives and receives[-1] is self:  # so that neither end of a long queue needs a scan
-                receives.pop()
-            elif self in receives:
-                receives.remove(self)
             error = copy.copy(error)  # the link's error is shared, and this count is ours alone
             error.__dict__ = vars(error) | {"length": self.filled}  # once Dask is imported, copies share theirs
+            self.waitall = False  # so that `serve` finds it content with nothing, and passes over it
             self.end(error)
+        self.stream.prune()
 
     def end(self, error: UcpError | None) -> None:
         if not isinstance(self.data, memoryview):
@@ -64,7 +68,7 @@ class StreamReceive(Request[int]):
         return f"stream_recv on {self._engine.name} from {self.stream.link.peer}"
 
     def _stage(self) -> str:
-        if self.stream.receives[0] is not self:
+        if next(each for each in self.stream.receives if not each.done) is not self:
             return "waiting behind an earlier receive"
         wanted = len(self.data) if self.waitall else self.element_size
         return f"waiting for the peer to send; it has {self.filled + self.stream.size} of the {wanted} bytes it needs"
@@ -74,7 +78,8 @@ class Stream:
     def __init__(self, link: Link, unread: dict["Stream", None]) -> None:
         self.link = link
         self.size = 0
-        self.receives: deque[StreamReceive] = deque()
+        self.receives: deque[StreamReceive] = deque()  # all but the last may have been aborted
+        self._aborted = 0  # since the queue was last rid of them all
         self._pieces: deque[memoryview] = deque()
         self._unread = unread
 
@@ -95,6 +100,8 @@ class Stream:
 
     def add(self, payload: memoryview) -> None:
         size = len(payload)
+        if not size:
+            return
         if self.receives and not self.size and size == len((receive := self.receives[0]).data) and not receive.filled:
             try:  # the usual case: the two sides agree on the size, and nothing needs to be queued
                 receive.data[:size] = payload
@@ -103,8 +110,6 @@ class Stream:
             except BaseException as exception:
                 self._lose_place(exception)
                 raise
-            return
-        if not size:
             return
         pieces = self._pieces
         pieces.append(payload)
@@ -124,13 +129,27 @@ class Stream:
                 if not receive.waitall:
                     count -= count % receive.element_size
                     if not count:
-                        return
+                        if not receive.done:
+                            return
+                        receives.popleft()
+                        continue
                 self._move(count, receive)
                 if receive.filled == len(receive.data) or not receive.waitall:
                     receives.popleft().end(None)
         except BaseException as exception:
             self._lose_place(exception)
             raise
+
+    def prune(self) -> None:
+        """An aborted receive keeps its place until that is cheap to take away, since to find it would need a scan."""
+        receives = self.receives
+        self._aborted += 1
+        while receives and receives[0].done:
+            receives.popleft()
+        while receives and receives[-1].done:
+            receives.pop()
+        if self._aborted > len(receives) // 2:
+            self.receives, self._aborted = deque(each for each in receives if not each.done), 0
 
     def take_piece(self) -> bytes | None:
         """The next run of queued bytes, unless a receive is waiting and so has first claim to it."""
@@ -151,7 +170,7 @@ class Stream:
         """The user has closed the endpoint, so nobody will read any more."""
         self._discard()
         while self.receives:
-            self.receives[0].abort(error)
+            self.receives[-1].abort(error)
 
     def _lose_place(self, exception: BaseException) -> None:
         self._discard()  # nobody can tell which bytes are missing now

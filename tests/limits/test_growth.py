@@ -42,7 +42,9 @@ def stream_pieces(ends, count):
 
 
 def stream_receives_canceled(ends, count):
-    assert all(receive.cancel() for receive in [ends.far.stream_recv(bytearray(1)) for _ in range(count)][::-1])
+    receives = [ends.far.stream_recv(bytearray(1)) for _ in range(count)]
+    random.Random(0).shuffle(receives)
+    assert all(receive.cancel() for receive in receives)
     return []
 
 

@@ -71,3 +71,25 @@ def test_a_crashed_sender_leaves_a_prefix_and_its_length(seed, steps):
         error = failure(receive)
         assert isinstance(error, ConnectionError)
         assert buffer == data[: error.length].ljust(len(buffer), b"\0")
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(["post", "post", "send"]) | st.integers(0, 40), max_size=60))
+def test_receives_canceled_anywhere_in_the_queue_leave_the_bytes_to_the_others_in_order(steps):
+    with Simulation(0) as sim:
+        a, b = sim.create_worker(), sim.create_worker()
+        near, far, receives, sent = a.connect(b.address), b.connect(a.address), [], b""
+        for number, step in enumerate(steps):
+            if step == "post":
+                receives.append((far.stream_recv(buffer := bytearray(1), waitall=number % 2), buffer))
+            elif step == "send":
+                near.stream_send(data := pattern(number % 3, number))
+                sent += data
+                sim.run()
+            elif receives:
+                receive, _ = receives[step % len(receives)]
+                assert (not receive.done) == receive.cancel()
+        taken = b"".join(buffer for receive, buffer in receives if receive.status is pyucp.Status.OK)
+        pending = [receive for receive, _ in receives if not receive.done]
+        assert taken + b"".join(iter(far.stream_recv_data, None)) == sent
+        assert ["behind" in receive.explain() for receive in pending] == [n > 0 for n in range(len(pending))]
