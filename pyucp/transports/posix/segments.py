@@ -22,7 +22,7 @@ _LIBUCP_NAME: Final = "ucx_shm_posix_"
 _NO_DESCRIPTOR: Final[dict[str, Any]] = {"trackfd": False} if sys.version_info >= (3, 13) else {}
 
 
-def _file_name(nonce: int) -> str:
+def file_name(nonce: int) -> str:
     return f"memfd:pyucp-{nonce:016x}"
 
 
@@ -31,7 +31,7 @@ class Segment:
 
     def __init__(self, size: int, nonce: int, in_pid_namespace: bool) -> None:
         try:
-            fd = linux.create_memory_file(_file_name(nonce).removeprefix("memfd:"), size)
+            fd = linux.create_memory_file(file_name(nonce).removeprefix("memfd:"), size)
             self.withdraw = weakref.finalize(self, os.close, fd)
             self.withdraw.atexit = False  # an exit handler of the user's may still be sending
             self.memory = mmap.mmap(fd, size, **_NO_DESCRIPTOR)
@@ -57,7 +57,7 @@ def attach(segment_id: int, folder: bytes = b"", nonce: int | None = None) -> mm
         # By now that number may be any other file of the peer's, so look at it before opening it for writing.
         handle = linux.take_hold_of(path)
         try:
-            return _map(f"/proc/self/fd/{handle}", _LIBUCP_NAME if nonce is None else _file_name(nonce))
+            return _map(f"/proc/self/fd/{handle}", _LIBUCP_NAME if nonce is None else file_name(nonce))
         finally:
             os.close(handle)
     except (FileNotFoundError, ProcessLookupError):

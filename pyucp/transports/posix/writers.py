@@ -1,7 +1,7 @@
 """Who writes to a worker's FIFO, and what becomes of them when they die or something is wrong with a frame.
 
 Each channel of a pyucp peer stamps its frames and has a line, so it is an origin of its own. libucp's writers
-cannot be told apart, and are one origin between them.
+cannot be told apart, and are one origin between them, which is lost when the last of them has gone.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from pyucp.base.driver import logger
-from pyucp.base.errors import NoMemory, ProtocolError, UcpError, interruption
+from pyucp.base.driver import Timer, logger
+from pyucp.base.errors import ConnectionReset, NoMemory, ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler
 from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.inbox import Source
 from pyucp.transports.posix.line import Line, open_socket
+from pyucp.transports.posix.mappers import Mappers
 
 if TYPE_CHECKING:
     from pyucp.transports.posix.interface import PosixInterface
@@ -26,6 +27,8 @@ _IGNORING_HANDLERS: Final[Sequence[Handler]] = [lambda frame, origin: None] * AM
 _ACCEPT_PAUSE: Final = 0.1  # seconds, when there is no descriptor left for a line
 _BACKLOG: Final = 65535  # the system's limit, whatever that is: a whole job may connect before this worker runs
 _NO_STAMP: Final = 0
+_ROLL_CALL: Final = 1.0  # seconds between two looks at whether any libucp writer is left
+_ANONYMOUS: Final = ". Shared memory does not say which libucp process sent it, so a death shows only when all are gone"
 
 
 class Writer:
@@ -37,6 +40,7 @@ class Writer:
         self.stamp = stamp
         self.name = wire.channel_name(stamp)
         self.peer = "a worker on this machine" if stamp else "a libucp worker on this machine"
+        self.caveat = "" if stamp else _ANONYMOUS  # for the explanation of a receive
         self.handlers = handlers
         self.pid: int | None = None
         self.line: Line | None = None
@@ -50,11 +54,15 @@ class WriterTable(dict[int, Writer]):
         self._driver = interface.driver
         self._deaths: list[int] = []  # the head as each writer was found to have gone with no last word
         self._excused = -1  # the frame whose writer was last said to be stopped
+        self._mappers = Mappers(nonce)
+        self._roll_call: Timer | None = None
         self._listener = open_socket(nonce)
         self._listener.listen(_BACKLOG)
         self._listen()
 
     def __missing__(self, stamp: int) -> Writer:
+        if not stamp:
+            self._plan_roll_call()
         writer = self[stamp] = Writer(stamp, self._interface.receiver.handlers)
         return writer
 
@@ -86,7 +94,7 @@ class WriterTable(dict[int, Writer]):
         if source.stamp:
             self._drop(source, type(exception)(f"{source.peer} {fault}: {exception}"))
         else:
-            logger.warning("dropped a frame from %s, which %s: %s", source.peer, fault, exception)
+            logger.warning("dropped a frame from %s, which %s and cannot be told: %s", source.peer, fault, exception)
 
     def on_corrupt(self, source: Source, flaw: str) -> None:
         assert isinstance(source, Writer)
@@ -122,6 +130,31 @@ class WriterTable(dict[int, Writer]):
 
     def _forget_deaths(self) -> None:
         self._deaths = [head for head in self._deaths if head > self._interface.inbox.handled]
+
+    # libucp's writers.
+
+    def _plan_roll_call(self) -> None:
+        if self._roll_call is not None:
+            self._roll_call.cancel()
+        self._roll_call = self._driver.call_at(self._driver.now() + _ROLL_CALL, self._call_roll)
+
+    def _call_roll(self) -> None:
+        if _NO_STAMP in self and self._listener.fileno() >= 0:
+            self._plan_roll_call()
+            if not self._any_libucp():
+                if not self._deaths:
+                    self.note_death()
+                self._interface.inbox.when_read(self._retire_libucp)
+
+    def _retire_libucp(self) -> None:
+        if _NO_STAMP in self and not self._any_libucp():  # a new one may have come meanwhile
+            writer = self[_NO_STAMP]
+            error = ConnectionReset(f"{writer.peer} has closed its endpoint, or its process has ended")
+            self._interface.receiver.on_origin_lost(writer, error)
+            del self[_NO_STAMP]
+
+    def _any_libucp(self) -> bool:
+        return self._mappers.any_libucp({writer.pid for writer in self.values()})
 
     # Lines.
 
