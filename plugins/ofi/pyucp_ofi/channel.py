@@ -68,6 +68,12 @@ class OfiChannel(Channel):
         if (owner := self._end()) is not None:
             owner.fail(error)
 
+    def abort(self, error: UcpError) -> None:
+        """Fail with the session still up, so that the owner's farewell reaches the peer."""
+        if self._owner is not None:
+            self._owner.fail(error)
+        self.close()
+
     def _end(self) -> ChannelOwner | None:
         owner, self._owner, self._refusing = self._owner, None, True
         self._waiting.clear()

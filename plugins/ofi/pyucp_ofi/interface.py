@@ -118,6 +118,7 @@ class OfiInterface(Interface):
     def forget(self, peer: Peer, error: UcpError) -> None:
         """For a peer that will never speak again."""
         self._peers.pop(token(self.key, peer.address.pack(), self.address), None)
+        peer.held.clear()
         peer.lose(error)
 
     def _has_gone(self, peer: Peer) -> bool:
@@ -133,6 +134,8 @@ class OfiInterface(Interface):
                 self._lose_soon(peer, "its process has ended")
             elif peer.address.place != self.own.place and peer.error is None:
                 self._check_on(peer, now)
+            elif peer.error is not None and now - (peer.refused_since or now) > PATIENCE:
+                peer.held.clear()  # its ABORT will never get through
 
     def _check_on(self, peer: Peer, now: float) -> None:
         """Of a peer on another machine, only a send can tell."""

@@ -81,11 +81,11 @@ class Peer:
             if len(self._early) > _MOST_EARLY:
                 raise ProtocolError(f"its message {self.handled} never came")
             while self.handled in self._early and not self._interface.closed:
-                self._handle(self._early.pop(self.handled))
+                self._handle(self._early[self.handled])
         except ProtocolError as error:
             self.abandon(ProtocolError(f"{self.label} broke the protocol: {error}"))
         except BaseException as exception:
-            self.abandon(ConnectionReset(f"{type(exception).__name__} struck while a message was being handled"))
+            self._start_afresh(ConnectionReset(f"{type(exception).__name__} struck while a message was being handled"))
             raise
 
     def _handle(self, message: bytes) -> None:
@@ -105,7 +105,7 @@ class Peer:
             self.lose(ConnectionReset(f"{self.label} has dropped the connection"))
         elif kind not in (Kind.HELLO, Kind.ASK, Kind.ACK, Kind.BYE):
             raise ProtocolError(f"no message has kind {kind} and id {am_id}")
-        self.handled += 1
+        self._count_handled()
         if kind == Kind.ASK or self.handled - self._told >= WINDOW // 2:
             self.send(Kind.ACK)
         if confirmed > self.confirmed or kind == Kind.HELLO:
@@ -125,21 +125,44 @@ class Peer:
             try:
                 interface.receiver.handlers[am_id](frame, origin)
             except UcpError as error:
-                self._origins[channel] = None
-                self.send(Kind.DROP, channel, body=str(error).encode(errors="replace")[:500])
-                interface.receiver.on_origin_lost(origin, error)
+                self._drop(channel, error)
+
+    def _count_handled(self) -> None:
+        if self.handled in self._early:  # else the session has ended meanwhile
+            del self._early[self.handled]
+            self.handled += 1
 
     # Ending.
+
+    def _drop(self, channel: int, error: UcpError) -> None:
+        origin, self._origins[channel] = self._origins.get(channel), None
+        self.send(Kind.DROP, channel, body=str(error).encode(errors="replace")[:500])
+        if origin is not None:
+            self._interface.receiver.on_origin_lost(origin, error)
+
+    def _start_afresh(self, error: UcpError) -> None:
+        """After Ctrl-C every channel ends, both ways. The numbering is still sound, so new ones can be made."""
+        doubtful = {number for number, origin in self._origins.items() if origin}
+        if (message := self._early.get(self.handled)) is not None:
+            _, _, _, channel, kind, _ = HEADER.unpack_from(message)
+            if kind == Kind.FRAME:  # any other kind can be handled twice
+                doubtful.add(channel)
+                self._count_handled()
+        self.greeted = self.handled > 0
+        for number in doubtful:
+            self._drop(number, error)
+        for each in list(self.channels.values()):
+            each.abort(error)
+        self.send(Kind.ACK)
 
     def abandon(self, error: UcpError) -> None:
         """Give up a peer that may be alive, and tell it so if that can be done."""
         self.send(Kind.ABORT)
-        self.lose(error)
+        self.lose(error)  # what is held still goes out, and that last
 
     def lose(self, error: UcpError) -> None:
         """Also reports to the channels that were made since the last time."""
         self.error = self.error or error
-        self.held.clear()
         self._early.clear()
         while self._origins and not self._interface.closed:
             if origin := self._origins.popitem()[1]:
