@@ -6,9 +6,11 @@ import time
 
 import pytest
 
+import pyucp
 from tests.field import victim
 from tests.field.scenes import FAMILIES, Side, assert_survived, scene
-from tests.support import TIMEOUT, assert_reaches, progress_until
+from tests.support import RENDEZVOUS, TIMEOUT, assert_reaches, connected, pattern, progress_until
+from tests.transports.shared_memory import schemes_used
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs SIGKILL and shared memory")
 
@@ -110,8 +112,27 @@ def test_sigkill_ends_all_that_waits_on_the_peer(make_context, processes, scene,
 
 
 def test_the_scenes_use_the_protocols_that_a_simulation_cannot(make_context, processes):
-    """`rndv/rkey_ptr` is left: pyucp offers it only to the same worker, where no side can die alone."""
+    """`rndv/rkey_ptr` is left: pyucp offers it only to the same worker, where no side can die alone. See below."""
     mapped = scene("rma", "posix")
     _, protocols = kill_at(processes, make_context(TLS="posix", **mapped.config), mapped, "a", "none", None)
     assert mapped in SCENES
     assert NEED_A_MAPPING - protocols == {"rndv/rkey_ptr"}
+
+
+@pytest.mark.parametrize("matched_first", [False, True])
+def test_a_mapped_rendezvous_never_reads_a_sender_that_has_ended(make_context, matched_first):
+    """Only `self` has `rndv/rkey_ptr`, and there the nearest thing to a death is a forced close."""
+    worker, _, endpoint = connected(make_context, "self", RNDV_SCHEME="rkey_ptr")
+    with schemes_used() as schemes:
+        assert_reaches(endpoint, worker)
+    assert "rndv/rkey_ptr" in schemes
+    data, buffer = bytearray(pattern(RENDEZVOUS)), bytearray(RENDEZVOUS)
+    send = endpoint.tag_send(data, 1)
+    message = progress_until(lambda: worker.tag_probe(1, remove=matched_first), worker)
+    endpoint.close(force=True).wait(TIMEOUT)
+    assert send.status is pyucp.Status.CANCELED
+    data.clear()  # which a view that was left of it would forbid
+    with pytest.raises(pyucp.Canceled, match="by force"):
+        (message.recv(buffer) if matched_first else worker.tag_recv(buffer, 1)).wait(TIMEOUT)
+    assert not any(buffer)
+    assert_reaches(worker.connect(worker.address), worker)

@@ -58,6 +58,25 @@ def test_what_has_been_taken_does_not_count(make_context, route, caplog):
     assert caplog.messages == []
 
 
+@between_workers
+@pytest.mark.parametrize("handled", [True, False])
+def test_eager_active_messages_do_not_pile_up_before_their_handler(make_context, route, handled):
+    """So they need no limit: each round hands over all that it has read, and it reads only so much."""
+    ends, count = connect(make_context, route), 2000
+    assert_reaches(ends.near, ends.b, 8)
+    ends.b.set_am_handler(1, (lambda message: None) if handled else None)
+    for _ in range(count):
+        ends.near.am_send(1, data=PAYLOAD)
+    flush = ends.near.flush()
+    tracemalloc.start()
+    try:
+        flush.wait(TIMEOUT)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < count * len(PAYLOAD) / 2
+
+
 FLOODS = {
     "single": lambda endpoint: endpoint.tag_send(PAYLOAD, 1),
     "empty": lambda endpoint: endpoint.tag_send(b"", 1),
