@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from pyucp.transports.verbs.interface import VerbsInterface
 
 _GRANT_MESSAGE: Final = bytes([BARE_GRANT])
+_LAST_CHANCE: Final = 1.0  # seconds for an interrupted channel to tell its peer
 _LONGEST_BACKLOG: Final = 8192  # a peer that keeps to its credit cannot be owed a quarter of this
 
 
@@ -118,8 +119,12 @@ class VerbsChannel(Channel):
         view[start:end] = payload
         view[0] = am_id | self._credits.spend()
         self._unconfirmed = True
-        self._in_flight.append((self._queues.free_slots.pop(), None))
-        self._queues.post_send(self._pair, slot, end)
+        try:
+            self._in_flight.append((self._queues.free_slots.pop(), None))
+            self._queues.post_send(self._pair, slot, end)
+        except BaseException as exception:
+            self._report_interruption(exception)
+            raise
         return OK
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
@@ -133,9 +138,13 @@ class VerbsChannel(Channel):
             return NO_RESOURCE
         assert self._peer is not None
         if self._unconfirmed and self._peer.pyucp:
-            self._unconfirmed = False
-            self._asked += 1
-            self._say(Notice.FLUSH.pack())
+            try:
+                self._unconfirmed = False
+                self._asked += 1
+                self._say(Notice.FLUSH.pack())
+            except BaseException as exception:
+                self._report_interruption(exception)
+                raise
         elif not self._in_flight and not self._flushes:
             return OK
         self._flushes.append((self._finished + len(self._in_flight), self._asked, completion))
@@ -144,8 +153,12 @@ class VerbsChannel(Channel):
     def probe(self) -> None:
         """Only sending shows that a peer has gone. Its device answers an empty write, so its worker may be busy."""
         if (self._heard or self._finished) and self._owner is not None and not self._in_flight and self._has_room():
-            self._in_flight.append((self._queues.free_slots.pop(), None))
-            self._queues.post_access(self._pair, (0, 0, 0), 0, 0, reads=False)
+            try:
+                self._in_flight.append((self._queues.free_slots.pop(), None))
+                self._queues.post_access(self._pair, (0, 0, 0), 0, 0, reads=False)
+            except BaseException as exception:
+                self._report_interruption(exception)
+                raise
 
     def _access(self, view: memoryview, address: int, key: bytes, completion: Completion, *, reads: bool) -> Status:
         if self._refusing or not self._has_room():
@@ -164,8 +177,12 @@ class VerbsChannel(Channel):
             local, access = (pin.address, length, pin.local_key), _Access(completion, pin, None)
         else:
             return self._refuse()
-        self._in_flight.append((self._queues.free_slots.pop(), access))
-        self._queues.post_access(self._pair, local, address, remote_key, reads=reads)
+        try:
+            self._in_flight.append((self._queues.free_slots.pop(), access))
+            self._queues.post_access(self._pair, local, address, remote_key, reads=reads)
+        except BaseException as exception:
+            self._report_interruption(exception)
+            raise
         return OK if access is None else INPROGRESS
 
     def _pin(self, view: memoryview, reads: bool) -> Pin | None:
@@ -188,10 +205,14 @@ class VerbsChannel(Channel):
 
     def _send_backlog(self) -> None:
         while self._backlog and self._has_room():
-            slot, message = self._queues.free_slots.pop(), self._backlog.popleft()
-            slot.view[: len(message)] = message
-            self._in_flight.append((slot, None))
-            self._queues.post_send(self._pair, slot, len(message))
+            try:
+                slot, message = self._queues.free_slots.pop(), self._backlog.popleft()
+                slot.view[: len(message)] = message
+                self._in_flight.append((slot, None))
+                self._queues.post_send(self._pair, slot, len(message))
+            except BaseException as exception:
+                self._report_interruption(exception)
+                raise
         if self._backlog:
             self._interface.waiting[self] = None
 
@@ -213,9 +234,13 @@ class VerbsChannel(Channel):
         if self._owner is None or not (self._refusing and self.connected):
             self._interface.waiting.pop(self, None)
         elif self._credits.left and self._has_room():
-            self._interface.waiting.pop(self, None)
-            self._refusing = False
-            self._owner.on_room()
+            try:
+                self._interface.waiting.pop(self, None)
+                self._refusing = False
+                self._owner.on_room()
+            except BaseException:  # Ctrl-C. The owner is told again
+                self._refuse()
+                raise
 
     def on_sent(self) -> None:
         if self.halted:
@@ -264,7 +289,13 @@ class VerbsChannel(Channel):
     def on_interrupted(self, exception: BaseException) -> None:
         """A frame or a completion may have been lost."""
         if not self.halted:
+            driver = self._interface.driver
+            driver.call_at(driver.now() + _LAST_CHANCE, self._halt)  # what it waits to drain may never have been posted
             self._fail(interruption(exception), Notice.REJECTED)
+
+    def _report_interruption(self, exception: BaseException) -> None:
+        """Later, since the layer above may be the caller."""
+        self._interface.driver.call_soon(partial(self.on_interrupted, exception))
 
     def _on_notice(self, notice: int) -> None:
         if notice == Notice.FLUSH:
@@ -289,7 +320,11 @@ class VerbsChannel(Channel):
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         if self._owner is not None:
-            self._wind_up(Notice.CLOSED, farewell)
+            try:
+                self._wind_up(Notice.CLOSED, farewell)
+            except BaseException:  # Ctrl-C. The device must let go of its buffers, and the peer must hear
+                self._wind_up(Notice.CLOSED)
+                raise
 
     def destroy(self) -> None:
         self._queues.destroy_pair(self._pair)
@@ -300,6 +335,13 @@ class VerbsChannel(Channel):
     def _fail(self, error: UcpError, notice: Notice | None = None) -> None:
         """With no `notice`, the peer can be told nothing."""
         owner = self._owner
+        try:
+            self._end_and_tell(owner, error, notice)
+        except BaseException:  # Ctrl-C. Nothing else would tell the owner
+            self._end_and_tell(owner, error, notice)
+            raise
+
+    def _end_and_tell(self, owner: ChannelOwner | None, error: UcpError, notice: Notice | None) -> None:
         if notice is None:
             self._halt()
         elif owner is not None:
@@ -311,7 +353,7 @@ class VerbsChannel(Channel):
     def _wind_up(self, notice: Notice, farewell: tuple[int, bytes] | None = None) -> None:
         self._disown()
         # Only halting takes a buffer back from the device, and then nothing more can be sent.
-        if self._peer is None or any(access and access.pin for _, access in self._in_flight):
+        if self.halted or self._peer is None or any(access and access.pin for _, access in self._in_flight):
             self._halt()
             return
         if farewell is not None:
@@ -333,7 +375,6 @@ class VerbsChannel(Channel):
 
     def _halt(self) -> None:
         if not self.halted:
-            self.halted = True
             self._disown()
             self._backlog.clear()
             self._queues.halt_pair(self._pair)
@@ -341,12 +382,13 @@ class VerbsChannel(Channel):
                 if access is not None and access.pin is not None:
                     access.pin.close()
             self._interface.retire(self)
+            self.halted = True  # last, so that a second call finishes one that Ctrl-C has cut short
 
     def _lose_origin(self, error: UcpError) -> None:
         if self._receiving:
-            self._receiving = False
             if not self._interface.closed:
                 self._interface.receiver.on_origin_lost(self._origin, error)
+            self._receiving = False
 
 
 def _name(device: wire.DeviceAddress, queue_pair: int) -> str:

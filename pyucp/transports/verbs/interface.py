@@ -63,7 +63,7 @@ class VerbsInterface(Interface):
         return self.domain.expose(view, writable=writable)
 
     def close(self) -> None:
-        if self.closed:
+        if not self._release.alive:
             return
         self.closed = True
         self._stop_polling()
@@ -84,7 +84,7 @@ class VerbsInterface(Interface):
 
     def retire(self, channel: VerbsChannel) -> None:
         def destroy() -> None:
-            if not self.closed:
+            if not self.closed and self._channels.get(channel.number) is channel:
                 del self._channels[channel.number]
                 channel.destroy()
                 self._serve_waiting()
@@ -123,7 +123,11 @@ class VerbsInterface(Interface):
                 if number < RECEIVES:
                     queues.post_receive(number)
         if self.waiting:
-            self._serve_waiting()
+            try:
+                self._serve_waiting()
+            except BaseException:  # Ctrl-C, and there may be no more completions
+                self.driver.call_soon(self._serve_waiting)
+                raise
         return count
 
     def _take_completions(self) -> None:

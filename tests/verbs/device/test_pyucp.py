@@ -11,10 +11,15 @@ import psutil
 import pytest
 
 import pyucp
-from pyucp.transports.verbs.queues import RECEIVES
+from pyucp.transports.verbs.queues import RECEIVES, SENT
+from pyucp.transports.verbs.wire import Notice
+from tests.field.scenes import scene
+from tests.field.strikes import Striker
+from tests.field.test_interruptions import MET, sweep
 from tests.interop.peers import noise
 from tests.interop.test_rma import atomic_cases
-from tests.verbs.device.support import BURST, DEVICE, LARGEST, TIMEOUT, over_verbs, program, registrations
+from tests.support import progress_until
+from tests.verbs.device.support import BURST, DEVICE, LARGEST, SETTINGS, TIMEOUT, over_verbs, program, registrations
 
 SIZES = [0, 8, 8247, 8248, 8256, 8257, 300_000]
 
@@ -166,11 +171,62 @@ def test_a_peer_that_vanishes_with_no_word_is_found_by_the_probe(start_context):
     waiting = ends.ab.stream_recv(bytearray(1))
     with pytest.raises(TimeoutError):
         waiting.wait(0.5)  # a live one answers
-    (interface,) = (each for each in ends.b._interfaces if each.device.transport == "rc_verbs")
-    for channel in interface._channels.values():
-        channel._halt()  # as when its host loses power: tcp says nothing either
+    verbs_channel(ends.b)._halt()  # as when its host loses power: tcp says nothing either
     with pytest.raises(pyucp.ConnectionReset, match="does not answer"):
         waiting.wait(TIMEOUT)
+
+
+def verbs_channel(worker):
+    (interface,) = (each for each in worker._interfaces if each.device.transport == "rc_verbs")
+    (channel,) = interface._channels.values()
+    return channel
+
+
+@pytest.mark.parametrize("interval", ["50ms", "inf"])
+def test_an_idle_channel_is_probed_once_in_each_keepalive_interval(start_context, monkeypatch, interval):
+    ends, probes = Ends(start_context(KEEPALIVE_INTERVAL=interval)), []
+    queues = verbs_channel(ends.a)._queues
+    post = queues.post_access
+    monkeypatch.setattr(queues, "post_access", lambda *words, **more: probes.append(post(*words, **more)))
+    started, wanted = time.monotonic(), 3 * (interval != "inf")
+    progress_until(lambda: len(probes) >= wanted and time.monotonic() > started + 0.2, ends.a, ends.b)
+    assert len(probes) <= (2 + (time.monotonic() - started) / 0.05 if wanted else 0)
+    assert ends.tag(b"alive") == b"alive"
+
+
+def test_a_peer_that_keeps_asking_and_reads_no_answer_is_dropped(start_context, monkeypatch):
+    monkeypatch.setattr("pyucp.transports.verbs.channel._LONGEST_BACKLOG", 20)
+    ends = Ends(start_context())
+    asker, waiting = verbs_channel(ends.a), ends.ba.stream_recv(bytearray(1))
+
+    def ask():
+        """`a` takes note of its sends and of nothing else. So its receive queue fills, and then `b`'s send queue."""
+        for completion in asker._queues.poll(4096)[1]:
+            if completion.wr_id == SENT:
+                asker.on_sent()
+            else:
+                asker._interface._completions.append(completion)
+        while asker._has_room():
+            asker._say(Notice.FLUSH.pack())
+        return waiting.done
+
+    progress_until(ask, ends.b)
+    with pytest.raises(pyucp.ProtocolError, match="keeps asking, and reads no answer"):
+        waiting.result()
+
+
+@pytest.mark.parametrize("stride", [61, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["tags", "rma"])
+def test_an_exception_at_any_place_of_the_transport(family, stride):
+    striker = Striker(stride, MET[stride], only=("transports/verbs",))
+
+    def strike(stage):
+        with striker:
+            stage.play()
+        return striker.where
+
+    sweep(scene(family, SETTINGS["TLS"], **SETTINGS, KEEPALIVE_INTERVAL="200ms", RC_TIMEOUT="100ms"), strike)
+    assert len(MET[stride]) > 100
 
 
 def test_a_wrong_device_port_or_gid_lists_the_valid_ones(start_context):
