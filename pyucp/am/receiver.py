@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import struct
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,7 @@ logger = logging.getLogger("pyucp")
 
 AmHandler = Callable[[ActiveMessage], object]
 
+_unpack_word: Final = wire.SINGLE.unpack_from
 _AFTER_WORD: Final = slice(wire.SINGLE.size, None)
 _ANNOUNCEMENT_SIZE: Final = 4 * ENTRY_SIZE
 
@@ -62,7 +64,10 @@ class AmReceiver:
         return announcement if self._unanswered.pop(announcement, None) else None
 
     def _on_single(self, frame: memoryview, origin: Origin) -> None:
-        am_id, _, header_length = wire.SINGLE.parse(frame)
+        try:
+            am_id, _, header_length = _unpack_word(frame)
+        except struct.error:
+            am_id, _, header_length = wire.SINGLE.parse(frame)  # says what is wrong
         if header_length:
             _, _, header, data = _split(frame, wire.SINGLE, len(frame))
             self._defer(ActiveMessage(self, am_id, header, data.tobytes(), None)._dispatch)

@@ -246,10 +246,10 @@ class SelectorDriver(Driver):
                     self._note_source(read if fd in self._readers else None, fd)
                 if events != READABLE and fd in self._writers:
                     self._writers[fd]()
-            for poll, arm in self.pollers:
-                if found := poll():
+            for poller in self.pollers:
+                if found := poller[0]():
                     count += found
-                    self._note_source(poll if (poll, arm) in self.pollers else None, None)
+                    self._note_source(poller[0] if poller in self.pollers else None, None)
             if self._timers:
                 count += self._run_timers()
             if source := self._steady_source:

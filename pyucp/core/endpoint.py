@@ -105,18 +105,22 @@ class Endpoint:
         """
         if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()
-        if type(am_id) is not int or am_id >> 16:
-            am_id = checked_am_id(am_id)
+        data = outgoing(data)
+        payload: object = data
+        header_length = 0
         if header is not _NO_HEADER:
             header = self._checked_am_header(header)
-        data, link = outgoing(data), self._link
-        operation = am_operation(protocol, reply) if reply or protocol is not None else _AM_SEND
-        if operation is _AM_SEND and (not header or _is_within(data, link.inline_sizes[_AM_SEND])):
-            payload = b"".join((data, header)) if header else data
-            if send := link.send_inline(_AM_SEND, _AM_SINGLE, _pack_am_word(am_id, 0, len(header)), payload):
-                return send
+            header_length = len(header)
+            payload = b"".join((data, header)) if _is_within(data, self._link.inline_sizes[_AM_SEND]) else None
+        try:
+            word = _pack_am_word(am_id, 0, header_length)
+        except (struct.error, TypeError):
+            word = _pack_am_word(checked_am_id(am_id), 0, header_length)
+        if protocol is None and not reply and (send := self._link.send_inline(_AM_SEND, _AM_SINGLE, word, payload)):
+            return send
         self._check_open()
-        return self._submitted(AmSend(link, am_id, header, iterator_of(data), reply, operation))
+        operation = am_operation(protocol, reply)
+        return self._submitted(AmSend(self._link, checked_am_id(am_id), header, iterator_of(data), reply, operation))
 
     def stream_send(self, buffer: Buffer) -> Request[None]:
         """Add bytes to the stream that the peer's endpoint reads."""

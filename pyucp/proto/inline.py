@@ -31,6 +31,10 @@ class InlineSend(Request[None]):
     if not TYPE_CHECKING:
         __init__ = object.__init__  # see `inline_send`
 
+    def result(self) -> None:
+        if self.status is not OK:
+            Request.result(self)
+
     def wait(self, timeout: float | None = None) -> None:
         if self.status is not OK or timeout is not None:
             Request.wait(self, timeout)

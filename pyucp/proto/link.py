@@ -15,7 +15,7 @@ import enum
 import typing
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from pyucp.base.driver import logger
@@ -172,7 +172,7 @@ class Link:
         return protocol
 
     def send_inline(
-        self, operation: Operation, am_id: int, header: bytes, data: Sized, tag: int | None = None
+        self, operation: Operation, am_id: int, header: bytes, data: object, tag: int | None = None
     ) -> InlineSend | None:
         """Send a small message as one frame, if that can be done now. If not, `submit` it."""
         if type(data) is not bytes and type(data) is not memoryview:

@@ -1,6 +1,8 @@
 """Waiting for several requests at once."""
 
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from pyucp.base.errors import InvalidParam
@@ -9,6 +11,7 @@ from pyucp.proto.request import Request, check_timeout
 R = TypeVar("R", bound=Request[Any])
 
 _MOST_EXPLAINED = 5
+_is_done, _engine_of = attrgetter("done"), attrgetter("_engine")
 
 
 class _Several:
@@ -17,7 +20,7 @@ class _Several:
     def __init__(self, requests: Sequence[Request[Any]]) -> None:
         self.requests = requests
         try:
-            self.engines = list({request._engine: None for request in requests})
+            self.engines = list(dict.fromkeys(map(_engine_of, requests)))
         except AttributeError:
             stranger = next(item for item in requests if not isinstance(item, Request))
             raise TypeError(f"only requests can be waited for, not {type(stranger).__name__}") from None
@@ -50,16 +53,18 @@ class _Several:
 class AllEnded(_Several):
     """Done when every request is, however it ended."""
 
-    _ended = 0  # so many, from the first, are known to be done
+    def __init__(self, requests: Sequence[Request[Any]]) -> None:
+        super().__init__(requests)
+        self._awaited: Request[Any] | None = None  # those before it are done
+        self._later_pending = filterfalse(_is_done, requests)
 
     @property
     def done(self) -> bool:
-        requests, index = self.requests, self._ended
-        count = len(requests)
-        while index < count and requests[index].done:
-            index += 1
-        self._ended = index
-        return index == count
+        if self._awaited is not None and not self._awaited.done:
+            return False
+        for self._awaited in self._later_pending:  # noqa: B020
+            return False
+        return all(map(_is_done, self.requests))  # two threads that ask at once may step over one
 
 
 class _AllOrFailure(AllEnded):
@@ -84,7 +89,7 @@ class _AllOrFailure(AllEnded):
 class _Any(_Several):
     @property
     def done(self) -> bool:
-        return any(request.done for request in self.requests)
+        return any(map(_is_done, self.requests))
 
 
 def wait_all(requests: Iterable[Request[Any]], timeout: float | None = None) -> list[Any]:

@@ -81,8 +81,10 @@ class PostedQueue(Generic[T]):
     def _promote(self, tag: int) -> None:
         """The next receive with this exact tag takes the place of the first."""
         bucket = self._later[tag]
-        self._first[tag] = successor = next(iter(bucket.items()))
-        del bucket[successor[0]]
+        for successor in bucket:
+            self._first[tag] = successor, bucket[successor]
+            del bucket[successor]
+            break
         if not bucket:
             del self._later[tag]
 

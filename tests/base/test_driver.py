@@ -1,6 +1,8 @@
 """The driver for real descriptors and real time."""
 
+import select
 import socket
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -106,3 +108,84 @@ def test_messages_move_and_waits_sleep_on_a_plainer_system(missing):
         assert child.hear() is True
         assert child.hear() < 0.1  # seconds of CPU, in a wait three times as long
         child.finish()
+
+
+class Source:
+    """A socket whose every byte ends one wait."""
+
+    def __init__(self, driver):
+        self.driver, self.done = driver, False
+        self.ours, self.theirs = socket.socketpair()
+        self.ours.setblocking(False)
+        driver.watch(self.ours.fileno(), self.read)
+
+    def read(self):
+        try:
+            self.done = bool(self.ours.recv(1))
+        except BlockingIOError:
+            return False
+        return True
+
+    def stir(self):
+        self.done = False
+        self.theirs.send(b"x")
+
+    def exchange(self, count):
+        for _ in range(count):
+            self.stir()
+            assert self.driver.run_until(self, TIMEOUT)
+
+
+@pytest.fixture
+def sources(driver):
+    """The first has settled."""
+    settled, other = Source(driver), Source(driver)
+    settled.exchange(100)
+    assert driver._short_waits or driver._unplugged or driver.poller_fd is None
+    yield settled, other
+    for source in settled, other:
+        driver.watch(source.ours.fileno(), None)
+        source.ours.close()
+        source.theirs.close()
+
+
+def test_a_settled_source_starves_neither_another_nor_a_timer(driver, sources):
+    (settled, other), rung = sources, []
+    other.stir()
+    driver.call_at(driver.now(), lambda: rung.append(True))
+    settled.exchange(17)
+    assert other.done
+    assert rung
+    settled.exchange(100)
+    other.exchange(1)
+
+
+def test_one_round_finds_the_input_of_a_settled_source(driver, sources):
+    sources[0].stir()
+    assert driver.progress()
+    assert sources[0].done
+
+
+def test_a_settled_source_ends_a_sleep(driver, sources):
+    settled = sources[0]
+    settled.done = False
+    later = threading.Timer(0.05, settled.stir)
+    later.start()
+    assert driver.run_until(settled, TIMEOUT)
+    later.join()
+
+
+def test_a_settled_source_stirs_the_descriptor_of_an_armed_driver(driver, sources):
+    if driver.poller_fd is None:
+        pytest.skip("no one descriptor stands for many here")
+    fd = driver.fileno()
+    assert driver.arm()
+    sources[0].stir()
+    assert select.select([fd], [], [], TIMEOUT)[0]
+
+
+def test_a_settled_source_is_not_asked_once_its_watch_has_ended(driver, sources):
+    settled = sources[0]
+    driver.watch(settled.ours.fileno(), None)
+    settled.stir()
+    assert not driver.run_until(settled, 0.01)

@@ -214,6 +214,12 @@ def test_field_case_14_one_call_receives_a_message_of_unknown_size(make_context,
     )
 
 
+def test_a_receive_of_unknown_length_can_be_canceled(make_context):
+    receive = make_context().create_worker().tag_recv_alloc(1)
+    assert receive.cancel()
+    assert type(failure(receive)) is pyucp.Canceled
+
+
 @pytest.mark.parametrize("size", SIZES)
 def test_a_message_over_max_length_is_consumed_and_reported(make_context, size):
     ends = connect(make_context, "address")
