@@ -61,7 +61,7 @@ class PosixInterface(Interface):
         return None
 
     def frame_limit(self, interface_address: bytes) -> int | None:
-        return wire.LIBUCP_BUFFER_SIZE if wire.FifoAddress.parse(interface_address).mark is None else None
+        return wire.longest_frame(wire.FifoAddress.parse(interface_address).mark)
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
         try:
