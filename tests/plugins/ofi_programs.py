@@ -138,8 +138,12 @@ def bad_messages():
     assert len(target.interface._peers) == 1
 
     sender.may_fail = True
+    free = target.interface.endpoint._free
+    slots, free[:] = free[:], []
     peer.send(Kind.FRAME, 1, 200)  # no such id
-    rig.wait(lambda: sender.error and target.lost, "both sides to drop the session")
+    rig.wait(lambda: target.lost, "the target to drop the session, with no room to say so")
+    free += slots
+    rig.wait(lambda: sender.error, "the sender to hear")
     rig.close()
 
 
@@ -167,6 +171,24 @@ def operations():
     assert_reaches(late.connect(receiver.address), receiver, 64)
     late.close()
     assert_reaches(endpoint, receiver, 64)
+
+
+def interrupted(stride):
+    """Ctrl-C at any place of the session's handling of a message, the stack's own handlers included."""
+    import pyucp_ofi.peer
+    from tests.field.scenes import scene
+    from tests.field.strikes import Striker
+    from tests.field.test_interruptions import sweep
+
+    striker = Striker(stride, set(), only=("tag", "wireup", pyucp_ofi.peer.__file__))
+
+    def strike(stage):
+        with striker:
+            stage.play()
+        return striker.where
+
+    sweep(scene("tags", os.environ["UCX_TLS"]), strike)
+    assert striker.strikes > 10
 
 
 def what_is_used():

@@ -95,6 +95,11 @@ def test_it_binds_to_loopback_until_a_device_is_named_and_then_reaches_another_h
     call(site, "another_host", UCX_TLS=f"ofi_{provider}")
 
 
+@pytest.mark.parametrize("stride", [19, pytest.param(1, marks=pytest.mark.slow)])
+def test_after_ctrl_c_at_any_place_both_ends_know_and_can_connect_again(site, stride):
+    call(site, "interrupted", stride, UCX_TLS="ofi_shm")
+
+
 def test_workers_with_different_keys_are_kept_apart(site):
     call(site, "keys", UCX_TLS="ofi_tcp")
 
