@@ -307,12 +307,12 @@ class Link:
         self.am, self.tables = _NO_CHANNEL, self.engine.selector.tables(None)
         self.pending.clear()
         self.answers.clear()
-        self.control.clear()
         self.in_order.forget_waiters()
         self.out_of_order.forget_waiters()
         self.unannounced.forget_waiters()
         # The channels go first: a request must not end while one of them still reads its buffer.
         farewell = self.wiring.on_end()
+        self.control.clear()
         for lane in self.lanes:
             lane.channel.close(farewell)
             farewell = None

@@ -116,6 +116,8 @@ class Origin(Protocol):
 
     If only this user's own processes can write to it, it has `trusted = True`. A process or a shared-memory segment
     that a wireup message names is touched only then.
+
+    If it can be dropped alone, it has `abandon(error)`, which is how a peer hears that its wireup will get no answer.
     """
 
     @property
