@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from pyucp.base.errors import InvalidParam
+from pyucp.proto.engine import Engine
 from pyucp.proto.request import Request, check_timeout
 
 R = TypeVar("R", bound=Request[Any])
@@ -20,7 +21,7 @@ class _Several:
     def __init__(self, requests: Sequence[Request[Any]]) -> None:
         self.requests = requests
         try:
-            self.engines = list(dict.fromkeys(map(_engine_of, requests)))
+            self.engines: list[Engine] = list(dict.fromkeys(map(_engine_of, requests)))
         except AttributeError:
             stranger = next(item for item in requests if not isinstance(item, Request))
             raise TypeError(f"only requests can be waited for, not {type(stranger).__name__}") from None
