@@ -8,14 +8,13 @@ Once the stream may hold part of a frame that will never be finished, nothing mo
 """
 
 import errno
-import functools
 import os
 import socket
 import sys
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
-from typing import Final, Protocol
+from typing import Any, Final, Protocol
 
 from pyucp.base.driver import Driver
 from pyucp.base.status import INPROGRESS, OK, Status
@@ -25,6 +24,8 @@ from pyucp.transports.tcp.sockets import is_from_system
 _MOST_BYTES: Final = 2**20
 _BATCH: Final = 24  # frames: one call for so many costs little, and the peer works on them while more are made
 _MOST_BUFFERS: Final = 512  # in one call; the systems' limit is 1024
+
+_send_one: Final[Any] = socket.socket.send if sys.platform == "win32" else os.write  # which is the cheaper call
 
 
 class WriterOwner(Protocol):
@@ -40,7 +41,7 @@ class WriterOwner(Protocol):
 class FrameWriter:
     def __init__(self, sock: socket.socket, driver: Driver, owner: WriterOwner) -> None:
         self._socket = sock
-        self._send_one = sock.send if sys.platform == "win32" else functools.partial(os.write, sock.fileno())
+        self._handle: Any = sock if sys.platform == "win32" else sock.fileno()
         self._driver = driver
         self._owner = owner
         self._send_many = getattr(sock, "sendmsg", None) or (lambda buffers: sock.send(b"".join(buffers)))
@@ -58,7 +59,7 @@ class FrameWriter:
         try:
             if not self.queue and (self._driver.round != self._last_round or completion is None) and not self._stopped:
                 try:
-                    sent = self._send_one(frame)
+                    sent = _send_one(self._handle, frame)
                 except OSError as error:
                     sent = self._nothing_sent(error)
                 if completion is not None:
