@@ -121,7 +121,7 @@ def test_progress_cannot_be_reentered(trio, inside, how):
         "sleep": lambda: b.wait(1),
         "close": b.close,
         "sibling": lambda: siblings.wait(1),
-        "asyncio": lambda: asyncio.run(asyncio.wait_for(pending, 1)),
+        "asyncio": lambda: asyncio.run(asyncio.wait_for(pending, TIMEOUT)),
     }[how]
     refused = []
 
