@@ -1,12 +1,15 @@
+import gc
 import os
 import signal
 import sys
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import pyucp
+import pyucp.base.selector_driver  # for skip_ahead to find
 from tests.support import TRANSPORTS, connected
 
 settings.register_profile(
@@ -27,6 +30,22 @@ if sys.platform == "linux":  # elsewhere it has another name, and pyucp keeps to
 # A shell starts a background job with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage walks all that the suite has imported, and stalls a test meanwhile."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Puts the workers' clock forward by some seconds, so that a timeout too long for any stall runs out on cue."""
+    skipped = []
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pyucp.") and vars(module).get("monotonic") is time.monotonic:
+            monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + sum(skipped))
+    return skipped.append
 
 
 @pytest.fixture

@@ -83,10 +83,12 @@ def test_bytes_that_cannot_be_ucx_are_dropped_at_once(make_context, caplog, port
 
 
 @pytest.mark.parametrize("sent", [b"", b"\x30"], ids=["nothing", "a start"])
-def test_a_silent_stranger_is_dropped_after_the_handshake_timeout(make_context, port, sent):
-    site = Site(make_context(HANDSHAKE_TIMEOUT="500ms"))
+def test_a_silent_stranger_is_dropped_after_the_handshake_timeout(make_context, skip_ahead, port, sent):
+    site = Site(make_context(HANDSHAKE_TIMEOUT="100s"))
     with site.visit(port) as stranger:
         stranger.sendall(sent)
+        run_idle(site.server)
+        skip_ahead(100)
         site.wait_until_dropped(stranger)
     site.assert_unharmed()
 
