@@ -11,12 +11,11 @@ import socket
 from collections.abc import Collection
 from typing import Final
 
-import psutil
-
 from pyucp import Busy, ConfigError, Unreachable
 from pyucp.base.settings import Settings
 from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.adapters import adapters
 
 LOOPBACK: Final = HostPort("127.0.0.1", 0)
 
@@ -92,7 +91,7 @@ def settings_for(ips: Collection[str], settings: Settings) -> dict[str, str]:
     if not ips or not settings.is_default("net_devices"):
         return {}
     wanted = {*ips, LOOPBACK.host}
-    devices = [name for name, entries in psutil.net_if_addrs().items() if wanted & {each.address for each in entries}]
+    devices = [adapter.name for adapter in adapters() if wanted & set(map(str, adapter.ips))]
     variables = {"UCX_NET_DEVICES": ",".join(devices)}
     if all(":" in ip for ip in ips) and settings.is_default("tcp_af_prio"):
         variables["UCX_TCP_AF_PRIO"] = "inet6,inet"

@@ -12,11 +12,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
-import psutil
-
 from pyucp.base.errors import ProtocolError
 from pyucp.base.settings import Settings
 from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.adapters import adapter_with
 from pyucp.transports.tcp.wire import DeviceAddress, Host, SocketAddress
 
 Offer = tuple[bytes, bytes]
@@ -114,12 +113,8 @@ def probe(addresses: Iterable[SocketAddress], settings: Settings) -> dict[Socket
 
 
 def device_name(ip: bytes) -> str | None:
-    """The device that has this address, among others perhaps."""
-    for name, entries in psutil.net_if_addrs().items():
-        ips = (each.address for each in entries if each.family in sockets.FAMILIES.values())
-        if any(ipaddress.ip_address(text).packed == ip for text in ips):
-            return name
-    return None
+    adapter = adapter_with(ip)
+    return None if adapter is None else adapter.name
 
 
 def _parse(offers: Iterable[Offer]) -> dict[SocketAddress, Host | None]:

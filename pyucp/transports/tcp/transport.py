@@ -3,10 +3,8 @@
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Final
-
-import psutil
 
 from pyucp.base.driver import Driver
 from pyucp.base.errors import Unsupported
@@ -14,13 +12,14 @@ from pyucp.base.settings import Settings
 from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess, Receiver, Transport
 from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.locality import system_id
+from pyucp.transports.tcp.adapters import Adapter, adapter_with, adapters
 from pyucp.transports.tcp.interface import TcpInterface
 from pyucp.transports.tcp.manager import TcpManager
-from pyucp.transports.tcp.paths import Paths, device_name
-from pyucp.transports.tcp.sockets import FAMILIES
+from pyucp.transports.tcp.paths import Paths
 from pyucp.transports.tcp.wire import DeviceAddress, Host
 
 _DEFAULT_NAMESPACE: Final = 0xF0000080
+_IP_VERSIONS: Final = {"inet": 4, "inet6": 6}
 
 _LOOPBACK_BANDWIDTH: Final = 4e9
 _UNKNOWN_SPEED: Final = 1000  # Mbit/s, for a device that does not say
@@ -36,11 +35,11 @@ class TcpTransport(Transport):
         self.paths = Paths(settings, self._host, self._addresses)
 
     def devices(self) -> Sequence[Device]:
-        statistics, devices = psutil.net_if_stats(), []
-        for name, address in self._usable_addresses():
-            if name in statistics and statistics[name].isup:
-                self._addresses[name] = address
-                devices.append(self._device(name, address.host is not None, statistics[name].speed))
+        devices = []
+        for adapter in adapters():
+            if adapter.up and (address := self._usable_address(adapter)) is not None:
+                self._addresses[adapter.name] = address
+                devices.append(self._device(adapter.name, address.host is not None, adapter.megabits))
         if not devices:
             raise Unsupported(f"no network device is up with an address ({self.settings.describe('tcp_af_prio')})")
         return devices
@@ -56,24 +55,19 @@ class TcpTransport(Transport):
 
     def device_with(self, ip: bytes) -> Device | None:
         """The device that has this address, among others perhaps."""
-        address, statistics = self.device_address(ip), psutil.net_if_stats()
-        if (name := device_name(address.ip)) is None:
+        address = self.device_address(ip)
+        if (adapter := adapter_with(address.ip)) is None:
             return None
-        return self._device(name, address.host is not None, statistics[name].speed if name in statistics else 0)
+        return self._device(adapter.name, address.host is not None, adapter.megabits)
 
-    def _usable_addresses(self) -> Iterator[tuple[str, DeviceAddress]]:
-        """For each device, its first address in the most preferred family."""
-        for name, entries in psutil.net_if_addrs().items():
-            ips = (
-                ipaddress.ip_address(entry.address)
-                for family in self.settings.tcp_af_prio
-                for entry in entries
-                if entry.family == FAMILIES[family]
-            )
-            # An IPv6 link-local address is nothing without its scope, which a worker address cannot carry.
-            ip = next((ip for ip in ips if not (ip.version == 6 and ip.is_link_local)), None)
-            if ip is not None:
-                yield name, self.device_address(ip.packed)
+    def _usable_address(self, adapter: Adapter) -> DeviceAddress | None:
+        """Its first address in the most preferred family."""
+        for family in self.settings.tcp_af_prio:
+            for ip in adapter.ips:
+                # An IPv6 link-local address is nothing without its scope, which a worker address cannot carry.
+                if ip.version == _IP_VERSIONS[family] and not (ip.version == 6 and ip.is_link_local):
+                    return self.device_address(ip.packed)
+        return None
 
     def _device(self, name: str, loopback: bool, megabits: int) -> Device:
         # These are the costs of this implementation, in which a frame takes microseconds of interpreter time.
