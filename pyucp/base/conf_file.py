@@ -4,8 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-
-import attrs
+from typing import NamedTuple
 
 from pyucp.base.errors import ConfigError
 from pyucp.base.settings import Assignment
@@ -17,8 +16,7 @@ _QUOTED = re.compile(r"""\s*+(["'])(.*?)\1(?:\s++[#;].*)?""")
 _QUOTES = ('"', "'", "\u201c", "\u2018")  # a word processor makes the last two
 
 
-@attrs.frozen
-class ConfFile:
+class ConfFile(NamedTuple):
     assignments: list[Assignment]
     for_some_hardware: list[Assignment]  # from sections that are limited to a CPU or a product
 

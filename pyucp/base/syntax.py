@@ -6,9 +6,7 @@ Two things differ: trailing junk such as `8kbx` is refused, and `INF` is infinit
 import math
 import re
 from collections.abc import Callable
-from typing import Final, Generic, TypeVar
-
-import attrs
+from typing import Final, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -22,8 +20,7 @@ _UNITS_IN_A_SECOND = {"": 1.0, "m": 1 / 60, "s": 1.0, "ms": 1e3, "us": 1e6, "ns"
 _TRUTH = {"y": True, "yes": True, "1": True, "on": True, "n": False, "no": False, "0": False, "off": False}
 
 
-@attrs.frozen
-class Syntax(Generic[T]):
+class Syntax(NamedTuple, Generic[T]):
     """One kind of value. `parse` raises `ValueError`, with a reason only where `forms` would not make it plain."""
 
     forms: str  # completes the sentence "It takes ..."
@@ -45,8 +42,7 @@ class Syntax(Generic[T]):
         return Syntax(f"{self.forms}, {condition}", parse)
 
 
-@attrs.frozen
-class ByLocality(Generic[T]):
+class ByLocality(NamedTuple, Generic[T]):
     """One value for peers on this machine, and one for peers on others."""
 
     intra: T

@@ -20,41 +20,55 @@ Fields = ParamSpec("Fields")
 _MATCHES_REMEMBERED: Final = 4096
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Event:
+    """Compares and prints by its fields. To have attrs write that for each kind would double the cost of importing."""
+
     time: float
     worker: str
 
+    def __eq__(self, other: object) -> bool:
+        return self._facts() == other._facts() if type(other) is type(self) else NotImplemented
 
-@attrs.frozen
+    def __hash__(self) -> int:
+        return hash(tuple(self._facts().values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._facts().items())})"
+
+    def _facts(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in attrs.fields(type(self)) if field.eq}
+
+
+@attrs.frozen(eq=False, repr=False)
 class WorkerOpened(Event):
     uuid: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class WorkerClosing(Event):
     """The requests that end from here on were still pending, and end only because the worker does."""
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class WorkerClosed(Event):
     pass
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class LinkOpened(Event):
     link: int
     peer: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class LaneOpened(Event):
     link: int
     device: str
     channel: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class LinkMoved(Event):
     link: int
     before: str
@@ -62,13 +76,13 @@ class LinkMoved(Event):
     reason: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class RemoteIdLearnt(Event):
     link: int
     remote_id: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Handshake(Event):
     """A step on the connection manager's socket: request, reply, reject, notify or disconnect."""
 
@@ -78,7 +92,7 @@ class Handshake(Event):
     sent: bool
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class FrameSent(Event):
     """A channel took a frame. Its n-th is the n-th `FrameReceived` with that channel's name."""
 
@@ -89,7 +103,7 @@ class FrameSent(Event):
     payload: bytes = b""
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class FrameReceived(Event):
     channel: str
     am_id: int
@@ -98,13 +112,13 @@ class FrameReceived(Event):
     payload: bytes = b""
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class OriginLost(Event):
     channel: str
     reason: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class TransferPosted(Event):
     """A send, or a step of a rendezvous, was handed to a link."""
 
@@ -116,19 +130,19 @@ class TransferPosted(Event):
     site: str = attrs.field(factory=call_site, eq=False, repr=False)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ProtocolChosen(Event):
     request: int
     protocol: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class FlushPosted(Event):
     request: int
     link: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ReceivePosted(Event):
     request: int
     tag: int
@@ -137,7 +151,7 @@ class ReceivePosted(Event):
     site: str = attrs.field(factory=call_site, eq=False, repr=False)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MessageQueued(Event):
     """A message matched no receive, and joined the unexpected queue."""
 
@@ -146,28 +160,28 @@ class MessageQueued(Event):
     length: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MessageDequeued(Event):
     """A receive, or a probe with remove, took a message from the unexpected queue."""
 
     message: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MessageMatched(Event):
     request: int
     tag: int
     length: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class HandlerCalled(Event):
     am_id: int
     header_length: int
     length: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class StreamReceivePosted(Event):
     request: int
     link: int
@@ -176,7 +190,7 @@ class StreamReceivePosted(Event):
     site: str = attrs.field(factory=call_site, eq=False, repr=False)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MemoryAccessed(Event):
     """A peer asked for a put, get or atomic on this worker's memory. If it is refused, the link then fails."""
 
@@ -186,13 +200,13 @@ class MemoryAccessed(Event):
     length: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class RequestCompleted(Event):
     request: int
     status: Status
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Taken:
     """A message, and who took it: a receive that `wanted` a tag and mask, or else a probe."""
 

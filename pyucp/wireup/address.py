@@ -11,6 +11,7 @@ either: a wireup message has them, and the address that a user holds does not. N
 
 import functools
 import struct
+from typing import NamedTuple
 
 import attrs
 
@@ -46,8 +47,7 @@ def transport_name(checksum: int) -> str:
     return next((name for name in TRANSPORT_NAMES if transport_checksum(name) == checksum), f"{checksum:#06x}")
 
 
-@attrs.frozen
-class ChannelAddress:
+class ChannelAddress(NamedTuple):
     """The sender's end of a lane that connects channel to channel."""
 
     lane: int

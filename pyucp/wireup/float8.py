@@ -4,14 +4,12 @@ The low four bits are an exponent, in which 0 is zero and 15 is NaN. The high fo
 """
 
 import math
-
-import attrs
+from typing import NamedTuple
 
 _NAN = 0x0F
 
 
-@attrs.frozen
-class Float8:
+class Float8(NamedTuple):
     """A scale from 2**low to 2**high, counted in units of which `per_unit` make one second or one byte a second."""
 
     low: int

@@ -9,9 +9,7 @@ Three rules are pyucp's own, since every lane costs interpreter time and a secon
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Final
-
-import attrs
+from typing import Final, NamedTuple
 
 from pyucp.base.errors import Unreachable
 from pyucp.base.settings import Settings
@@ -38,14 +36,12 @@ _RAIL_SETTINGS: Final = ("max_eager_rails", "max_rndv_rails", "max_rma_rails")
 _FIRST_RELEASE_WITHOUT_EMPTY_KEYS: Final = 19
 
 
-@attrs.frozen
-class Choice:
+class Choice(NamedTuple):
     pair: Pair
     config: LaneConfig
 
 
-@attrs.frozen
-class Route:
+class Route(NamedTuple):
     """`lanes[0]` is the `am` lane. `auxiliary` carries the wireup for lanes that connect channel to channel."""
 
     lanes: tuple[Choice, ...]
