@@ -12,6 +12,8 @@ def median(times: list[float]) -> float:
 
 
 def barrier() -> None:
+    import numpy as np  # noqa: F401 - as the interpreters that it is compared with do
+
     import pyucp
 
     with pyucp.cluster.join() as world:

@@ -42,7 +42,7 @@ def test_every_export_is_documented(package):
 
 def test_the_top_package_shows_no_class_or_function_of_ours_that_it_does_not_export():
     ours = {name for name, value in vars(pyucp).items() if getattr(value, "__module__", "").startswith("pyucp.")}
-    assert ours <= set(pyucp.__all__)
+    assert ours <= {*pyucp.__all__, "__getattr__", "__dir__"}
     with pytest.raises(AttributeError, match="Contxet"):
         _ = pyucp.Contxet
 

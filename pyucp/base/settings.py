@@ -8,7 +8,7 @@ and otherwise after `PYUCP_`. `config.py` finds the values that the user gave.
 
 import math
 from collections.abc import Mapping
-from typing import Final, Self, TypeVar
+from typing import Any, Final, NamedTuple, Self, TypeVar
 
 import attrs
 
@@ -25,11 +25,10 @@ _SCHEMES = ("auto", "get_zcopy", "put_zcopy", "get_ppln", "put_ppln", "am", "rke
 _TIME_OR_INF = syntax.TIME.or_word("inf", math.inf)
 
 
-@attrs.frozen
-class Definition:
+class Definition(NamedTuple):
     prefix: str
     default: str
-    syntax: Syntax[object]
+    syntax: Syntax[Any]
     help: str
     secret: bool = False
 
@@ -59,7 +58,7 @@ class Entry:
 
 
 def _setting(default: str, kind: Syntax[T], help: str, *, prefix: str = "UCX_", secret: bool = False) -> T:
-    definition = Definition(prefix, default, Syntax[object](kind.forms, kind.parse), help, secret)
+    definition = Definition(prefix, default, kind, help, secret)
     return attrs.field(default=kind.parse(default), metadata={Definition: definition}, repr=not secret)
 
 
@@ -286,6 +285,12 @@ class Settings:
         "10s",
         syntax.TIME.where("from 1s", lambda seconds: seconds >= 1).or_word("inf", math.inf),
         "How long a machine of a job may stay silent before it counts as lost, and the job is stopped.",
+        prefix="PYUCP_",
+    )
+    fork_ranks: bool = _setting(
+        "y",
+        syntax.BOOLEAN,
+        "Whether `pyucp run` on Linux imports pyucp once and forks the ranks. With n, each is a new interpreter.",
         prefix="PYUCP_",
     )
     trace: str = _setting(

@@ -1,12 +1,13 @@
 """`pyucp run`: a job on this machine, or this machine's part in a job on several."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import os
-import secrets
-import tempfile
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,9 +15,10 @@ from pyucp.base.config import read_settings
 from pyucp.base.errors import ConfigWarning, UcpError
 from pyucp.base.settings import Settings
 from pyucp.cli.options import host_port
-from pyucp.cluster import network
-from pyucp.cluster.launcher import Plan, launch
-from pyucp.transports.cm import HostPort
+from pyucp.cluster.processes import forking
+
+if TYPE_CHECKING:
+    from pyucp.transports.cm import HostPort
 
 MAX_RANKS = 4096
 """More interpreters than one machine can serve: a larger count is a slip, and would exhaust its memory."""
@@ -74,12 +76,22 @@ def run(
     settings, python_options = _check_settings()
     key = None if no_key else _choose_key(settings, nodes)
     with contextlib.ExitStack() as stack:
+        fork = settings.fork_ranks and ranks > 1
+        spares = stack.enter_context(forking(ranks, [script, *args], python_options)) if fork else None
+
+        # Only now, so that the launcher's imports and the ranks' go on side by side.
+        import tempfile
+
+        from pyucp.cluster import network
+        from pyucp.cluster.launcher import Plan, launch
+
         folder = None if trace is None else stack.enter_context(tempfile.TemporaryDirectory(prefix="pyucp-trace-"))
         plan = Plan(
             script=script,
             arguments=args,
             python_options=python_options,
             ranks=ranks,
+            spares=spares,
             nodes=nodes,
             node=node_rank,
             coordinator=coordinator or network.LOOPBACK,
@@ -142,7 +154,7 @@ def _choose_key(settings: Settings, nodes: int) -> bytes | None:
             ' `python -c "import secrets; print(secrets.token_hex(16))"`; or pass --no-key if everyone on the'
             " network is trusted"
         )
-    return secrets.token_hex(32).encode()
+    return os.urandom(32).hex().encode()
 
 
 def _check_settings() -> tuple[Settings, list[str]]:

@@ -32,6 +32,8 @@ The launcher:
     node.py         its side of the talk with the supervisor
     line.py         the connection that carries that
     processes.py    starts and stops the ranks
+    spares.py       its end of the forker
+    forker.py       on Linux, imports pyucp once and forks the ranks
     output.py       forwards their lines
     recordings.py   collects their traces
     runner.py       the first code of a rank's process
@@ -41,9 +43,18 @@ The launcher:
 dask/ is Dask's pyucp:// backend, which needs no World.
 """
 
-from pyucp.cluster.bootstrap import join
-from pyucp.cluster.mailbox import ReceivedArray, RecvInfo
-from pyucp.cluster.tags import ANY
-from pyucp.cluster.world import World
+from typing import TYPE_CHECKING
+
+from pyucp.base.exports import on_first_use
+
+if TYPE_CHECKING:
+    from pyucp.cluster.bootstrap import join
+    from pyucp.cluster.mailbox import ReceivedArray, RecvInfo
+    from pyucp.cluster.tags import ANY
+    from pyucp.cluster.world import World
+else:
+    __getattr__, __dir__ = on_first_use(
+        globals(), {"bootstrap": "join", "mailbox": "ReceivedArray RecvInfo", "tags": "ANY", "world": "World"}
+    )
 
 __all__ = ["ANY", "ReceivedArray", "RecvInfo", "World", "join"]

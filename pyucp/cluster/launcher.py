@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import signal
 import socket
 import time
@@ -17,9 +16,10 @@ from pyucp.cluster import messages, network
 from pyucp.cluster.coordinator import Coordinator
 from pyucp.cluster.muster import Application, Muster
 from pyucp.cluster.node import Node, Start
-from pyucp.cluster.processes import Guardian, Processes, python_command
+from pyucp.cluster.processes import Guardian, Processes
 from pyucp.cluster.recordings import Recordings
 from pyucp.cluster.roster import TIMED_OUT, Failure, signal_name
+from pyucp.cluster.spares import Spares
 from pyucp.cluster.supervisor import Supervisor
 from pyucp.cluster.ticket import Ticket
 from pyucp.transports.cm import HostPort
@@ -31,6 +31,7 @@ class Plan:
     arguments: Sequence[str] = ()
     python_options: Sequence[str] = ()
     ranks: int  # on this machine
+    spares: Spares | None = None  # to make them of
     nodes: int = 1
     node: int = 0
     coordinator: HostPort = network.LOOPBACK
@@ -75,7 +76,8 @@ class Job:
         self._signals = 0
         self._reports: list[str] = []
         self._recordings = Recordings(plan.traces)
-        self._processes = Processes(guardian, self._on_exit, self._on_output_error)
+        program = [plan.script, *plan.arguments]
+        self._processes = Processes(program, plan.python_options, guardian, self._on_exit, self._on_output_error)
         application = Application(
             node=plan.node,
             nodes=plan.nodes,
@@ -103,7 +105,7 @@ class Job:
     def run(self, notify: Callable[[str], object]) -> Outcome:
         node = self._node
         try:
-            start = node.gather(notify, lambda: self._interruption or time.monotonic() >= self._deadline)
+            start = node.gather(notify, self._given_up)
             if start is not None:
                 self._start_ranks(start)
                 self._watch()
@@ -125,17 +127,20 @@ class Job:
 
     def _start_ranks(self, start: Start) -> None:
         plan = self._plan
-        command = [*python_command("runner.py", plan.python_options), plan.script, *plan.arguments]
-        common = {**os.environ, **network.settings_for(start.ips, self._settings)}
+        common = network.settings_for(start.ips, self._settings)
         if start.traced:
             common["PYUCP_TRACE"] = str(self._recordings.begin())
-        for rank in range(start.first, start.first + plan.ranks):
-            if self._interruption is None and self._node.verdict is None:
-                ticket = Ticket(rank, start.size, start.coordinator, start.job, start.key)
-                try:
-                    self._processes.start(rank, self._label(rank), command, common | ticket.to_environment())
-                except OSError as error:
-                    self._interrupt(Failure(f"rank {rank} could not be started: {error}", 1))
+        with self._processes.taking(plan.spares, self._given_up):
+            for rank in range(start.first, start.first + plan.ranks):
+                if self._interruption is None and self._node.verdict is None:
+                    ticket = Ticket(rank, start.size, start.coordinator, start.job, start.key)
+                    try:
+                        self._processes.start(rank, self._label(rank), common | ticket.to_environment())
+                    except OSError as error:
+                        self._interrupt(Failure(f"rank {rank} could not be started: {error}", 1))
+
+    def _given_up(self) -> bool:
+        return bool(self._interruption or self._node.verdict) or time.monotonic() >= self._deadline
 
     def _watch(self) -> None:
         while not self._node.wait(lambda: self._node.verdict) and self._interruption is None:

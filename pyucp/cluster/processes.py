@@ -4,15 +4,17 @@ Each rank leads a session of its own, so Ctrl-C reaches the launcher alone, and 
 """
 
 import contextlib
+import os
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pyucp.cluster.guardian import stop_tree
 from pyucp.cluster.output import STDERR, STDOUT, Forwarder
+from pyucp.cluster.spares import Forked, Spares
 
 GRACE = 2.0
 """Seconds between asking the ranks to end and killing them."""
@@ -28,6 +30,17 @@ else:
 def python_command(program: str, options: Sequence[str] = ()) -> list[str]:
     # -u: a pipe would make Python hold lines back. -P: this folder's modules must not shadow the script's.
     return [sys.executable, "-u", "-P", *options, str(Path(__file__).with_name(program))]
+
+
+@contextlib.contextmanager
+def forking(count: int, program: Sequence[str], python_options: Sequence[str]) -> Iterator[Spares | None]:
+    """Set about making so many spares, where the system can."""
+    try:
+        spares = Spares(python_command("forker.py", python_options), count, program)
+    except OSError:
+        spares = None
+    with contextlib.nullcontext() if spares is None else contextlib.closing(spares):
+        yield spares
 
 
 class Guardian:
@@ -59,11 +72,19 @@ class Guardian:
 
 
 class Processes:
-    """`on_exit(rank, returncode)` and `on_output_error` are called from other threads."""
+    """`program` is a script and its arguments. `on_exit(rank, returncode)` and `on_output_error` run in threads."""
 
     def __init__(
-        self, guardian: Guardian, on_exit: Callable[[int, int], object], on_output_error: Callable[[OSError], object]
+        self,
+        program: Sequence[str],
+        python_options: Sequence[str],
+        guardian: Guardian,
+        on_exit: Callable[[int, int], object],
+        on_output_error: Callable[[OSError], object],
     ) -> None:
+        self._program = program
+        self._python_options = python_options
+        self._spares: Spares | None = None
         self._guardian = guardian
         self._on_exit = on_exit
         self._on_output_error = on_output_error
@@ -71,10 +92,27 @@ class Processes:
         self._running: set[int] = set()  # process ids
         self._forwarders: list[Forwarder] = []
 
-    def start(self, rank: int, label: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        process = subprocess.Popen(
-            command,
-            env=environment,
+    @contextlib.contextmanager
+    def taking(self, spares: Spares | None, give_up: Callable[[], object]) -> Iterator[None]:
+        """The ranks that start within this block are made of the spares, if they come. The rest of those then end."""
+        with contextlib.ExitStack() as stack:
+            if spares is not None:
+                self._guardian.watch(spares.group)
+                stack.callback(self._guardian.forget, spares.group)
+                stack.callback(spares.close)
+                if spares.wait(give_up):
+                    self._spares = spares
+                else:
+                    stack.close()
+            yield
+        self._spares = None
+
+    def start(self, rank: int, label: str, variables: Mapping[str, str]) -> None:
+        """`variables` are added to the launcher's environment."""
+        forked = self._spares and self._spares.take(variables, with_input=rank == 0)
+        process = forked or subprocess.Popen(
+            [*python_command("runner.py", self._python_options), *self._program],
+            env={**os.environ, **variables},
             stdin=None if rank == 0 else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -108,7 +146,7 @@ class Processes:
                 if interrupted() and time.monotonic() >= ended + GRACE:
                     return
 
-    def _reap(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+    def _reap(self, rank: int, process: subprocess.Popen[bytes] | Forked) -> None:
         returncode = process.wait()
         with self._changed:
             stop_tree(process.pid, force=True)  # now, before the system gives the id to another process

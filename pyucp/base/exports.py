@@ -1,0 +1,39 @@
+"""Lets a package export names without importing them until they are used.
+
+Python runs a package's `__init__.py` before any module in it. So without this, `pyucp run` would have to load the
+whole stack before it could start the ranks.
+"""
+
+import gc
+import importlib
+from collections.abc import Callable, Collection, Mapping
+from types import ModuleType
+from typing import Any
+
+
+def on_first_use(
+    package: dict[str, Any], modules: Mapping[str, str], subpackages: Collection[str] = ()
+) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of the package with these globals. `modules` has the names in each."""
+    homes = {name: module for module, names in modules.items() for name in names.split()}
+
+    def find(name: str) -> object:
+        if name in subpackages:
+            return _import(f"{package['__name__']}.{name}")
+        if name not in homes:
+            raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+        package[name] = getattr(_import(f"{package['__name__']}.{homes[name]}"), name)
+        return package[name]
+
+    return find, lambda: sorted({*package, *homes})
+
+
+def _import(name: str) -> ModuleType:
+    """Imports make many objects and next to no garbage, so the collector would only add a tenth to their time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        if collecting:
+            gc.enable()

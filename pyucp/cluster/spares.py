@@ -1,0 +1,110 @@
+"""The launcher's end of `forker.py`: processes that have imported pyucp, and wait to be told which rank they are."""
+
+import contextlib
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Final
+
+from pyucp.cluster.forker import READY
+from pyucp.cluster.guardian import stop_tree
+
+TICK: Final = 0.1
+_PR_SET_CHILD_SUBREAPER: Final = 36
+
+
+class Forked:
+    """A spare that has become a rank, with as much of `subprocess.Popen` as the launcher uses."""
+
+    def __init__(self, pid: int, stdout: IO[bytes], stderr: IO[bytes]) -> None:
+        self.pid, self.stdout, self.stderr = pid, stdout, stderr
+
+    def wait(self) -> int:
+        try:
+            return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        except ChildProcessError:  # SIGCHLD is ignored, so the system has kept no status
+            return 0
+
+
+class Spares:
+    """Raises `OSError` where ranks cannot be forked. Spares are this process's children, as other ranks are."""
+
+    def __init__(self, forker: Sequence[str], count: int, program: Sequence[str]) -> None:
+        _adopt_orphans(True)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(_adopt_orphans, False)
+            self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # one spare reads each, whole
+            on_failure.enter_context(self._orders)
+            with theirs:
+                self._forker = subprocess.Popen(
+                    [*forker, str(count), str(theirs.fileno()), *program],
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    bufsize=0,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            on_failure.pop_all()
+        self._closed = False
+        self.group = self._forker.pid  # of the forker, and of the spares that are not yet ranks
+
+    def wait(self, give_up: Callable[[], object]) -> bool:
+        """False if they will not come. Whatever went wrong, each rank's own interpreter will then say."""
+        assert self._forker.stdout is not None
+        output = select.poll()
+        output.register(self._forker.stdout, select.POLLIN)
+        while not output.poll(TICK * 1000):
+            if give_up():
+                return False
+        if self._forker.stdout.read(len(READY) + 1) != READY:
+            return False
+        self._forker.wait()
+        _adopt_orphans(False)
+        return True
+
+    def take(self, variables: Mapping[str, str], *, with_input: bool) -> Forked | None:
+        """None if no spare answers."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+            with contextlib.ExitStack() as theirs:
+                streams = [] if with_input else [theirs.enter_context(open(os.devnull, "r+b")).fileno()]
+                pipes = []
+                for _ in ("stdout", "stderr"):
+                    reading, writing = os.pipe()
+                    pipes.append(on_failure.enter_context(open(reading, "rb")))
+                    theirs.callback(os.close, writing)
+                    streams.append(writing)
+                socket.send_fds(self._orders, [json.dumps(variables).encode()], streams)
+            if pid := pipes[0].readline():
+                on_failure.pop_all()
+                return Forked(int(pid), *pipes)
+        return None
+
+    def close(self) -> None:
+        """End those that were not taken."""
+        if self._closed:  # the group's id may be another's by now
+            return
+        self._closed = True
+        self._orders.close()
+        stop_tree(self.group, force=True)
+        with self._forker:  # waits for it
+            pass
+        _adopt_orphans(False)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-self.group, 0)
+
+
+def _adopt_orphans(adopt: bool) -> None:
+    """Whether a descendant whose parent exits becomes this process's child."""
+    if sys.platform != "linux":
+        raise OSError("only Linux can hand a process to another parent")
+    try:
+        import ctypes
+    except ImportError as error:
+        raise OSError(str(error)) from None
+    if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (adopt, 0, 0, 0))) and adopt:
+        raise OSError("this process may not adopt others")
