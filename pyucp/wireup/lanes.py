@@ -177,10 +177,12 @@ class LaneChooser:
 
     def _config(self, scored: Scored, types: LaneType) -> LaneConfig:
         pair, local = scored.pair, scored.local
-        limits = pair.entry.segment_size, pair.interface.frame_limit(pair.entry.address)
+        longest = pair.interface.frame_limit(pair.entry.address)
+        if longest is not None and longest < local.max_long:
+            local = attrs.evolve(local, max_long=longest)
         return LaneConfig(
             local,
-            min(filter(None, limits), default=None),
+            min(filter(None, (pair.entry.segment_size, longest)), default=None),
             types,
             peer_capabilities=pair.peer_capabilities,
             stated_capabilities=local.capabilities if pair.entry.pyucp else local.capabilities & ~local.unstated,

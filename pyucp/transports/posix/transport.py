@@ -36,6 +36,7 @@ _DEVICE: Final = Device(
     capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV | _ONE_SIDED,
     max_short=wire.MAX_INLINE,
     max_bcopy=48 << 10,  # to pyucp, whose 256 buffers then take 12 MiB at most. `frame_limit` has libucp's
+    max_long=wire.LONG_FRAME,
     overhead=2e-6,
     unexpected_copies=1,
     latency=80e-9,

@@ -16,7 +16,7 @@ from pyucp.transports.tcp.adapters import Adapter, adapter_with, adapters
 from pyucp.transports.tcp.interface import TcpInterface
 from pyucp.transports.tcp.manager import TcpManager
 from pyucp.transports.tcp.paths import Paths
-from pyucp.transports.tcp.wire import DeviceAddress, Host
+from pyucp.transports.tcp.wire import LONG_FRAME, DeviceAddress, Host
 
 _DEFAULT_NAMESPACE: Final = 0xF0000080
 _IP_VERSIONS: Final = {"inet": 4, "inet6": 6}
@@ -83,6 +83,7 @@ class TcpTransport(Transport):
             max_short=self.settings.tcp_tx_seg_size,
             max_bcopy=self.settings.tcp_tx_seg_size,
             max_zcopy=self.settings.tcp_rx_seg_size,
+            max_long=LONG_FRAME if self.settings.is_default("tcp_rx_seg_size") else 0,
             overhead=3e-6,
             zcopy_overhead=1.2e-6,
             unexpected_copies=1,
