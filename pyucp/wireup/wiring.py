@@ -153,9 +153,9 @@ class AddressWiring:
 
     @property
     def awaits_answer(self) -> bool:
-        return self._origin is None and (
-            self.link.state is State.WIRING or (self._requested and not self.link.remote_id)
-        )
+        link = self.link
+        asking = self._requested or (bool(link.pending) and not link.am.connected)  # or about to, once connected
+        return self._origin is None and (link.state is State.WIRING or (asking and not link.remote_id))
 
     def request_remote_id(self) -> None:
         if not self._requested:
@@ -180,6 +180,7 @@ class AddressWiring:
             self._keepalive.cancel()
         if self._origin is not None:
             link.engine.undepend(self, self._origin)
+            self._hang_up_if_unanswered(self._origin)
         farewell = None
         link.remote_id = link.remote_id or self._crossed_id
         if link.remote_id & 1 and link.remote_id != link.id:
@@ -192,6 +193,13 @@ class AddressWiring:
         if self._auxiliary is not None and self._auxiliary.lane not in link.lanes:
             self._auxiliary.lane.channel.close(None if link.lanes else farewell)
         return farewell
+
+    def _hang_up_if_unanswered(self, origin: Origin) -> None:
+        """The peer waits for wireup, and has sent nothing since. With our lane gone, only this can tell it."""
+        link = self.link
+        unsent = {WIREUP.parse(frame)[0] for am_id, frame in link.control if am_id == WIREUP.am_id}
+        if link.state is State.FAILED and unsent & {Kind.REQUEST, Kind.REPLY} and hasattr(origin, "abandon"):
+            origin.abandon(link.error)
 
     def _leave(self) -> None:
         self.link.owes_reply, self._leaving = False, True
