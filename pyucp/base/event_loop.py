@@ -210,11 +210,11 @@ class LoopService(Watcher):
         """Tasks that still await get the error."""
         self._attached = False
         self.pacer.nudged.discard(self)
-        self._driver.forget_service(self)
         if self.loop.is_closed() or os.getpid() != self._process:  # a forked child shares its parent's epoll
             self._close_copies()
         else:
             self.call(self._leave_loop, error)
+        self._driver.forget_service(self)  # last, so that it is asked again if Ctrl-C strikes on the way
 
     def _leave_loop(self, error: Exception) -> None:
         for fd in list(self._copies):
