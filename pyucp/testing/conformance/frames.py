@@ -52,11 +52,14 @@ def ordering(rig: Rig) -> None:
 
 
 def limits(rig: Rig) -> None:
-    """Frames as long as max_short, max_bcopy and max_zcopy arrive whole."""
+    """Frames as long as max_short, max_bcopy, max_zcopy and max_long arrive whole."""
     sender, target = rig.pair()
     device = rig.device
     frames: list[tuple[int, bytes]] = []
-    for method, limit in ("am_send", device.max_short), ("am_send", device.max_bcopy), ("am_zcopy", device.max_zcopy):
+    longest = min(device.max_long, target.interface.frame_limit(target.interface.address) or device.max_long)
+    copied = ("am_send", device.max_short), ("am_send", device.max_bcopy)
+    lent = ("am_zcopy", device.max_zcopy), ("am_zcopy" if device.max_zcopy else "am_send", longest)
+    for method, limit in *copied, *lent:
         for length in (limit - 1, limit) if limit else ():
             for header_size in 0, MAX_HEADER_SIZE:
                 frames.append((2, contents := noise(length, len(frames))))
