@@ -405,8 +405,8 @@ class SelectorDriver(Driver):
         with self.lock:
             for stale in [service for service in self._services.values() if service.loop.is_closed()]:
                 stale.on_close()
-            service = self._services[loop] = LoopService(self, loop)
-            self.add_watcher(service)
+            self.add_watcher(service := LoopService(self, loop))
+            self._services[loop] = service  # last: after Ctrl-C, one that is listed and never nudged would sleep on
         service.plan()
         return service
 

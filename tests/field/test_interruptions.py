@@ -132,33 +132,42 @@ class AwaitingStage(Stage):
     """Each request has a task. The loop is run bare, since `asyncio.run` turns a first Ctrl-C into a cancellation."""
 
     def __init__(self, scene):
-        self.loop, self.tasks = asyncio.new_event_loop(), {}
-        self.loop.set_exception_handler(lambda _, context: self.reported.append(context))
+        self.loop, self.tasks = None, {}
         super().__init__(scene)
+
+    def join(self):
+        """On a new loop, so that the workers join one in each play."""
+        if self.loop is not None:
+            self.loop.close()
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_exception_handler(lambda _, context: self.reported.append(context))
+        super().join()
 
     def wait(self, requests):
         tasks = {self.loop.create_task(request): request for request in requests}
         self.tasks |= tasks
+        self._wait_for_tasks(tasks)
+
+    def _wait_for_tasks(self, tasks):
         waiting = self.loop.create_task(asyncio.wait(tasks, timeout=TIMEOUT))
         while not waiting.done():  # an earlier run that was struck may yet stop this one
             waiting.add_done_callback(lambda _: self.loop.stop())
             self.loop.run_forever()
-        assert not waiting.result()[1], f"the loop sleeps on: {[each.explain() for each in requests]}"
+        assert not (asleep := [tasks[task].explain() for task in waiting.result()[1]]), f"the loop sleeps on {asleep}"
 
     def check(self):
         """The loop alone, with no call of `progress`, must still serve descriptors, deferred work and timers."""
         a, b = self.workers
         alarms = [Promise(worker) for worker in self.workers]
         for worker, alarm in zip(self.workers, alarms, strict=True):
-            worker._driver.call_at(time.monotonic() + 1e-3, functools.partial(alarm.set_result, None))
+            ring = functools.partial(alarm.set_result, None)
+            self.loop.call_later(2e-3, worker._driver.call_at, time.monotonic() + 4e-3, ring)
         self.wait(alarms)
         endpoint = a.connect(b.address)
         self.wait([b.tag_recv(bytearray(1), 0), endpoint.tag_send(b"x", 0, sync=True)])
         self.wait([endpoint.close()])
         super().check()
-        self.wait([a.flush()])
-        for task, request in self.tasks.items():
-            assert task.done() or not request.done, f"a task sleeps on: {request.explain()}"
+        self._wait_for_tasks({task: request for task, request in self.tasks.items() if request.done})
         self._end_tasks()
         assert not self.reported
 
