@@ -20,7 +20,7 @@ import signal
 import socket
 import sys
 import threading
-from typing import Final
+from typing import Any, Final, cast
 
 from pyucp.cluster import runner
 
@@ -31,6 +31,8 @@ _IMPORTED_LATE: Final = ("pyucp.core.promise", "hmac", "encodings.idna", "encodi
 
 
 def main() -> None:
+    if sys.platform != "linux":
+        sys.exit("only Linux forks its ranks")
     count, descriptor = int(sys.argv.pop(1)), int(sys.argv.pop(1))
     gc.disable()  # imports leave next to no garbage
     _import_what_join_needs()
@@ -71,6 +73,8 @@ def _why_not_fork(script: str) -> str | None:
 
 def _become_rank(descriptor: int) -> None:
     """Do what `Processes` has the system do for a new interpreter."""
+    if sys.platform != "linux":
+        raise NotImplementedError
     with socket.socket(fileno=descriptor) as orders:
         order, streams, _, _ = socket.recv_fds(orders, MAX_ORDER, 3)
     if not order:  # the job has ended before it began
@@ -84,7 +88,7 @@ def _become_rank(descriptor: int) -> None:
     for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, usual)
-    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]  # as multiprocessing does after a fork
+    cast(Any, threading.main_thread())._set_native_id()  # as multiprocessing does after a fork
     os.write(1, b"%d\n" % os.getpid())
 
 

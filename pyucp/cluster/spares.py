@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import select
+import selectors
 import socket
 import subprocess
 import sys
@@ -55,11 +55,11 @@ class Spares:
     def wait(self, give_up: Callable[[], object]) -> bool:
         """False if they will not come. Whatever went wrong, each rank's own interpreter will then say."""
         assert self._forker.stdout is not None
-        output = select.poll()
-        output.register(self._forker.stdout, select.POLLIN)
-        while not output.poll(TICK * 1000):
-            if give_up():
-                return False
+        with selectors.DefaultSelector() as output:
+            output.register(self._forker.stdout, selectors.EVENT_READ)
+            while not output.select(TICK):
+                if give_up():
+                    return False
         if self._forker.stdout.read(len(READY) + 1) != READY:
             return False
         self._forker.wait()
@@ -68,6 +68,8 @@ class Spares:
 
     def take(self, variables: Mapping[str, str], *, with_input: bool) -> Forked | None:
         """None if no spare answers."""
+        if sys.platform != "linux":
+            return None
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             with contextlib.ExitStack() as theirs:
                 streams = [] if with_input else [theirs.enter_context(open(os.devnull, "r+b")).fileno()]

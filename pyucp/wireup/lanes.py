@@ -11,6 +11,8 @@ Three rules are pyucp's own, since every lane costs interpreter time and a secon
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
+import attrs
+
 from pyucp.base.errors import Unreachable
 from pyucp.base.settings import Settings
 from pyucp.proto.lane import LaneConfig, LaneType, Locality, PeerKind

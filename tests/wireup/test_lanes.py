@@ -69,7 +69,7 @@ def test_an_unreachable_peer_is_refused_with_the_reason(pair, make, reason):
 def test_no_frame_is_larger_than_the_segment_that_the_peer_states(make_context):
     worker = make_context(RNDV_THRESH="inf").create_worker()
     with RawPeer(worker) as peer:
-        device = changed(peer.worker_address().devices[0], segment_size=1024)
+        device = changed(peer.worker_address().devices[0], segment_size=1024, pyucp=False)  # pyucp takes long frames
         endpoint = worker.connect(peer.worker_address(version=2, devices=(device,)).pack())
         peer.accept_channel()
         endpoint.tag_send(pattern(10_000), 1).wait(TIMEOUT)

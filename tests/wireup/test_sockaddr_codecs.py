@@ -75,7 +75,7 @@ def test_a_paired_connection_request_names_the_key(message, fields):
 def with_port(port, **changes):
     greeting = Greeting.parse(GREETINGS[0].values[0][wire.SESSION_MESSAGE.size :])
     (device,) = greeting.address.devices
-    channel = attrs.evolve(device.interfaces[0].channels[0], address=wire.ChannelAddress(port, 3).pack())
+    channel = device.interfaces[0].channels[0]._replace(address=wire.ChannelAddress(port, 3).pack())
     entry = attrs.evolve(device.interfaces[0], address=port.to_bytes(2), channels=(channel,), **changes)
     return attrs.evolve(greeting, address=WorkerAddress(devices=(attrs.evolve(device, interfaces=(entry,)),)))
 

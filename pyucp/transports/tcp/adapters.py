@@ -77,7 +77,8 @@ def _ask_linux() -> list[Adapter]:
 
 def _megabits(name: bytes) -> int:
     """Not from /sys, which may show another network namespace's devices."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        return 0
     import fcntl
 
     command = array.array("B", _ETHTOOL_CMD.pack(_ETHTOOL_GSET, 0, 0))
