@@ -93,10 +93,12 @@ def test_a_link_fails_with_the_connection_that_brings_its_answers(worker):
 
 def test_a_peer_whose_request_cannot_be_answered_is_hung_up_on(worker):
     with RawPeer(worker) as peer:
-        peer.connect()  # takes this socket, so the reply must dial the peer's port, where nothing listens
+        sharer = peer.connect()  # takes this socket, so the reply must dial the peer's port, where nothing listens
         peer.accept_channel()
         peer.send(AmId.WIREUP, peer.wireup_message(Kind.REQUEST, uuid=2))
         assert peer.receive() is None
+        with pytest.raises(pyucp.Unreachable):
+            sharer.tag_send(b"", 1).wait(TIMEOUT)
 
 
 @pytest.mark.parametrize("versions", [("v2", "v2"), ("v1", "v2"), ("v2", "v1")])

@@ -283,16 +283,17 @@ class Connection:
             channel.fail(error)
 
     def abandon(self, error: UcpError) -> None:
-        """Close at the wish of the layer above. It hears of the lost origin later, so as not to be re-entered."""
+        """Close at the wish of the layer above. It hears of what that costs later, so as not to be re-entered."""
         if self.closed:
             return
-        self.close()
+        channel = self.channel  # which may be another link's
 
         def report() -> None:
             if not self.interface.closed:
-                self.interface.receiver.on_origin_lost(self, error)
+                self._close_and_tell(channel, error)
 
         self.interface.driver.call_soon(report)
+        self.close()
 
     def say_goodbye(self) -> None:
         self.writer.send(wire.frame(wire.KEEPALIVE.am_id, wire.GOODBYE))
