@@ -118,6 +118,34 @@ def claim_a_slot():
     say("claimed")
     hear()
     writer.publish(index, u64(1) + b"late")
+    say("published")
+    hear()
+
+
+def die_in_a_send(size):
+    """SIGKILL comes at the first line after the claim."""
+    _, address, endpoint = meet()
+    words = RawWriter(address).outbox.words
+    say("sending")
+
+    def trace(frame, event, argument):
+        if words[wire.HEAD_WORD] & wire.COUNT:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace
+
+    sys.settrace(trace)
+    endpoint.tag_send(bytes(size), 2)
+
+
+def stand_by(how):
+    """Could write to the parent's FIFO, and does not. An `unknown` one has mapped it with no word, as libucp does."""
+    worker = pyucp.Context().create_worker()
+    say(worker.address.hex())
+    _writer = (RawWriter if how == "unknown" else worker.connect)(bytes.fromhex(hear()))
+    say("standing by")
+    deadline = time.monotonic() + 2 * TIMEOUT
+    while how == "busy" and time.monotonic() < deadline:
+        pass
     hear()
 
 

@@ -1,5 +1,7 @@
 """A FIFO that is stalled or corrupt is reported in time, and costs no more than it must."""
 
+import contextlib
+import signal
 import time
 
 import psutil
@@ -40,13 +42,54 @@ def scene(make_context):
     return Scene(make_context(TLS="posix,tcp", FIFO_STALL_TIMEOUT=f"{STALL}s"))
 
 
-def test_the_slot_of_a_writer_killed_in_mid_claim_is_reported_and_passed_over(scene):
-    with Child(shared_memory.claim_a_slot, env={"UCX_TLS": "posix"}) as child:
+@pytest.fixture
+def patient_scene(make_context):
+    return Scene(make_context(TLS="posix", FIFO_STALL_TIMEOUT="1000s"))
+
+
+@contextlib.contextmanager
+def peer_of(scene, program, *arguments):
+    """A child that has got as far as its first word."""
+    with Child(program, *arguments, env={"UCX_TLS": "posix"}) as child:
         child.meet(scene.receiver)
         child.hear()
-    started = time.monotonic()
-    scene.endpoint.tag_send(b"behind it", 1)
-    assert [scene.receive(), scene.receive()] == [b"first", b"behind it"]  # asleep, so its own timer woke it
+        yield child
+
+
+@pytest.mark.parametrize(("bystander", "size"), [("asleep", 8), ("asleep", 300_000), ("busy", 40_000)])
+def test_the_slots_of_a_writer_killed_in_mid_claim_are_passed_over_at_once(patient_scene, bystander, size):
+    scene = patient_scene
+    with peer_of(scene, shared_memory.stand_by, bystander):
+        with peer_of(scene, shared_memory.die_in_a_send, size) as victim:
+            assert victim.process.wait(TIMEOUT) == -signal.SIGKILL
+        scene.endpoint.tag_send(b"behind it", 1)
+        assert scene.receive() == b"behind it"
+    assert "A peer has died" in str(scene.until(lambda: scene.reports)[0])
+    assert scene.receiver.unexpected_messages() == []
+    assert_reaches(scene.endpoint, scene.receiver)
+
+
+def test_the_slot_of_a_living_writer_outlasts_the_death_of_another(patient_scene):
+    scene = patient_scene
+    with peer_of(scene, shared_memory.claim_a_slot) as child:
+        child.stop()
+        with peer_of(scene, shared_memory.stand_by, "asleep"):
+            scene.endpoint.tag_send(b"behind it", 1)
+        with pytest.raises(TimeoutError):
+            scene.endpoint.flush().wait(3 * STALL)
+        child.say()
+        psutil.Process(child.process.pid).resume()
+        child.hear()
+        assert [scene.receive() for _ in range(3)] == [b"first", b"late", b"behind it"]
+    assert scene.reports == []
+
+
+def test_with_a_writer_that_may_be_libucp_a_dead_ones_slot_is_passed_over_only_in_time(scene):
+    with peer_of(scene, shared_memory.stand_by, "unknown"):
+        with peer_of(scene, shared_memory.claim_a_slot):
+            started = time.monotonic()
+        scene.endpoint.tag_send(b"behind it", 1)
+        assert [scene.receive(), scene.receive()] == [b"first", b"behind it"]  # asleep, so its own timer woke it
     assert time.monotonic() - started >= STALL
     (report,) = scene.reports
     assert "stalled: a slot was claimed over 0.2 s ago" in str(report)
@@ -55,9 +98,7 @@ def test_the_slot_of_a_writer_killed_in_mid_claim_is_reported_and_passed_over(sc
 
 
 def test_the_slot_of_a_stopped_writer_is_reported_and_waited_for(scene):
-    with Child(shared_memory.claim_a_slot, env={"UCX_TLS": "posix"}) as child:
-        child.meet(scene.receiver)
-        child.hear()
+    with peer_of(scene, shared_memory.claim_a_slot) as child:
         child.stop()
         scene.endpoint.tag_send(b"behind it", 1)
         assert scene.receive() == b"first"
@@ -66,7 +107,7 @@ def test_the_slot_of_a_stopped_writer_is_reported_and_waited_for(scene):
         assert f"Process {child.process.pid} is stopped" in str(scene.until(lambda: scene.reports)[0])
         child.say()
         psutil.Process(child.process.pid).resume()
-        child.wait_until_asleep()
+        child.hear()
         assert [scene.receive(), scene.receive()] == [b"late", b"behind it"]
     assert (len(scene.reports), scene.errors) == (1, [])
 

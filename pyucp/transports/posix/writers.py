@@ -16,6 +16,7 @@ from pyucp.base.driver import Timer, logger
 from pyucp.base.errors import ConnectionReset, NoMemory, ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler
 from pyucp.transports.posix import linux, wire
+from pyucp.transports.posix.alibis import Alibis, status_of
 from pyucp.transports.posix.inbox import Source
 from pyucp.transports.posix.line import Line, open_socket
 from pyucp.transports.posix.mappers import Mappers
@@ -28,6 +29,7 @@ _ACCEPT_PAUSE: Final = 0.1  # seconds, when there is no descriptor left for a li
 _BACKLOG: Final = 65535  # the system's limit, whatever that is: a whole job may connect before this worker runs
 _NO_STAMP: Final = 0
 _ROLL_CALL: Final = 1.0  # seconds between two looks at whether any libucp writer is left
+_INQUIRY: Final = 0.05  # seconds between two looks at whether a slot that holds up the reader is a dead writer's
 _ANONYMOUS: Final = ". Shared memory does not say which libucp process sent it, so a death shows only when all are gone"
 
 
@@ -56,6 +58,8 @@ class WriterTable(dict[int, Writer]):
         self._excused = -1  # the frame whose writer was last said to be stopped
         self._mappers = Mappers(nonce)
         self._roll_call: Timer | None = None
+        self._inquiry: Timer | None = None
+        self._alibis: Alibis | None = None
         self._listener = open_socket(nonce)
         self._listener.listen(_BACKLOG)
         self._listen()
@@ -69,6 +73,7 @@ class WriterTable(dict[int, Writer]):
     def note_death(self) -> None:
         self._deaths.append(self._interface.inbox.claimed)
         self._interface.inbox.when_read(self._forget_deaths)
+        self._plan_inquiry()
 
     def lose_all(self, error: UcpError) -> None:
         self._stop_listening()
@@ -130,6 +135,29 @@ class WriterTable(dict[int, Writer]):
 
     def _forget_deaths(self) -> None:
         self._deaths = [head for head in self._deaths if head > self._interface.inbox.handled]
+
+    # A dead writer's slot, where that can be proved sooner than the stall times out.
+
+    def _plan_inquiry(self) -> None:
+        if self._inquiry is not None:
+            self._inquiry.cancel()
+        self._inquiry = self._driver.call_at(self._driver.now() + _INQUIRY, self._inquire)
+
+    def _inquire(self) -> None:
+        """A poll comes between two of these, and finds the frame of a writer that had finished before its alibi."""
+        index = self._interface.inbox.handled
+        if self._listener.fileno() < 0 or not any(head > index for head in self._deaths):
+            self._alibis = None
+            return
+        self._plan_inquiry()
+        if self._alibis is None or self._alibis.index != index:
+            self._alibis = Alibis(index)
+        if self._alibis.complete:
+            self._interface.inbox.skip()
+            self._report("a slot is claimed and unwritten. A peer has died, so its last frame is passed over")
+        else:
+            pids = {writer.pid for writer in self.values() if writer.pid is not None}
+            self._alibis.complete = self._alibis.gather(pids) and not self._any_libucp()
 
     # libucp's writers.
 
@@ -241,6 +269,6 @@ class WriterTable(dict[int, Writer]):
 
 def _is_stopped(pid: int) -> bool:
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+        return status_of(Path("/proc", str(pid)))[0] in (b"T", b"t")
     except OSError:
         return False
