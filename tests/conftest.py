@@ -10,7 +10,7 @@ from hypothesis.internal.conjecture import providers
 
 import pyucp
 import pyucp.base.selector_driver  # for skip_ahead to find
-from tests.support import TRANSPORTS, connected
+from tests.support import FRAGMENTS, TRANSPORTS, connected
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -72,6 +72,7 @@ def pair(make_context):
     return context.create_worker(name="a"), context.create_worker(name="b")
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(params=[*TRANSPORTS, "tcp in fragments"])
 def link(request, make_context):
-    return connected(make_context, request.param)
+    transport, *in_fragments = request.param.split()
+    return connected(make_context, transport, **(FRAGMENTS if in_fragments else {}))

@@ -28,8 +28,10 @@ ROOT = Path(__file__).parent.parent
 TIMEOUT = 30
 """Seconds. Only a failing test waits this long."""
 
-# With this threshold, the three sizes take the three kinds of protocol on both tcp and self.
+# With this threshold, the three sizes take the three kinds of protocol. But over tcp and posix a plain tagged message
+# of the second goes as one long frame; over tcp, FRAGMENTS prevents that.
 CONFIG = {"RNDV_THRESH": "256k"}
+FRAGMENTS = {"TCP_RX_SEG_SIZE": "64k"}
 SINGLE, MULTI, RENDEZVOUS = 64, 150_000, 2**20
 SIZES = [SINGLE, MULTI, RENDEZVOUS]
 TRANSPORTS = ["tcp", "self"]

@@ -14,12 +14,14 @@ from pyucp.testing.device_memory import SimulatedMemory
 from tests import support
 
 SHORT, SINGLE, MULTI, RENDEZVOUS = 8, 3000, 70_000, 100_000
+LONG = 300_000  # more than one read of a socket takes, and a run of a FIFO's slots
 SETTINGS = {
     "RNDV_THRESH": "80000",
     "RNDV_FRAG_SIZE": "host:20000",  # more fragments than a pipeline has in flight
-    "TCP_RX_SEG_SIZE": "30000",
+    "TCP_RX_SEG_SIZE": "30000",  # which also rules out long frames there
     "TCP_TX_SEG_SIZE": "30000",
 }
+NO_LONG_FRAMES = {"PROTOS": "^egr/single/bcopy"}  # for posix
 
 pattern = functools.cache(support.pattern)
 
@@ -75,7 +77,7 @@ class Side:
         self.requests[name] = post(buffer)
 
     def receive_tag(self, number):
-        data, tag = pattern(MESSAGES[number % len(MESSAGES)][0], number), self.serial << 8 | number
+        data, tag = pattern(MESSAGES[number][0], number), self.serial << 8 | number
         self.receive(("tag", number), data, lambda buffer: self.worker.tag_recv(buffer, tag))
 
     def take_unexpected(self):
@@ -94,19 +96,31 @@ class Side:
         assert len(self.errors) <= 1
 
 
-MESSAGES = [(SHORT, False), (MULTI, False), (SHORT, True), (RENDEZVOUS, False), (MULTI, True), (SINGLE, False)]
-MESSAGES += [(0, False)]
+_MIXED = [
+    (SHORT, False),
+    (MULTI, False),
+    (SHORT, True),
+    (RENDEZVOUS, False),
+    (MULTI, True),
+    (SINGLE, False),
+    (0, False),
+]
+MESSAGES = _MIXED * 2 + [(LONG, False), (SHORT, True)] * 2  # the size, and whether it is sync
 
 
 class Tags:
     """Half of the messages find their receive posted, and half are unexpected."""
 
+    def __init__(self, numbers):
+        self.numbers = numbers
+
     def serve(self, b):
-        for number in range(len(MESSAGES)):
+        for number in self.numbers[: len(self.numbers) // 2]:
             b.receive_tag(number)
 
     def drive(self, a, keys):
-        for number, (size, sync) in enumerate(MESSAGES * 2):
+        for number in self.numbers:
+            size, sync = MESSAGES[number]
             data = a.buffer(pattern(size, number))
             a.requests["tag", number] = a.endpoint.tag_send(data, a.serial << 8 | number, sync=sync)
 
@@ -161,7 +175,8 @@ class RemoteMemory:
             requests["put again", number] = endpoint.put(b"later", address + 8, key)
 
 
-FAMILIES = {"tags": Tags(), "am": ActiveMessages(), "streams": Streams(), "rma": RemoteMemory()}
+FAMILIES = {"tags": Tags(range(14)), "am": ActiveMessages(), "streams": Streams(), "rma": RemoteMemory()}
+_PARTS = {**FAMILIES, "long frames": Tags(range(14, 18))}
 
 
 @attrs.frozen
@@ -176,13 +191,13 @@ class Scene:
 
     @property
     def config(self):
-        return SETTINGS | self.settings
+        return ({} if self.family == "long frames" else SETTINGS) | self.settings
 
     def serve(self, b):
-        return FAMILIES[self.family].serve(b)
+        return _PARTS[self.family].serve(b)
 
     def drive(self, a, keys):
-        FAMILIES[self.family].drive(a, keys)
+        _PARTS[self.family].drive(a, keys)
         a.requests["flush"] = a.endpoint.flush()
         a.requests["flush of the worker"] = a.worker.flush()
 
@@ -193,6 +208,10 @@ class Scene:
 
 def scene(family, route, layout="plain", *, by_listener=False, **settings):
     return Scene(family, route, layout, by_listener, settings)
+
+
+def long_frames(route, layout="plain", **options):
+    return scene("long frames", route, layout, RNDV_THRESH="inf", **options)
 
 
 def assert_survived(side):

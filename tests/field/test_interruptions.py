@@ -15,8 +15,9 @@ import pytest
 import pyucp
 from pyucp import Status
 from pyucp.core.promise import Promise
+from pyucp.study import why_protocol
 from tests.field import simulated
-from tests.field.scenes import FAMILIES, Side, scene
+from tests.field.scenes import FAMILIES, LONG, MULTI, NO_LONG_FRAMES, RENDEZVOUS, Side, long_frames, scene
 from tests.field.strikes import Striker, Struck, noting, strikes
 from tests.support import TIMEOUT, assert_reaches
 
@@ -29,13 +30,17 @@ REAL = [
     scene("am", "tcp", by_listener=True),
     scene("tags", "tcp", KEY="k"),
     scene("am", "tcp", by_listener=True, KEY="k"),
+    long_frames("tcp"),
+    long_frames("tcp", "plain to generic"),
 ]
 if sys.platform == "linux":
+    REAL += [long_frames("posix"), scene("tags", "posix", **NO_LONG_FRAMES)]
     REAL += [scene(family, "posix,cma") for family in ("tags", "am")]
     REAL += [scene("tags", "posix,cma", RNDV_SCHEME="put_zcopy"), scene("tags", "posix,cma", "plain to device")]
 SIMULATED = [each for each in simulated.SCENES if each.route != "sim"]
 
 _PLAYS_PER_STAGE = 40
+_LARGE_SIZES = {"tags": [MULTI, RENDEZVOUS], "long frames": [LONG]}
 
 MET = collections.defaultdict(set)  # by stride. A place that many scenes share is struck in the first that runs
 
@@ -185,6 +190,17 @@ class AwaitingStage(Stage):
     def close(self):
         super().close()
         self.loop.close()
+
+
+@pytest.mark.parametrize("route", ROUTES[1:])
+def test_the_scenes_reach_each_way_of_a_large_tagged_message(route):
+    ways = []
+    for each in REAL:
+        if each.route == route and each.layout == "plain" and (sizes := _LARGE_SIZES.get(each.family)):
+            with pyucp.Context({"TLS": route, **each.config}) as context:
+                endpoint = context.create_worker().connect(context.create_worker().address)
+                ways += [why_protocol(endpoint, size).description for size in sizes]
+    assert [way for way in ("long frame", "multi-frag", "rendezvous") if way not in str(ways)] == []
 
 
 def sweep(scene, strike, make_stage=Stage):

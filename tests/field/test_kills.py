@@ -8,7 +8,7 @@ import pytest
 
 import pyucp
 from tests.field import victim
-from tests.field.scenes import FAMILIES, Side, assert_survived, scene
+from tests.field.scenes import FAMILIES, NO_LONG_FRAMES, Side, assert_survived, long_frames, scene
 from tests.support import RENDEZVOUS, TIMEOUT, assert_reaches, connected, pattern, progress_until
 from tests.transports.shared_memory import schemes_used
 
@@ -23,6 +23,9 @@ SCENES = [
     scene("tags", "posix,cma,tcp", RNDV_SCHEME="put_zcopy"),
     scene("tags", "posix,cma,tcp", "plain to device"),
     scene("rma", "posix", "strided"),
+    scene("tags", "posix", **NO_LONG_FRAMES),
+    *(long_frames(route) for route in ("tcp", "posix")),
+    long_frames("tcp", by_listener=True),
 ]
 # In mode peer there is no shared memory, so those routes would only repeat tcp.
 WAYS = [(each, mode) for each in SCENES for mode in ("none", "peer") if mode == "none" or each.route == "tcp"]
@@ -97,7 +100,7 @@ class Lag:
 
 def is_over(scene, side, victim_role):
     """Whether the survivor has seen all that it will."""
-    count = {"tags": 14, "am": 7, "streams": 3, "rma": 0}[scene.family] if victim_role == "a" else 0
+    count = {"tags": 14, "long frames": 4, "am": 7, "streams": 3, "rma": 0}[scene.family] if victim_role == "a" else 0
     return len(side.requests) >= count and not side.unfinished()
 
 

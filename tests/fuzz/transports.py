@@ -12,6 +12,7 @@ from pyucp.transports.cm import HostPort
 from pyucp.transports.posix import PosixTransport, wire
 from pyucp.transports.posix.outbox import Outbox
 from pyucp.transports.tcp import TcpTransport, challenge
+from pyucp.transports.tcp.wire import LONG_FRAME
 from pyucp.wireup.greeting import Greeting
 from tests.fuzz.formats import vectors
 from tests.fuzz.target import Target
@@ -70,7 +71,8 @@ def data_port(data, **config):
 def data_port_samples():
     frames = frame(2, bytes(20)), frame(PUT_REQ, bytes(20)), frame(KEEPALIVE), frame(CM, struct.pack("<I", 4))
     large = frame(3, bytes(17_000)) + frame(2, bytes(9))
-    return [b"\0" + MAGIC + REQUEST + b"".join(frames), b"\x10" + MAGIC + REQUEST + large]
+    long = struct.pack("<BI", 2, LONG_FRAME) + bytes(300)
+    return [b"\0" + MAGIC + REQUEST + b"".join(frames), *(b"\x10" + MAGIC + REQUEST + each for each in (large, long))]
 
 
 class Server:
@@ -103,7 +105,9 @@ def fifo(data):
 def fifo_samples():
     kinds = (wire.INLINE, 20, 0), (0, 9000, 0), (wire.INLINE | wire.STAMPED, 100, 7), (wire.STAMPED, 200, 9)
     slots = [wire.SLOT.pack(flags, 2, length, stamp) + bytes(4) for flags, length, stamp in kinds]
-    return [len(slots).to_bytes(8, "little") + b"".join(slots)]
+    run = [wire.SLOT.pack(wire.LONG, 2, 0, 7) + wire.LONG_LENGTH.pack(70_000), bytes([wire.FILLER]).ljust(32, b"\0")]
+    run.append(wire.SLOT.pack(wire.INLINE | wire.STAMPED, wire.SKIP_ID, 0, 7) + bytes(4))
+    return [len(each).to_bytes(8, "little") + b"".join(each) for each in (slots, run)]
 
 
 TARGETS = {

@@ -50,8 +50,8 @@ def test_a_worker_warns_once_at_the_mark_and_keeps_everything(make_context, capl
 def test_what_has_been_taken_does_not_count(make_context, route, caplog):
     ends, buffer = connect(make_context, route, MAX_UNEXPECTED=LIMIT), bytearray(200_000)
     ends.b.set_am_handler(1, lambda message: None)
-    for _ in range(12):
-        sends = [ends.near.tag_send(PAYLOAD, 1), ends.near.tag_send(buffer, 1), ends.near.stream_send(buffer)]
+    for large in [buffer, [bytes(100_000)] * 2] * 8:  # in a long frame, and in fragments
+        sends = [ends.near.tag_send(PAYLOAD, 1), ends.near.tag_send(large, 1), ends.near.stream_send(buffer)]
         pyucp.wait_all([*sends, ends.near.am_send(1, data=buffer, protocol="eager"), ends.near.flush()], TIMEOUT)
         receives = [ends.b.tag_recv(buffer, 1), ends.b.tag_recv(buffer, 1), ends.far.stream_recv(buffer, waitall=True)]
         pyucp.wait_all(receives, TIMEOUT)
@@ -80,7 +80,8 @@ def test_eager_active_messages_do_not_pile_up_before_their_handler(make_context,
 FLOODS = {
     "single": lambda endpoint: endpoint.tag_send(PAYLOAD, 1),
     "empty": lambda endpoint: endpoint.tag_send(b"", 1),
-    "fragmented": lambda endpoint: endpoint.tag_send(bytes(100_000), 1),
+    "long": lambda endpoint: endpoint.tag_send(bytes(100_000), 1),
+    "fragmented": lambda endpoint: endpoint.tag_send([bytes(50_000)] * 2, 1),  # a list never takes a long frame
     "sync": lambda endpoint: endpoint.tag_send(PAYLOAD, 1, sync=True),
     "rendezvous": lambda endpoint: endpoint.tag_send(memoryview(PAYLOAD * 64), 1),
     "stream": lambda endpoint: endpoint.stream_send(PAYLOAD),
