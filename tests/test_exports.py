@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import pickle
+import subprocess
+import sys
 
 import pytest
 
@@ -45,6 +47,21 @@ def test_the_top_package_shows_no_class_or_function_of_ours_that_it_does_not_exp
     assert ours <= {*pyucp.__all__, "__getattr__", "__dir__"}
     with pytest.raises(AttributeError, match="Contxet"):
         _ = pyucp.Contxet
+
+
+def test_a_name_is_loaded_on_first_use_and_the_collector_is_left_alone():
+    """Another thread may be switching the collector too, or forking."""
+    program = """if True:
+        import gc, pickle, sys, pyucp
+        assert "pyucp.core.context" not in sys.modules and "Context" in dir(pyucp)
+        seen = set()
+        sys.addaudithook(lambda event, _: event == "import" and seen.add(gc.isenabled()))
+        from pyucp import *
+        from pyucp.cluster import *
+        assert pickle.loads(pickle.dumps([Context, World])) == [pyucp.Context, pyucp.cluster.World]
+        assert seen == {True}
+    """
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=90)
 
 
 @pytest.mark.parametrize("name", ERRORS)

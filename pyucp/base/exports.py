@@ -4,10 +4,8 @@ Python runs a package's `__init__.py` before any module in it. So without this, 
 whole stack before it could start the ranks.
 """
 
-import gc
 import importlib
 from collections.abc import Callable, Collection, Mapping
-from types import ModuleType
 from typing import Any
 
 
@@ -19,21 +17,10 @@ def on_first_use(
 
     def find(name: str) -> object:
         if name in subpackages:
-            return _import(f"{package['__name__']}.{name}")
+            return importlib.import_module(f"{package['__name__']}.{name}")
         if name not in homes:
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
-        package[name] = getattr(_import(f"{package['__name__']}.{homes[name]}"), name)
+        package[name] = getattr(importlib.import_module(f"{package['__name__']}.{homes[name]}"), name)
         return package[name]
 
     return find, lambda: sorted({*package, *homes})
-
-
-def _import(name: str) -> ModuleType:
-    """Imports make many objects and next to no garbage, so the collector would only add a tenth to their time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        if collecting:
-            gc.enable()
