@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import signal
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +17,7 @@ from pyucp.base.config import read_settings
 from pyucp.base.errors import ConfigWarning, UcpError
 from pyucp.base.settings import Settings
 from pyucp.cli.options import host_port
-from pyucp.cluster.processes import forking
+from pyucp.cluster.processes import forking, undo_odd_inheritance
 
 if TYPE_CHECKING:
     from pyucp.transports.cm import HostPort
@@ -72,10 +74,13 @@ def run(
         raise click.UsageError(f"--trace takes the page to write, such as trace.html, not {str(trace)!r}")
     if trace is not None and not trace.absolute().parent.is_dir():
         raise click.UsageError(f"--trace cannot write {trace}: there is no such folder")
+    if not os.path.isfile(script):
+        raise click.UsageError(f"every rank reads the script, so {script!r} must be a file, not a pipe or a device")
     nodes, node_rank = _check_nodes(nodes, node_rank, coordinator)
     settings, python_options = _check_settings()
     key = None if no_key else _choose_key(settings, nodes)
-    with contextlib.ExitStack() as stack:
+    undo_odd_inheritance()
+    with _ending_on_ctrl_c(ctx), contextlib.ExitStack() as stack:
         fork = settings.fork_ranks and ranks > 1
         spares = stack.enter_context(forking(ranks, [script, *args], python_options)) if fork else None
 
@@ -107,6 +112,16 @@ def run(
         _notify(f"{outcome.failure.reason}; the job was stopped")
         ctx.exit(outcome.failure.status)
     ctx.exit(0 if drawn else 1)
+
+
+@contextlib.contextmanager
+def _ending_on_ctrl_c(ctx: click.Context) -> Iterator[None]:
+    """The launcher catches signals only while its job runs. Before and after, Ctrl-C gets the same answer."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        _notify("interrupted by SIGINT; the job was stopped")
+        ctx.exit(128 + signal.SIGINT)
 
 
 def _draw(folder: Path, page: Path, title: str) -> bool:

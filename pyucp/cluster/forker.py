@@ -5,7 +5,8 @@
                                  forks COUNT spares  ------>  waits on the socket
     adopts the spares   <------  says READY, and exits
     orders a rank: its variables and pipes  --------------->  becomes that rank
-                        <-----------------------------------  says its process id, and runs `runner.py`
+                        <-----------------------------------  says its process id
+    tells the guardian, and opens the gate  --------------->  runs the script, in `runner.py`
 
 A spare has made no context and read no setting, and numpy is left for its script to import. So a script can still
 set variables first, and has random numbers of its own. If the forker says anything but READY, the launcher starts
@@ -46,8 +47,7 @@ def main() -> None:
     else:
         os.write(sys.stdout.fileno(), READY)
         os._exit(0)
-    _become_rank(descriptor)
-    runner.main()
+    runner.main(gate=_become_rank(descriptor))
 
 
 def _import_what_join_needs() -> None:
@@ -63,22 +63,21 @@ def _why_not_fork(script: str) -> str | None:
         return "a thread is running, which a fork would lack"
     if "numpy" in sys.modules:
         return "numpy is loaded, and the ranks would draw the same random numbers"
-    if sys.stdin is None:
-        return "there is no standard input to replace"
     neighbours = {name.partition(".")[0] for name in os.listdir(os.path.dirname(os.path.realpath(script)))}
     if neighbours & (sys.modules.keys() - {"__main__"}):
         return "the script's folder may have its own version of a module that is loaded"
     return None
 
 
-def _become_rank(descriptor: int) -> None:
-    """Do what `Processes` has the system do for a new interpreter."""
+def _become_rank(descriptor: int) -> int:
+    """Do what `Processes` has the system do for a new interpreter. Gives the rank's gate."""
     if sys.platform != "linux":
         raise NotImplementedError
     with socket.socket(fileno=descriptor) as orders:
-        order, streams, _, _ = socket.recv_fds(orders, MAX_ORDER, 3)
+        order, received, _, _ = socket.recv_fds(orders, MAX_ORDER, 4)
     if not order:  # the job has ended before it began
         os._exit(0)
+    gate, *streams = received
     for standard, stream in zip((2, 1, 0), reversed(streams), strict=False):  # rank 0 keeps the launcher's input
         os.dup2(stream, standard)
         os.close(stream)
@@ -90,6 +89,7 @@ def _become_rank(descriptor: int) -> None:
             signal.signal(number, usual)
     cast(Any, threading.main_thread())._set_native_id()  # as multiprocessing does after a fork
     os.write(1, b"%d\n" % os.getpid())
+    return gate
 
 
 if __name__ == "__main__":

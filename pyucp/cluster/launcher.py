@@ -135,7 +135,7 @@ class Job:
                 if self._interruption is None and self._node.verdict is None:
                     ticket = Ticket(rank, start.size, start.coordinator, start.job, start.key)
                     try:
-                        self._processes.start(rank, self._label(rank), common | ticket.to_environment())
+                        self._processes.start(rank, self._label(rank), common | ticket.to_environment(), self._given_up)
                     except OSError as error:
                         self._interrupt(Failure(f"rank {rank} could not be started: {error}", 1))
 

@@ -5,6 +5,7 @@ Each rank leads a session of its own, so Ctrl-C reaches the launcher alone, and 
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from pyucp.cluster.guardian import stop_tree
 from pyucp.cluster.output import STDERR, STDOUT, Forwarder
+from pyucp.cluster.runner import NO_GATE
 from pyucp.cluster.spares import Forked, Spares
 
 GRACE = 2.0
@@ -32,6 +34,17 @@ def python_command(program: str, options: Sequence[str] = ()) -> list[str]:
     return [sys.executable, "-u", "-P", *options, str(Path(__file__).with_name(program))]
 
 
+def undo_odd_inheritance() -> None:
+    """Mend what the launcher's own parent may have left to it, before it opens or starts anything."""
+    if sys.platform == "win32":
+        return
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # no exit status is kept, so all would seem to succeed
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:  # or a socket would take a closed stream's place
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 @contextlib.contextmanager
 def forking(count: int, program: Sequence[str], python_options: Sequence[str]) -> Iterator[Spares | None]:
     """Set about making so many spares, where the system can."""
@@ -41,6 +54,22 @@ def forking(count: int, program: Sequence[str], python_options: Sequence[str]) -
         spares = None
     with contextlib.nullcontext() if spares is None else contextlib.closing(spares):
         yield spares
+
+
+class _Gate:
+    """The pipe at which `runner.py` waits. If it is closed without having been opened, the script never runs."""
+
+    def __init__(self) -> None:
+        self._ends: Sequence[int] = () if sys.platform == "win32" else os.pipe()  # Windows has no `pass_fds`
+        self.descriptor = self._ends[0] if self._ends else NO_GATE
+
+    def open(self) -> None:
+        if self._ends:
+            os.write(self._ends[1], b"!")
+
+    def close(self) -> None:
+        for end in self._ends:
+            os.close(end)
 
 
 class Guardian:
@@ -107,19 +136,9 @@ class Processes:
             yield
         self._spares = None
 
-    def start(self, rank: int, label: str, variables: Mapping[str, str]) -> None:
+    def start(self, rank: int, label: str, variables: Mapping[str, str], give_up: Callable[[], object]) -> None:
         """`variables` are added to the launcher's environment."""
-        forked = self._spares and self._spares.take(variables, with_input=rank == 0)
-        process = forked or subprocess.Popen(
-            [*python_command("runner.py", self._python_options), *self._program],
-            env={**os.environ, **variables},
-            stdin=None if rank == 0 else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            creationflags=_OWN_GROUP,
-        )
-        self._guardian.watch(process.pid)
+        process = self._fork(rank, variables, give_up) or self._spawn(rank, variables)
         with self._changed:
             self._running.add(process.pid)
         threading.Thread(target=self._reap, args=(rank, process), name=f"exit {label}", daemon=True).start()
@@ -145,6 +164,31 @@ class Processes:
             while not forwarder.drained(ended, TICK):
                 if interrupted() and time.monotonic() >= ended + GRACE:
                     return
+
+    def _fork(self, rank: int, variables: Mapping[str, str], give_up: Callable[[], object]) -> Forked | None:
+        if self._spares is None:
+            return None
+        with contextlib.closing(_Gate()) as gate:
+            if process := self._spares.take(variables, gate.descriptor, give_up, with_input=rank == 0):
+                self._guardian.watch(process.pid)
+                gate.open()
+        return process
+
+    def _spawn(self, rank: int, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        with contextlib.closing(_Gate()) as gate:
+            process = subprocess.Popen(
+                [*python_command("runner.py", self._python_options), str(gate.descriptor), *self._program],
+                env={**os.environ, **variables},
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[] if gate.descriptor == NO_GATE else [gate.descriptor],
+                start_new_session=True,
+                creationflags=_OWN_GROUP,
+            )
+            self._guardian.watch(process.pid)
+            gate.open()
+        return process
 
     def _reap(self, rank: int, process: subprocess.Popen[bytes] | Forked) -> None:
         returncode = process.wait()

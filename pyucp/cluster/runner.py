@@ -1,8 +1,11 @@
-"""The first code of a rank's process: `python runner.py SCRIPT ARGS` behaves as `python SCRIPT ARGS`.
+"""The first code of a rank's process: `python runner.py GATE SCRIPT ARGS` behaves as `python SCRIPT ARGS`.
 
 It exists because Python hides the status of `sys.exit` from exit handlers. A World that was left open is closed
 by one, and must wait for the other ranks only if the script succeeded. So a `SystemExit` is recorded here where
 Python records any other uncaught exception.
+
+GATE is a pipe, on which the launcher says that its guardian knows of this process. If the launcher is killed before
+that, nothing else would stop the script.
 
 It imports nothing of pyucp, so that a script can still set variables before numpy is loaded.
 """
@@ -13,8 +16,14 @@ import sys
 import types
 from importlib.machinery import SourceFileLoader
 
+NO_GATE = -1
 
-def main() -> None:
+
+def main(gate: int) -> None:
+    if gate != NO_GATE:
+        if not os.read(gate, 1):
+            sys.exit(1)
+        os.close(gate)
     del sys.argv[0]
     path = os.path.abspath(sys.argv[0])
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -35,4 +44,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(gate=int(sys.argv.pop(1)))

@@ -24,10 +24,7 @@ class Forked:
         self.pid, self.stdout, self.stderr = pid, stdout, stderr
 
     def wait(self) -> int:
-        try:
-            return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        except ChildProcessError:  # SIGCHLD is ignored, so the system has kept no status
-            return 0
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
 class Spares:
@@ -55,18 +52,18 @@ class Spares:
     def wait(self, give_up: Callable[[], object]) -> bool:
         """False if they will not come. Whatever went wrong, each rank's own interpreter will then say."""
         assert self._forker.stdout is not None
-        with selectors.DefaultSelector() as output:
-            output.register(self._forker.stdout, selectors.EVENT_READ)
-            while not output.select(TICK):
-                if give_up():
-                    return False
+        # A forker that is killed leaves its output open, in the spares that it had made.
+        if not _readable(self._forker.stdout, lambda: give_up() or self._forker.poll() is not None):
+            return False
         if self._forker.stdout.read(len(READY) + 1) != READY:
             return False
         self._forker.wait()
         _adopt_orphans(False)
         return True
 
-    def take(self, variables: Mapping[str, str], *, with_input: bool) -> Forked | None:
+    def take(
+        self, variables: Mapping[str, str], gate: int, give_up: Callable[[], object], *, with_input: bool
+    ) -> Forked | None:
         """None if no spare answers."""
         if sys.platform != "linux":
             return None
@@ -79,8 +76,9 @@ class Spares:
                     pipes.append(on_failure.enter_context(open(reading, "rb")))
                     theirs.callback(os.close, writing)
                     streams.append(writing)
-                socket.send_fds(self._orders, [json.dumps(variables).encode()], streams)
-            if pid := pipes[0].readline():
+                socket.send_fds(self._orders, [json.dumps(variables).encode()], [gate, *streams])
+            if _readable(pipes[0], give_up) and (pid := pipes[0].readline()):
+                os.waitid(os.P_PID, int(pid), os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises if it was not adopted
                 on_failure.pop_all()
                 return Forked(int(pid), *pipes)
         return None
@@ -98,6 +96,15 @@ class Spares:
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.waitpid(-self.group, 0)
+
+
+def _readable(pipe: IO[bytes], give_up: Callable[[], object]) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while not selector.select(TICK):
+            if give_up():
+                return bool(selector.select(0))
+    return True
 
 
 def _adopt_orphans(adopt: bool) -> None:

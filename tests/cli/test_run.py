@@ -1,6 +1,8 @@
 """`pyucp run` as a launcher of processes. Jobs that join a World are in tests/cluster."""
 
+import functools
 import json
+import os
 import signal
 import sys
 
@@ -9,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from pyucp.cli import main
-from tests.cluster.jobs import LIMIT, PYUCP, last_line, run, started, survivors
+from tests.cluster.jobs import LIMIT, last_line, launcher_after, run, started, survivors
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -102,6 +104,60 @@ def test_no_process_outlives_a_launcher_that_is_signalled(tmp_path, name):
 
 
 @posix_only
+@pytest.mark.parametrize("fork", "yn")
+def test_no_rank_outlives_a_launcher_that_is_killed_before_its_guardian_knows_of_the_rank(tmp_path, fork):
+    stalls = """
+        import sys, time
+        from pyucp.cluster.processes import Guardian
+        def watch(self, pid, watch=Guardian.watch):
+            if sys._getframe(1).f_code.co_name != "taking":
+                print("ready", flush=True)
+                time.sleep(1000)
+            watch(self, pid)
+        Guardian.watch = watch
+    """
+    with started(tmp_path, 2, "time.sleep(1000)", launcher_after(stalls), {"PYUCP_FORK_RANKS": fork}) as launcher:
+        family = family_once_ready(launcher, 1)
+    assert survivors(family) == []
+
+
+@posix_only
+def test_ctrl_c_while_the_launcher_is_still_loading_ends_it_as_it_would_later(tmp_path):
+    stalls = """
+        import signal, sys, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        class Slow:
+            def find_spec(name, *_):
+                if name == "pyucp.cluster.launcher":
+                    print("ready", flush=True)
+                    while True:
+                        time.sleep(0.01)
+        sys.meta_path.insert(0, Slow)
+    """
+    with started(tmp_path, 2, "time.sleep(1000)", launcher_after(stalls)) as launcher:
+        family = family_once_ready(launcher, 1)
+        launcher.send_signal(signal.SIGINT)
+        _, errors = launcher.communicate(timeout=LIMIT)
+    assert (launcher.returncode, errors) == (130, "pyucp run: interrupted by SIGINT; the job was stopped\n")
+    assert survivors(family) == []
+
+
+@posix_only
+@pytest.mark.parametrize("fork", "yn")
+def test_a_launcher_that_inherits_an_ignored_sigchld_still_sees_a_rank_fail(tmp_path, fork):
+    ignore = functools.partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    assert run(tmp_path, 2, "sys.exit(3 * rank)", env={"PYUCP_FORK_RANKS": fork}, preexec_fn=ignore).returncode == 3
+
+
+@posix_only
+@pytest.mark.parametrize("closed", [0, 1])
+def test_a_stream_that_the_launcher_lacks_is_the_null_device(tmp_path, closed):
+    script = "print('hello'); print(repr(sys.stdin.read()), file=sys.stderr); join().close()"
+    result = run(tmp_path, 2, script, preexec_fn=functools.partial(os.close, closed))
+    assert (result.returncode, sorted(result.stderr.splitlines())) == (0, ["[0] ''", "[1] ''"])
+
+
+@posix_only
 def test_a_rank_that_ignores_the_request_to_stop_is_killed(tmp_path):
     script = "signal.signal(signal.SIGTERM, lambda *_: print('no')); print('ready'); time.sleep(1000)"
     with started(tmp_path, 1, script) as launcher:
@@ -113,7 +169,7 @@ def test_a_rank_that_ignores_the_request_to_stop_is_killed(tmp_path):
 
 @posix_only
 def test_ranks_are_stopped_where_there_are_no_process_groups(tmp_path):
-    without = (PYUCP[0], "-c", "import os; del os.killpg; from pyucp.cli import main; main()")
+    without = launcher_after("import os; del os.killpg")
     with started(tmp_path, 2, WITH_A_CHILD, launcher=without) as launcher:
         family = family_once_ready(launcher, 2)
         launcher.terminate()
@@ -145,6 +201,7 @@ def test_the_job_ends_when_nobody_reads_its_output(tmp_path):
     [
         (["-n", "2", "absent.py"], "'absent.py' does not exist"),
         (["-n", "2", "."], "is a directory"),
+        pytest.param(["-n", "2", os.devnull], "must be a file, not a pipe or a device", marks=posix_only),
         (["-n", "0", __file__], "-n is 0, but a job has 1 to"),
         (["-n", "four", __file__], "'four' is not a valid integer"),
         ([__file__], "Missing option '-n'"),

@@ -41,11 +41,16 @@ def run(folder, size, body, *arguments, launcher_options=(), **options):
     return command("run", "-n", size, *launcher_options, write_script(folder, body), *arguments, **options)
 
 
+def launcher_after(source):
+    """The `pyucp` command, in an interpreter that has first run `source`."""
+    return (sys.executable, "-c", f"{textwrap.dedent(source)}\nfrom pyucp.cli import main\nmain()")
+
+
 @contextlib.contextmanager
-def started(folder, size, body, launcher=PYUCP):
+def started(folder, size, body, launcher=PYUCP, env=None):
     argv = [*launcher, "run", "-n", str(size), write_script(folder, body)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(argv, env=environment(), text=True, **pipes) as process:
+    with subprocess.Popen(argv, env=environment(**env or {}), text=True, **pipes) as process:
         try:
             yield process
         finally:

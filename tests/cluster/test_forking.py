@@ -1,16 +1,28 @@
 """A rank that was forked is, to its script, the same as one that is a new interpreter."""
 
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.cluster.jobs import LIMIT, PYUCP, environment, last_line, run, survivors, write_script
+from tests.cluster.jobs import (
+    LIMIT,
+    PYUCP,
+    environment,
+    last_line,
+    launcher_after,
+    run,
+    started,
+    survivors,
+    write_script,
+)
 from tests.support import reserved_port
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ranks are forked on Linux only")
@@ -53,8 +65,20 @@ def with_hook(folder, source):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(hooks), os.environ.get("PYTHONPATH")]))}
 
 
+def until(condition):
+    deadline = time.monotonic() + LIMIT
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
+
+
+def catches(pid, number):
+    return int(Path(f"/proc/{pid}/status").read_text().split("SigCgt:")[1].split()[0], 16) >> number - 1 & 1
+
+
 def as_a_background_job():
-    for number in (signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -141,6 +165,19 @@ def test_ranks_are_new_interpreters_if_the_spares_die(tmp_path):
     assert (result.returncode, sorted(result.stdout.splitlines())) == (0, ["[0] False", "[1] False"])
 
 
+def test_ranks_are_new_interpreters_if_the_forker_is_killed_between_two_forks(tmp_path):
+    hook = "os.register_at_fork(after_in_parent=lambda: os.kill(os.getpid(), 9))"
+    result = run(tmp_path, 2, IS_FORKED, env=with_hook(tmp_path, hook))
+    assert (result.returncode, sorted(result.stdout.splitlines())) == (0, ["[0] False", "[1] False"])
+
+
+def test_ranks_are_new_interpreters_if_the_system_only_says_that_it_lets_the_launcher_adopt(tmp_path):
+    launcher = launcher_after("from pyucp.cluster import spares; spares._adopt_orphans = bool")
+    with started(tmp_path, 2, IS_FORKED, launcher) as process:
+        output, _ = process.communicate(timeout=LIMIT)
+    assert (process.returncode, sorted(output.splitlines())) == (0, ["[0] False", "[1] False"])
+
+
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_no_spare_outlives_a_launcher_that_still_waits_for_other_machines(tmp_path, name):
     argv = [*PYUCP, "run", "-n", "2", "--nodes", "2", "--node-rank", "0", "--no-key"]
@@ -148,15 +185,25 @@ def test_no_spare_outlives_a_launcher_that_still_waits_for_other_machines(tmp_pa
         argv += ["--coordinator", f"127.0.0.1:{port}", write_script(tmp_path, "")]
         with subprocess.Popen(argv, env=environment(), stderr=subprocess.DEVNULL) as launcher:
             try:
-                deadline = time.monotonic() + LIMIT
-                while len(family := psutil.Process(launcher.pid).children(recursive=True)) < 4:  # with the guardian
-                    assert time.monotonic() < deadline
-                    time.sleep(0.01)
+                descendants = functools.partial(psutil.Process(launcher.pid).children, recursive=True)
+                family = until(lambda: len(found := descendants()) >= 4 and found)  # with the forker and the guardian
                 launcher.send_signal(signal.Signals[name])
                 launcher.wait(LIMIT)
             finally:
                 launcher.kill()
     assert survivors(family) == []
+
+
+@pytest.mark.parametrize("hook", ["hang()", "os.register_at_fork(after_in_child=hang)"], ids=["forker", "spare"])
+def test_ctrl_c_ends_a_job_that_hangs_before_it_has_ranks(tmp_path, hook):
+    hang = f"hang = lambda: (open({str(tmp_path / 'hung')!r}, 'w').close(), time.sleep(1000))"
+    with started(tmp_path, 2, "", env=with_hook(tmp_path, f"{hang}; {hook}")) as launcher:
+        until((tmp_path / "hung").exists)
+        until(lambda: catches(launcher.pid, signal.SIGTERM))
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.send_signal(signal.SIGINT)
+        status = launcher.wait(LIMIT)
+    assert (status, survivors(family)) == (130, [])
 
 
 def test_a_timeout_ends_a_job_whose_forker_hangs(tmp_path):
