@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import selectors
+import shutil  # noqa: F401
 import signal
 import socket
 import subprocess
