@@ -222,7 +222,9 @@ class Driver(abc.ABC):
         deferred = self.deferred
         try:
             self.in_callback = True
-            while deferred:
+            while True:
+                if not deferred:
+                    break
                 callback = deferred[0]
                 del deferred[0]  # not `popleft`: Ctrl-C can strike as a call returns, and would lose the callback
                 try:

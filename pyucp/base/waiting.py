@@ -134,6 +134,7 @@ def unlocked(drivers: Sequence[SelectorDriver]) -> Iterator[None]:
             lock: Any = driver.lock
             if lock._is_owned():
                 held.append((lock, lock._release_save()))
+            continue  # for Ctrl-C: see test_loop_jumps.py
         yield
     finally:
         for lock, depth in held:

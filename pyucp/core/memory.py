@@ -51,6 +51,7 @@ class Memory:
             for transport, device in keyed:
                 if MemoryAccess.REGISTERS in device.memory and domains[device] not in self._keys:
                     self._register(transport, device, domains[device])
+                continue  # for Ctrl-C: see test_loop_jumps.py
             table.add(region)
         except BaseException:
             region.release()

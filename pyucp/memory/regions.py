@@ -121,7 +121,9 @@ class RegionTable:
     def clear(self) -> None:
         with self._lock:
             self._shared.clear()
-            while self._regions:
+            while True:
+                if not self._regions:
+                    break
                 self._regions.pop().release()
 
     def resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:

@@ -99,7 +99,9 @@ class _Pipeline:
         whole, protocol = self._whole, self._protocol
         self._filling = True
         try:
-            while self._in_flight < WINDOW and whole.offset < whole.length and whole.link.error is None:
+            while True:
+                if self._in_flight >= WINDOW or whole.offset >= whole.length or whole.link.error is not None:
+                    break
                 start, whole.offset = whole.offset, min(whole.offset + protocol.fragment, whole.length)
                 self._in_flight += 1
                 whole.link.answer(protocol.part(whole, start, whole.offset, self._on_end), protocol.inner)

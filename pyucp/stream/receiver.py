@@ -121,9 +121,11 @@ class Stream:
                 self._keep_rest()
 
     def serve(self) -> None:
-        receives = self.receives
         try:
-            while receives and self.size:
+            receives = self.receives
+            while True:
+                if not receives or not self.size:
+                    break
                 receive = receives[0]
                 count = min(len(receive.data) - receive.filled, self.size)
                 if not receive.waitall:
@@ -136,6 +138,7 @@ class Stream:
                 self._move(count, receive)
                 if receive.filled == len(receive.data) or not receive.waitall:
                     receives.popleft().end(None)
+                continue  # for Ctrl-C: see test_loop_jumps.py
         except BaseException as exception:
             self._lose_place(exception)
             raise

@@ -80,7 +80,9 @@ class Peer:
         try:
             if len(self._early) > _MOST_EARLY:
                 raise ProtocolError(f"its message {self.handled} never came")
-            while self.handled in self._early and not self._interface.closed:
+            while True:
+                if self.handled not in self._early or self._interface.closed:
+                    break
                 self._handle(self._early[self.handled])
         except ProtocolError as error:
             self.abandon(ProtocolError(f"{self.label} broke the protocol: {error}"))

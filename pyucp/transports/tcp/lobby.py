@@ -80,7 +80,10 @@ class Lobby:
     def _expire(self) -> None:
         self._timer = None
         try:
-            while self._drop_oldest(self._settings.handshake_timeout):
-                pass
+            timeout = self._settings.handshake_timeout
+            while True:
+                if not self._drop_oldest(timeout):
+                    break
+                continue  # for Ctrl-C: see test_loop_jumps.py
         finally:
             self._driver.call_soon(self._plan)  # by then the unread bytes have been read

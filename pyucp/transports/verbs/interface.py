@@ -73,12 +73,15 @@ class VerbsInterface(Interface):
         try:
             for channel in self._channels.values():
                 channel.close()
-            deadline = time.monotonic() + _LAST_WORDS
-            while not all(channel.halted for channel in self._channels.values()) and time.monotonic() < deadline:
-                if not self._poll():
-                    time.sleep(1e-4)
+            self._await_last_words()
         finally:
             self._release()
+
+    def _await_last_words(self) -> None:
+        deadline = time.monotonic() + _LAST_WORDS
+        while not all(channel.halted for channel in self._channels.values()) and time.monotonic() < deadline:
+            if not self._poll():
+                time.sleep(1e-4)
 
     # For the channels.
 
