@@ -146,11 +146,15 @@ def test_a_process_that_libucp_may_not_read_does_the_copying_both_ways(start, mo
 
 def test_many_writers_of_both_kinds_into_each_kind_of_fifo(start_worker, start_peer):
     peers, workers = [start_peer(TLS=BOTH) for _ in range(3)], [start_worker(TLS=BOTH) for _ in range(3)]
-    writers, count = [*peers[1:], *workers[1:]], 300
+    writers, count, longest = [*peers[1:], *workers[1:]], 300, 140_000
 
     def progress():
         for worker in workers:
             worker.progress()
+
+    def message(number, tag):
+        long_frame = writers[tag] in workers and number % 60 == 59  # a run of slots, among libucp's single ones
+        return noise(longest if long_frame else number % 150, number + tag)
 
     endpoints = [[writer.connect(reader.address) for reader in (workers[0], peers[0])] for writer in writers]
     with contextlib.ExitStack() as stack:
@@ -159,12 +163,12 @@ def test_many_writers_of_both_kinds_into_each_kind_of_fifo(start_worker, start_p
         for number in range(count):
             for tag, each in enumerate(endpoints):
                 for endpoint in each:
-                    endpoint.tag_send(noise(number % 150, number + tag), tag)
+                    endpoint.tag_send(message(number, tag), tag)
     peers[0].wait_until(lambda: len(workers[0].unexpected_messages()) == count * len(writers), progress)
     for tag in range(len(writers)):
-        expected = [noise(number % 150, number + tag) for number in range(count)]
-        assert [receive(workers[0], tag, 150) for _ in expected] == expected
-        received = [peers[0].tag_recv(150, tag) for _ in expected]
+        expected = [message(number, tag) for number in range(count)]
+        assert [receive(workers[0], tag, longest) for _ in expected] == expected
+        received = [peers[0].tag_recv(max(len(each), 150), tag) for each in expected]
         assert [peers[0].wait(each, progress).data for each in received] == expected
 
 
