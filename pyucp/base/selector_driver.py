@@ -143,7 +143,9 @@ class SelectorDriver(Driver):
             self.pollers = self._unplugged = ()
             self._wakeup.close()
             self._poller.close()
-            while self.spare_bells:
+            while True:
+                if not self.spare_bells:
+                    break
                 self.spare_bells.pop().close()
         super().close()
 
@@ -165,6 +167,7 @@ class SelectorDriver(Driver):
                 for _ in self._spins:
                     if source():
                         break
+                    continue  # for Ctrl-C: see test_loop_jumps.py
             finally:
                 self.in_callback = False
             if self.deferred:
@@ -246,10 +249,12 @@ class SelectorDriver(Driver):
                     self._note_source(read if fd in self._readers else None, fd)
                 if events != READABLE and fd in self._writers:
                     self._writers[fd]()
+                continue  # for Ctrl-C: see test_loop_jumps.py
             for poller in self.pollers:
                 if found := poller[0]():
                     count += found
                     self._note_source(poller[0] if poller in self.pollers else None, None)
+                continue  # for Ctrl-C: see test_loop_jumps.py
             if self._timers:
                 count += self._run_timers()
             if source := self._steady_source:
@@ -259,6 +264,7 @@ class SelectorDriver(Driver):
                     if source():
                         count += 1
                         break
+                    continue  # for Ctrl-C: see test_loop_jumps.py
             if self.watchers and count and self.pollers:
                 self._nudge()  # work may have used up the arming on which they sleep
         finally:

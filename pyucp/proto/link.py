@@ -258,16 +258,21 @@ class Link:
     def on_room(self) -> None:
         control = self.control
         try:
-            while control:
+            while True:
+                if not control:
+                    break
                 if self.am.am_send(*control[0], b"", None) is NO_RESOURCE:
                     return
                 del control[0]
             for queue in self.answers, self.pending:
-                while queue:
+                while True:
+                    if not queue:
+                        break
                     if not queue[0].advance():
                         return
                     if queue:  # else advancing has ended the link
                         del queue[0]
+                    continue  # for Ctrl-C: see test_loop_jumps.py
         except BaseException as exception:
             self.fail(interruption(exception))
             raise

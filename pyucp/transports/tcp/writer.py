@@ -116,7 +116,9 @@ class FrameWriter:
             self._scheduled = False
             self._write()
             completions = self._completions
-            while completions and completions[0][0] <= self._written:
+            while True:
+                if not completions or completions[0][0] > self._written:
+                    break
                 completions.popleft()[1]()
             if self._stopped:
                 return
