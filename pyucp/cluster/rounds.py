@@ -78,8 +78,7 @@ class Collective:
 
     def run(self, rounds: Rounds[Any]) -> None:
         try:
-            while not self._pending and not self.outcome.done:
-                next(rounds)
+            self._step_until_waiting(rounds)
         except StopIteration as stop:
             self._series.forget(self)
             self.outcome.set_result(stop.value)
@@ -106,6 +105,11 @@ class Collective:
         for request, posted in list(self._pending.items()):
             if posted.peer == rank:
                 request.cancel()
+
+    def _step_until_waiting(self, rounds: Rounds[Any]) -> None:
+        """Apart from `run`, since Python 3.13 lets Ctrl-C at a loop's jump out of the `try` around it."""
+        while not self._pending and not self.outcome.done:
+            next(rounds)
 
     def _withdraw(self) -> None:
         self._rounds = None
