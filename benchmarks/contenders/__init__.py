@@ -1,7 +1,7 @@
 """Who is measured. A new contender is one small class, or a variant of one, and a line here."""
 
 from benchmarks.contenders import ours
-from benchmarks.contenders.bare_socket import BareSocket
+from benchmarks.contenders.bare_socket import BareSocket, RenoSocket
 from benchmarks.contenders.base import OVER_SHM, OVER_TCP
 from benchmarks.contenders.coroutines import AsyncioStreams
 from benchmarks.contenders.footprint import IdleRanks, Startup
@@ -31,6 +31,7 @@ def sweeps(name: str, settings: dict[str, str]) -> list[type]:
 # Those that are compared stand close together, and so run close in time.
 _ALL = (
     BareSocket,
+    RenoSocket.variant("socket-reno", workloads=BANDWIDTHS),
     Mpi4py,
     ours.Tags,
     ours.ActiveMessages,

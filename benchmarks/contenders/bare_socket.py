@@ -107,6 +107,14 @@ class BareSocket(PythonContender):
                 pass
 
 
+class RenoSocket(BareSocket):
+    """With the congestion control that pyucp picks on loopback, to show how much of a lead is due to that."""
+
+    def __init__(self, rank, swap):
+        super().__init__(rank, swap)
+        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 def peer_closed():
     raise ConnectionResetError("the peer closed the connection")
 
