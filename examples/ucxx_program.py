@@ -24,6 +24,8 @@ async def server():
         await endpoint.recv(numbers)
         await endpoint.send(numbers.cumsum(), tag=ANSWER)
         print(f"ucxx served {bytes(name).decode()}")
+        while not endpoint.closed:  # to return aborts the endpoint, and the answer may still be on its way
+            await asyncio.sleep(0.01)
         served.set()
 
     listener = ucxx.create_listener(serve, PORT)
