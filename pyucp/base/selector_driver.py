@@ -42,6 +42,7 @@ _DESCRIPTOR_SPINS = range(16)
 _MEMORY_SPINS = range(128)
 _ROUNDS_TO_SETTLE = 32  # enough to repay the unplugging, and a short wait on the wrong source
 _SHORT_WAITS = 15  # between two polls of all the sources
+_EXTRA_SPIN_TIMES = (0,) * 16 + (10,)  # in turn, each time that a wait has polled in vain
 _TAKEN = "another thread used the worker while this one waited on it; create it with thread_mode='multi'"
 
 
@@ -66,6 +67,7 @@ class SelectorDriver(Driver):
         self._settled_round = 0
         self._short_waits = 0  # how many more may begin with the steady source alone
         self._unplugged: tuple[int, ...] = ()  # the steady source's descriptor, while the poller does not have it
+        self._extra_spin_times = itertools.cycle(_EXTRA_SPIN_TIMES)
         self._soon: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_order = itertools.count()
@@ -189,9 +191,21 @@ class SelectorDriver(Driver):
                 return False
             if busy or not spin_until:
                 spin_until = now + self.spin_time
-            elif now >= spin_until:
+            elif now < spin_until:
+                continue
+            elif extra := self.extra_spin_time():
+                spin_until = now + extra
+            else:
                 self.refuse_if_taken()
                 self._poller.poll(seconds_until(min(deadline, self.prepare_sleep())), 1)
+
+    def extra_spin_time(self) -> float:
+        """How much longer to poll in place of a sleep; mostly zero.
+
+        Where waking takes longer than a wait polls, two peers that have slept once would find each other asleep at
+        every later message. One long poll puts them back in step.
+        """
+        return next(self._extra_spin_times) * self.spin_time
 
     def visit(self) -> int:
         """A round on the side: none if the driver is another thread's, or is in the middle of one."""

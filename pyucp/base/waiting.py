@@ -96,7 +96,11 @@ def _run(
             return False
         if busy or not spin_until:
             spin_until = now + spin_time
-        elif now >= spin_until:
+        elif now < spin_until:
+            continue
+        elif extra := needed[0].extra_spin_time():
+            spin_until = now + extra
+        else:
             for driver in needed:
                 driver.refuse_if_taken()
             if shared is None:

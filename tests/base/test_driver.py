@@ -44,6 +44,40 @@ def test_a_wait_gives_up_no_sooner_than_its_timeout_and_sleeps_meanwhile(driver)
     assert driver.round - rounds < 2000
 
 
+class SlowToWake:
+    """A peer on a clock of its own. It answers in 10 us if it still polls, and else needs 300 us to wake."""
+
+    def __init__(self, driver):
+        self.clock, self.due, self.polls_until, self.done, self.slept = 0.0, 0.0, -1.0, False, False
+        driver.add_poller(self.poll, self.arm)
+
+    def ask(self):
+        self.done = self.slept = False
+        self.due = self.clock + (10e-6 if self.clock <= self.polls_until else 300e-6)
+        self.polls_until = self.due + 100e-6
+
+    def poll(self):
+        self.clock += 1e-7
+        self.done = self.clock >= self.due
+        return self.done
+
+    def arm(self):
+        self.clock, self.slept = self.due + 300e-6, True  # we are as slow to wake
+        return False
+
+
+@pytest.mark.parametrize("in_company", [False, True])
+def test_peers_that_are_slow_to_wake_do_not_sleep_at_every_message_for_ever(driver, monkeypatch, in_company):
+    peer, sleeps = SlowToWake(driver), []
+    for module in "selector_driver", "waiting":
+        monkeypatch.setattr(f"pyucp.base.{module}.monotonic", lambda: peer.clock)
+    for _ in range(40):
+        peer.ask()
+        assert driver.run_until(peer, TIMEOUT, [driver] * in_company)
+        sleeps.append(peer.slept)
+    assert sleeps == [True] * 16 + [False] * 24
+
+
 def test_a_callback_that_asks_for_itself_runs_once_a_round(driver):
     calls = []
 
