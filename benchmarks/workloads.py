@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from benchmarks.rank import Rank
 
 KIB, MIB = 1 << 10, 1 << 20
+FIFO_LAP = 256  # messages; in the first lap at a new size, each touches fresh pages of shared memory
 Figures = dict[str, float]
 
 
@@ -27,12 +28,15 @@ class PingPong:
 
     def run(self, rank: "Rank") -> Figures:
         contender, into = rank.contender, blank(self.size)
+        warm_up = 1 if rank.quick or self.size >= MIB else FIFO_LAP
         if rank.leads:
             out = pattern(self.size)
+            contender.ping(out, into, warm_up)
             batches = rank.lead(lambda count: contender.ping(out, into, count), self.size, self.share)
             trips = np.concatenate([np.diff(stamps) for _, _, stamps in batches])
             figures = {self.key: self.figure(float(np.median(trips)) / 2e9)}
         else:
+            contender.pong(into, warm_up)
             rank.follow(lambda count: contender.pong(into, count), self.size)
             figures = {}
         check(into)
