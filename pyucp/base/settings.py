@@ -238,7 +238,9 @@ class Settings:
         "y", syntax.BOOLEAN, "Whether to warn of variables that neither pyucp nor UCX knows."
     )
 
-    spin_time: float = _setting("100us", _TIME_OR_INF, "How long a wait polls before it sleeps.", prefix="PYUCP_")
+    spin_time: float = _setting(
+        "100us", _TIME_OR_INF, "How long a wait polls before it sleeps; now and then, 11 times that.", prefix="PYUCP_"
+    )
     handshake_timeout: float = _setting(
         "10s",
         syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
