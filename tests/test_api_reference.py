@@ -1,8 +1,11 @@
 """docs/api.md agrees with the package, and with UCX's own `ucp.h`."""
 
 import functools
+import importlib.util
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -94,8 +97,12 @@ def test_the_table_has_each_function_of_ucp_h_once():
 
 @pytest.mark.slow
 def test_the_errors_of_ucxx_exist():
-    exceptions = pytest.importorskip("ucxx.exceptions")
+    if not importlib.util.find_spec("ucxx"):
+        unavailable("ucxx is not installed")
+    # Importing ucxx sets UCX_* variables, which every later test of this process would heed.
+    program = "import ucxx.exceptions; print(*dir(ucxx.exceptions))"
+    theirs = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).split()
 
     names = re.findall(r"`(UCX\w*Error)`", REFERENCE)
     assert names
-    assert [name for name in names if not hasattr(exceptions, name)] == []
+    assert [name for name in names if name not in theirs] == []

@@ -82,7 +82,7 @@ class Link:
         self.pair.wait(sent)
 
     def everything(self, sizes):
-        assert set(self.ours.transports) == {"rc_verbs"}
+        assert set(self.ours.transports) == {"rc_verbs"}, self.ours.explain()
         assert "rc_verbs/" in self.theirs.explain()
         for family in self.tags, self.active_messages, self.streams, self.memory:
             family(sizes)

@@ -33,7 +33,7 @@ class Ends:
             self.ab.flush().wait(TIMEOUT)
         self.ba = self.b.connect(self.a.address)
         pyucp.wait_all([self.ab.flush(), self.ba.flush()], TIMEOUT)
-        assert self.ab.transports == self.ba.transports == ("rc_verbs",)
+        assert self.ab.transports == self.ba.transports == ("rc_verbs",), self.ab.explain()
 
     def tag(self, data):
         buffer = bytearray(len(data))
