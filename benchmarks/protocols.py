@@ -16,7 +16,7 @@ from contextlib import ExitStack
 import click
 
 import pyucp
-from benchmarks.workloads import FIFO_LAP, MIB
+from benchmarks.workloads import warm_up_messages
 from pyucp.proto.protocol import Operation
 
 SIZES = (8, 512, *(1024 << power for power in (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)))
@@ -118,7 +118,7 @@ def measure(tls, window, rounds, sizes):
             return side.run(name, size, count, first=True)
 
         for size in sizes:
-            warm_up = max(3, FIFO_LAP // window) if size < MIB else 3
+            warm_up = max(3, warm_up_messages(size) // window)
             best = {name: batch(name, size, warm_up) for name in CONTENDERS if side.chosen(name, size)}
             for turn in range(rounds):
                 for name, seconds in best.items():

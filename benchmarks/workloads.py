@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from benchmarks.rank import Rank
 
 KIB, MIB = 1 << 10, 1 << 20
-FIFO_LAP = 256  # messages; in the first lap at a new size, each touches fresh pages of shared memory
 Figures = dict[str, float]
+
+
+def warm_up_messages(size: int) -> int:
+    """How many go untimed. In a FIFO's first lap at a new size, each touches fresh pages of shared memory."""
+    return 256 if size < MIB else 1
 
 
 @attrs.frozen
@@ -28,7 +32,7 @@ class PingPong:
 
     def run(self, rank: "Rank") -> Figures:
         contender, into = rank.contender, blank(self.size)
-        warm_up = 1 if rank.quick or self.size >= MIB else FIFO_LAP
+        warm_up = 1 if rank.quick else warm_up_messages(self.size)
         if rank.leads:
             out = pattern(self.size)
             contender.ping(out, into, warm_up)
