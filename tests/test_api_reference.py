@@ -1,7 +1,6 @@
 """docs/api.md agrees with the package, and with UCX's own `ucp.h`."""
 
 import functools
-import importlib.util
 import inspect
 import re
 import subprocess
@@ -12,7 +11,7 @@ import pytest
 
 import pyucp
 from pyucp.testing.libucp.installs import find_installs
-from tests.interop.stock import unavailable
+from tests.interop.stock import need_ucxx, unavailable
 
 REFERENCE, FROM_C = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8").split("\n## From ")
 FOR_ASYNCIO = {"Request.send", "Request.throw", "Request.close"}  # what makes a request a coroutine
@@ -97,10 +96,8 @@ def test_the_table_has_each_function_of_ucp_h_once():
 
 @pytest.mark.slow
 def test_the_errors_of_ucxx_exist():
-    if not importlib.util.find_spec("ucxx"):
-        unavailable("ucxx is not installed")
-    # Importing ucxx sets UCX_* variables, which every later test of this process would heed.
-    program = "import ucxx.exceptions; print(*dir(ucxx.exceptions))"
+    need_ucxx()
+    program = "import ucxx.exceptions; print(*dir(ucxx.exceptions))"  # in a child, to keep our environment clean
     theirs = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).split()
 
     names = re.findall(r"`(UCX\w*Error)`", REFERENCE)

@@ -6,6 +6,7 @@ test also has every port to itself.
 
 import contextlib
 import functools
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -24,6 +25,12 @@ PATIENCE = 60
 def unavailable(reason):
     """A user's machine may lack what these tests need; CI may not."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_ucxx():
+    """Does not import it: that sets UCX_* variables, which every later test of this process would heed."""
+    if not importlib.util.find_spec("ucxx"):
+        unavailable("ucxx is not installed; the `bench` extra has it")
 
 
 class Program:

@@ -1,6 +1,5 @@
 """The examples that are peers of another project's program, each against that program."""
 
-import importlib.util
 import string
 import sys
 import time
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.interop.stock import PATIENCE, build_example, unavailable
+from tests.interop.stock import PATIENCE, build_example, need_ucxx
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CLIENT_SERVER = (sys.executable, EXAMPLES / "client_server.py")
@@ -64,8 +63,7 @@ def test_server_of_the_stock_ucp_client_server(sandbox, stock, answers, kind, si
 
 @pytest.mark.parametrize(("server_name", "client_name"), [("ucxx", "pyucp"), ("pyucp", "ucxx")])
 def test_peer_of_a_ucxx_program(sandbox, server_name, client_name):
-    if not importlib.util.find_spec("ucxx"):
-        unavailable("ucxx is not installed; the `bench` extra has it")
+    need_ucxx()
     programs = {"ucxx": EXAMPLES / "ucxx_program.py", "pyucp": EXAMPLES / "ucxx_peer.py"}
     quiet = {"UCX_WARN_UNUSED_ENV_VARS": "n"}  # ucxx sets one that its libucp has no use for without a GPU
     server = sandbox.serve(sys.executable, programs[server_name], **quiet)
