@@ -256,12 +256,16 @@ class Settings:
     max_unexpected: int | None = _setting(
         "auto",
         syntax.THRESHOLD,
-        "How much a worker holds that its program has yet to take. A peer that sends more is dropped."
-        " auto is half the memory that the process may use.",
+        "The budget for data that has come to a worker and that its program has yet to take. Senders that have used"
+        " their share are held back. auto is 256 MiB, or less where the ranks of this machine would otherwise take"
+        " over a quarter of its memory.",
         prefix="PYUCP_",
     )
     warn_unexpected: int = _setting(
-        "256m", syntax.SIZE.or_word("inf", INF), "At how much of that a worker logs one warning.", prefix="PYUCP_"
+        "256m",
+        syntax.SIZE.or_word("inf", INF),
+        "A worker warns once when it holds this much data that its program has yet to take.",
+        prefix="PYUCP_",
     )
     max_message_size: int | None = _setting(
         "auto",

@@ -96,6 +96,10 @@ class Inbox:
         self._waiting_since = 0.0  # for that frame
         self._nap_ends = 0.0
         self._afterwards: deque[tuple[int, Callable[[], object]]] = deque()
+        self._paused = False
+        self._paused_at = 0  # where the tail stays during a pause
+        self._due = 0  # frames below this are read even during a pause, since a writer's end waits for them
+        self._after_pause: list[Callable[[], object]] = []
         self._reading = True
         self.bell = linux.local_socket(socket.SOCK_DGRAM)
         self.bell.bind("")
@@ -128,6 +132,8 @@ class Inbox:
         view, words = self._view, self._words
         read = first = self._read
         while read < stop:
+            if self._paused and read >= self._due:
+                break
             slots = self._slots
             slot = read % slots
             at = SLOTS_AT + slot * SLOT_SIZE
@@ -166,6 +172,9 @@ class Inbox:
                     raise
         for _ in self._fences:
             break
+        if self._paused:
+            words[TAIL_WORD] = self._paused_at
+            return read - first + self._tidy_up(max(read, min(stop, self._due)))
         words[TAIL_WORD] = read
         if read != stop or self._afterwards:
             return read - first + self._tidy_up(stop)
@@ -174,6 +183,10 @@ class Inbox:
 
     def arm(self) -> bool:
         head, read = self._words[HEAD_WORD], self._read
+        if self._paused:  # no writer need ring, since `resume` starts a round
+            if self._words[TAIL_WORD] != self._paused_at or (self._afterwards and self._afterwards[0][0] <= read):
+                return False
+            return read >= self._due or self._nap()
         if head & COUNT != read:
             return self._nap()
         if self._afterwards or self._words[TAIL_WORD] != read:
@@ -186,7 +199,34 @@ class Inbox:
         return False
 
     def when_read(self, callback: Callable[[], object]) -> None:
-        """Call back, from a poll, once all that has been claimed so far is handled. Again, if that is interrupted."""
+        """Call back, from a poll, once all that has been claimed so far is handled. Again, if that is interrupted.
+
+        Those frames are read even during a pause, so that a pause does not hide the end of a peer.
+        """
+        self._due = self.claimed
+        self._plan(callback)
+
+    def when_freed(self, callback: Callable[[], object]) -> None:
+        """Call back once the tail has passed all that has been claimed so far, which a pause puts off."""
+        if self._paused:
+            self._after_pause.append(callback)
+        else:
+            self._plan(callback)
+
+    def pause(self) -> None:
+        """Stop reading, and keep the tail where it is. Every writer then waits once the FIFO is full."""
+        if not self._paused:
+            self._paused_at, self._paused = self._read, True
+
+    def resume(self) -> None:
+        if self._paused and self._reading:
+            self._driver.call_soon(self.stir)
+            self._idle_head = self._missed = -1
+            for callback in self._after_pause:
+                self._plan(callback)
+            self._paused, self._after_pause = False, []
+
+    def _plan(self, callback: Callable[[], object]) -> None:
         if self._reading:
             self._idle_head = -1
             self._afterwards.append((self.claimed, callback))
@@ -204,6 +244,7 @@ class Inbox:
             return
         self._remove_poller()
         self._afterwards.clear()
+        self._after_pause.clear()
         self._driver.watch(self.bell.fileno(), None)
         self.bell.close()
         self._fifo.withdraw()

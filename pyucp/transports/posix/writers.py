@@ -38,7 +38,8 @@ class Writer:
 
     trusted = True  # only a process of this user can write to the FIFO
 
-    def __init__(self, stamp: int, handlers: Sequence[Handler]) -> None:
+    def __init__(self, table: WriterTable, stamp: int, handlers: Sequence[Handler]) -> None:
+        self._table = table
         self.stamp = stamp
         self.name = wire.channel_name(stamp)
         self.peer = "a worker on this machine" if stamp else "a libucp worker on this machine"
@@ -46,6 +47,13 @@ class Writer:
         self.handlers = handlers
         self.pid: int | None = None
         self.line: Line | None = None
+
+    def pause(self) -> None:
+        """Hold this writer back. All writers share the FIFO, so the others wait as well."""
+        self._table.pause(self)
+
+    def resume(self) -> None:
+        self._table.resume(self)
 
 
 class WriterTable(dict[int, Writer]):
@@ -56,6 +64,7 @@ class WriterTable(dict[int, Writer]):
         self._driver = interface.driver
         self._deaths: list[int] = []  # the head as each writer was found to have gone with no last word
         self._excused = -1  # the frame whose writer was last said to be stopped
+        self._paused: set[Writer] = set()
         self._mappers = Mappers(nonce)
         self._roll_call: Timer | None = None
         self._inquiry: Timer | None = None
@@ -67,8 +76,18 @@ class WriterTable(dict[int, Writer]):
     def __missing__(self, stamp: int) -> Writer:
         if not stamp:
             self._plan_roll_call()
-        writer = self[stamp] = Writer(stamp, self._interface.receiver.handlers)
+        writer = self[stamp] = Writer(self, stamp, self._interface.receiver.handlers)
         return writer
+
+    def pause(self, writer: Writer) -> None:
+        if self.get(writer.stamp) is writer and writer.handlers is not _IGNORING_HANDLERS:
+            self._paused.add(writer)
+            self._interface.inbox.pause()
+
+    def resume(self, writer: Writer) -> None:
+        self._paused.discard(writer)
+        if not self._paused:
+            self._interface.inbox.resume()
 
     def note_death(self) -> None:
         self._deaths.append(self._interface.inbox.claimed)
@@ -86,6 +105,7 @@ class WriterTable(dict[int, Writer]):
             if writer.line is not None:
                 writer.line.say(wire.GOODBYE)
                 writer.line.close()
+        self._paused.clear()
         self.clear()
 
     # From the inbox.
@@ -178,7 +198,7 @@ class WriterTable(dict[int, Writer]):
         if _NO_STAMP in self and not self._any_libucp():  # a new one may have come meanwhile
             writer = self[_NO_STAMP]
             error = ConnectionReset(f"{writer.peer} has closed its endpoint, or its process has ended")
-            self._interface.receiver.on_origin_lost(writer, error)
+            self._lose(writer, error)
             del self[_NO_STAMP]
 
     def _any_libucp(self) -> bool:
@@ -229,7 +249,7 @@ class WriterTable(dict[int, Writer]):
         inbox = self._interface.inbox
 
         def on_ping() -> None:
-            inbox.when_read(lambda: line.say(wire.PONG))
+            inbox.when_freed(lambda: line.say(wire.PONG))
 
         def on_end() -> None:
             if not line.last_word:
@@ -263,6 +283,7 @@ class WriterTable(dict[int, Writer]):
                 self._accept()  # it must hear before the tail moves
             if writer.line is not None:
                 writer.line.hang_up()
+            self.resume(writer)
             writer.handlers = _IGNORING_HANDLERS
             self._interface.receiver.on_origin_lost(writer, error)
 
