@@ -155,7 +155,7 @@ class ActiveMessages(Connected, PythonContender):
         send, take, into, stamps = self.send, self.take, into.data, [now()]
         for _ in range(count):
             send(DATA, b"", out).wait()
-            if fetch := take(into):
+            if (fetch := take(into)) is not None:
                 fetch.wait()
             stamps.append(now())
         return stamps
@@ -163,7 +163,7 @@ class ActiveMessages(Connected, PythonContender):
     def pong(self, buffer, count):
         send, take, view = self.send, self.take, buffer.data
         for _ in range(count):
-            if fetch := take(view):
+            if (fetch := take(view)) is not None:
                 fetch.wait()
             send(DATA, b"", buffer).wait()
 
@@ -176,7 +176,7 @@ class ActiveMessages(Connected, PythonContender):
     def sink(self, buffer, window, count):
         take, view = self.take, buffer.data
         for _ in range(count):
-            pyucp.wait_all([fetch for _ in range(window) if (fetch := take(view))])
+            pyucp.wait_all([fetch for _ in range(window) if (fetch := take(view)) is not None])
             self.send(DATA, b"", self.ack).wait()
 
 

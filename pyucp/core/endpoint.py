@@ -116,8 +116,10 @@ class Endpoint:
             word = _pack_am_word(am_id, 0, header_length)
         except (struct.error, TypeError):
             word = _pack_am_word(checked_am_id(am_id), 0, header_length)
-        if protocol is None and not reply and (send := self._link.send_inline(_AM_SEND, _AM_SINGLE, word, payload)):
-            return send
+        if protocol is None and not reply:
+            send = self._link.send_inline(_AM_SEND, _AM_SINGLE, word, payload)
+            if send is not None:
+                return send
         self._check_open()
         operation = am_operation(protocol, reply)
         return self._submitted(AmSend(self._link, checked_am_id(am_id), header, iterator_of(data), reply, operation))
@@ -158,13 +160,15 @@ class Endpoint:
         """Write to the peer's memory. The request frees the buffer; the data is there once a flush has ended."""
         self._check_open()
         access = self._link, iterate(buffer, False), remote_address, rkey
-        return direct.put(*access) or self._unless_empty(Put(*access))
+        done = direct.put(*access)
+        return self._unless_empty(Put(*access)) if done is None else done
 
     def get(self, buffer: Buffer, remote_address: int, rkey: RemoteKey) -> Request[None]:
         """Fill the buffer from the peer's memory."""
         self._check_open()
         access = self._link, iterate(buffer, True), remote_address, rkey
-        return direct.get(*access) or self._unless_empty(Get(*access))
+        done = direct.get(*access)
+        return self._unless_empty(Get(*access)) if done is None else done
 
     def atomic(
         self,
@@ -183,7 +187,8 @@ class Endpoint:
         """
         self._check_open()
         access = self._link, op, value, compare, size, fetch, remote_address, rkey
-        return direct.atomic(*access) or self._submitted(Atomic(*access))
+        done = direct.atomic(*access)
+        return self._submitted(Atomic(*access)) if done is None else done
 
     def flush(self) -> Request[None]:
         """Ends when the peer's worker has all that was sent before, but for a rendezvous that it has not matched."""

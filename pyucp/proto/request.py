@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from pyucp.base.driver import Callback, Suspension, this_thread
 from pyucp.base.errors import InvalidParam, UcpError
@@ -99,6 +99,13 @@ class Request(Generic[T]):
 
     def close(self) -> None:
         """For asyncio. It does nothing; see `cancel`."""
+
+    def __bool__(self) -> NoReturn:
+        """Refuse a test for truth, which would otherwise pass whatever the operation's result turns out to be."""
+        raise TypeError(
+            "a request has no truth value; wait for it and test its result, as in `if request.wait():` or"
+            " `if await request:`. To see whether it has ended use `request.done`, and whether there is one, `is None`"
+        )
 
     def cancel(self) -> bool:
         """Give up a receive that has taken nothing yet. Says whether that took effect."""

@@ -54,7 +54,7 @@ def test_rule_82_a_forced_close_cancels_a_rendezvous_and_leaves_no_receive_hangi
     assert send.status is Status.CANCELED
     data.clear()
     with pytest.raises(pyucp.ConnectionReset):
-        (receive or b.tag_recv(bytearray(RENDEZVOUS), 1)).wait(TIMEOUT)
+        (b.tag_recv(bytearray(RENDEZVOUS), 1) if receive is None else receive).wait(TIMEOUT)
 
 
 @pytest.mark.parametrize("wired", [False, True])

@@ -88,12 +88,12 @@ def test_rule_80_a_message_whose_sender_is_lost_fails_its_receive(make_context, 
         else:
             peer.send(AmId.RNDV_RTS, u64(1, peer.worker_link_id, 5, 0, 100) + b"\0")
         if kind == "rendezvous under way":
-            receive = receive or worker.tag_recv(bytearray(100), 1)
+            receive = worker.tag_recv(bytearray(100), 1) if receive is None else receive
             peer.send(AmId.RNDV_DATA, peer.expect(AmId.RNDV_RTR)[8:16] + u64(0) + bytes(10))
         peer.flush()
     run_idle(worker)
     with pytest.raises(pyucp.ConnectionReset):
-        (receive or worker.tag_recv(bytearray(100), 1)).wait(TIMEOUT)
+        (worker.tag_recv(bytearray(100), 1) if receive is None else receive).wait(TIMEOUT)
     assert (worker.pending_requests(), worker.unexpected_messages()) == ([], [])
 
 

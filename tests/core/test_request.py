@@ -211,3 +211,14 @@ def test_a_promise_ends_once_and_with_its_worker(pair):
     assert (kept.result(), kept.cancel(), given_up.cancel()) == (5, False, True)
     worker.close()
     assert (given_up.status, left.status) == (Status.CANCELED, Status.CANCELED)
+
+
+def test_a_request_has_no_truth_value(link):
+    _, b, endpoint = link
+    receive = b.tag_recv(bytearray(1), 1)
+    requests = [receive, endpoint.tag_send(b"x", 1), endpoint.flush(), pyucp.Promise(b)]
+    for _pending_and_then_done in range(2):
+        for request in requests:
+            with pytest.raises(TypeError, match="no truth value; wait for it"):
+                bool(request)
+        receive.wait(TIMEOUT)

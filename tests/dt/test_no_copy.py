@@ -49,7 +49,7 @@ def transfer_each_way_of_sending(sending):
             first = sending != (name == "stream")  # a stream that nobody reads is kept, so its receive comes first
             request = start() if first else None
             meet()
-            (request or start()).wait(TIMEOUT)
+            (start() if request is None else request).wait(TIMEOUT)
             meet()
             meet()
             report[name] = [peak_memory() - before, bool(data.min() == data.max() == number)]

@@ -205,7 +205,7 @@ def test_field_case_14_one_call_receives_a_message_of_unknown_size(make_context,
     ends.near.tag_send(pattern(size), 0x71)
     if not expected:
         ends.until(ends.b.unexpected_messages)
-    message = (received or ends.b.tag_recv_alloc(0x70, 0xF0)).wait(TIMEOUT)
+    message = (ends.b.tag_recv_alloc(0x70, 0xF0) if received is None else received).wait(TIMEOUT)
     assert (message.sender_tag, message.length, message.data, message.data.readonly) == (
         0x71,
         size,

@@ -66,7 +66,7 @@ def test_field_case_1_a_peer_is_killed_in_the_middle_of_a_message(
 
     progress_until(lambda: errors, worker)
     with pytest.raises(pyucp.ConnectionReset, match=r"worker (at 127\.0\.0\.1:|in process )\d+"):
-        (request or worker.tag_recv(buffer, 1)).wait(TIMEOUT)
+        (worker.tag_recv(buffer, 1) if request is None else request).wait(TIMEOUT)
     with pytest.raises(pyucp.ConnectionReset):
         endpoint.tag_send(b"later", 1).result()
     assert_reaches(to_bystander, bystander)

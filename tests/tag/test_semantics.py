@@ -54,7 +54,7 @@ def test_rules_14_15_tags_agree_under_the_mask_and_the_whole_tag_is_reported(lin
     _, b, endpoint = link
     receive = b.tag_recv(bytearray(1), tag, mask) if expected else None
     send_unexpected(endpoint, b"x", 2**63 | 5)
-    receive = receive or b.tag_recv(bytearray(1), tag, mask)
+    receive = b.tag_recv(bytearray(1), tag, mask) if receive is None else receive
     assert receive.done == matches
     assert receive.result() == TagInfo(2**63 | 5, 1) if matches else b.unexpected_messages() == [TagInfo(2**63 | 5, 1)]
 

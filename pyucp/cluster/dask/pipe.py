@@ -167,7 +167,7 @@ class Pipe:
 
     def _post_receive(self) -> None:
         assert self._peers_tag is not None
-        received = self._ahead or self.hub.worker.tag_recv_alloc(self._peers_tag)
+        received = self.hub.worker.tag_recv_alloc(self._peers_tag) if self._ahead is None else self._ahead
         self._ahead = self.hub.worker.tag_recv_alloc(self._peers_tag)
         self._receiving[received] = self._unposted.popleft()
         if received.done:
@@ -237,9 +237,10 @@ class Pipe:
             self._post_receive()
         self._unposted.clear()
         ahead, self._ahead = self._ahead, None
-        for received in filter(None, [*self._receiving, ahead]):
-            received.cancel()
+        for received in [*self._receiving, ahead]:
+            if received is not None:
+                received.cancel()
 
     def _has_frame_come(self) -> bool:
         assert self._peers_tag is not None
-        return bool(self._ahead and self._ahead.done) or self.hub.worker.tag_probe(self._peers_tag) is not None
+        return (self._ahead is not None and self._ahead.done) or self.hub.worker.tag_probe(self._peers_tag) is not None
