@@ -37,8 +37,14 @@ class SessionOwner(Protocol):
 
 class Session(abc.ABC):
     owner: SessionOwner | None = None  # None once it has ended
+    on_dialled: Callable[[], object] | None = None  # called if `dialled` becomes true before the session is connected
     local_address: HostPort | None = None  # these two are None until it is connected
     peer_address: HostPort | None = None
+
+    @property
+    def dialled(self) -> bool:
+        """Whether the server's host has taken the connection, which needs no progress of the server's worker."""
+        return self.peer_address is not None
 
     def why_blocked(self) -> str | None:
         """What a client that is not yet connected waits for, if it is more than an answer from the host."""

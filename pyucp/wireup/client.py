@@ -1,5 +1,7 @@
 """The client's half of the handshake in `sockaddr.py`."""
 
+from collections.abc import Callable
+
 from pyucp.base.errors import ConnectionReset, ProtocolError, Rejected, UcpError, Unreachable
 from pyucp.proto.engine import Engine
 from pyucp.transports.cm import ConnectionManager, HostPort, ReplaceableChannel
@@ -22,11 +24,29 @@ class ClientWiring(SockaddrWiring):
     ) -> None:
         super().__init__(engine, identity, str(target), error_mode)
         self._client_id = client_id
+        self._dial_callbacks: list[Callable[[], object]] = []
         try:
             self._session = manager.connect(target, self, self._on_connected)
+            self._session.on_dialled = self._on_dialled
         except BaseException:  # such as Ctrl-C, while a name is looked up
             engine.links.remove(self.link.id)
             raise
+
+    def when_dialled(self, callback: Callable[[], object]) -> None:
+        """Call back once the server's host has taken the connection, and never if the link fails before that.
+
+        The server's worker need not have made progress by then. The callback runs as a user's callbacks do, when the
+        stack is at rest, and never inside this call.
+        """
+        self._dial_callbacks.append(callback)
+        if self._session.dialled:
+            self.link.engine.driver.call_soon(self._on_dialled)
+
+    def _on_dialled(self) -> None:
+        callbacks, self._dial_callbacks = self._dial_callbacks, []
+        if self.link.error is None:
+            for callback in callbacks:
+                self.link.engine.driver.defer(callback)
 
     def why_blocked(self) -> str | None:
         if self._channel is None:
@@ -46,6 +66,7 @@ class ClientWiring(SockaddrWiring):
             self.fail(error)
         else:
             self._greet("request", version=1, client_id=self._client_id)
+            self._on_dialled()
 
     def on_message(self, data: bytes) -> None:
         if self._lane is not None:

@@ -197,6 +197,7 @@ class DiallingGate(Gate):
 
     def __init__(self, keeper: Gatekeeper, address: SocketAddress, on_open: OnOpen, on_failure: OnFailure) -> None:
         super().__init__(keeper, on_open)
+        self.on_connected: Callable[[], object] | None = None
         self.connected = False  # the host has answered, though perhaps not its worker
         self._address = address
         self._on_failure = on_failure
@@ -226,6 +227,8 @@ class DiallingGate(Gate):
             raise OSError(code, os.strerror(code))
         self.connected = True
         self._begin(self._socket, dialling=True)
+        if self.on_connected is not None:
+            self.on_connected()
 
     def _on_data(self) -> None:
         if self._received == _GOODBYE:

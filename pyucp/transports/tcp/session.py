@@ -168,6 +168,10 @@ class ClientSession(TcpSession):
                 self.close()
             raise
 
+    @property
+    def dialled(self) -> bool:
+        return super().dialled or (self._gate is not None and self._gate.connected)
+
     def why_blocked(self) -> str | None:
         if self._gate is None or not self._gate.connected:
             return None
@@ -202,6 +206,7 @@ class ClientSession(TcpSession):
             self._on_writable(address)
 
         self._gate = DiallingGate(self._keeper, address, on_open, lambda error: self._pass_over(address, error))
+        self._gate.on_connected = lambda: self.on_dialled and self.on_dialled()
 
     def _on_silence(self, address: SocketAddress) -> None:
         if self._gate is None or not self._gate.connected:  # else the host has answered, and its server is only busy
