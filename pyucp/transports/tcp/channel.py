@@ -20,9 +20,7 @@ _pack_frame: Final = wire.FRAME.pack
 
 class TcpChannel(Channel):
     def __init__(self, interface: TcpInterface, key: Name, owner: ChannelOwner) -> None:
-        self.name = f"tcp {interface.listening}>{key.peer}#{key.number}"
         self.connected = False
-        self.key = key
         self.connection: Connection | None = None
         self._interface = interface
         self._owner: ChannelOwner | None = owner
@@ -32,6 +30,12 @@ class TcpChannel(Channel):
         self._puts_sent = 0
         self._flushes: deque[tuple[int, Completion]] = deque()  # each waits for the ack of so many PUTs
         self._retries = 0
+        self.rename(key)
+
+    def rename(self, key: Name) -> None:
+        """Take the name of the connection that this channel will use."""
+        self.key = key
+        self.name = f"tcp {self._interface.listening}>{key.peer}#{key.number}"
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         writer = self._writer

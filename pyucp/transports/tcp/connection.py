@@ -16,11 +16,12 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple, cast
 
+from pyucp.base.driver import Timer
 from pyucp.base.errors import ConnectionReset, NoMemory, PeerClosed, ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
 from pyucp.transports.tcp import wire
 from pyucp.transports.tcp.reader import FrameReader, RawBytesFollow
-from pyucp.transports.tcp.sockets import is_from_system
+from pyucp.transports.tcp.sockets import has_hung_up, is_from_system
 from pyucp.transports.tcp.wire import Event, SocketAddress
 from pyucp.transports.tcp.writer import FrameWriter
 
@@ -32,6 +33,7 @@ logger = logging.getLogger("pyucp")
 
 _ID_COUNT: Final = 256
 _MOST_UNREAD: Final = 2**20  # acknowledgements, which are queued whether the writer is full or not
+_PAUSED_LOOK: Final = 1.0  # seconds between two looks at whether the peer of a paused connection has gone
 
 
 class Name(NamedTuple):
@@ -60,6 +62,8 @@ class Connection:
         self._read = self._reader.read if dialled else self._read_magic
         self._broken_by: BaseException | None = None
         self._retiring = False  # to be closed once the writer has drained
+        self._on_writable: Callable[[], object] | None = None
+        self._next_look: Timer | None = None  # only while paused
         if dialled:
             self.identify(dialled)
 
@@ -181,7 +185,44 @@ class Connection:
     # Reading and writing.
 
     def watch_writable(self, on_writable: Callable[[], object] | None) -> None:
-        self.interface.driver.watch(self._socket.fileno(), self._read, on_writable)
+        self._on_writable = on_writable
+        self.interface.driver.watch(self._socket.fileno(), None if self.paused else self._read, on_writable)
+
+    @property
+    def paused(self) -> bool:
+        return self._reader.paused
+
+    def pause(self) -> None:
+        """Stop reading, so that TCP's own window holds the peer back. The frames of the last read still come."""
+        if self.closed or self.paused:
+            return
+        self._reader.paused = True
+        self.watch_writable(self._on_writable)
+        self._next_look = self.interface.driver.call_at(self.interface.driver.now(), self._look_while_paused)
+
+    def resume(self) -> None:
+        if self.closed or not self.paused:
+            return
+        self._reader.paused = False
+        self.watch_writable(self._on_writable)
+        self._stop_looking()
+
+    def _look_while_paused(self) -> None:
+        """Attend to the two things that must not wait for `resume`: a peer's end, and a new channel's handshake."""
+        driver = self.interface.driver
+        self._next_look = driver.call_at(driver.now() + _PAUSED_LOOK, self._look_while_paused)
+        if has_hung_up(self._socket):
+            self._wind_up()
+        elif self.awaiting_ack and self.channel is not None:
+            # The CONN_ACK lies behind the frames that we do not read, so the channel takes a socket of its own.
+            channel, self.channel = self.channel, None
+            channel.connection = None
+            self.interface.attach(channel)
+
+    def _stop_looking(self) -> None:
+        if self._next_look is not None:
+            self._next_look.cancel()
+            self._next_look = None
 
     def on_drained(self) -> None:
         if self._retiring:
@@ -198,10 +239,13 @@ class Connection:
         self.interface.driver.call_soon(self._wind_up)
 
     def _wind_up(self) -> None:
-        """What the peer sent before it went is still ours to deliver."""
+        self._read_the_rest()
+        self._lose(EOFError())
+
+    def _read_the_rest(self) -> None:
+        """What the peer sent before it went is still ours to deliver, even if the connection is paused."""
         while not self.closed and self._read():
             pass
-        self._lose(EOFError())
 
     def _read_magic(self) -> bool:
         try:
@@ -259,6 +303,7 @@ class Connection:
             self.fail(self._reset(cause))
 
     def on_silence(self, seconds: float) -> None:
+        self._read_the_rest()
         self.fail(ConnectionReset(f"lost the connection to {self.peer}: its host has not answered for {seconds:.0f} s"))
 
     def _reset(self, cause: BaseException) -> UcpError:
@@ -316,6 +361,7 @@ class Connection:
     def _release(self) -> None:
         self.closed = True
         self.channel = None
+        self._stop_looking()
         self.writer.stop()
         self._reader.stop(_IGNORING_HANDLERS)
         if self.rival is not None:

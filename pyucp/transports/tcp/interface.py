@@ -79,13 +79,21 @@ class TcpInterface(Interface):
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
         peer = SocketAddress(DeviceAddress.parse(device_address).ip, int.from_bytes(interface_address, "big"))
         kind = TcpChannel if self._keeper is None else _GatedChannel
-        channel = kind(self, Name(peer, self._channels_made[peer]), owner)
-        self._channels_made[peer] += 1
+        channel = kind(self, self._next_name(peer), owner)
         self.attach(channel)
         return channel
 
+    def _next_name(self, peer: SocketAddress) -> Name:
+        self._channels_made[peer] += 1
+        return Name(peer, self._channels_made[peer] - 1)
+
     def attach(self, channel: TcpChannel) -> None:
-        """Give a channel its connection. If the peer has opened it, it must be shared: libucp refuses a second."""
+        """Give a channel its connection. If the peer has opened it, it must be shared: libucp refuses a second.
+
+        A channel that cannot use the connection with its name takes the next number, which the peer does not mind.
+        """
+        while (opened := self._named.get(channel.key)) is not None and opened.paused:
+            channel.rename(self._next_name(channel.key.peer))
         if channel.key in self._named:
             self._request(channel, dialling=False)
             return
@@ -95,13 +103,12 @@ class TcpInterface(Interface):
             self._fail_soon(channel, error)
 
     def _on_dialled(self, channel: TcpChannel, sock: socket.socket) -> None:
-        dialling = channel.key not in self._named  # the peer may have opened it during the key challenge
-        if not dialling:
+        if channel.key in self._named:  # the peer has opened it during the key challenge
             sock.close()
-            return self._request(channel, dialling)
+            return self.attach(channel)
         connection = self._named[channel.key] = self.adopt(sock, channel.key)
         try:
-            self._request(channel, dialling)
+            self._request(channel, dialling=True)
         except BaseException as exception:  # Ctrl-C. With no request sent, it would hold the name and serve nobody
             connection.fail(interruption(exception))
             raise

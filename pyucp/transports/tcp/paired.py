@@ -41,8 +41,7 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         peer, listening = SocketAddress(DeviceAddress.parse(device_address).ip, theirs.port), self._interface.listening
         dials = (listening, ours) < (peer, theirs.key)  # the keys decide when a worker is its own client
         self._peer_key = theirs.key
-        self.key = Name(peer, theirs.key if dials else ours)
-        self.name = f"tcp {listening}>{peer}#{self.key.number}"
+        self.rename(Name(peer, theirs.key if dials else ours))
         if dials:
             self._dial()
         elif ours in self._connections:

@@ -49,6 +49,7 @@ class FrameReader:
     ) -> None:
         self.handlers = handlers
         self.may_place = False
+        self.paused = False  # a `read` that finishes a frame does not go on to the next
         self._socket = sock
         self._read_into = quiet_reader(sock)
         self._ring = ring
@@ -100,7 +101,7 @@ class FrameReader:
             self._kept = bytearray()
         for reads in range(_MOST_READS):
             try:
-                if self._placement is None or not self._read_in_place(self._placement):
+                if self._placement is None or not self._read_in_place(self._placement) or self.paused:
                     break
             except BlockingIOError:
                 return reads > 0

@@ -5,6 +5,7 @@ import io
 import ipaddress
 import math
 import os
+import select
 import socket
 import sys
 from collections.abc import Callable
@@ -139,6 +140,20 @@ def has_unread(sock: socket.socket) -> bool:
         if not is_from_system(error):
             raise
         return False
+
+
+def has_hung_up(sock: socket.socket) -> bool:
+    """Whether the peer has closed or reset a connected socket. Only Linux can tell while there are unread bytes."""
+    if sys.platform == "linux":
+        poll = select.poll()
+        poll.register(sock, select.POLLRDHUP)
+        return bool(poll.poll(0))
+    try:
+        return not sock.recv(1, socket.MSG_PEEK)
+    except OSError as error:
+        if not is_from_system(error):
+            raise
+        return not isinstance(error, BlockingIOError)
 
 
 def quiet_reader(sock: socket.socket) -> Callable[[memoryview], int | None]:
