@@ -1,5 +1,7 @@
 """Checks a user's buffer and gives its datatype iterator. numpy is imported only for what needs it."""
 
+import functools
+import mmap
 import sys
 from typing import Any, Final, TypeAlias
 
@@ -8,6 +10,7 @@ from pyucp.dt.generic import Generic
 from pyucp.dt.iov import Iov
 from pyucp.dt.iterator import DataIterator
 from pyucp.dt.memory_types import DeviceMemory
+from pyucp.dt.refusals import check_entries_apart, check_no_pointers, check_unmasked, check_values_stand_alone
 
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, DLPack or the CUDA array interface; a list of those; or a `GenericBuffer`."""
@@ -17,6 +20,8 @@ _DLPACK_CUDA: Final = (2, 13)  # the second is managed memory
 _DLPACK_DEVICES: Final = {4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
 _MOST_COPIED: Final = 2048  # up to here, a copy of an array costs less than a view of it
 
+_PLAIN_BYTES: Final = frozenset([bytes, bytearray, mmap.mmap])
+
 _ndarray: Any = None  # once the program has imported numpy
 
 
@@ -24,7 +29,8 @@ def outgoing(buffer: Buffer) -> bytes | DataIterator:
     """What a send may put in a frame at once: `bytes`, or else the buffer's iterator."""
     global _ndarray
     if type(buffer) is _ndarray:
-        if buffer.nbytes <= _MOST_COPIED and not buffer.dtype.hasobject:
+        # Records and objects have flags in their dtype, and numbers have none.
+        if buffer.nbytes <= _MOST_COPIED and (not buffer.dtype.flags or _is_all_data(buffer.dtype)):
             return buffer.tobytes()  # type: ignore[no-any-return]
     elif type(buffer) is bytes:
         return buffer
@@ -48,45 +54,94 @@ def iterate(buffer: Buffer, writing: bool) -> DataIterator:
         raise InvalidParam(
             f"cannot receive into a read-only {type(buffer).__name__}; use a bytearray or a writable array"
         )
-    if "O" in view.format and _holds_objects(view.format):
-        raise _objects_refused()
-    try:
-        return view.cast("B")
-    except TypeError:
-        if not view.nbytes:  # cast() refuses a shape with a zero in it
-            return memoryview(bytearray())
-        from pyucp.dt.strided import Strided
-
-        return Strided(buffer if hasattr(buffer, "__array_interface__") else view)
+    exporter: Any = view.obj
+    if type(exporter) in _PLAIN_BYTES or (
+        type(exporter) is _ndarray and (not exporter.dtype.flags or _is_all_data(exporter.dtype))
+    ):
+        try:
+            return view.cast("B")
+        except TypeError:  # it is not contiguous, or it is empty
+            pass
+    return _iterate_exported(buffer, view, writing)
 
 
 def element_size(buffer: Buffer) -> int:
     """The bytes in one element of an array; 1 for anything else."""
-    return 1 if type(buffer) is bytearray else getattr(buffer, "itemsize", 1) or 1
+    if type(buffer) is bytearray:
+        return 1
+    try:
+        return getattr(buffer, "itemsize", None) or memoryview(buffer).itemsize or 1
+    except (TypeError, ValueError, BufferError):
+        return 1
+
+
+def _is_all_data(dtype: Any) -> bool:
+    """Whether every byte of an element is data. numpy's copy of a record with gaps has stray memory in them."""
+    return not dtype.hasobject and not _has_gaps(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_gaps(dtype: Any) -> bool:
+    """Cached here, so that a small send does not pay for the import statement."""
+    from pyucp.dt.records import has_gaps
+
+    return has_gaps(dtype)
+
+
+def _iterate_exported(buffer: Buffer, view: memoryview, writing: bool) -> DataIterator:
+    """For a buffer that has the buffer protocol, and is more than a plain run of numbers."""
+    global _ndarray
+    _ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    exporter: Any = view.obj
+    of_numpy = _ndarray is not None and isinstance(exporter, (_ndarray, sys.modules["numpy"].void))
+    if of_numpy and exporter is buffer:
+        return _iterate_array(buffer, writing, type(buffer).__name__)
+    check_no_pointers(view)
+    if of_numpy:
+        check_unmasked(exporter)
+    if not view.nbytes:  # cast() refuses a shape with a zero in it
+        return memoryview(bytearray())
+    if view.c_contiguous and not (of_numpy and view.format.startswith("T")):
+        return view.cast("B")
+    from pyucp.dt.arrays import iterate_view
+
+    return iterate_view(view, writing)
+
+
+def _iterate_array(array: Buffer, writing: bool, kind: str) -> DataIterator:
+    from pyucp.dt.arrays import iterate_array
+
+    return iterate_array(array, writing, kind)
 
 
 def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
     kind = type(buffer).__name__
     if isinstance(buffer, list | tuple):
-        return Iov([_iterate_entry(entry, writing) for entry in buffer])
+        parts = [_iterate_entry(entry, writing) for entry in buffer]
+        if writing and not _are_distinct_bytearrays(buffer):
+            check_entries_apart(buffer, parts)
+        return Iov(parts)
     if hasattr(buffer, "packed_size"):
         if not callable(getattr(buffer, method := "unpack" if writing else "pack", None)):
             raise TypeError(f"{kind} has packed_size(), but no {method}() method")
         return Generic(buffer)
     if hasattr(buffer, "__array_interface__") and hasattr(buffer, "dtype") and hasattr(buffer, "view"):
-        if buffer.dtype.hasobject:
-            raise _objects_refused()
-        return iterate(buffer.view(f"V{buffer.dtype.itemsize}"), writing)  # numpy exports no buffer for dates
+        return _iterate_array(buffer, writing, kind)  # numpy exports no buffer for dates, for example
     if (memory := _on_device(buffer)) is not None:
         if writing and memory.readonly:
             raise InvalidParam(f"cannot receive into a read-only {kind}")
         return memory
     if hasattr(buffer, "__dlpack__"):
-        return iterate(_from_dlpack(buffer), writing)
+        return _iterate_array(_from_dlpack(buffer), writing, kind)
     if isinstance(buffer, memoryview):
         raise InvalidParam("this memoryview has been released")
     hint = "; encode it first" if isinstance(buffer, str) else ""
     raise TypeError(f"a buffer must be bytes-like, such as a numpy array or a bytearray, not {kind}{hint}")
+
+
+def _are_distinct_bytearrays(entries: Buffer) -> bool:
+    """The common list to receive into, which cannot overlap and so needs no search."""
+    return len({id(entry) for entry in entries if type(entry) is bytearray}) == len(entries)
 
 
 def _iterate_entry(entry: Buffer, writing: bool) -> DataIterator:
@@ -107,26 +162,16 @@ def _on_device(buffer: Buffer) -> DeviceMemory | None:
         return None
     from pyucp.dt.cuda import cuda_memory
 
+    check_values_stand_alone(buffer)
     return cuda_memory(buffer)
 
 
 def _from_dlpack(buffer: Buffer) -> Buffer:
-    import numpy as np
+    from pyucp.dt.dlpack import host_array
 
     kind, device = type(buffer).__name__, int(buffer.__dlpack_device__()[0])
     if device not in _DLPACK_HOST:
         memory = _DLPACK_DEVICES.get(device, f"DLPack device type {device}")
         raise Unsupported(f"this {kind} is in {memory} memory; copy it to the host first")
-    try:
-        return np.from_dlpack(buffer)
-    except (BufferError, RuntimeError) as error:
-        raise InvalidParam(f"cannot use this {kind} through DLPack: {error}") from None
-
-
-def _holds_objects(struct_format: str) -> bool:
-    # Field names stand between colons, and may have an O of their own.
-    return any("O" in codes for codes in struct_format.split(":")[::2])
-
-
-def _objects_refused() -> InvalidParam:
-    return InvalidParam("an array of Python objects holds pointers, which mean nothing to a peer; serialize it")
+    check_values_stand_alone(buffer)
+    return host_array(buffer)

@@ -12,11 +12,13 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 import numpy as np
+from numpy.lib.format import descr_to_dtype
 
 from pyucp.base.errors import InvalidParam, UcpError, Unsupported
 from pyucp.base.linear import Linear
 from pyucp.dt.dlpack import Extent, contiguous_length, extent_of
 from pyucp.dt.memory_types import DeviceMemory, MemoryType
+from pyucp.dt.records import gaps_look_like_padding
 
 _LEGACY_STREAM: Final = 1  # in the driver, in DLPack and in the array interface alike
 
@@ -112,6 +114,8 @@ def _read_array_interface(buffer: Any) -> tuple[Extent, int | None]:
     kind, interface = type(buffer).__name__, buffer.__cuda_array_interface__
     try:
         (address, readonly), dtype = interface["data"], np.dtype(interface["typestr"])
+        if dtype.kind == "V" and interface.get("descr"):
+            dtype = descr_to_dtype(interface["descr"])
         shape, strides = [_natural(count) for count in interface["shape"]], interface.get("strides")
         if strides is not None and len(strides) != len(shape):
             raise ValueError("its strides and its shape differ in length")
@@ -123,6 +127,8 @@ def _read_array_interface(buffer: Any) -> tuple[Extent, int | None]:
         raise InvalidParam(f"this {kind} has a mask, which would not be sent; pass its data and its mask apart")
     if dtype.hasobject:
         raise InvalidParam(f"this {kind} holds pointers to Python objects, which mean nothing to a peer")
+    if not gaps_look_like_padding(dtype):
+        raise InvalidParam(f"the records of this {kind} are on a device and leave out some fields; pass whole records")
     if stream == 0:
         raise InvalidParam(f"this {kind} names stream 0, which could be either default stream; it must be 1 or 2")
     length = contiguous_length(kind, shape, strides, dtype.itemsize)

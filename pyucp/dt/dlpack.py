@@ -1,11 +1,18 @@
-"""Reads where a DLPack tensor's bytes are. numpy does that for host memory, and refuses any other."""
+"""Reads where a DLPack tensor's bytes are.
+
+`numpy.from_dlpack` does not serve. It refuses device memory and types such as bfloat16, and its result is read-only
+in older releases of numpy and for every producer from before version 1 of DLPack.
+"""
 
 import ctypes
 import math
+import types
 from collections.abc import Sequence
 from typing import Any, Final
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from pyucp.base.errors import InvalidParam
 
@@ -56,6 +63,18 @@ class Extent:
     owner: object
 
 
+@attrs.frozen
+class _Export:
+    """What a capsule says of its tensor. The strides are in bytes, and None stands for C order."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    itemsize: int
+    readonly: bool
+    capsule: object
+
+
 def contiguous_length(kind: str, shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> int:
     """The bytes in an array whose `strides`, in bytes, must be those of C order."""
     length, expected = math.prod(shape) * itemsize, itemsize
@@ -68,19 +87,43 @@ def contiguous_length(kind: str, shape: Sequence[int], strides: Sequence[int] | 
 
 
 def extent_of(buffer: Any, stream: int | None) -> Extent:
-    """The producer makes `stream` wait for its own work on the tensor."""
+    """The memory of a contiguous tensor. The producer makes `stream` wait for its own work on the tensor."""
+    tensor = _export(buffer, stream)
+    length = contiguous_length(type(buffer).__name__, tensor.shape, tensor.strides, tensor.itemsize)
+    return Extent(tensor.address, length, tensor.readonly, tensor.capsule)
+
+
+def host_array(buffer: Any) -> NDArray[Any]:
+    """An array of opaque elements over the memory of a tensor on the host. It keeps that memory alive."""
+    tensor = _export(buffer, None)
+    if not math.prod(tensor.shape) * tensor.itemsize:  # an empty tensor need have no address
+        return np.empty(0, np.uint8)
+    interface = {
+        "version": 3,
+        "data": (tensor.address, tensor.readonly),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tensor.shape,
+        "strides": tensor.strides,
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, capsule=tensor.capsule))
+
+
+def _export(buffer: Any, stream: int | None) -> _Export:
     kind = type(buffer).__name__
+    options = {} if stream is None else {"stream": stream}
     try:
         try:
-            capsule = buffer.__dlpack__(stream=stream, max_version=(1, 0))
+            capsule = buffer.__dlpack__(**options, max_version=(1, 0))
         except TypeError:  # a producer from before version 1
-            capsule = buffer.__dlpack__(stream=stream)
+            capsule = buffer.__dlpack__(**options)
         name = _name_of(capsule)
-    except (BufferError, RuntimeError, ValueError) as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidParam(f"cannot use this {kind} through DLPack: {error}") from None
     # The capsule is kept and never renamed, so it is still the producer's to free, when it is dropped.
     if name == b"dltensor":
-        tensor, flags = _Tensor.from_address(_pointer_in(capsule, name)), 0
+        # This capsule has no flags. An array that can be indexed but not assigned to, as Arrow's, is immutable.
+        immutable = hasattr(buffer, "__getitem__") and not hasattr(buffer, "__setitem__")
+        tensor, flags = _Tensor.from_address(_pointer_in(capsule, name)), _READ_ONLY if immutable else 0
     elif name == b"dltensor_versioned" and (managed := _Versioned.from_address(_pointer_in(capsule, name))).major == 1:
         tensor, flags = managed.tensor, managed.flags
     else:
@@ -88,6 +131,7 @@ def extent_of(buffer: Any, stream: int | None) -> Extent:
     itemsize, odd_bits = divmod(tensor.bits * tensor.lanes, 8)
     if odd_bits:
         raise InvalidParam(f"the elements of this {kind} are not whole bytes; view it as uint8")
-    strides = [stride * itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
-    length = contiguous_length(kind, tensor.shape[: tensor.ndim] if tensor.ndim else (), strides, itemsize)
-    return Extent((tensor.data or 0) + tensor.byte_offset, length, bool(flags & (_READ_ONLY | _IS_COPIED)), capsule)
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    strides = tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    address, readonly = (tensor.data or 0) + tensor.byte_offset, bool(flags & (_READ_ONLY | _IS_COPIED))
+    return _Export(address, shape, strides, itemsize, readonly, capsule)

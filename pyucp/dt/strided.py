@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 
 class Strided:
-    def __init__(self, array: Any) -> None:
-        array = np.asarray(array)
+    def __init__(self, array: NDArray[Any]) -> None:
         self._size = size = int(array.itemsize)
         # Elements are only moved, never read. numpy moves integers faster than opaque records.
         self._array: NDArray[Any] = array.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
@@ -20,9 +19,9 @@ class Strided:
     def __getitem__(self, span: slice) -> memoryview:
         start, stop, _ = span.indices(len(self))
         first, last = start // self._size, -(-stop // self._size)
-        packed = np.empty(last - first, self._array.dtype)
+        packed = self._allocate(last - first)
         for block, flat in self._pair(packed, first):
-            flat[...] = block
+            self._copy(flat, block)
         return packed.view(np.uint8).data[start - first * self._size : stop - first * self._size]
 
     def __setitem__(self, span: slice, payload: bytes | memoryview) -> None:
@@ -31,7 +30,13 @@ class Strided:
         if before or after:  # a fragment may end inside an element, whose other bytes must stay
             payload = b"".join((self[start - before : start], payload, self[stop : stop + after]))
         for block, flat in self._pair(np.frombuffer(payload, self._array.dtype), start // self._size):
-            block[...] = flat
+            self._copy(block, flat)
+
+    def _allocate(self, count: int) -> NDArray[Any]:
+        return np.empty(count, self._array.dtype)
+
+    def _copy(self, destination: NDArray[Any], source: NDArray[Any]) -> None:
+        destination[...] = source
 
     def _pair(self, packed: NDArray[Any], first: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         """Each block of the array that `packed` stands for, with its part of `packed` in the same shape."""

@@ -99,7 +99,7 @@ def test_the_producers_stream_is_waited_for_before_the_first_copy(driver):
     order = [call[:2] for call in driver.calls if call[0] in ("cuStreamSynchronize", "cuMemcpyDtoH")]
     assert [order[0], order[1][0]] == [("cuStreamSynchronize", 0xBEEF), "cuMemcpyDtoH"]
     iterate(tensor := WithDlpack(np.zeros(4)), False)
-    assert tensor.streams == [1]
+    assert set(tensor.streams) == {1}
 
 
 def test_a_copy_to_the_device_has_landed_when_it_returns(driver):
@@ -134,8 +134,10 @@ def read_only():
         (WithInterface(np.zeros((4, 4)).T), "not contiguous"),
         (WithDlpack(np.zeros(8)[::2]), "not contiguous"),
         (WithInterface(read_only()), "read-only WithInterface"),
-        (WithDlpack(read_only()), "read-only WithDlpack"),
+        (WithDlpack(read_only()), "read-only WithDlpack|export readonly"),
         (WithInterface(np.zeros(1), mask=object()), "has a mask"),
+        (WithInterface(np.zeros(1, "f8,f8,f8")[["f0", "f2"]]), "leave out some fields"),
+        (WithInterface(np.zeros(1, "f8,O")), "Python objects"),
         (WithInterface(np.zeros(1), stream=0), "stream 0"),
         (WithInterface(np.zeros(1), typestr="nonsense"), "malformed"),
         (WithInterface(np.zeros(1), typestr="|O"), "Python objects"),

@@ -1,0 +1,69 @@
+"""Chooses the iterator for a numpy array of any dtype, layout and subclass."""
+
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyucp.base.errors import InvalidParam
+from pyucp.dt.iterator import DataIterator
+from pyucp.dt.records import Fields, must_skip_gaps
+from pyucp.dt.refusals import check_values_stand_alone, objects_refused
+from pyucp.dt.strided import Strided
+
+_MOST_CANDIDATES: Final = 1_000_000  # that numpy may try in a search for shared bytes. Slices need only a few
+
+
+def iterate_array(buffer: Any, writing: bool, kind: str) -> DataIterator:
+    """The iterator over an array or a numpy scalar. `kind` is what an error calls it."""
+    if type(buffer) is not np.ndarray:
+        check_values_stand_alone(buffer)
+    if buffer.dtype.hasobject:
+        raise objects_refused()
+    array = np.asarray(buffer)
+    if writing:
+        if not array.flags.c_contiguous and _overlaps_itself(array):
+            raise InvalidParam(
+                f"cannot receive into this {kind}, whose elements overlap in memory, as those of a broadcast array do;"
+                " receive into a copy of it"
+            )
+        if isinstance(buffer, np.generic) or not array.flags.writeable:
+            raise InvalidParam(f"cannot receive into a read-only {kind}; use a bytearray or a writable array")
+    if not array.nbytes:
+        return memoryview(bytearray())
+    if array.dtype.names is not None and must_skip_gaps(buffer, writing):
+        return Fields(np.atleast_1d(array))
+    if array.flags.c_contiguous:
+        return array.reshape(-1).view(np.uint8).data  # numpy exports no buffer for some dtypes, such as dates
+    return Strided(array)
+
+
+def iterate_view(view: memoryview, writing: bool) -> DataIterator:
+    """The iterator over a memoryview that is not contiguous, or whose elements are the records of an array."""
+    exporter = view.obj
+    if isinstance(exporter, np.ndarray | np.void) and view.format.startswith("T"):
+        if (view.shape, view.strides) == (exporter.shape, exporter.strides):
+            return iterate_array(exporter, writing, "memoryview")
+        if must_skip_gaps(exporter, writing):
+            raise InvalidParam(
+                "this memoryview is of records that leave out some fields, and does not say which; slice the array"
+            )
+    if view.c_contiguous:
+        return view.cast("B")
+    try:
+        array = np.asarray(view)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidParam(f"cannot use this memoryview of format {view.format!r}: {error}") from None
+    return iterate_array(array, writing, "memoryview")
+
+
+def _overlaps_itself(array: NDArray[Any]) -> bool:
+    """Whether two elements share a byte. If two do, then so do two of which one is at index 0 of some axis."""
+    try:
+        while array.ndim and array.size:
+            if np.shares_memory(array[:1], array[1:], _MOST_CANDIDATES):  # type: ignore[arg-type]
+                return True
+            array = array[0, ...]
+    except np.exceptions.TooHardError:
+        return True
+    return False

@@ -1,0 +1,105 @@
+"""Arrays of records that have gaps between their fields.
+
+A gap is either padding or a field that the view leaves out: numpy makes `table[["x", "z"]]` by keeping the record's
+size and offsets and forgetting the other fields. Padding travels with its record, so that the array needs no copy.
+A field that was left out is not part of the buffer, so it is never read or written, and zeros travel in its place.
+Either way a record takes `itemsize` bytes on the wire, and the receiver can view them with the same dtype.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyucp.dt.strided import Strided
+
+Dtype: TypeAlias = np.dtype[Any]
+
+
+class Fields(Strided):
+    """The iterator that moves the fields of each record, and leaves the gaps between them alone."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(array)
+        runs = _runs(array.dtype)
+        self._names = [f"run{number}" for number in range(len(runs))]
+        formats, offsets = [f"V{len(run)}" for run in runs], [run.start for run in runs]
+        layout = np.dtype({"names": self._names, "formats": formats, "offsets": offsets, "itemsize": array.itemsize})
+        self._array = self._array.view(layout)
+
+    def _allocate(self, count: int) -> NDArray[Any]:
+        return np.zeros(count, self._array.dtype)
+
+    def _copy(self, destination: NDArray[Any], source: NDArray[Any]) -> None:
+        for name in self._names:
+            destination[name] = source[name]
+
+
+@functools.lru_cache(maxsize=256)
+def has_gaps(dtype: Dtype) -> bool:
+    return sum(map(len, _runs(dtype))) < dtype.itemsize
+
+
+def must_skip_gaps(array: Any, writing: bool) -> bool:
+    """Whether the gaps in the records of `array` may hold data that is not the array's own."""
+    dtype = array.dtype
+    if not has_gaps(dtype):
+        return False
+    original = _original_dtype(array)
+    if _contains(original, dtype):
+        return False
+    if original.names is not None:
+        return True
+    # The records were laid over plain bytes, and numpy has not kept the steps between. A gap that looks like padding
+    # could still be a small field, so it is harmless to send, but not safe to write.
+    return writing or not gaps_look_like_padding(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def gaps_look_like_padding(dtype: Dtype) -> bool:
+    """Whether every gap is short enough to be a C compiler's, which is less than the alignment of some field."""
+    runs, alignment = _runs(dtype), max((field.alignment for field in _members(dtype)), default=1)
+    starts, ends = [*(run.start for run in runs), dtype.itemsize], [0, *(run.stop for run in runs)]
+    return all(start - end < alignment for start, end in zip(starts, ends, strict=True))
+
+
+def _original_dtype(array: Any) -> Dtype:
+    """The dtype of the array from which `array` was taken, through any number of views."""
+    dtype: Dtype = array.dtype
+    while array is not None:
+        if isinstance(array, np.ndarray):
+            dtype = array.dtype
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    return dtype
+
+
+def _contains(outer: Dtype, inner: Dtype) -> bool:
+    return outer is inner or any(member == inner for member in _members(outer))
+
+
+def _members(dtype: Dtype) -> Iterator[Dtype]:
+    """The dtype itself, and those of its fields at any depth."""
+    yield dtype.base
+    for name in dtype.base.names or ():
+        yield from _members(dtype.base[name])
+
+
+@functools.lru_cache(maxsize=256)
+def _runs(dtype: Dtype) -> tuple[range, ...]:
+    """The bytes of one element that belong to a field, in order, with neighbours joined."""
+    if dtype.subdtype is not None and has_gaps(dtype.base):
+        parts = [(dtype.base, index * dtype.base.itemsize) for index in range(math.prod(dtype.shape))]
+    elif dtype.fields is not None and dtype.kind == "V":
+        parts = [(field[0], field[1]) for field in dtype.fields.values()]
+    else:
+        return (range(dtype.itemsize),) if dtype.itemsize else ()
+    runs: list[range] = []
+    for start, stop in sorted((at + run.start, at + run.stop) for part, at in parts for run in _runs(part)):
+        if runs and start <= runs[-1].stop:
+            runs[-1] = range(runs[-1].start, max(stop, runs[-1].stop))
+        else:
+            runs.append(range(start, stop))
+    return tuple(runs)

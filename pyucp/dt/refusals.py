@@ -1,0 +1,92 @@
+"""Buffers whose bytes do not say all that they mean, or cannot all be written. Each is refused by name."""
+
+import ctypes
+import functools
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any, Final
+
+from pyucp.base.errors import InvalidParam
+
+_FIELD_NAME: Final = re.compile(r":[^:]*:")  # in a PEP 3118 format. A name may hold any letter
+_POINTER_CODE: Final = re.compile(r"[&z]|X\{|Z(?![efdg])")  # before a float's code, Z means a complex number
+
+
+def check_values_stand_alone(array: Any) -> None:
+    """Refuse an array whose values need a mask or a unit to be understood, since only its bytes would travel."""
+    check_unmasked(array)
+    kind = type(array).__name__
+    fields = getattr(getattr(array, "dtype", None), "names", None) or ()  # a recarray has its fields as attributes
+    for name in ("unit", "units"):
+        if name not in fields and (unit := getattr(array, name, None)) is not None:
+            raise InvalidParam(
+                f"this {kind} has a unit ({unit}), which would not travel with it;"
+                " pass its plain values, in a unit that both sides agree on"
+            )
+    if callable(is_negated := getattr(type(array), "is_neg", None)) and is_negated(array):
+        raise InvalidParam(f"the memory of this {kind} holds its values with the other sign; pass its resolve_neg()")
+
+
+def check_unmasked(array: object) -> None:
+    """Refuse a masked array, even if its mask hides nothing, so that the refusal does not depend on the data."""
+    if (mask := getattr(type(array), "mask", None)) is not None and not callable(mask):
+        raise InvalidParam(
+            f"a masked array ({type(array).__name__}) would lose its mask; pass its data and its mask as two arrays"
+        )
+
+
+def check_no_pointers(view: memoryview) -> None:
+    """Refuse a buffer that holds pointers. A `void *` is let through, since Python takes it for a plain number.
+
+    The exporter is asked as well as the format. A cast view has lost its format, and ctypes leaves unions,
+    packed structures and inherited fields out of it.
+    """
+    exporter = view.obj
+    codes = _FIELD_NAME.sub("", view.format)
+    inside = _ctypes_codes(type(exporter))
+    if "O" in codes or "O" in inside or getattr(getattr(exporter, "dtype", None), "hasobject", False):
+        raise objects_refused()
+    if _POINTER_CODE.search(codes) or _POINTER_CODE.search(inside):
+        raise InvalidParam(
+            f"this {type(exporter).__name__} holds pointers, which mean nothing to a peer; pass what they point to"
+        )
+
+
+def objects_refused() -> InvalidParam:
+    return InvalidParam(
+        "an array of Python objects, or of strings of any length (StringDType), holds pointers,"
+        " which mean nothing to a peer; serialize it"
+    )
+
+
+def check_entries_apart(entries: Iterable[object], parts: Iterable[Any]) -> None:
+    """Refuse a list to receive into if one entry would overwrite another, as in `[bytearray(8)] * 3`.
+
+    `parts` are the iterators of `entries`. Contiguous ones are compared by address, and the others by identity.
+    """
+    spans, others = [], []
+    for entry, part in zip(entries, parts, strict=True):
+        if not len(part):
+            continue
+        if type(part) is memoryview:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(part))
+            spans.append((start, start + len(part)))
+        else:
+            others.append(id(entry))
+    spans.sort()
+    if len(set(others)) < len(others) or any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
+        raise InvalidParam("cannot receive into a list whose entries overlap in memory; give each its own buffer")
+
+
+@functools.lru_cache(maxsize=256)
+def _ctypes_codes(kind: Any) -> str:
+    """The format codes of all that a ctypes type holds, at any depth. Any other type has none."""
+    if issubclass(kind, ctypes.Array):
+        return _ctypes_codes(kind._type_)
+    if issubclass(kind, ctypes.Structure | ctypes.Union):
+        fields = (field for base in kind.__mro__ for field in vars(base).get("_fields_", ()))
+        return " ".join({_ctypes_codes(field[1]) for field in fields})
+    if issubclass(kind, ctypes._Pointer | ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        return "&"
+    return str(kind._type_) if issubclass(kind, ctypes._SimpleCData) else ""
