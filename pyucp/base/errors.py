@@ -9,6 +9,7 @@ class UcpError(Exception):
     status: Status = Status.IO_ERROR
     length = 0  # of a stream receive that failed: the bytes that it had taken
     _interrupted = False  # see `interruption`
+    _known = False  # the program has been told of it, so it needs no report; see `untaken.py`
 
     def __init__(self, message: str = "", status: Status | None = None) -> None:
         super().__init__(message)
@@ -31,6 +32,7 @@ class Canceled(UcpError):
     """This side gave the operation up: by `cancel`, by a forced close, or by closing the worker."""
 
     status = Status.CANCELED
+    _known = True  # the program asked for it
 
 
 class Unreachable(UcpError, ConnectionError):
@@ -114,6 +116,7 @@ def error_for(code: int, message: str) -> UcpError:
     status = Status(code) if code < 0 and code in set(Status) else Status.IO_ERROR
     error = _BY_STATUS.get(status, UcpError)(f"{message}: {status.name} ({code})")
     error.status = status
+    error._known = False  # even a `Canceled`, which is not this side's doing
     return error
 
 

@@ -34,6 +34,8 @@ class Promise(Request[T]):
     def set_error(self, error: UcpError) -> None:
         if not isinstance(error, UcpError):
             raise TypeError(f"a request fails with a UcpError, not {type(error).__name__}")
+        if not self.done:
+            vars(error).pop("_known", None)  # the layer above has taken it from a request, but the program has not
         self._end(None, error)
 
     def cancel(self) -> bool:

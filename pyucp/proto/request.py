@@ -5,23 +5,28 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NoReturn, Self, TypeVar, cast
 
 from pyucp.base.driver import Callback, Suspension, this_thread
 from pyucp.base.errors import InvalidParam, UcpError
 from pyucp.base.status import INPROGRESS, OK, Status
 from pyucp.base.trace import RequestCompleted
+from pyucp.base.untaken import Failure, failure_for
 
 if TYPE_CHECKING:
     from pyucp.proto.engine import Engine
 
 T = TypeVar("T")
+R = TypeVar("R", bound="Request[Any]")
 
 _NUMBERS = (int, float, numbers.Real)  # the abstract class is slow to test, so it comes last
 
 
 class Request(Generic[T]):
-    """An operation that may not have finished. It finishes, and keeps its buffer alive, even if it is dropped."""
+    """An operation that may not have finished. It finishes, and keeps its buffer alive, even if it is dropped.
+
+    If it fails and the program never looks at how it ended, the error goes to the worker's `on_exception`.
+    """
 
     __slots__ = ("__weakref__", "_callbacks", "_engine", "_error", "_on_taken", "_taken", "_value", "done", "status")
 
@@ -116,6 +121,8 @@ class Request(Generic[T]):
         if not callable(callback):
             raise TypeError(f"a callback must be callable, not {type(callback).__name__}")
         if self.done:
+            if self._error is not None:
+                self._hand_over()
             callback(self)
         elif self._callbacks is None:
             self._callbacks = [functools.partial(callback, self)]
@@ -124,7 +131,9 @@ class Request(Generic[T]):
 
     def explain(self) -> str:
         """What the operation is, and what it waits for."""
-        return f"{self._describe()}: {self.status.name if self.done else self._stage()}"
+        if not self.done:
+            return f"{self._describe()}: {self._stage()}"
+        return f"{self._describe()}: {(OK if self._error is None else self._error.status).name}"
 
     def __repr__(self) -> str:
         return f"<Request {self.explain()}>"
@@ -179,6 +188,8 @@ class Request(Generic[T]):
             self.status = OK
             self.done = True
         else:
+            if not error._known:
+                self._watch_for_neglect(error)
             self._error = error
             self.status = error.status
             self.done = True
@@ -187,8 +198,51 @@ class Request(Generic[T]):
             engine.driver.deferred.extend(self._callbacks)
             self._callbacks = None
         if engine.trace is not None:
-            engine.trace.emit(RequestCompleted, engine.trace.number(self), self.status)
+            engine.trace.emit(RequestCompleted, engine.trace.number(self), OK if error is None else error.status)
             engine.trace.forget(self)
+
+    def _watch_for_neglect(self, error: UcpError) -> None:
+        """See to it that `error`, with which this request is about to fail, is reported unless somebody takes it."""
+        link = getattr(self, "link", None)
+        if link is not None and link.error is error and link.on_failure is not None:
+            error._known = True  # the endpoint's `on_error` gets it
+            return
+        self._on_taken = failure = failure_for(self._engine.driver, error, self._describe())
+        self.__class__ = _failed_variant(type(self))
+        # The user's callbacks are partials. Anything else there, such as a task that awaits, may never look.
+        if any(isinstance(callback, functools.partial) for callback in self._callbacks or ()):
+            self._taken = True
+        elif not self._taken:
+            failure.unattended += 1
+
+    def _hand_over(self) -> None:
+        """Note that some code answers for how this request ends, so that its error alone is no cause for a report."""
+        if not self._taken:
+            self._taken = True
+            if isinstance(self._on_taken, Failure):
+                self._on_taken.unattended -= 1
+
+
+def _failed_variant(kind: type[R]) -> type[R]:
+    """The subclass that a request takes on as it fails, in which reading `status` counts as taking the error.
+
+    In any other request `status` stays a plain slot, since a property would slow down every small message.
+    """
+    if "_when_failed" not in vars(kind):
+        members = {"__slots__": (), "__module__": kind.__module__, "status": property(_read_status, _STATUS.__set__)}
+        variant: Any = type(kind.__name__, (kind,), members)
+        variant._when_failed = kind._when_failed = variant  # type: ignore[attr-defined]
+    return cast(type[R], vars(kind)["_when_failed"])
+
+
+def _read_status(request: Request[Any]) -> Status:
+    status: Status = _STATUS.__get__(request)
+    if status < 0 and request._on_taken is not None:
+        request._on_taken()
+    return status
+
+
+_STATUS: Final = vars(Request)["status"]  # the slot itself
 
 
 class Finished(Request[None]):

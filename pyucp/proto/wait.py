@@ -5,7 +5,7 @@ from itertools import filterfalse
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from pyucp.base.errors import InvalidParam
+from pyucp.base.errors import InvalidParam, UcpError
 from pyucp.proto.engine import Engine
 from pyucp.proto.request import Request, check_timeout
 
@@ -51,7 +51,7 @@ class _Several:
             raise TimeoutError(f"after {timeout:g} s, still pending: {self.explain()}")
 
 
-class AllEnded(_Several):
+class _All(_Several):
     """Done when every request is, however it ended."""
 
     def __init__(self, requests: Sequence[Request[Any]]) -> None:
@@ -68,7 +68,16 @@ class AllEnded(_Several):
         return all(map(_is_done, self.requests))  # two threads that ask at once may step over one
 
 
-class _AllOrFailure(AllEnded):
+class AllEnded(_All):
+    """For requests of the stack's own. The caller deals with how they end, so their errors are not reported."""
+
+    def __init__(self, requests: Sequence[Request[Any]]) -> None:
+        super().__init__(requests)
+        for request in requests:
+            request._hand_over()
+
+
+class _AllOrFailure(_All):
     """Done at the first failure too: the others may be waiting for what has failed."""
 
     _failures_seen = 0
@@ -81,7 +90,7 @@ class _AllOrFailure(AllEnded):
         for engine in self.engines:
             failures += engine.failures
         if failures != self._failures_seen:
-            if any(request.done and request.status < 0 for request in self.requests):
+            if any(request.done and request._error is not None for request in self.requests):
                 return True
             self._failures_seen = failures
         return False
@@ -100,7 +109,13 @@ def wait_all(requests: Iterable[Request[Any]], timeout: float | None = None) -> 
     """
     requests = list(requests)
     _AllOrFailure(requests).wait(timeout)
-    return [request.result() for request in requests if request.done]
+    try:
+        return [request.result() for request in requests if request.done]
+    except UcpError:
+        for request in requests:
+            if request._error is not None:
+                request._hand_over()  # only one error can be raised, and it stands for the others
+        raise
 
 
 def wait_any(requests: Iterable[R], timeout: float | None = None) -> R:
@@ -109,4 +124,7 @@ def wait_any(requests: Iterable[R], timeout: float | None = None) -> R:
     if not requests:
         raise InvalidParam("wait_any needs at least one request")
     _Any(requests).wait(timeout)
-    return next(request for request in requests if request.done)
+    first = next(request for request in requests if request.done)
+    if first._error is not None:
+        first._hand_over()
+    return first

@@ -1,0 +1,119 @@
+"""Reports the errors of failed requests that the program never looked at.
+
+A program takes an error by calling `result()` or `wait()`, by awaiting the request, or by reading its `status`.
+All the requests that fail with one error object, as those of a lost peer do, share one `Failure`. Taking the error
+from any of them settles it for all. If the last of them is dropped first, or the worker closes, or the program ends,
+the error goes to the worker's `on_exception`, or else to the log.
+
+Nothing here runs for a request that succeeds.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import weakref
+from collections import Counter
+from typing import Final
+
+from pyucp.base.driver import Driver, log_callback_exception, logger
+from pyucp.base.errors import UcpError
+from pyucp.base.selector_driver import SelectorDriver
+from pyucp.base.status import Status
+
+_ALWAYS_REPORTED: Final = 3  # errors of one status on one worker; after those, only the 10th, the 100th and so on
+
+
+class Failure:
+    """One error, and a count of the requests that failed with it and that nothing else answers for."""
+
+    __slots__ = ("__weakref__", "_error", "_operation", "_reporter", "unattended")
+
+    def __init__(self, reporter: Reporter, error: UcpError, operation: str) -> None:
+        self.unattended = 0
+        self._reporter = reporter
+        self._error = error
+        self._operation = operation
+
+    def __call__(self) -> None:
+        """Note that the program has taken the error."""
+        self._error._known = True
+        self.unattended = 0
+
+    def report(self) -> None:
+        count, error = self.unattended, self._error
+        if count > 0 and not error._known:
+            self()
+            others = f", and of {count - 1} more with the same cause" if count > 1 else ""
+            self._reporter.report(f"nobody took the error of {self._operation}{others}: {error}", error)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_operation"):  # else Ctrl-C has cut `__init__` short
+            self.report()
+
+
+class Reporter:
+    """The untaken errors of one worker. It thins out a long run of like errors, and says how many it left out."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._process = os.getpid()
+        self._failures: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()  # by the error's id
+        self._counts: Counter[Status] = Counter()
+        self._left_out: dict[Status, tuple[int, str]] = {}  # how many, and the text of the latest
+        driver._last_reports[self] = self.report_all
+
+    def failure(self, error: UcpError, operation: str) -> Failure:
+        failure = self._failures.get(id(error))
+        if failure is None:
+            failure = self._failures[id(error)] = Failure(self, error, operation)
+        return failure
+
+    def report(self, text: str, error: UcpError) -> None:
+        status = error.status
+        self._counts[status] += 1
+        number = self._counts[status]
+        left_out, _ = self._left_out.pop(status, (0, ""))
+        if number <= _ALWAYS_REPORTED or str(number).rstrip("0") == "1":
+            self._emit(text, status, left_out, error)
+        else:
+            self._left_out[status] = left_out + 1, text
+
+    def report_all(self) -> None:
+        """Report what is still untaken, because the worker is closing or the program is ending."""
+        for failure in list(self._failures.values()):
+            failure.report()
+        while self._left_out:
+            status, (count, text) = self._left_out.popitem()
+            self._emit(text, status, count - 1, None)
+
+    def _emit(self, text: str, status: Status, left_out: int, cause: UcpError | None) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has copies of its parent's requests, and the parent answers for those
+        if left_out:
+            text += f" ({left_out} more untaken errors since the last report were {status.name} too)"
+        driver = self._driver
+        # A simulation raises what its drivers report, and how a run ends must not depend on the garbage collector.
+        if driver.on_exception is log_callback_exception or not isinstance(driver, SelectorDriver):
+            logger.error("%s", text)
+        else:
+            report = UcpError(text, status)
+            report.__cause__ = cause
+            driver.report(report)
+
+
+_reporters: Final[weakref.WeakValueDictionary[int, Reporter]] = weakref.WeakValueDictionary()  # by the driver's id
+
+
+def failure_for(driver: Driver, error: UcpError, operation: str) -> Failure:
+    """The object that each request which fails with `error` must hold. `operation` describes the request."""
+    reporter = _reporters.get(id(driver))
+    if reporter is None:
+        reporter = _reporters[id(driver)] = Reporter(driver)
+    return reporter.failure(error, operation)
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    for reporter in list(_reporters.values()):
+        reporter.report_all()
