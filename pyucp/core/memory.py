@@ -1,8 +1,10 @@
 """Memory that a user has opened to peers (`ucp_mem_h`)."""
 
 import contextlib
+import functools
 import mmap
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Final, Self
 
@@ -19,7 +21,11 @@ _NO_SYSTEM_DEVICE: Final = b"\xff"  # libucp ends a key that has entries with th
 
 
 class Memory:
-    """Made by `Context.mem_map`. Until it is unmapped, any peer that knows `address` can reach it."""
+    """Made by `Context.mem_map`. Until it is unmapped, any peer that knows `address` can reach it.
+
+    It is also unmapped once the program can no longer reach it: when this object, every view from it, and the buffer
+    that was mapped, if any, have all been dropped.
+    """
 
     def __init__(
         self,
@@ -32,12 +38,16 @@ class Memory:
         if access not in ("r", "w", "rw"):
             raise InvalidParam(f"access is 'r', 'w' or 'rw', not {access!r}")
         self._table = table
+        self._view: memoryview | None = None
         self._keys: dict[int, bytes] = {}
         domains = memory_domains(device for _, device in devices)
         keyed = [(transport, device) for transport, device in devices if _has_keys(device)]
         if not _is_length(buffer_or_length):
             given = _plain_view(buffer_or_length, access)
-            region = MappedRegion(locate(given) if isinstance(given, memoryview) else given.address, given, access)
+            if isinstance(given, memoryview):
+                region = MappedRegion(locate(given), _through_new_array(given), access, borrowed=True)
+            else:
+                region = MappedRegion(given.address, given, access, borrowed=True)
         elif access == "rw" and (shared := _allocate_shared(buffer_or_length, keyed)):  # whoever maps it can do all
             device, allocation = shared
             self._keys[domains[device]] = allocation.region.key
@@ -52,8 +62,10 @@ class Memory:
                 if MemoryAccess.REGISTERS in device.memory and domains[device] not in self._keys:
                     self._register(transport, device, domains[device])
                 continue  # for Ctrl-C: see test_loop_jumps.py
+            self._watch_for_drop()
             table.add(region)
         except BaseException:
+            table.remove(region)
             region.release()
             raise
 
@@ -69,8 +81,9 @@ class Memory:
     @property
     def view(self) -> memoryview:
         """Its bytes."""
-        view = self._mapped().view
-        if not isinstance(view, memoryview):
+        view = self._view
+        self._mapped()
+        if view is None:
             raise Unsupported("the host has no view of a device's memory; use the buffer that was mapped")
         return view[:]
 
@@ -94,6 +107,15 @@ class Memory:
         state = f"access={self._region.access!r}" if self._region.mapped else "unmapped"
         return f"<Memory of {self._length} bytes at {self._address:#x}, {state}>"
 
+    def _watch_for_drop(self) -> None:
+        """This object and the views that it gives out hold one array, whose end tells the table that all are gone."""
+        region = self._region
+        if isinstance(region.view, memoryview):
+            self._view = _through_new_array(region.view)
+            finalizer = weakref.finalize(self._view.obj, self._table.on_dropped, region)
+            finalizer.atexit = False
+            region.withdrawals += functools.partial(_forget_view, weakref.ref(self)), finalizer.detach
+
     def _register(self, transport: Transport, device: Device, domain: int) -> None:
         """What a device will not take, or cannot hold to its rights, the workers serve."""
         region = self._region
@@ -107,6 +129,19 @@ class Memory:
         if not self._region.mapped:
             raise InvalidParam("the memory has been unmapped")
         return self._region
+
+
+def _through_new_array(view: memoryview) -> memoryview:
+    """The same bytes, as a view whose `obj` is an array that only this view and those made from it hold."""
+    import numpy as np
+
+    return np.frombuffer(view, np.uint8).data
+
+
+def _forget_view(reference: "weakref.ref[Memory]") -> None:
+    """A `Memory` that is unmapped but kept must hold neither the buffer nor a mapping."""
+    if (memory := reference()) is not None:
+        memory._view = None
 
 
 def _is_length(argument: object) -> bool:

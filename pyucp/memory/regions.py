@@ -6,15 +6,18 @@ libucp uses such an address as a pointer, unchecked. Here it is only ever looked
 import contextlib
 import operator
 import threading
-from bisect import bisect_right, insort
+from collections import deque
 from collections.abc import Callable
 from typing import Final
 
 import attrs
 
 from pyucp.base.errors import Unsupported
+from pyucp.base.ranges import RangeIndex
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.transports.base import Capability, Interface, MemoryAccess
+
+_LOOKS_FOR_EACH_MAPPING: Final = 4  # more than one, so that unused regions are found faster than new ones come
 
 _RULES: Final[dict[str, Callable[[int, int], int]]] = {
     "add": operator.add,
@@ -42,6 +45,7 @@ class MappedRegion:
     access: str  # "r", "w" or "rw": what peers may do
     mapped: bool = True
     shared: bool = False  # other processes update it themselves, so the table's lock is not enough
+    borrowed: bool = False  # it is a buffer of the program's, not memory that was allocated for it
     withdrawals: list[Callable[[], object]] = attrs.field(factory=list)  # each closes it on some device
 
     @property
@@ -58,6 +62,14 @@ class MappedRegion:
         if "w" in self.access and isinstance(self.view, memoryview):
             with contextlib.suppress(Unsupported):
                 self.withdrawals.append(interface.register_at(self.view, self.address, writable=True).deregister)
+
+    def is_in_use(self) -> bool:
+        """Whether the program can still reach the bytes, given that its `Memory` and the views from that are gone."""
+        if not self.borrowed or not isinstance(view := self.view, memoryview):
+            return self.borrowed
+        from pyucp.memory.holders import held_by_program  # only here, since it imports numpy
+
+        return held_by_program(view.obj)
 
     def release(self) -> None:
         self.mapped = False
@@ -82,8 +94,11 @@ class RegionTable:
     """Shared by workers that may run in different threads. Regions may overlap."""
 
     def __init__(self) -> None:
-        self._regions: list[MappedRegion] = []  # by address
-        self._shared: list[MappedRegion] = []  # those of them that are shared, which never overlap
+        self._regions: dict[MappedRegion, None] = {}
+        self._by_address: RangeIndex[MappedRegion] = RangeIndex()
+        self._shared: RangeIndex[MappedRegion] = RangeIndex()  # those of them that are shared
+        self._dropped: deque[MappedRegion] = deque()  # their `Memory` has gone, and they have yet to be looked at
+        self._kept: deque[MappedRegion] = deque()  # likewise, but the program still held the buffer at the last look
         self._interfaces: list[Interface] = []
         self._lock = threading.Lock()
 
@@ -104,27 +119,35 @@ class RegionTable:
 
     def add(self, region: MappedRegion) -> None:
         with self._lock:
-            insort(self._regions, region, key=_start)
+            self._regions[region] = None
+            self._by_address.add(region, region.address, len(region.view))
             if region.shared:
-                insort(self._shared, region, key=_start)
+                self._shared.add(region, region.address, len(region.view))
             for interface in self._interfaces:
                 region.open_on(interface)
+            self._remove_unused(_LOOKS_FOR_EACH_MAPPING)
 
     def remove(self, region: MappedRegion) -> None:
         with self._lock:
-            if region in self._regions:
-                self._regions.remove(region)
-                if region.shared:
-                    self._shared.remove(region)
-                region.release()
+            self._remove(region)
+
+    def on_dropped(self, region: MappedRegion) -> None:
+        """The program has dropped the region's `Memory` and its views. Unmap it unless it is still in use.
+
+        The garbage collector calls this, perhaps while this very thread holds the lock. So it does not wait for the
+        lock, and leaves the region to the next `add` if it cannot have it.
+        """
+        self._dropped.append(region)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._remove_unused(0)
+            finally:
+                self._lock.release()
 
     def clear(self) -> None:
         with self._lock:
-            self._shared.clear()
-            while True:
-                if not self._regions:
-                    break
-                self._regions.pop().release()
+            for region in list(self._regions):
+                self._remove(region)
 
     def resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:
         """The memory at that range, if one region holds all of it and allows the access."""
@@ -138,8 +161,7 @@ class RegionTable:
             if not isinstance(cell, memoryview):
                 raise AccessRefused("lies in a device's memory, which the host cannot update atomically")
             # Not only the region that allowed it: a user may map a part of shared memory again.
-            index = bisect_right(self._shared, address, key=_start)
-            if index and address < self._shared[index - 1].end:
+            if self._is_shared(address):
                 from pyucp.transports.posix.atomics import apply
 
                 return apply(cell, operation, value, compare)
@@ -147,14 +169,30 @@ class RegionTable:
 
     def _resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:
         reason = "lies in no mapped region"
-        for index in reversed(range(bisect_right(self._regions, address, key=_start))):
-            region = self._regions[index]
-            if address + length <= region.end:
+        for region in self._by_address.near(address):
+            if region.address <= address and address + length <= region.end:
                 if access in region.access:
                     return region.part(address, length)
                 reason = f"lies in a region that is mapped with access={region.access!r}"
         raise AccessRefused(reason)
 
+    def _is_shared(self, address: int) -> bool:
+        return any(region.address <= address < region.end for region in self._shared.near(address))
 
-def _start(region: MappedRegion) -> int:
-    return region.address
+    def _remove(self, region: MappedRegion) -> None:
+        if region in self._regions:
+            self._by_address.discard(region, region.address, len(region.view))
+            self._shared.discard(region, region.address, len(region.view))
+            region.release()
+            del self._regions[region]
+
+    def _remove_unused(self, second_looks: int) -> None:
+        """Look at each region that was newly dropped, and again at a few that were kept for their buffers."""
+        for _ in range(min(second_looks, len(self._kept))):
+            self._dropped.append(self._kept.popleft())
+        while self._dropped:
+            region = self._dropped.popleft()
+            if region.mapped and region.is_in_use():
+                self._kept.append(region)
+            else:
+                self._remove(region)
