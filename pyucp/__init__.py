@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from pyucp.core.promise import Promise
     from pyucp.core.worker import Worker
     from pyucp.dt.generic import GenericBuffer
+    from pyucp.proto.as_completed import as_completed
     from pyucp.proto.request import Request
     from pyucp.proto.wait import wait_all, wait_any
     from pyucp.rma.operations import RemoteKey
@@ -53,6 +54,7 @@ else:
             "core.promise": "Promise",
             "core.worker": "Worker",
             "dt.generic": "GenericBuffer",
+            "proto.as_completed": "as_completed",
             "proto.request": "Request",
             "proto.wait": "wait_all wait_any",
             "rma.operations": "RemoteKey",
@@ -94,6 +96,7 @@ __all__ = [
     "Unsupported",
     "Worker",
     "__version__",
+    "as_completed",
     "wait_all",
     "wait_any",
 ]

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NoReturn, Self, TypeVar, cast
 
+from pyucp.base.brief import timed_out
 from pyucp.base.driver import Callback, Suspension, this_thread
 from pyucp.base.errors import InvalidParam, UcpError
 from pyucp.base.status import INPROGRESS, OK, Status
@@ -70,7 +71,7 @@ class Request(Generic[T]):
         if timeout is not None:
             check_timeout(timeout)
         if not self.done and not self._engine.driver.run_until(self, timeout):
-            raise TimeoutError(f"after {timeout:g} s, still pending: {self.explain()}")
+            raise timed_out(self, timeout)
         if self.status is OK and self._on_taken is None:  # the usual case of `result`, less a call
             self._taken = True
             return self._value  # type: ignore[return-value]

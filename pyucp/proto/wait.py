@@ -1,18 +1,55 @@
-"""Waiting for several requests at once."""
+"""Waiting for several requests at once.
 
-from collections.abc import Iterable, Sequence
-from itertools import filterfalse
+The cheapest way to learn whether any of many requests has ended is to look at them all, provided that it is not
+done often. So a wait looks a few times, and if it is still waiting, has each request tell it instead (`Completions`).
+Either way it costs a constant for each request, however many rounds of progress it lasts.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import filterfalse, islice
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
+from pyucp.base.brief import timed_out
+from pyucp.base.driver import Driver
 from pyucp.base.errors import InvalidParam, UcpError
+from pyucp.proto.completions import Completions
 from pyucp.proto.engine import Engine
 from pyucp.proto.request import Request, check_timeout
 
 R = TypeVar("R", bound=Request[Any])
 
-_MOST_EXPLAINED = 5
+_MOST_EXPLAINED: Final = 5
+_FEW: Final = 32  # requests, which cost less to look at than a round of progress does
+_MOST_SCANS: Final = 32  # together these cost about as much as listening to each request
 _is_done, _engine_of = attrgetter("done"), attrgetter("_engine")
+
+
+def _engines_of(requests: Sequence[Request[Any]]) -> list[Engine]:
+    try:
+        return list(dict.fromkeys(map(_engine_of, requests)))
+    except AttributeError:
+        stranger = next(item for item in requests if not isinstance(item, Request))
+        raise TypeError(f"only requests can be waited for, not {type(stranger).__name__}") from None
+
+
+def drivers_of(requests: Sequence[Request[Any]]) -> list[Driver]:
+    return [engine.driver for engine in _engines_of(requests)]
+
+
+def explain_pending(pending: Collection[Request[Any]], total: int) -> str:
+    lines = [f"{len(pending)} of {total} requests"]
+    lines += [request.explain() for request in islice(pending, _MOST_EXPLAINED)]
+    if len(pending) > _MOST_EXPLAINED:
+        lines.append(f"and {len(pending) - _MOST_EXPLAINED} more")
+    return "\n  ".join(lines)
+
+
+def hand_over(request: R) -> R:
+    """For a request that a wait gives to the program as ended. The program then answers for its error."""
+    if request._error is not None:
+        request._hand_over()
+    return request
 
 
 class _Several:
@@ -20,23 +57,14 @@ class _Several:
 
     def __init__(self, requests: Sequence[Request[Any]]) -> None:
         self.requests = requests
-        try:
-            self.engines: list[Engine] = list(dict.fromkeys(map(_engine_of, requests)))
-        except AttributeError:
-            stranger = next(item for item in requests if not isinstance(item, Request))
-            raise TypeError(f"only requests can be waited for, not {type(stranger).__name__}") from None
+        self.engines = _engines_of(requests)
 
     @property
     def done(self) -> bool:
         raise NotImplementedError
 
     def explain(self) -> str:
-        pending = [request for request in self.requests if not request.done]
-        lines = [f"{len(pending)} of {len(self.requests)} requests"]
-        lines += [request.explain() for request in pending[:_MOST_EXPLAINED]]
-        if len(pending) > _MOST_EXPLAINED:
-            lines.append(f"and {len(pending) - _MOST_EXPLAINED} more")
-        return "\n  ".join(lines)
+        return explain_pending(list(filterfalse(_is_done, self.requests)), len(self.requests))
 
     def run(self, timeout: float | None) -> bool:
         if timeout is not None:
@@ -45,10 +73,6 @@ class _Several:
             return True
         first, *others = (engine.driver for engine in self.engines)
         return first.run_until(self, timeout, others)
-
-    def wait(self, timeout: float | None) -> None:
-        if not self.run(timeout):
-            raise TimeoutError(f"after {timeout:g} s, still pending: {self.explain()}")
 
 
 class _All(_Several):
@@ -77,29 +101,76 @@ class AllEnded(_All):
             request._hand_over()
 
 
-class _AllOrFailure(_All):
+class _Scanning(_Several):
+    """A goal that has to look at all of its requests. It is also done once it has done that too often."""
+
+    only_failures: bool  # whether a request must fail to end the wait ahead of the others
+    _scans = 0
+    _gave_up = False
+
+    def wait(self, timeout: float | None) -> None:
+        started = self.engines[0].driver.now() if timeout is not None and self.engines else 0.0
+        done = self.run(timeout)
+        if self._gave_up:
+            left = None if timeout is None else max(0.0, started + timeout - self.engines[0].driver.now())
+            listening = _Listening(self.requests, self.only_failures)
+            try:
+                listening.completions.listen(self.requests)
+                done = listening.run(left)
+            finally:
+                listening.completions.close()
+        if not done:
+            raise timed_out(self, timeout)
+
+    def _count_scan(self) -> bool:
+        """Count a scan that found nothing, and say whether to give up."""
+        self._scans += 1
+        self._gave_up = self._scans >= _MOST_SCANS and len(self.requests) > _FEW
+        return self._gave_up
+
+
+class _AllOrFailure(_All, _Scanning):
     """Done at the first failure too: the others may be waiting for what has failed."""
 
+    only_failures = True
     _failures_seen = 0
 
     @property
     def done(self) -> bool:
-        if super().done:
+        if self._gave_up or super().done:
             return True
         failures = 0
         for engine in self.engines:
             failures += engine.failures
         if failures != self._failures_seen:
-            if any(request.done and request._error is not None for request in self.requests):
+            if any(request.done and request._error is not None for request in self.requests) or self._count_scan():
                 return True
             self._failures_seen = failures
         return False
 
 
-class _Any(_Several):
+class _Any(_Scanning):
+    only_failures = False
+
     @property
     def done(self) -> bool:
-        return any(map(_is_done, self.requests))
+        return any(map(_is_done, self.requests)) or self._count_scan()
+
+
+class _Listening(_Several):
+    """Done when any request is, or with `only_failures` when one has failed or all are done."""
+
+    def __init__(self, requests: Sequence[Request[Any]], only_failures: bool) -> None:
+        super().__init__(requests)
+        self.completions: Completions[Request[Any]] = Completions()
+        self._only_failures = only_failures
+
+    @property
+    def done(self) -> bool:
+        completions = self.completions
+        if not self._only_failures:
+            return bool(completions.ended)
+        return completions.any_failed or len(completions.ended) == len(completions.left)
 
 
 def wait_all(requests: Iterable[Request[Any]], timeout: float | None = None) -> list[Any]:
@@ -113,18 +184,17 @@ def wait_all(requests: Iterable[Request[Any]], timeout: float | None = None) -> 
         return [request.result() for request in requests if request.done]
     except UcpError:
         for request in requests:
-            if request._error is not None:
-                request._hand_over()  # only one error can be raised, and it stands for the others
+            hand_over(request)  # only one error can be raised, and it stands for the others
         raise
 
 
 def wait_any(requests: Iterable[R], timeout: float | None = None) -> R:
-    """Progress the workers of all the requests until one is done, well or badly, and give the first such."""
+    """Progress the workers of all the requests until one is done, well or badly, and give the first such.
+
+    Each call reads the whole list. To go through many requests one by one, use `as_completed`.
+    """
     requests = list(requests)
     if not requests:
         raise InvalidParam("wait_any needs at least one request")
     _Any(requests).wait(timeout)
-    first = next(request for request in requests if request.done)
-    if first._error is not None:
-        first._hand_over()
-    return first
+    return hand_over(next(filter(_is_done, requests)))

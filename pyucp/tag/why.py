@@ -1,9 +1,9 @@
 """Why a posted receive has no message, in words."""
 
 import heapq
-from collections.abc import Collection, Reversible
 from typing import Final, Protocol
 
+from pyucp.base.brief import Queue, to_examine
 from pyucp.tag.match import TAG_MASK_FULL
 
 _MOST_NEAR: Final = 3
@@ -30,20 +30,24 @@ def describe_receive(tag: int, mask: int) -> str:
     return f"tag_recv of tag {tag:#x}" + ("" if mask == TAG_MASK_FULL else f" under mask {mask:#x}")
 
 
-def why_unmatched(tag: int, mask: int, queued: Collection[Tagged], taken: Reversible[Taken]) -> str:
+def why_unmatched(tag: int, mask: int, queued: Queue[Tagged], taken: Queue[Taken]) -> str:
     return f"waiting for a message; {_nearest(tag, mask, queued)}{_thief(tag, mask, taken)}"
 
 
-def _nearest(tag: int, mask: int, queued: Collection[Tagged]) -> str:
+def _nearest(tag: int, mask: int, queued: Queue[Tagged]) -> str:
     if not queued:
         return "none is queued"
     by_tag: dict[int, Tagged] = {}
-    for message in queued:
+    examined = to_examine(queued)
+    for message in examined:
         by_tag.setdefault(message.tag, message)
     near = heapq.nsmallest(_MOST_NEAR, by_tag, key=lambda other: ((other ^ tag) & mask).bit_count())
     near[1:] = [other for other in near[1:] if ((other ^ tag) & mask).bit_count() <= _MOST_BITS]
     told = (f"{by_tag[other]}, which differs in {_bits((other ^ tag) & mask)}" for other in near)
-    return f"of {len(queued)} queued the nearest is {'; then '.join(told)}"
+    among = (
+        "" if len(examined) == len(queued) else f" among the {len(examined)} oldest and newest (explain() reads all)"
+    )
+    return f"of {len(queued)} queued the nearest{among} is {'; then '.join(told)}"
 
 
 def _bits(differing: int) -> str:
@@ -53,9 +57,9 @@ def _bits(differing: int) -> str:
     return f"bit {bits[0]}" if len(bits) == 1 else f"bits {', '.join(bits)}"
 
 
-def _thief(tag: int, mask: int, taken: Reversible[Taken]) -> str:
+def _thief(tag: int, mask: int, taken: Queue[Taken]) -> str:
     """The last taker of a fitting message. One that asked for something else is likelier to be the mistake."""
-    fitting = [each for each in reversed(taken) if not (each.tag ^ tag) & mask]
+    fitting = [each for each in reversed(to_examine(taken)) if not (each.tag ^ tag) & mask]
     if not fitting:
         return ""
     last = next((each for each in fitting if each.wanted != (tag, mask)), fitting[0])

@@ -113,6 +113,7 @@ WAYS_TO_TAKE = {
     "status": lambda request: request.status,
     "callback": lambda request: request.add_done_callback(lambda _: None),
     "wait_all": lambda request: pyucp.wait_all([request]),
+    "as_completed": lambda request: list(pyucp.as_completed([request])),
     "wait_any": lambda request: pyucp.wait_any([request]),
 }
 
