@@ -37,6 +37,7 @@ class RangeIndex(Generic[T]):
     def near(self, address: int) -> list[T]:
         """Every item whose range holds `address` or ends at it, and perhaps a few of their neighbours."""
         found: list[T] = []
-        for power, blocks in self._levels.copy().items():  # a copy, since another thread may remove a range
-            found += blocks.get(address >> power, ())
+        levels = self._levels.copy()  # another thread may remove a range meanwhile
+        for power in levels:
+            found += levels[power].get(address >> power, ())
         return found

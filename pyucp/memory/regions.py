@@ -177,7 +177,8 @@ class RegionTable:
         raise AccessRefused(reason)
 
     def _is_shared(self, address: int) -> bool:
-        return any(region.address <= address < region.end for region in self._shared.near(address))
+        nearby = self._shared.near(address)  # mostly none, and then no generator need be made
+        return bool(nearby) and any(region.address <= address < region.end for region in nearby)
 
     def _remove(self, region: MappedRegion) -> None:
         if region in self._regions:

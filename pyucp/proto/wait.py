@@ -109,7 +109,7 @@ class _Scanning(_Several):
     _gave_up = False
 
     def wait(self, timeout: float | None) -> None:
-        started = self.engines[0].driver.now() if timeout is not None and self.engines else 0.0
+        started = self.engines[0].driver.now() if len(self.requests) > _FEW else 0.0  # a few never give up
         done = self.run(timeout)
         if self._gave_up:
             left = None if timeout is None else max(0.0, started + timeout - self.engines[0].driver.now())
