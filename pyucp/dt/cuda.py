@@ -2,6 +2,8 @@
 
 Every copy is on the legacy default stream, and has ended when it returns. The producer's own stream comes first:
 DLPack makes ours wait for it, and one that `__cuda_array_interface__` names is waited for at the call.
+The copies name their stream, since those that do not are moved to the thread's own stream by
+CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM.
 """
 
 import contextlib
@@ -21,6 +23,7 @@ from pyucp.dt.memory_types import DeviceMemory, MemoryType
 from pyucp.dt.records import gaps_look_like_padding
 
 _LEGACY_STREAM: Final = 1  # in the driver, in DLPack and in the array interface alike
+_DLPACK_DEVICE: Final = 2  # a GPU's own memory. Managed memory has another code, and names no device
 
 
 class _Driver:
@@ -42,8 +45,19 @@ class _Driver:
         context = self.call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_CONTEXT, address)
         if int(context):
             return context
-        # Memory from a pool belongs to no context. The device's primary one is then kept, for good.
+        # Memory from a pool belongs to no context.
         ordinal = int(self.call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+        return self._primary_context(ordinal)
+
+    def on_device(self, ordinal: int) -> contextlib.AbstractContextManager[None]:
+        """Make a device the current one. A context that the thread already has on that device is kept."""
+        status, current = self._api.cuCtxGetDevice()
+        if not status and int(current) == int(self.call("cuDeviceGet", ordinal)):
+            return contextlib.nullcontext()
+        return self.inside(self._primary_context(ordinal))
+
+    def _primary_context(self, ordinal: int) -> Any:
+        """The context that the CUDA runtime uses for a device. It is kept for good."""
         if ordinal not in self._contexts:
             self._contexts[ordinal] = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal))
         return self._contexts[ordinal]
@@ -79,12 +93,12 @@ class CudaMemory(DeviceMemory):
 
     def copy_to_host(self, address: int, view: memoryview) -> None:
         with self._driver.inside(self._context):
-            self._driver.call("cuMemcpyDtoH", _pointer_to(view), address, len(view))
+            self._driver.call("cuMemcpyDtoHAsync", _pointer_to(view), address, len(view), _LEGACY_STREAM)
+            self._driver.call("cuStreamSynchronize", _LEGACY_STREAM)
 
     def copy_from_host(self, address: int, payload: bytes | memoryview) -> None:
         with self._driver.inside(self._context):
-            self._driver.call("cuMemcpyHtoD", address, _pointer_to(payload), len(payload))
-            # From pageable memory, that returns before the bytes have reached the device.
+            self._driver.call("cuMemcpyHtoDAsync", address, _pointer_to(payload), len(payload), _LEGACY_STREAM)
             self._driver.call("cuStreamSynchronize", _LEGACY_STREAM)
 
 
@@ -101,13 +115,20 @@ def cuda_memory(buffer: Any) -> CudaMemory:
     except (RuntimeError, OSError, UcpError) as error:
         raise Unsupported(f"this {kind} is in CUDA memory, but the CUDA driver cannot start: {error}") from None
     if hasattr(buffer, "__dlpack__"):  # first, since PyTorch's array interface names no stream
-        extent, stream = extent_of(buffer, _LEGACY_STREAM), None
+        extent, stream = _read_dlpack(driver, buffer), None
     else:
         extent, stream = _read_array_interface(buffer)
     try:
         return CudaMemory(driver, extent, stream)
     except UcpError as error:
         raise InvalidParam(f"the CUDA driver cannot use this {kind}: {error}") from None
+
+
+def _read_dlpack(driver: _Driver, buffer: Any) -> Extent:
+    """A stream's number means a stream of the current device, and PyTorch exports only from that device."""
+    device_type, ordinal = map(int, buffer.__dlpack_device__())
+    with driver.on_device(ordinal) if device_type == _DLPACK_DEVICE else contextlib.nullcontext():
+        return extent_of(buffer, _LEGACY_STREAM)
 
 
 def _read_array_interface(buffer: Any) -> tuple[Extent, int | None]:

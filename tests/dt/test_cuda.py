@@ -28,11 +28,12 @@ class StandInDriver:
             "cuPointerGetAttribute": lambda attribute, address: self.context if attribute == 1 else 3,
             "cuDeviceGet": lambda ordinal: ordinal,
             "cuDevicePrimaryCtxRetain": lambda device: 1000 + device,
+            "cuCtxGetDevice": lambda: self.stack[-1] - 1000 if self.stack else 0,
             "cuCtxPushCurrent": self.stack.append,
             "cuCtxPopCurrent": self.stack.pop,
             "cuStreamSynchronize": lambda stream: self.stack[-1],
-            "cuMemcpyDtoH": lambda *arguments: self.stack[-1] and ctypes.memmove(*arguments),
-            "cuMemcpyHtoD": lambda *arguments: self.stack[-1] and ctypes.memmove(*arguments),
+            "cuMemcpyDtoHAsync": lambda *arguments: self.stack[-1] and ctypes.memmove(*arguments[:3]),
+            "cuMemcpyHtoDAsync": lambda *arguments: self.stack[-1] and ctypes.memmove(*arguments[:3]),
         }
 
     def __getattr__(self, name):
@@ -91,20 +92,35 @@ def test_a_message_goes_from_one_cuda_buffer_to_another(make_context, driver, ki
     destination = kind(np.zeros(size + 8, np.uint8)[8:])
     pyucp.wait_all([endpoint.tag_send(source, 1), receiver.tag_recv(destination, 1)], TIMEOUT)
     assert destination.array.tobytes() == pattern(size)
-    assert sum(call[3] for call in driver.calls if call[0] == "cuMemcpyHtoD") == size
+    assert sum(call[3] for call in driver.calls if call[0] == "cuMemcpyHtoDAsync") == size
 
 
 def test_the_producers_stream_is_waited_for_before_the_first_copy(driver):
     iterate(WithInterface(np.zeros(4), stream=0xBEEF), False)[:]
-    order = [call[:2] for call in driver.calls if call[0] in ("cuStreamSynchronize", "cuMemcpyDtoH")]
-    assert [order[0], order[1][0]] == [("cuStreamSynchronize", 0xBEEF), "cuMemcpyDtoH"]
+    order = [call[:2] for call in driver.calls if call[0] in ("cuStreamSynchronize", "cuMemcpyDtoHAsync")]
+    assert [order[0], order[1][0]] == [("cuStreamSynchronize", 0xBEEF), "cuMemcpyDtoHAsync"]
     iterate(tensor := WithDlpack(np.zeros(4)), False)
     assert set(tensor.streams) == {1}
 
 
 def test_a_copy_to_the_device_has_landed_when_it_returns(driver):
     iterate(WithInterface(np.zeros(4)), True)[:1] = b"x"
-    assert [call[0] for call in driver.calls[-3:]] == ["cuMemcpyHtoD", "cuStreamSynchronize", "cuCtxPopCurrent"]
+    assert [call[0] for call in driver.calls[-3:]] == ["cuMemcpyHtoDAsync", "cuStreamSynchronize", "cuCtxPopCurrent"]
+
+
+def test_a_tensor_is_exported_with_its_own_device_current(driver):
+    class OnAnotherDevice(WithDlpack):
+        def __dlpack__(self, **options):
+            if driver.cuCtxGetDevice() != (0, 1):
+                raise BufferError("another device is current")
+            return super().__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return 2, 1
+
+    iterate(WithDlpack(np.zeros(4)), False)
+    assert "cuDevicePrimaryCtxRetain" not in [call[0] for call in driver.calls]
+    assert bytes(iterate(OnAnotherDevice(np.ones(4)), False)[:]) == np.ones(4).tobytes()
 
 
 def test_memory_from_a_pool_is_copied_in_its_devices_primary_context(driver):
@@ -162,19 +178,19 @@ def test_a_pointer_that_the_driver_does_not_know_is_refused(driver):
 @pytest.mark.parametrize("size", SIZES)
 def test_a_copy_that_fails_ends_the_send(make_context, driver, size):
     _, receiver, endpoint = connected(make_context)
-    driver.failing = "cuMemcpyDtoH"
+    driver.failing = "cuMemcpyDtoHAsync"
     receiver.tag_recv(bytearray(size), 1)
-    with pytest.raises(pyucp.UcpError, match="cuMemcpyDtoH failed with 700"):
+    with pytest.raises(pyucp.UcpError, match="cuMemcpyDtoHAsync failed with 700"):
         endpoint.tag_send(WithInterface(np.zeros(size, np.uint8)), 1).wait(TIMEOUT)
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_a_copy_that_fails_ends_the_receive(make_context, driver, size):
     _, receiver, endpoint = connected(make_context)
-    driver.failing = "cuMemcpyHtoD"
+    driver.failing = "cuMemcpyHtoDAsync"
     received = receiver.tag_recv(WithInterface(np.zeros(size, np.uint8)), 1)
     endpoint.tag_send(bytes(size), 1)
-    with pytest.raises(pyucp.UcpError, match="cuMemcpyHtoD failed with 700"):
+    with pytest.raises(pyucp.UcpError, match="cuMemcpyHtoDAsync failed with 700"):
         received.wait(TIMEOUT)
     assert received.done
 
@@ -225,7 +241,7 @@ def test_on_a_gpu_a_send_waits_for_the_stream_that_fills_its_buffer(make_context
             gpu.call("cuMemsetD8Async", source, value, size, stream)
         sent = endpoint.tag_send(on_gpu(source, int(stream)), 1)
         pyucp.wait_all([sent, receiver.tag_recv(on_gpu(destination), 1)], TIMEOUT)
-        gpu.call("cuMemcpyDtoH", (host := np.zeros(size, np.uint8)).ctypes.data, destination, size)
+        gpu.call("cuMemcpyDtoHAsync", (host := np.zeros(size, np.uint8)).ctypes.data, destination, size)
         assert (host == 199).all()
     finally:
         gpu.call("cuStreamDestroy", stream)

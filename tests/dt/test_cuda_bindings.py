@@ -36,11 +36,13 @@ def transfer_through_the_bindings():
     assert ctypes.c_int.in_dll(library, "depth").value == 0
 
 
-def test_the_real_bindings_take_every_call(tmp_path):
+@pytest.mark.parametrize("per_thread_streams", ["0", "1"])
+def test_the_real_bindings_take_every_call(tmp_path, per_thread_streams):
     has_bindings = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
     if not (sys.platform == "linux" and shutil.which("cc") and has_bindings):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Linux, a C compiler and the cuda extra")
     options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(["cc", *options, Path(__file__).with_name("libcuda.c")], check=True)
-    with Child(transfer_through_the_bindings, env={"LD_LIBRARY_PATH": str(tmp_path)}) as child:
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM": per_thread_streams}
+    with Child(transfer_through_the_bindings, env=env) as child:
         child.finish()
