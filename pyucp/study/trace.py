@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
+from pyucp.base.driver import logger
 from pyucp.base.errors import InvalidParam
 from pyucp.base.trace import Event
 from pyucp.base.trace_file import as_record
@@ -18,6 +19,7 @@ from pyucp.study.steps import as_mermaid, as_text
 from pyucp.study.timeline import Row, Timeline, printable
 from pyucp.tag.receive import checked_tag
 
+_LONGEST_MERMAID: Final = 50_000  # characters. A diagram cannot raise this limit for itself
 _NOTEBOOK_HEIGHT: Final = 600
 
 
@@ -48,7 +50,15 @@ class Trace:
 
     def mermaid(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
         """A sequence diagram in Mermaid's language, with no times or ids."""
-        return as_mermaid(self._timeline, self._select(tag, peer, details))
+        diagram = as_mermaid(self._timeline, self._select(tag, peer, details))
+        if len(diagram) > _LONGEST_MERMAID:
+            logger.warning(
+                "the diagram has %d characters, and Mermaid draws at most %d unless its maxTextSize is raised;"
+                " choose one tag or peer, or use the viewer",
+                len(diagram),
+                _LONGEST_MERMAID,
+            )
+        return diagram
 
     def perfetto(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
         """JSON for ui.perfetto.dev: requests as spans, frames as flows, and the depths of the queues."""

@@ -50,6 +50,9 @@ def wrapped(packet, link):
     return {
         "ethernet": (1, (bytes(12) + ether_type + packet).ljust(70, b"\xff")),
         "vlan": (1, bytes(12) + b"\x81\x00\0\5" + ether_type + packet),
+        "old qinq": (1, bytes(12) + b"\x91\x00\0\4\x81\x00\0\5" + ether_type + packet),
+        "pktap": (258, struct.pack("<III96x", 108, 1, 1) + bytes(12) + ether_type + packet),
+        "apple pktap": (149, struct.pack("<III144x", 156, 1, 0) + b"\2\0\0\0" + packet),
         "cooked": (113, bytes(14) + ether_type + packet),
         "cooked2": (276, ether_type + bytes(18) + packet),
         "loopback": (0, b"\2\0\0\0" + packet),

@@ -57,7 +57,9 @@ def tags(messages):
     return [message["fields"]["tag"] for message in messages if "tag" in message["fields"]]
 
 
-@pytest.mark.parametrize("link", ["ethernet", "vlan", "cooked", "cooked2", "loopback", "raw"])
+@pytest.mark.parametrize(
+    "link", ["ethernet", "vlan", "old qinq", "pktap", "apple pktap", "cooked", "cooked2", "loopback", "raw"]
+)
 @pytest.mark.parametrize("version", [4, 6])
 def test_every_kind_of_file_and_link_gives_the_same(save, link, version):
     packets = conversation(version=version)

@@ -189,3 +189,14 @@ def test_a_cut_off_trace_is_exported_with_a_warning(recorded, tmp_path):
 def test_a_path_is_not_taken_for_events():
     with pytest.raises(TypeError, match=r"Trace\.read"):
         Trace("traces")
+
+
+@pytest.mark.parametrize(("messages", "warnings"), [(5, 0), (400, 1)])
+def test_a_diagram_too_long_for_mermaid_is_whole_and_comes_with_a_warning(caplog, messages, warnings):
+    with Simulation() as sim:
+        a, b = sim.create_worker(), sim.create_worker()
+        endpoint = a.connect(b.address)
+        for tag in range(messages):
+            pyucp.wait_all([b.tag_recv(bytearray(1), tag), endpoint.tag_send(b"x", tag)])
+    assert Trace(sim.events).mermaid().count("EAGER_ONLY") == messages
+    assert caplog.text.count("maxTextSize") == warnings

@@ -10,7 +10,7 @@ import attrs
 from pyucp.study.capture.files import PacketFile
 from pyucp.study.capture.framing import Connection, Framer, Kind
 from pyucp.study.capture.messages import Message, Side
-from pyucp.study.capture.segments import ACK, FIN, LINK_TYPES, RST, SYN, tcp_segment
+from pyucp.study.capture.segments import ACK, FIN, LINK_TYPES, PKTAP, RST, SYN, inside_pktap, tcp_segment
 from pyucp.study.capture.streams import Stream
 from pyucp.transports.tcp.wire import SocketAddress
 
@@ -47,6 +47,8 @@ class Decoder:
         for time, link_type, packet in self._packets:
             if self.start is None:
                 self.start = time
+            if link_type in PKTAP and (inner := inside_pktap(packet)) is not None:
+                link_type, packet = inner
             if link_type not in LINK_TYPES:
                 self._strange_links[link_type] += 1
             elif (segment := tcp_segment(link_type, packet)) is not None:

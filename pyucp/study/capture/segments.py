@@ -22,14 +22,26 @@ LINK_TYPES: Final[dict[int, tuple[int, int | None]]] = {
     276: (20, 0),  # Linux cooked, version 2
 }
 
+# macOS's PKTAP header stands before a packet of another link type. Apple's own tools give it the first number.
+PKTAP: Final = (149, 258)
+
+_pktap: Final = struct.Struct("<III")  # the header's length, 1 if a packet follows, and that packet's link type
 _IP: Final = (b"\x08\x00", b"\x86\xdd")
-_VLAN: Final = (b"\x81\x00", b"\x88\xa8")
+_VLAN: Final = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")  # the last is the outer tag of switches from before 802.1ad
 _TCP_PROTOCOL: Final = 6
 _IPV6_OPTIONS: Final = (0, 43, 60)
 _FRAGMENT_BITS: Final = 0x3FFF
 _ipv4: Final = struct.Struct("!2xH2xHxB2x8s").unpack_from
 _ipv6: Final = struct.Struct("!4xHBx32s").unpack_from
 _tcp: Final = struct.Struct("!4sI4xBB").unpack_from
+
+
+def inside_pktap(packet: bytes) -> tuple[int, bytes] | None:
+    """The link type and the packet behind a PKTAP header. None if there is no packet."""
+    if len(packet) < _pktap.size:
+        return None
+    length, follows, link_type = _pktap.unpack_from(packet)
+    return (link_type, packet[length:]) if follows == 1 and length >= _pktap.size else None
 
 
 def tcp_segment(link_type: int, packet: bytes) -> Segment | None:
