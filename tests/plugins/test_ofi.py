@@ -100,6 +100,14 @@ def test_after_ctrl_c_at_any_place_both_ends_know_and_can_connect_again(site, st
     call(site, "interrupted", stride, UCX_TLS="ofi_shm")
 
 
+def test_tcp_is_taken_under_ofi_rxm_in_whichever_order_libfabric_offers_it(site):
+    code = (
+        "from pyucp_ofi import libfabric as f; offers = f._all_offers()\n"
+        "for order in offers, offers[::-1]: f._all_offers = lambda: order; print(f.find_offers('tcp')['lo'].layers)"
+    )
+    assert run(site, "-c", code).stdout.split() == ["tcp;ofi_rxm"] * 2
+
+
 def test_workers_with_different_keys_are_kept_apart(site):
     call(site, "keys", UCX_TLS="ofi_tcp")
 

@@ -232,11 +232,16 @@ def _all_offers() -> tuple[Offer, ...]:
     return tuple(offers)
 
 
+def _rank(offer: Offer) -> tuple[bool, bool]:
+    """IPv4 first. Then tcp under ofi_rxm, on which a worker can sleep, though newer releases offer bare tcp first."""
+    return offer.info.addr_format == FI_SOCKADDR_IN6, offer.layers == "tcp"
+
+
 def find_offers(provider: str) -> dict[str, Offer]:
-    """The provider's best offer for each device. IPv4 is preferred, and after that libfabric's own order."""
+    """The provider's best offer for each device."""
     usable = [offer for offer in _all_offers() if not (offer.ip and offer.ip.version == 6 and offer.ip.is_link_local)]
     found: dict[str, Offer] = {}
-    for offer in sorted(usable, key=lambda offer: offer.info.addr_format == FI_SOCKADDR_IN6):
+    for offer in sorted(usable, key=_rank):
         if provider in (offer.provider, offer.layers):
             found.setdefault(offer.device, offer)
     if not found:
