@@ -36,8 +36,8 @@ def add_port(tmp_path, monkeypatch):
     return add
 
 
-def attach(mtu=5, routed=False, **config):
-    return usable_ports(transport.SYSFS)[0].attach(read_settings(config), mtu, routed)
+def attach(mtu=5, routed=False, works=lambda gid: True, **config):
+    return usable_ports(transport.SYSFS)[0].attach(read_settings(config), mtu, routed, works)
 
 
 def why_absent():
@@ -51,6 +51,21 @@ def test_roce_takes_the_ipv4_gid_of_version_2_unless_told(add_port):
     assert str(attach(IB_GID_INDEX="0").address) == "fe80::2:c903:a1:b2c3 (RoCE v1)"
     with pytest.raises(ConfigError, match=r"INDEX=4.*no GID of mlx5_0:1. It has 0 .* 3 \(192.0.2.1, RoCE v2\)\.$"):
         attach(IB_GID_INDEX="4")
+
+
+def test_a_gid_that_does_not_work_is_passed_over_unless_it_is_named(add_port):
+    add_port("mlx5_0")
+    assert attach(works=lambda gid: gid.index != 3).gid_index == 1
+    assert attach(works=lambda gid: gid.index != 3, IB_GID_INDEX="3").gid_index == 3
+    assert attach(works=lambda gid: False).gid_index == 3
+
+
+def test_the_traffic_class_is_chosen_as_libucp_chooses_it(add_port, tmp_path):
+    add_port("mlx5_0")
+    assert (attach().traffic_class, attach(IB_GID_INDEX="0").traffic_class) == (106, 0)
+    (folder := tmp_path / "mlx5_0/tc/1").mkdir(parents=True)
+    (folder / "traffic_class").write_text("Global tclass=162\n")
+    assert (attach().traffic_class, attach(IB_TRAFFIC_CLASS="0").traffic_class) == (162, 0)
 
 
 def test_infiniband_goes_by_lid_and_by_gid_where_it_must(add_port):

@@ -98,3 +98,25 @@ def test_however_two_sides_send_and_read_each_has_credit_once_all_is_read(steps)
         read(0, WINDOW)
         read(1, WINDOW)
     assert min(side.left for side in sides) >= WINDOW // 4
+
+
+@given(before=st.integers(0, 3 * WINDOW), answers=st.booleans())
+def test_withheld_credit_stops_a_sender_within_a_window_and_releasing_it_starts_it_again(before, answers):
+    sender, receiver = Credits(), Credits()
+
+    def send(most):
+        for count in range(most):
+            if not sender.left:
+                return count
+            if receiver.note(sender.spend()):
+                sender.note(wire.BARE_GRANT)
+            if answers and count % 50 == 0:
+                sender.note(receiver.spend() & wire.GRANT)
+        return most
+
+    send(before)
+    receiver.withhold()
+    assert send(3 * WINDOW) <= WINDOW
+    assert (receiver.release(), receiver.release()) == (True, False)
+    sender.note(wire.BARE_GRANT)
+    assert send(3 * WINDOW) == 3 * WINDOW

@@ -11,6 +11,7 @@ the peer's *device* has it. That is all that a flush can learn of libucp; a pyuc
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
@@ -47,6 +48,8 @@ _LONGEST_BACKLOG: Final = 8192  # a peer that keeps to its credit cannot be owed
 
 @attrs.define(eq=False)
 class _Origin:
+    pause: Callable[[], None]
+    resume: Callable[[], None]
     name: str = "rc_verbs, unpaired"
     peer: str = "a peer"
 
@@ -70,12 +73,12 @@ class VerbsChannel(Channel):
         self.connected = False
         self.halted = False
         self._owner: ChannelOwner | None = owner  # until the channel closes or fails
-        self._origin = _Origin()
         self._peer: wire.ChannelAddress | None = None
         self._receiving = False
         self._heard = False  # from the peer's queue pair, which until then may not have been connected
         self._refusing = True
         self._credits = Credits()
+        self._origin = _Origin(pause=self._credits.withhold, resume=self._resume)
         self._in_flight: deque[tuple[Slot, _Access | None]] = deque()
         self._finished = 0
         self._backlog: deque[bytes] = deque()  # whole messages that need no credit, and wait for a slot
@@ -224,6 +227,19 @@ class VerbsChannel(Channel):
         if self.connected and self._owner is not None:
             self._interface.waiting[self] = None
         return NO_RESOURCE
+
+    def _resume(self) -> None:
+        """End a pause of the origin.
+
+        A pause only withholds credit. The frames for which the peer still had credit are handled as they come, since
+        they lie in the receive queue that all peers share, and leaving them there would stop the others too.
+        """
+        try:
+            if self._credits.release() and self._owner is not None:
+                self._say(_GRANT_MESSAGE)
+        except BaseException as exception:
+            self._report_interruption(exception)
+            raise
 
     # From the interface.
 

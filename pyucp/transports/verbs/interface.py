@@ -15,6 +15,7 @@ from pyucp.transports.verbs import wire
 from pyucp.transports.verbs.channel import VerbsChannel
 from pyucp.transports.verbs.domain import Domain
 from pyucp.transports.verbs.queues import RECEIVES, SENT, Queues
+from pyucp.transports.verbs.routes import why_no_route
 
 _BATCH: Final = 4096  # the whole queue, so that news by another lane cannot overtake frames that have come
 _LAST_WORDS: Final = 0.5  # seconds for which a closing interface lets the device finish sending
@@ -49,9 +50,13 @@ class VerbsInterface(Interface):
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         try:
-            return self.here.why_apart(wire.DeviceAddress.parse(device_address))
+            peer = wire.DeviceAddress.parse(device_address)
         except ProtocolError as error:
             return str(error)
+        reason = self.here.why_apart(peer)
+        if reason is None and self.here.roce is peer.roce is wire.Roce.V2:
+            return why_no_route(self.queues.attachment.network_device, self.here.gid, peer.gid)
+        return reason
 
     def create_channel(self, owner: ChannelOwner) -> Channel:
         channel = VerbsChannel(self, owner)

@@ -12,13 +12,15 @@ import types
 from collections.abc import Iterator
 from typing import Any, Final
 
+from pyucp.base.driver import logger
 from pyucp.base.errors import NoMemory, UcpError, Unsupported
 from pyucp.transports.verbs.transport import HOW_TO_GET_PYVERBS
 
 _CLASSES: Final = {
-    "addr": ("GID", "AHAttr", "GlobalRoute"),
+    "addr": ("GID", "AH", "AHAttr", "GlobalRoute"),
     "cq": ("CQ", "CompChannel"),
     "device": ("Context",),
+    "fork": ("fork_init",),
     "mr": ("MR",),
     "pd": ("PD",),
     "pyverbs_error": ("PyverbsError",),
@@ -42,7 +44,25 @@ def load() -> Any:
         raise Unsupported(f"pyverbs does not load ({error}): {HOW_TO_GET_PYVERBS}") from None
     finally:
         root.removeHandler(guard)
-    return types.SimpleNamespace(**found)
+    verbs = types.SimpleNamespace(**found)
+    _prepare_for_forks(verbs)
+    return verbs
+
+
+def _prepare_for_forks(verbs: Any) -> None:
+    """Keep registered pages out of forked children, as libucp does, where the kernel needs that.
+
+    On an old kernel a fork would share such pages, and the parent's next write would move it to a copy that the
+    device does not fill. A newer kernel copies them for the child at once, and libibverbs then does nothing here.
+    """
+    try:
+        verbs.fork_init()
+    except verbs.PyverbsError as error:
+        logger.warning(
+            "a fork may lose data that arrives by RDMA, since another library has already registered memory;"
+            " set RDMAV_FORK_SAFE=1 before the program starts (%s)",
+            error,
+        )
 
 
 def _constants() -> dict[str, object]:

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
 
@@ -14,6 +15,7 @@ from pyucp.transports.verbs import wire
 
 _CHANNEL_ADAPTER: Final = "1:"  # iWARP and EFA have other node types, and cannot connect by queue pair number
 _UNKNOWN_RATE: Final = 10.0  # Gbit/s
+_ROCE_V2_TRAFFIC_CLASS: Final = 106  # libucp's: DSCP 26, which networks commonly make lossless, with ECN
 
 
 @attrs.frozen
@@ -33,6 +35,8 @@ class Attachment:
     address: wire.DeviceAddress
     gid_index: int
     partition_index: int
+    traffic_class: int
+    network_device: str  # by which RoCE's packets leave; empty on InfiniBand
 
 
 @attrs.frozen(slots=False)
@@ -69,26 +73,44 @@ class Port:
                 roce = wire.Roce.V2 if self._read(f"gid_attrs/types/{index}") == "RoCE v2" else wire.Roce.V1
                 yield Gid(index, raw, roce if ethernet else None)
 
-    def attach(self, settings: Settings, mtu: int, needs_global_route: bool) -> Attachment:
-        gid, (partition_index, partition) = self._choose_gid(settings), self._choose_partition()
+    def attach(
+        self, settings: Settings, mtu: int, needs_global_route: bool, works: Callable[[Gid], bool]
+    ) -> Attachment:
+        """`works` asks the open device whether it can send from a RoCE address."""
+        gid, (partition_index, partition) = self._choose_gid(settings, works), self._choose_partition()
         lid = int(self._read("lid") or "0", 16) if gid.roce is None else 0
         routed = gid.roce is not None or needs_global_route or gid.raw[:8] != wire.LINK_LOCAL
         raw = gid.raw if routed else gid.raw[:8] + bytes(8)
         address = wire.DeviceAddress(gid=raw, roce=gid.roce, lid=lid, mtu=mtu, partition=partition)
-        return Attachment(address, gid.index, partition_index)
+        network_device = self._read(f"gid_attrs/ndevs/{gid.index}")
+        return Attachment(
+            address, gid.index, partition_index, self._choose_traffic_class(settings, gid), network_device
+        )
 
     @functools.cached_property
     def _all_gids(self) -> list[Gid]:
         """Read once for a context, since the table may have a thousand rows."""
         return list(self.gids())
 
-    def _choose_gid(self, settings: Settings) -> Gid:
+    def _choose_gid(self, settings: Settings, works: Callable[[Gid], bool]) -> Gid:
         gids = self._all_gids
         allowed = [gid for gid in gids if settings.ib_gid_index in (None, gid.index)]
         if not allowed:
             valid = ", ".join(map(str, gids)) or "none"
             raise ConfigError(f"{settings.describe('ib_gid_index')}, names no GID of {self.name}. It has {valid}.")
-        return min(allowed, key=_rank)
+        allowed.sort(key=_rank)
+        if len(allowed) == 1 or allowed[0].roce is None:
+            return allowed[0]
+        return next(filter(works, allowed), allowed[0])  # if none works, connecting will say why
+
+    def _choose_traffic_class(self, settings: Settings, gid: Gid) -> int:
+        """libucp's choice, so that both use the same queue of the network: the administrator's for the port, if any."""
+        if settings.ib_traffic_class is not None:
+            return settings.ib_traffic_class
+        if gid.roce is not wire.Roce.V2:
+            return 0
+        configured = re.match(r"Global tclass=(\d+)", self._read(f"../../tc/{self.number}/traffic_class"))
+        return int(configured[1]) if configured else _ROCE_V2_TRAFFIC_CLASS
 
     def _choose_partition(self) -> tuple[int, int]:
         """The first of which the port is a full member, or failing that any member."""

@@ -1,7 +1,7 @@
 """One worker's queues on a device: a completion queue, a shared receive queue, and a queue pair for each channel.
 
-pyverbs never frees a work request, and takes twenty times as long to make one as to change one. So each is made
-once. Every send is signalled and takes one slot until it completes, and so the completion queue cannot overflow.
+Every work request is made once and used again. Every send is signalled and takes one slot until it completes, and so
+the completion queue cannot overflow.
 """
 
 import math
@@ -14,8 +14,9 @@ import attrs
 
 from pyucp.base.errors import NoMemory, Unsupported
 from pyucp.base.settings import Settings
-from pyucp.transports.verbs import library, wire
+from pyucp.transports.verbs import library, wire, work_requests
 from pyucp.transports.verbs.domain import Domain, Pin
+from pyucp.transports.verbs.ports import Gid
 
 RECEIVES: Final = 256
 SEND_DEPTH: Final = 128  # of one queue pair
@@ -25,6 +26,7 @@ _MOST_SEND_SLOTS: Final = 4096 - RECEIVES - 64
 _SLOTS_AT_A_TIME: Final = 64
 _GRH_REQUIRED: Final = 1  # IBV_QPF_GRH_REQUIRED
 _HOP_LIMIT: Final = 255
+_FIRST_UDP_PORT: Final = 0xC000  # of those from which RoCE v2 sends. Some drivers take the port from the LID
 _READS_IN_FLIGHT: Final = 4  # what libucp 1.13 lets a peer have
 _RNR_TIMER_1MS: Final = 13
 _RNR_FOR_EVER: Final = 7  # a peer that makes no progress is not dead
@@ -48,6 +50,7 @@ class Queues:
         self._settings = settings
         self._send_slots = 0
         self._owned: dict[Any, None] = {}  # in the order made
+        self._borrowed: list[tuple[Any, Any]] = []
         domain.join(self)
         try:
             with library.attempt(f"open {domain.port.name}"):
@@ -61,7 +64,7 @@ class Queues:
         state = context.query_port(port.number)
         if state.max_msg_sz < wire.MAX_ACCESS:
             raise Unsupported(f"{port.name} moves {state.max_msg_sz} bytes at a time; {wire.MAX_ACCESS} are needed")
-        self.attachment = port.attach(self._settings, state.active_mtu, bool(state.flags & _GRH_REQUIRED))
+        self.attachment = port.attach(self._settings, state.active_mtu, bool(state.flags & _GRH_REQUIRED), self._works)
         self._limits = context.query_device()
         self._events, self.descriptor = library.open_completion_channel(context)
         self._own(self._events)
@@ -88,7 +91,20 @@ class Queues:
     def close(self) -> None:
         while self._owned:
             self._owned.popitem()[0].close()
+        while self._borrowed:
+            work_requests.give_back(self._borrowed.pop())
         self._domain.leave(self)
+
+    def _works(self, gid: Gid) -> bool:
+        """Whether the device can send from a RoCE address. In a container the table also lists those of others."""
+        verbs = self.verbs
+        route = verbs.GlobalRoute(dgid=verbs.GID(gid.raw.hex(":", 2)), sgid_index=gid.index, hop_limit=_HOP_LIMIT)
+        to_itself = verbs.AHAttr(dlid=_FIRST_UDP_PORT, is_global=1, port_num=self._domain.port.number, gr=route)
+        try:
+            verbs.AH(self._domain.protection, attr=to_itself).close()
+        except verbs.PyverbsError:
+            return False
+        return True
 
     # Slots and work requests.
 
@@ -128,10 +144,8 @@ class Queues:
         self._completions.ack_events(1)
 
     def _send_request(self, flags: int) -> tuple[Any, Any]:
-        piece = self.verbs.SGE(0, 0, 0)
-        request = self.verbs.SendWR(wr_id=SENT, num_sge=1, sg=[piece], send_flags=flags)
-        request.sg_list = piece  # the constructor copies it; the setter points at it, and keeps no reference
-        return request, piece
+        self._borrowed.append(work_requests.borrow(SENT, flags))
+        return self._borrowed[-1]
 
     def _add_send_slots(self) -> None:
         self.free_slots += self._new_slots(_SLOTS_AT_A_TIME)
@@ -187,7 +201,7 @@ class Queues:
             dgid=verbs.GID(peer.gid.hex(":", 2)),
             sgid_index=self.attachment.gid_index,
             hop_limit=_HOP_LIMIT,
-            traffic_class=settings.ib_traffic_class or 0,
+            traffic_class=self.attachment.traffic_class,
         )
         port = self._domain.port.number
         return verbs.AHAttr(dlid=peer.lid, sl=settings.ib_sl or 0, is_global=peer.is_global, port_num=port, gr=route)

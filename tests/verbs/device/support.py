@@ -33,6 +33,12 @@ def over_verbs(length):
         assert int(loopback.read_text()) - over_tcp < 20_000
 
 
+def verbs_channel(worker):
+    (interface,) = (each for each in worker._interfaces if each.device.transport == "rc_verbs")
+    (channel,) = interface._channels.values()
+    return channel
+
+
 def registrations(context):
     """What holds the context's protection domain open: each worker's queues, and each registered buffer."""
     return sum(len(each.users) for owner, _ in context._devices for each in getattr(owner, "_domains", {}).values())

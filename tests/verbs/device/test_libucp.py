@@ -3,9 +3,11 @@
 import pytest
 
 import pyucp
+from pyucp.transports.verbs.credits import WINDOW
 from tests.interop import test_am, test_rma
 from tests.interop.peers import Pair, noise
-from tests.verbs.device.support import BURST, LARGEST, TIMEOUT, over_verbs, registrations
+from tests.support import progress_until
+from tests.verbs.device.support import BURST, LARGEST, TIMEOUT, over_verbs, registrations, verbs_channel
 
 QUICK = [0, 8, 8247, 8248, 300_000]  # a frame holds 8247 bytes of a tagged message
 FULL = [*QUICK, 1, 120, 8160, 8255, 8256, 8257, 20_000, 65_537, (2 << 20) + 1, LARGEST]
@@ -111,6 +113,29 @@ def test_every_family_goes_each_way_and_a_killed_peer_fails_its_requests(start_p
         with pytest.raises(pyucp.ConnectionReset):
             request.wait(TIMEOUT)
     assert len(link.pair.errors) == 1
+
+
+def test_a_paused_libucp_is_held_back_loses_nothing_and_is_not_taken_for_dead(start_peer, start_context):
+    peer = start_peer(KEEPALIVE_INTERVAL="200ms", RC_TIMEOUT="100ms")
+    link = Link(start_context(KEEPALIVE_INTERVAL="200ms"), peer, "both", "peer")
+    origin, data, arrived = verbs_channel(link.pair.worker)._origin, noise(BURST * 8247), bytearray()
+
+    def read():
+        while piece := link.ours.stream_recv_data():
+            arrived.extend(piece)
+        return len(arrived)
+
+    origin.pause()
+    sent = link.theirs.stream_send(data)
+    progress_until(lambda: read() > (WINDOW - 20) * 8247, link.pair.worker)
+    link.pair.to_libucp(link.ours, 8)  # sending goes on, and the frame must carry no grant
+    link.pair.run_for(1.5)
+    assert (read() <= WINDOW * 8247, sent.done) == (True, False)
+    origin.resume()
+    progress_until(lambda: read() == len(data), link.pair.worker)
+    link.pair.wait(sent)
+    assert arrived == data
+    assert (link.pair.errors, link.theirs.errors) == ([], [])
 
 
 @pytest.mark.slow

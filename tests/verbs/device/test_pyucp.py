@@ -7,10 +7,12 @@ import mmap
 import sys
 import time
 
+import attrs
 import psutil
 import pytest
 
 import pyucp
+from pyucp.transports.verbs.credits import WINDOW
 from pyucp.transports.verbs.queues import RECEIVES, SENT
 from pyucp.transports.verbs.wire import Notice
 from tests.field.scenes import scene
@@ -19,7 +21,17 @@ from tests.field.test_interruptions import MET, sweep
 from tests.interop.peers import noise
 from tests.interop.test_rma import atomic_cases
 from tests.support import progress_until
-from tests.verbs.device.support import BURST, DEVICE, LARGEST, SETTINGS, TIMEOUT, over_verbs, program, registrations
+from tests.verbs.device.support import (
+    BURST,
+    DEVICE,
+    LARGEST,
+    SETTINGS,
+    TIMEOUT,
+    over_verbs,
+    program,
+    registrations,
+    verbs_channel,
+)
 
 SIZES = [0, 8, 8247, 8248, 8256, 8257, 300_000]
 
@@ -95,6 +107,36 @@ def test_bursts_beyond_the_credit_window_cross_in_order(ends):
     receives = [ends.ab.stream_recv(buffers[0], waitall=True), ends.ba.stream_recv(buffers[1], waitall=True)]
     pyucp.wait_all(sends + receives, TIMEOUT)
     assert buffers == [data, data]
+
+
+def test_a_paused_origin_stops_no_other_and_what_it_sent_before_closing_arrives(ends):
+    origin, data = verbs_channel(ends.b)._origin, noise(4 * BURST)
+    origin.pause()
+    origin.pause()
+    sends = [ends.ab.stream_send(data[at : at + 4]) for at in range(0, len(data), 4)]
+    other = ends.context.create_worker().connect(ends.b.address)
+    pyucp.wait_all([other.tag_send(noise(300_000), 1), ends.b.tag_recv(bytearray(300_000), 1)], TIMEOUT)
+    ends.ba.stream_recv(bytearray(4 * (WINDOW - 20)), waitall=True).wait(TIMEOUT)
+    with pytest.raises(TimeoutError):
+        sends[-1].wait(0.5)
+    assert sum(send.done for send in sends) <= WINDOW
+    origin.resume()
+    origin.resume()
+    origin.pause()
+    pyucp.wait_all([*sends, ends.ab.close()], TIMEOUT)
+    ends.ba.stream_recv(rest := bytearray(4 * (BURST - WINDOW + 20)), waitall=True).wait(TIMEOUT)
+    assert rest == data[-len(rest) :]
+    ends.b.close()
+    origin.resume()
+    origin.pause()
+
+
+def test_the_device_says_which_gids_work(ends):
+    queues = verbs_channel(ends.a)._queues
+    (chosen,) = (gid for gid in queues._domain.port.gids() if gid.index == queues.attachment.gid_index)
+    if chosen.roce is not None:
+        assert (queues._works(chosen), queues._works(attrs.evolve(chosen, index=200))) == (True, False)
+        assert queues.attachment.network_device in psutil.net_if_addrs()
 
 
 def test_a_put_and_a_get_need_no_progress_at_the_target(start_context):
@@ -174,12 +216,6 @@ def test_a_peer_that_vanishes_with_no_word_is_found_by_the_probe(start_context):
     verbs_channel(ends.b)._halt()  # as when its host loses power: tcp says nothing either
     with pytest.raises(pyucp.ConnectionReset, match="does not answer"):
         waiting.wait(TIMEOUT)
-
-
-def verbs_channel(worker):
-    (interface,) = (each for each in worker._interfaces if each.device.transport == "rc_verbs")
-    (channel,) = interface._channels.values()
-    return channel
 
 
 @pytest.mark.parametrize("interval", ["50ms", "inf"])
