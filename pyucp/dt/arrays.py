@@ -1,17 +1,15 @@
 """Chooses the iterator for a numpy array of any dtype, layout and subclass."""
 
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyucp.base.errors import InvalidParam
 from pyucp.dt.iterator import DataIterator
+from pyucp.dt.overlap import overlaps_itself
 from pyucp.dt.records import Fields, must_skip_gaps
 from pyucp.dt.refusals import check_values_stand_alone, objects_refused
 from pyucp.dt.strided import Strided
-
-_MOST_CANDIDATES: Final = 1_000_000  # that numpy may try in a search for shared bytes. Slices need only a few
 
 
 def iterate_array(buffer: Any, writing: bool, kind: str) -> DataIterator:
@@ -22,7 +20,7 @@ def iterate_array(buffer: Any, writing: bool, kind: str) -> DataIterator:
         raise objects_refused()
     array = np.asarray(buffer)
     if writing:
-        if not array.flags.c_contiguous and _overlaps_itself(array):
+        if not array.flags.c_contiguous and overlaps_itself(array):
             raise InvalidParam(
                 f"cannot receive into this {kind}, whose elements overlap in memory, as those of a broadcast array do;"
                 " receive into a copy of it"
@@ -55,15 +53,3 @@ def iterate_view(view: memoryview, writing: bool) -> DataIterator:
     except (BufferError, RuntimeError, ValueError) as error:
         raise InvalidParam(f"cannot use this memoryview of format {view.format!r}: {error}") from None
     return iterate_array(array, writing, "memoryview")
-
-
-def _overlaps_itself(array: NDArray[Any]) -> bool:
-    """Whether two elements share a byte. If two do, then so do two of which one is at index 0 of some axis."""
-    try:
-        while array.ndim and array.size:
-            if np.shares_memory(array[:1], array[1:], _MOST_CANDIDATES):  # type: ignore[arg-type]
-                return True
-            array = array[0, ...]
-    except np.exceptions.TooHardError:
-        return True
-    return False

@@ -10,7 +10,7 @@ from pyucp.dt.generic import Generic
 from pyucp.dt.iov import Iov
 from pyucp.dt.iterator import DataIterator
 from pyucp.dt.memory_types import DeviceMemory
-from pyucp.dt.refusals import check_entries_apart, check_no_pointers, check_unmasked, check_values_stand_alone
+from pyucp.dt.refusals import check_no_pointers, check_unmasked, check_values_stand_alone
 
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, DLPack or the CUDA array interface; a list of those; or a `GenericBuffer`."""
@@ -117,10 +117,12 @@ def _iterate_array(array: Buffer, writing: bool, kind: str) -> DataIterator:
 def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
     kind = type(buffer).__name__
     if isinstance(buffer, list | tuple):
-        parts = [_iterate_entry(entry, writing) for entry in buffer]
-        if writing and not _are_distinct_bytearrays(buffer):
-            check_entries_apart(buffer, parts)
-        return Iov(parts)
+        iov = Iov([_iterate_entry(entry, writing) for entry in buffer])
+        if writing and _may_overlap(iov):
+            from pyucp.dt.overlap import check_entries_apart
+
+            check_entries_apart(iov)
+        return iov
     if hasattr(buffer, "packed_size"):
         if not callable(getattr(buffer, method := "unpack" if writing else "pack", None)):
             raise TypeError(f"{kind} has packed_size(), but no {method}() method")
@@ -139,9 +141,15 @@ def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
     raise TypeError(f"a buffer must be bytes-like, such as a numpy array or a bytearray, not {kind}{hint}")
 
 
-def _are_distinct_bytearrays(entries: Buffer) -> bool:
-    """The common list to receive into, which cannot overlap and so needs no search."""
-    return len({id(entry) for entry in entries if type(entry) is bytearray}) == len(entries)
+def _may_overlap(iov: Iov) -> bool:
+    """False for the common list, whose entries each have a bytearray or a whole array to themselves."""
+    owners = set()
+    for part in iov.parts:
+        owner: Any = part.obj if isinstance(part, memoryview) else None
+        if type(owner) is not bytearray and not (type(owner) is _ndarray and owner.base is None):
+            return True
+        owners.add(id(owner))
+    return len(owners) < len(iov.parts)
 
 
 def _iterate_entry(entry: Buffer, writing: bool) -> DataIterator:

@@ -10,8 +10,8 @@ from pyucp.dt.iterator import DataIterator, finish
 
 class Iov:
     def __init__(self, parts: Sequence[DataIterator]) -> None:
-        self._parts = [part for part in parts if len(part)]
-        self._starts = [0, *accumulate(map(len, self._parts))]
+        self.parts = [part for part in parts if len(part)]
+        self._starts = [0, *accumulate(map(len, self.parts))]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -27,7 +27,7 @@ class Iov:
             part[piece], rest = rest[:size], rest[size:]
 
     def finish(self, error: UcpError | None) -> UcpError | None:
-        for part in self._parts:
+        for part in self.parts:
             error = finish(part, error)
         return error
 
@@ -36,5 +36,5 @@ class Iov:
         index = bisect_right(self._starts, start) - 1
         while start < stop:
             base, end = self._starts[index], min(stop, self._starts[index + 1])
-            yield self._parts[index], slice(start - base, end - base)
+            yield self.parts[index], slice(start - base, end - base)
             start, index = end, index + 1

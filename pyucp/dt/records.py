@@ -30,6 +30,9 @@ class Fields(Strided):
         layout = np.dtype({"names": self._names, "formats": formats, "offsets": offsets, "itemsize": array.itemsize})
         self._array = self._array.view(layout)
 
+    def arrays(self) -> list[NDArray[Any]]:
+        return [self._array[name] for name in self._names]
+
     def _allocate(self, count: int) -> NDArray[Any]:
         return np.zeros(count, self._array.dtype)
 

@@ -1,10 +1,8 @@
-"""Buffers whose bytes do not say all that they mean, or cannot all be written. Each is refused by name."""
+"""Buffers whose bytes do not say all that they mean. Each is refused by name."""
 
 import ctypes
 import functools
-import itertools
 import re
-from collections.abc import Iterable
 from typing import Any, Final
 
 from pyucp.base.errors import InvalidParam
@@ -58,25 +56,6 @@ def objects_refused() -> InvalidParam:
         "an array of Python objects, or of strings of any length (StringDType), holds pointers,"
         " which mean nothing to a peer; serialize it"
     )
-
-
-def check_entries_apart(entries: Iterable[object], parts: Iterable[Any]) -> None:
-    """Refuse a list to receive into if one entry would overwrite another, as in `[bytearray(8)] * 3`.
-
-    `parts` are the iterators of `entries`. Contiguous ones are compared by address, and the others by identity.
-    """
-    spans, others = [], []
-    for entry, part in zip(entries, parts, strict=True):
-        if not len(part):
-            continue
-        if type(part) is memoryview:
-            start = ctypes.addressof(ctypes.c_char.from_buffer(part))
-            spans.append((start, start + len(part)))
-        else:
-            others.append(id(entry))
-    spans.sort()
-    if len(set(others)) < len(others) or any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
-        raise InvalidParam("cannot receive into a list whose entries overlap in memory; give each its own buffer")
 
 
 @functools.lru_cache(maxsize=256)

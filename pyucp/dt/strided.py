@@ -32,6 +32,10 @@ class Strided:
         for block, flat in self._pair(np.frombuffer(payload, self._array.dtype), start // self._size):
             self._copy(block, flat)
 
+    def arrays(self) -> list[NDArray[Any]]:
+        """Views of all the memory that is read and written."""
+        return [self._array]
+
     def _allocate(self, count: int) -> NDArray[Any]:
         return np.empty(count, self._array.dtype)
 

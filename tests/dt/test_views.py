@@ -238,6 +238,9 @@ OVERLAPPING = {
     "a tensor": Tensor(as_strided(np.zeros(3), (2, 3), (0, 8))),
     "one entry twice": [bytearray(4)] * 2,
     "one strided entry twice": [np.zeros(4)[::2]] * 2,
+    "a row and a column": [(SQUARE := np.zeros((3, 3)))[1], SQUARE[:, 2]],
+    "one entry in two lists": [[SHARED], [SHARED]],
+    "a field twice": [(RECORDS := np.zeros(2, TABLE))[["x", "z"]], RECORDS["z"]],
     "entries that share a byte": [SHARED[3:], bytearray(1), SHARED[:4]],
 }
 
@@ -279,6 +282,13 @@ def test_a_destination_is_refused_exactly_when_two_elements_share_a_byte(axes):
     else:
         iterate(array, True)[:] = pattern(array.nbytes)
         assert array.tobytes() == pattern(array.nbytes)
+
+
+def test_the_entries_of_a_list_may_interleave():
+    matrix, table = np.zeros((2, 3), np.uint8), np.zeros(2, "u1,u1,u1")
+    iterate(list(matrix.T), True)[:] = bytes(range(6))
+    iterate([table[["f0", "f2"]], table["f1"]], True)[:] = bytes(range(8))
+    assert (matrix.tolist(), table.tolist()) == ([[0, 2, 4], [1, 3, 5]], [(0, 6, 2), (3, 7, 5)])
 
 
 def test_a_plain_field_of_records_that_hold_objects_is_a_buffer():

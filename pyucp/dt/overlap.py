@@ -1,0 +1,61 @@
+"""Finds destinations that have some memory twice, so that one part of a message would overwrite another."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyucp.base.errors import InvalidParam
+from pyucp.dt.iov import Iov
+from pyucp.dt.iterator import DataIterator
+from pyucp.dt.strided import Strided
+
+_MOST_CANDIDATES: Final = 1_000_000  # that numpy may try in a search for shared bytes. Slices need only a few
+_NEIGHBOURS: Final = 8  # with which a strided entry is compared. Comparing all the columns of a matrix is quadratic
+
+
+def overlaps_itself(array: NDArray[Any]) -> bool:
+    """Whether two elements share a byte. If two do, then so do two of which one is at index 0 of some axis."""
+    while array.ndim and array.size:
+        if _share_memory(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False
+
+
+def check_entries_apart(iov: Iov) -> None:
+    """Refuse a list to receive into if its entries overlap, as those of `[bytearray(8)] * 3` do."""
+    parts = list(_host_memory(iov))
+    spans = sorted((_address(part), len(part)) for part in parts if isinstance(part, memoryview))
+    overlap = any(start + length > following for (start, length), (following, _) in itertools.pairwise(spans))
+    if not overlap and len(spans) < len(parts):
+        arrays = sorted(map(np.asarray, parts), key=lambda array: array.ctypes.data)
+        nearby = (pair for step in range(1, _NEIGHBOURS + 1) for pair in zip(arrays, arrays[step:], strict=False))
+        overlap = any(itertools.starmap(_share_memory, nearby))
+    if overlap:
+        raise InvalidParam("cannot receive into a list whose entries overlap in memory; give each its own buffer")
+
+
+def _host_memory(data: DataIterator) -> Iterator[memoryview | NDArray[Any]]:
+    """The views and arrays to which `data` writes."""
+    if isinstance(data, memoryview):
+        yield data
+    elif isinstance(data, Strided):
+        yield from data.arrays()
+    elif isinstance(data, Iov):
+        for part in data.parts:
+            yield from _host_memory(part)
+
+
+def _address(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def _share_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, _MOST_CANDIDATES))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
