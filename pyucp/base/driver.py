@@ -98,6 +98,8 @@ def log_callback_exception(exception: Exception) -> None:
 class Driver(abc.ABC):
     """Runs one worker."""
 
+    follows_collector = False  # whether an endpoint that the user drops is released; a simulation must repeat exactly
+
     def __init__(self, random: Random) -> None:
         self.random = random
         self.round = 0  # counts calls of `progress`, so that a transport can tell a burst from a lone send

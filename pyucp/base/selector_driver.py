@@ -49,6 +49,8 @@ _TAKEN = "another thread used the worker while this one waited on it; create it 
 class SelectorDriver(Driver):
     """`siblings` is shared by the drivers of one context. A wait also progresses those of its own thread."""
 
+    follows_collector = True
+
     def __init__(self, siblings: list[SelectorDriver], spin_time: float) -> None:
         super().__init__(Random())
         self.spin_time = spin_time

@@ -45,7 +45,10 @@ _pack_stream_header: Final = STREAM_DATA.pack
 
 
 class Endpoint:
-    """Made by `Worker.connect`. Once the peer is lost, every operation ends with the error that said so."""
+    """Made by `Worker.connect`. Once the peer is lost, every operation ends with the error that said so.
+
+    One that is dropped without a close finishes its work, and is released when the peer has no use for it either.
+    """
 
     def __init__(self, worker: Worker, link: Link) -> None:
         self._worker = worker
@@ -154,7 +157,9 @@ class Endpoint:
     def unpack_rkey(self, packed: bytes) -> RemoteKey:
         """The key for `put`, `get` and `atomic`, from the peer's `Memory.pack_rkey()`."""
         self._check_open()
-        return RemoteKey(self._link, packed, self._worker._regions)
+        key = RemoteKey(self._link, packed, self._worker._regions)
+        self._worker._key_owners[key] = self
+        return key
 
     def put(self, buffer: Buffer, remote_address: int, rkey: RemoteKey) -> Request[None]:
         """Write to the peer's memory. The request frees the buffer; the data is there once a flush has ended."""
@@ -202,6 +207,8 @@ class Endpoint:
         link.on_failure = None
         if self._worker._closed or (earlier is not None and earlier.done and not force):
             return Finished(link.engine, what)
+        if earlier is None:
+            link.endpoint.on_close(self)
         if link.stream is not None:
             link.stream.close(Canceled(f"the endpoint to {link.peer} was closed"))
         if force:

@@ -1,5 +1,6 @@
 """The worker: an address, the queues of tag matching, and the progress that moves everything (`ucp_worker_h`)."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
@@ -27,9 +28,9 @@ from pyucp.proto.flush import WorkerFlush
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request, check_timeout
 from pyucp.proto.select import Selector
-from pyucp.proto.transfer import Transfer
 from pyucp.rma.emulation import handle_answers
 from pyucp.rma.fence import fence
+from pyucp.rma.operations import RemoteKey
 from pyucp.rma.target import Target
 from pyucp.rndv.fetch import Announcements
 from pyucp.rndv.offer import Offers
@@ -41,11 +42,13 @@ from pyucp.tag.receive import TagInfo, TagReceive, checked_tag
 from pyucp.tag.receiver import TagReceiver
 from pyucp.tag.send import handle_sync_acks
 from pyucp.transports.base import Device, Interface, Transport
+from pyucp.wireup.handle import Handle
 from pyucp.wireup.identity import default_name
 from pyucp.wireup.matching import Wireup
 from pyucp.wireup.wire import ErrorMode
 
 _ERROR_MODES: Final = {None: None, "none": ErrorMode.NONE, "peer": ErrorMode.PEER}
+_CONNECTS_FOR_A_ROUND: Final = 8
 
 
 class Worker:
@@ -66,6 +69,8 @@ class Worker:
         self._on_close = on_close
         self._interfaces: list[Interface] = []
         self._closed = False
+        self._key_owners: weakref.WeakKeyDictionary[RemoteKey, Endpoint] = weakref.WeakKeyDictionary()  # kept in use
+        self._recent: list[weakref.ref[Endpoint]] = []  # the latest endpoints that `connect` has made
         try:
             if name is not None and not isinstance(name, str):
                 raise TypeError(f"a worker's name must be a str, not {type(name).__name__}")
@@ -142,13 +147,18 @@ class Worker:
         if on_error is not None and not callable(on_error):
             raise TypeError(f"on_error must be callable, not {type(on_error).__name__}")
         mode = _ERROR_MODES[error_mode]
+        self._release_dropped()
         if not isinstance(target, bytes | bytearray | memoryview):
             link = self._connections.connect(target, mode, client_id)
         elif client_id is None:
             link = self._wireup.connect(bytes(target), mode or ErrorMode.NONE)
         else:
             raise InvalidParam("client_id is for a connection to a listener, not to a worker address")
-        return self._endpoint_for(link, on_error)
+        endpoint = self._endpoint_for(link, on_error)
+        self._wireup.release_of(link).when_unused()
+        if self._driver.follows_collector:
+            self._recent.append(weakref.ref(endpoint))
+        return endpoint
 
     def listen(self, host: str = "127.0.0.1", port: int = 0, *, on_request: RequestHandler | None = None) -> Listener:
         """Take clients at a socket address. Port 0 picks a free one. Without `on_request`, use `Listener.accept`."""
@@ -232,7 +242,7 @@ class Worker:
     def stream_poll(self) -> list[Endpoint]:
         """The endpoints that hold unread stream bytes, and have got some since they were last named."""
         self._check_open()
-        return [link.endpoint for link in self._streams.poll()]
+        return [self._endpoint_for(link) for link in self._streams.poll()]
 
     def fence(self) -> None:
         """On each endpoint, the puts, gets and atomics so far take effect before later ones. Never blocks."""
@@ -258,7 +268,7 @@ class Worker:
             operation
             for link in self._engine.links.values()
             for operation in (*link.inline_sends, *link.operations)
-            if isinstance(operation, Request) and not (isinstance(operation, Transfer) and operation.internal)
+            if isinstance(operation, Request) and not getattr(operation, "internal", False)
         ]
         return [*self._tags.posted, *self._tags.receiving, *on_links, *self._engine.unattached]
 
@@ -289,12 +299,27 @@ class Worker:
 
     def _endpoint_for(self, link: Link, on_error: ErrorHandler | None = None) -> Endpoint:
         """The one endpoint on a link. It is made when the user first meets the link, by any route."""
-        endpoint: Endpoint | None = link.endpoint
-        if endpoint is None or (endpoint.closed and link.error is None):
-            endpoint = link.endpoint = Endpoint(self, link)
+        handle: Handle | None = link.endpoint
+        if handle is None:
+            handle = link.endpoint = Handle(self._driver.follows_collector)
+        endpoint: Endpoint | None = handle.get()
+        if endpoint is None or (handle.closed and link.error is None):
+            handle.attach(endpoint := Endpoint(self, link))
         if on_error is not None:
             link.on_failure = lambda error: self._driver.deferred.append(lambda: on_error(endpoint, error))
         return endpoint
+
+    def _release_dropped(self) -> None:
+        """Make progress if endpoints are dropped as fast as they are made.
+
+        A small send ends at once, so a loop of `connect(address).tag_send(...).wait()` might otherwise never run a
+        round, and never hear the confirmations after which its descriptors are closed.
+        """
+        if len(self._recent) >= _CONNECTS_FOR_A_ROUND:
+            recent, self._recent = self._recent, []
+            if not self._driver.in_callback and sum(endpoint() is None for endpoint in recent) > 1:
+                self._driver.progress()
+                self._check_open()
 
     def _release(self) -> None:
         """Let go of everything, whatever is unfinished."""

@@ -9,7 +9,8 @@ from pyucp.proto.am_id import AmId
 # `conn_sn` numbers the endpoints that one worker's user has made to the other. `destination_id` is 0 while unknown.
 WIREUP = Header(AmId.WIREUP, "WIREUP", kind="B", error_mode="B", conn_sn="H", source_id="Q", destination_id="Q")
 
-NO_CONN_SN: Final = 0xFFFF
+CONN_SN_COUNT: Final = 2**16  # after which the count wraps
+NO_CONN_SN: Final = 0xFFFF  # sent for a link that has no number. Only a REQUEST with no destination is matched by it
 
 
 class Kind(enum.IntEnum):
@@ -20,7 +21,7 @@ class Kind(enum.IntEnum):
     EP_CHECK = 4  # keepalive: answered only if the link has gone
     EP_REMOVED = 5
     REPLY_RECONFIG = 6  # a REPLY that wants an ACK
-    EP_UNUSED = 64  # between pyucp peers only: the user has closed this end, so end the link unless yours is in use
+    EP_UNUSED = 64  # between pyucp peers only: this side has no more use for the link; see `release.py`
 
 
 class ErrorMode(enum.IntEnum):

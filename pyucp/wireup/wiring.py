@@ -15,26 +15,27 @@ When two REQUESTs cross, only the worker with the larger uuid replies.
 libucp drops its end of a link in silence. So in error mode peer we ask now and then, by EP_CHECK, which it answers
 with EP_REMOVED if the end has gone.
 
-A peer that knows our id may go on sending with it, so a link outlives the user's endpoint. libucp never says when
-it is done. A pyucp worker does, by EP_UNUSED, and its peer ends the link if it has no use for it either.
+A peer that knows our id may go on sending with it, so a link outlives the user's endpoint. `release.py` ends it.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
 
+import attrs
+
 from pyucp.base.driver import Timer
 from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.status import NO_RESOURCE
 from pyucp.proto.lane import Lane, PeerKind
 from pyucp.proto.link import Link, State
-from pyucp.proto.request import Request
 from pyucp.transports.base import ChannelOwner, Completion, Interface, Origin
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
 from pyucp.wireup.lanes import Choice, Route
 from pyucp.wireup.pairs import pairs
-from pyucp.wireup.wire import WIREUP, ErrorMode, Kind
+from pyucp.wireup.release import Release
+from pyucp.wireup.wire import CONN_SN_COUNT, NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 
 def _connect(link: Link, choice: Choice, owner: ChannelOwner) -> Lane:
@@ -98,21 +99,21 @@ class AddressWiring:
         link: Link,
         route: Route,
         peer_uuid: int,
-        conn_sn: int,
+        number: int | None,
         error_mode: ErrorMode,
         on_end: Callable[["AddressWiring"], object],
     ) -> None:
         self.link = link
         self.peer_uuid = peer_uuid
-        self.conn_sn = conn_sn
+        self.number = number  # see `numbering.py`. None for a link that pairs with no endpoint
         self.error_mode = error_mode
         self.claimable = True  # the user has yet to make the endpoint with this number
+        self.release = Release(link, self)
         self._identity = identity
         self._route = route
         self._on_end = on_end
         self._requested = False
         self._crossed_id = 0  # of a peer whose REQUEST has given way to ours, and which now waits for that
-        self._leaving = False  # the endpoint is closed, and the peer has yet to be told
         self._lanes: dict[int, Lane] = {}  # by their numbers in the route
         self._paired: dict[int, int] = {}  # for each lane that has been paired, the requester's number for it
         self._auxiliary: _Auxiliary | None = None
@@ -202,22 +203,23 @@ class AddressWiring:
             origin.abandon(link.error)
 
     def _leave(self) -> None:
-        self.link.owes_reply, self._leaving = False, True
-        self._leave_once_idle()
+        self.link.owes_reply = False
+        self.release.when_unused()
 
-    def _leave_once_idle(self) -> None:
+    # For the release.
+
+    @property
+    def is_known_to_peer(self) -> bool:
+        return self._requested or self.link.remote_id not in (0, self.link.id)
+
+    def say_unused(self, numbers: int) -> None:
+        self.link.send_control(WIREUP.am_id, self._message(Kind.EP_UNUSED, self._identity.address(()), numbers))
+
+    def end_unused(self) -> None:
         link = self.link
-        if not self._leaving or link.error is not None:
-            return
-        if link.operations:  # such as a rendezvous that the peer has yet to match
-            if isinstance(last := next(reversed(link.operations)), Request) and not last.done:
-                last.add_done_callback(lambda _: self._leave_once_idle())
-        elif not self._requested and link.remote_id in (0, link.id):
-            link.close(Canceled(f"the endpoint to {link.peer} was closed"))
-        elif link.remote_id and self._route.peer is PeerKind.PYUCP:
-            self._leaving = False
-            if not link.owes_reply:
-                link.send_control(WIREUP.am_id, self._message(Kind.EP_UNUSED, self._identity.address(())))
+        link.close(error := Canceled(f"the endpoint to {link.peer} was closed"))
+        if link.stream is not None:
+            link.stream.close(error)
 
     # From the peer.
 
@@ -248,7 +250,7 @@ class AddressWiring:
                 self._open()
         self._plan_check()
         link.learn_remote_id(source_id)
-        self._leave_once_idle()
+        self.release.check()
 
     def on_reply(self, source_id: int, address: WorkerAddress, wants_ack: bool) -> None:
         link = self.link
@@ -265,33 +267,13 @@ class AddressWiring:
             self._open()
         self._plan_check()
         link.learn_remote_id(source_id)
-        self._leave_once_idle()
+        self.release.check()
 
     def on_ack(self) -> None:
         if self.link.state is State.WIRING:
             if not self.link.remote_id:
                 raise ProtocolError("a wireup ACK came before its REQUEST")
             self._open()
-
-    @property
-    def in_use(self) -> bool:
-        """By the user, now or perhaps later: stream bytes may wait for an endpoint that has yet to be made."""
-        link = self.link
-        if link.endpoint is None:
-            return link.owes_reply or (self.claimable and link.stream is not None and link.stream.size > 0)
-        return link.owes_reply or not link.endpoint.closed
-
-    def on_unused(self) -> None:
-        link = self.link
-        if self.in_use:
-            return
-        if link.operations or link.inline_sends or link.control:
-            self._leaving = True
-            self._leave_once_idle()
-        else:
-            link.close(error := Canceled(f"{link.peer} has closed its endpoint"))
-            if link.stream is not None:
-                link.stream.close(error)
 
     def _pair_channels(self, address: WorkerAddress, is_reply: bool) -> bool:
         """Whether the peer has a channel for any of ours. A REPLY echoes our numbers for the lanes."""
@@ -342,13 +324,16 @@ class AddressWiring:
         interfaces: list[Interface] = list(dict.fromkeys(each.pair.interface for each in (carrier, *route.lanes)))
         while True:  # the last lanes are left out if one frame cannot name them all
             address = self._identity.address(interfaces, channels)
-            if len(interfaces) == 1 or WIREUP.size + len(address.pack(in_wireup=True)) <= carrier.config.max_bcopy:
+            if len(interfaces) == 1 or len(self._message(Kind.REQUEST, address)) <= carrier.config.max_bcopy:
                 return address
             interfaces.pop()
 
-    def _message(self, kind: Kind, address: WorkerAddress) -> bytes:
-        link = self.link
-        return WIREUP.pack(kind, self.error_mode, self.conn_sn, link.id, link.remote_id) + address.pack(in_wireup=True)
+    def _message(self, kind: Kind, address: WorkerAddress, conn_sn: int | None = None) -> bytes:
+        link, number = self.link, NO_CONN_SN if self.number is None else self.number
+        if kind is Kind.REQUEST and number >= CONN_SN_COUNT and self._route.peer is PeerKind.PYUCP:
+            address = attrs.evolve(address, client_id=number)  # a field that has no other use between workers
+        conn_sn = number % CONN_SN_COUNT if conn_sn is None else conn_sn
+        return WIREUP.pack(kind, self.error_mode, conn_sn, link.id, link.remote_id) + address.pack(in_wireup=True)
 
     def _send(self, kind: Kind, address: WorkerAddress) -> None:
         if self._auxiliary is None:

@@ -89,7 +89,7 @@ def repeat(make_context, route, cycle, count):
         return usage()
 
     before = usage_after(10)
-    # For each worker that it has ever met, a worker keeps two counts, by which their endpoints pair up.
+    # For each worker that it has ever met, a worker may keep two counts, by which their endpoints pair up.
     assert_no_leak(before, usage_after(count), objects=150 + count * (8 if cycle is new_workers else 0.5))
 
 

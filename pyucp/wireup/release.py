@@ -1,0 +1,120 @@
+"""Ends a link, and so frees its descriptors, once neither side has a use for it.
+
+A side has no use for a link when its endpoint is closed or dropped and all that it sent is confirmed. If the peer
+never learnt our id, the link can then end at once. Otherwise the peer may go on sending with that id. libucp never
+says when it is done, so its links stay. A pyucp worker says so by EP_UNUSED.
+
+An active message that asks for a reply, or stream bytes, can bring a side back into use after it has said that. So
+each EP_UNUSED carries two small numbers, in the field that `conn_sn` has in other wireup messages:
+
+- the sender's *turn*, which changes whenever it has sent anything since its last EP_UNUSED;
+- an *echo* of the last turn that it has heard from its peer.
+
+A side that hears its own present turn echoed knows that the peer had seen all its messages and still had no use for
+the link, and may end it. A side that hears anything else answers with an EP_UNUSED, as soon as that is true.
+"""
+
+from typing import Final, Protocol
+
+from pyucp.proto.confirmation import Confirmation
+from pyucp.proto.lane import PeerKind
+from pyucp.proto.link import Link, State
+from pyucp.proto.request import Request
+
+_NO_ECHO: Final = 255  # which is no turn
+
+
+class Ending(Protocol):
+    """The part that depends on how the link was made."""
+
+    @property
+    def claimable(self) -> bool:
+        """Whether the user's later `connect` would get this link."""
+
+    @property
+    def is_known_to_peer(self) -> bool:
+        """Whether the peer has our id for the link, or is about to."""
+
+    def say_unused(self, numbers: int) -> None: ...
+
+    def end_unused(self) -> None: ...
+
+
+class Release:
+    __slots__ = ("_due", "_ending", "_heard", "_link", "_posted", "_turn")
+
+    def __init__(self, link: Link, ending: Ending) -> None:
+        self._link = link
+        self._ending = ending
+        self._due = False  # it is for this side to speak next
+        self._turn = self._heard = 0
+        self._posted = 0  # the link's count of sends when this turn began
+
+    @property
+    def in_use(self) -> bool:
+        """By the user, now or perhaps later: stream bytes may wait for a `connect` or a `stream_poll`."""
+        link, handle = self._link, self._link.endpoint
+        if link.owes_reply:
+            return True
+        unread = link.stream is not None and link.stream.size > 0
+        if handle is None:
+            return unread and self._ending.claimable
+        return not handle.closed and (unread or handle.get() is not None)
+
+    def when_unused(self) -> None:
+        """Begin the release as soon as the endpoint is closed or dropped, which may be now."""
+        self._watch()
+        self.check()
+
+    def on_peer_unused(self, numbers: int) -> None:
+        self._heard, echo = divmod(numbers, 256)
+        self._watch()
+        self.check(echo)
+
+    def check(self, echo: int = _NO_ECHO) -> None:
+        """Take the next step, if nothing stands in its way."""
+        link, ending = self._link, self._ending
+        if not self._due or link.error is not None or self.in_use:
+            return
+        if link.operations:  # such as a rendezvous that the peer has yet to match
+            self._check_after(next(reversed(link.operations)))
+        elif link.config is not None and link.config.peer is not PeerKind.PYUCP and ending.is_known_to_peer:
+            self._due = False
+        elif link.confirmed < link.posted or link.state is State.WIRING:
+            confirmation = Confirmation(link)
+            confirmation.start()
+            self._check_after(confirmation)
+        elif not ending.is_known_to_peer:
+            ending.end_unused()
+        elif link.remote_id:  # else wireup calls again when it has the answer
+            self._end_or_tell(echo)
+
+    def _end_or_tell(self, echo: int) -> None:
+        link, ending = self._link, self._ending
+        self._due = False
+        if link.posted != self._posted:
+            self._turn, self._posted = (self._turn + 1) % _NO_ECHO, link.posted
+        if echo == self._turn and not link.inline_sends and not link.control:
+            ending.end_unused()
+        else:
+            # Our user may claim the link at any moment, so the peer must leave it to this side to end it.
+            ending.say_unused(self._turn * 256 + (_NO_ECHO if ending.claimable else self._heard))
+
+    def _watch(self) -> None:
+        self._due = True
+        if self._link.endpoint is not None:
+            self._link.endpoint.watch(self._on_dropped)
+
+    def _on_dropped(self, reference: object) -> None:
+        """A collection can strike anywhere, so it only leaves a note."""
+        if self._due and self._link.error is None:
+            self._link.engine.driver.defer(self.check)
+
+    def _check_after(self, operation: object) -> None:
+        if not isinstance(operation, Request):
+            return
+        if operation.done:
+            self._link.engine.driver.call_soon(self.check)
+        elif self.check not in (callbacks := operation._callbacks or []):
+            # Not by `add_done_callback`, which would count as the user's interest in how the request ends.
+            operation._callbacks = [*callbacks, self.check]
