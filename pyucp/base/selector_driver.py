@@ -25,6 +25,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from pyucp.base.bell import Bell
+from pyucp.base.descriptors import Descriptors
 from pyucp.base.driver import Callback, Driver, Goal, Suspension, Timer, Watcher
 from pyucp.base.errors import InvalidParam, Unsupported
 from pyucp.base.poller import READABLE, WRITABLE, open_poller
@@ -59,7 +60,8 @@ class SelectorDriver(Driver):
         self.watchers: tuple[Watcher, ...] = ()
         self.spare_bells: list[Bell] = []
         self._poller, self.poller_fd = open_poller()
-        self._watches: dict[int, int] = {}  # the events, by descriptor
+        self.known = Descriptors()
+        self._watches = self.known.watched
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._last_source: Callback | None = None
@@ -113,7 +115,7 @@ class SelectorDriver(Driver):
                 self._watches[fd] = events
                 (self._poller.modify if watched else self._poller.register)(fd, events)
             elif watched:
-                del self._watches[fd]
+                self.known.unwatch(fd)
                 self._poller.unregister(fd)
         finally:  # after Ctrl-C too: a ready descriptor with no callback would make every wait spin
             for callbacks, callback in (self._readers, on_readable), (self._writers, on_writable):
@@ -200,6 +202,8 @@ class SelectorDriver(Driver):
             else:
                 self.refuse_if_taken()
                 self._poller.poll(seconds_until(min(deadline, self.prepare_sleep())), 1)
+                if self.thread != get_ident():
+                    self._stop_if_seized()
 
     def extra_spin_time(self) -> float:
         """How much longer to poll in place of a sleep; mostly zero.
@@ -342,7 +346,25 @@ class SelectorDriver(Driver):
 
     def refuse_if_taken(self) -> None:
         if not self.is_ours():
+            self._stop_if_seized()
             raise RuntimeError(_TAKEN)
+
+    def seize(self, timeout: float) -> bool:
+        """Take the driver as the process exits. False if its lock cannot be had.
+
+        The lock is never released, so a daemon thread stops for good, and in silence, at its next use of the driver.
+        """
+        if not self.lock.acquire(timeout=timeout):
+            return False
+        if self.thread is not None:
+            self.thread = get_ident()
+        self.watchers = ()
+        self._services.clear()
+        return True
+
+    def _stop_if_seized(self) -> None:
+        with self.lock:
+            pass
 
     def refuse_reentry(self) -> None:
         self.claim()

@@ -7,6 +7,8 @@ from typing import Self
 from pyucp.base.config import read_settings, warn_unknown
 from pyucp.base.errors import InvalidParam
 from pyucp.base.selector_driver import SelectorDriver
+from pyucp.core.collection import CollectionGuard
+from pyucp.core.exit import hook_multiprocessing_exit
 from pyucp.core.forks import keep_from_children
 from pyucp.core.memory import Memory
 from pyucp.core.protocols import PROTOCOLS
@@ -63,6 +65,8 @@ class Context:
             driver.claim(worker)
             self._workers.append(worker)
             keep_from_children(worker)
+            worker._guard_at_collection = CollectionGuard(worker._engine, driver.known)
+            hook_multiprocessing_exit()
         except BaseException:  # Ctrl-C too. The caller never gets it, and its ports would go on taking peers
             if worker is not None:
                 worker._release()

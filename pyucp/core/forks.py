@@ -20,16 +20,23 @@ def keep_from_children(worker: Worker) -> None:
     _workers.add(worker)
 
 
+def open_workers() -> list[Worker]:
+    """Those of this process. A child has none of its parent's."""
+    return [worker for worker in list(_workers) if not worker._closed]
+
+
 def _disown_all() -> None:
-    workers = [worker for worker in _workers if not worker._closed]
+    workers = open_workers()
     _workers.clear()
     if not workers:
         return
     # The numbers stay taken, since the objects that own them will close them some day.
-    with open(os.devnull, "rb", buffering=0) as nothing:
-        for worker in workers:
-            for descriptor in _disown(worker):
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    descriptors = {descriptor for worker in workers for descriptor in _disown(worker)}
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    for descriptor in descriptors - {nothing}:
+        os.dup2(nothing, descriptor, inheritable=False)
+    if nothing not in descriptors:  # a child does not inherit a kqueue, so it may have been given that very number
+        os.close(nothing)
 
 
 def _disown(worker: Worker) -> list[int]:
@@ -49,8 +56,10 @@ def _disown(worker: Worker) -> list[int]:
     driver.lock._at_fork_reinit()  # type: ignore[attr-defined]  # another thread may have held it
     for link in engine.links.values():
         link.error = InvalidParam(complaint)
-    descriptors = [*driver._watches, *([] if driver.poller_fd is None else [driver.poller_fd])]
-    driver._watches.clear()
+    if worker._guard_at_collection is not None:
+        worker._guard_at_collection.disarm()
+    descriptors = [*driver.known.still_open(), *([] if driver.poller_fd is None else [driver.poller_fd])]
+    driver.known.clear()
     return descriptors
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final
 
 from pyucp.core.explain import listing
+from pyucp.proto.confirmation import Confirmation
 from pyucp.proto.flush import Flush
 from pyucp.proto.link import Link
 from pyucp.proto.request import check_timeout
@@ -18,10 +19,46 @@ if TYPE_CHECKING:
 logger = logging.getLogger("pyucp")
 
 CLOSE_TIMEOUT: Final = 10.0
-_GRACE: Final = 0.2  # seconds for a program that is failing, whose peers may never answer
+# Seconds for a program that is failing, whose peers may never answer, and for one whose user wants it to stop.
+_FAILURE_TIMEOUT: Final = 2.0
+_CTRL_C_TIMEOUT: Final = 0.2
+
+# What these transports have sent is in the receiver's memory, and stays there when the sender has gone.
+_NO_NETWORK: Final = frozenset({"posix", "cma", "self"})
 
 
 def close_workers(workers: Sequence[Worker], timeout: float | None, *, quiet: bool = False) -> None:
+    complaint = _close(workers, timeout, list_losses=not quiet, list_leftovers=not quiet)
+    if complaint and not quiet:
+        raise TimeoutError(complaint)
+
+
+def leave_with_block(workers: Sequence[Worker], exception: BaseException | None) -> None:
+    """An exception on its way out is not held up for long, and is not hidden behind one of ours."""
+    if exception is None or (isinstance(exception, SystemExit) and not exception.code):
+        close_workers(workers, CLOSE_TIMEOUT)
+    elif complaint := _close(
+        workers, _CTRL_C_TIMEOUT if isinstance(exception, KeyboardInterrupt) else _FAILURE_TIMEOUT
+    ):
+        logger.warning("%s", complaint)
+
+
+def close_at_exit(workers: Sequence[Worker], uncaught: BaseException | None) -> None:
+    """The program has ended, so pending requests are no oversight, and their callbacks do not hear of the close."""
+    timeout = _CTRL_C_TIMEOUT if isinstance(uncaught, KeyboardInterrupt) else CLOSE_TIMEOUT
+    if complaint := _close(workers, timeout, at_exit=True):
+        logger.warning("at exit, %s", complaint)
+
+
+def _close(
+    workers: Sequence[Worker],
+    timeout: float | None,
+    *,
+    list_losses: bool = True,
+    list_leftovers: bool = False,
+    at_exit: bool = False,
+) -> str | None:
+    """Gives the complaint, if time ran out."""
     if timeout is not None:
         check_timeout(timeout)
     workers = [worker for worker in workers if not worker._closed]
@@ -30,34 +67,31 @@ def close_workers(workers: Sequence[Worker], timeout: float | None, *, quiet: bo
     # What comes once the close has begun is no oversight of this side's.
     unreceived = [dict(worker._tags.unexpected.tags) for worker in workers]
     try:
-        unconfirmed = _confirm_sends(workers, timeout) if workers else []
-        if not quiet and not unconfirmed:
-            for worker, messages in zip(workers, unreceived, strict=True):
+        unconfirmed = _confirm_sends(workers, timeout, _needs_sender if at_exit else _owes_peer) if workers else []
+        for worker, messages in zip(workers, unreceived, strict=True):
+            if list_losses:
+                _report_losses(worker)
+            if list_leftovers and not unconfirmed:
                 _report_leftovers(worker, [message for message in messages if message in worker._tags.unexpected.tags])
+            continue  # for Ctrl-C: see test_loop_jumps.py
     finally:
         for worker in workers:
+            worker._driver.in_callback |= at_exit  # which keeps `settle` from running any
             for link in worker._engine.links.values():
                 link.on_failure = None
         for worker in workers:
             worker._release()
-    if unconfirmed and not quiet:
-        raise TimeoutError("\n".join([f"closed after {timeout:g} s, so what was sent may be lost", *unconfirmed]))
+    if not unconfirmed:
+        return None
+    return "\n".join([f"closed after {timeout:g} s, so what was sent may be lost", *unconfirmed])
 
 
-def leave_with_block(workers: Sequence[Worker], exception: BaseException | None) -> None:
-    """An exception on its way out is neither held up nor hidden behind ours."""
-    if exception is None or (isinstance(exception, SystemExit) and not exception.code):
-        close_workers(workers, CLOSE_TIMEOUT)
-    else:
-        close_workers(workers, _GRACE, quiet=True)
-
-
-def _confirm_sends(workers: Sequence[Worker], timeout: float | None) -> list[str]:
+def _confirm_sends(workers: Sequence[Worker], timeout: float | None, wanted: Callable[[Link], bool]) -> list[str]:
     """Flush until nothing new has been sent: a flush can set off a rendezvous that was waiting for its answer."""
     now = workers[0]._driver.now
     started = now()
-    while links := [link for worker in workers for link in worker._engine.links.values() if _owes_peer(link)]:
-        flushes = [Flush(link) for link in links]
+    while links := [link for worker in workers for link in worker._engine.links.values() if wanted(link)]:
+        flushes = [Confirmation(link) for link in links]
         for flush in flushes:
             flush.start()
         remaining = None if timeout is None else max(0.0, started + timeout - now())
@@ -70,10 +104,28 @@ def _owes_peer(link: Link) -> bool:
     return link.confirmed < link.posted or (bool(link.control) and link.am.connected)
 
 
+def _needs_sender(link: Link) -> bool:
+    """A process need not stay for what is in shared memory. Its peer may well be waiting for it to end."""
+    unfinished = link.operations or link.inline_sends or link.control
+    return _owes_peer(link) and bool(unfinished or networks_of(link))
+
+
+def networks_of(link: Link) -> set[str]:
+    """The transports of a link in which a send that has ended may still be on its way."""
+    return {lane.config.device.transport for lane in link.lanes} - _NO_NETWORK
+
+
 def _describe_unconfirmed(flush: Flush) -> str:
     link = flush.link
     count = link.posted - link.confirmed
     return f"{count} sends from {link.engine.name} to {link.peer}: {link.why_blocked()}"
+
+
+def _report_losses(worker: Worker) -> None:
+    """Log what a flush would raise for links that have failed. Nothing can be done about it, so this is no error."""
+    engine = worker._engine
+    if engine.lost_access is not None and not engine.lost_access._known:
+        logger.warning("%s closed with a put or atomic that may be lost: %s", worker.name, engine.lost_access)
 
 
 def _report_leftovers(worker: Worker, messages: Sequence[object]) -> None:

@@ -13,6 +13,7 @@ from pyucp.base.errors import Canceled, InvalidParam
 from pyucp.base.settings import Settings
 from pyucp.base.trace import Event, Tracer, WorkerClosed, WorkerClosing, WorkerOpened
 from pyucp.base.trace_file import TraceFile
+from pyucp.core.collection import CollectionGuard
 from pyucp.core.endpoint import Endpoint, ErrorHandler
 from pyucp.core.explain import explain_worker
 from pyucp.core.listener import Connections, Listener, RequestHandler
@@ -69,6 +70,7 @@ class Worker:
         self._on_close = on_close
         self._interfaces: list[Interface] = []
         self._closed = False
+        self._guard_at_collection: CollectionGuard | None = None
         self._key_owners: weakref.WeakKeyDictionary[RemoteKey, Endpoint] = weakref.WeakKeyDictionary()  # kept in use
         self._recent: list[weakref.ref[Endpoint]] = []  # the latest endpoints that `connect` has made
         try:
@@ -351,6 +353,8 @@ class Worker:
         self._driver.settle()
 
     def _close_driver(self) -> None:
+        if isinstance(self._guard_at_collection, CollectionGuard):
+            self._guard_at_collection.disarm()
         self._driver.close()
         if self._on_close is not None:
             self._on_close(self)
