@@ -11,9 +11,8 @@ class Descriptors:
         self.watched: dict[int, int] = {}  # the events, by descriptor
         self._unwatched: dict[int, int] = {}  # the inode, by descriptor
 
-    def unwatch(self, fd: int) -> None:
+    def note_unwatched(self, fd: int) -> None:
         """Most sockets are closed next. That of a paused origin stays open, which only its inode can show later."""
-        del self.watched[fd]
         if inode := _inode_of_socket(fd):
             self._unwatched[fd] = inode
 

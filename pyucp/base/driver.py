@@ -114,6 +114,10 @@ class Driver(abc.ABC):
     def now(self) -> float:
         """Seconds on a clock that never goes back."""
 
+    def trace_time(self) -> float:
+        """The time of an event in a trace. It need not be on the clock of `now`."""
+        return self.now()
+
     @abc.abstractmethod
     def call_at(self, when: float, callback: Callback) -> Timer:
         """Call back in the first progress round at or after `when`."""

@@ -21,7 +21,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from random import Random
 from threading import RLock, get_ident
-from time import monotonic
+from time import monotonic, perf_counter
 from typing import TYPE_CHECKING
 
 from pyucp.base.bell import Bell
@@ -89,6 +89,9 @@ class SelectorDriver(Driver):
     def now(self) -> float:
         return monotonic()
 
+    def trace_time(self) -> float:
+        return perf_counter()  # on Windows before Python 3.13, `monotonic` moves in steps of 16 ms
+
     def call_at(self, when: float, callback: Callback) -> Timer:
         timer = Timer(callback)
         heapq.heappush(self._timers, (when, next(self._timer_order), timer))
@@ -115,8 +118,9 @@ class SelectorDriver(Driver):
                 self._watches[fd] = events
                 (self._poller.modify if watched else self._poller.register)(fd, events)
             elif watched:
-                self.known.unwatch(fd)
+                del self._watches[fd]
                 self._poller.unregister(fd)
+                self.known.note_unwatched(fd)
         finally:  # after Ctrl-C too: a ready descriptor with no callback would make every wait spin
             for callbacks, callback in (self._readers, on_readable), (self._writers, on_writable):
                 if callback is not None:

@@ -80,7 +80,7 @@ class TraceFile:
         if simulated:
             self._write(first_line("simulation"))
         else:
-            epoch = time.time() - time.monotonic()
+            epoch = time.time() - time.perf_counter()
             self._write(first_line("process", host=platform.node(), pid=os.getpid(), epoch=epoch))
 
     def write(self, event: Event) -> None:

@@ -80,7 +80,7 @@ class Worker:
             name = name or default_name(uuid)
             if on_event is None and settings.trace:
                 on_event = TraceFile(settings.trace, name).write_until_closed
-            trace = None if on_event is None else Tracer(name, driver.now, on_event, settings.trace_payload)
+            trace = None if on_event is None else Tracer(name, driver.trace_time, on_event, settings.trace_payload)
             selector = Selector(PROTOCOLS, settings, table_printer(name, settings))
             self._engine = engine = Engine(name, uuid, settings, driver, selector, trace)
 
