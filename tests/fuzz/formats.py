@@ -40,7 +40,7 @@ def transport_addresses():
     addresses = [
         *(SocketAddress(ip, 1), SocketAddress(bytes(16), 1), ChannelAddress(1, 2)),
         *(DeviceAddress(ip), DeviceAddress(ip, Host(1, 2))),
-        *(FifoAddress(2**63, mark=Mark(1, 256, 64)), FifoAddress(2**63 + 2**60, 1, mark=Mark(1, 2, 2))),
+        *(FifoAddress(2**63, mark=Mark(2**63, 1, 256, 64)), FifoAddress(2**63 + 2**60, 1, mark=Mark(2**63, 1, 2, 2))),
     ]
     return [address.pack() for address in addresses] + [b"localhost:80", b"[::1]:5000"]
 

@@ -10,13 +10,13 @@ from pyucp.base.selector_driver import SelectorDriver
 from pyucp.transports.base import AM_ID_COUNT, Placement
 from pyucp.transports.cm import HostPort
 from pyucp.transports.posix import PosixTransport, wire
-from pyucp.transports.posix.outbox import Outbox
 from pyucp.transports.tcp import TcpTransport, challenge
 from pyucp.transports.tcp.wire import LONG_FRAME
 from pyucp.wireup.greeting import Greeting
 from tests.fuzz.formats import vectors
 from tests.fuzz.target import Target
 from tests.support import CM, KEEPALIVE, MAGIC, PUT_REQ, TIMEOUT, frame, progress_until
+from tests.transports.fifos import map_fifo
 
 REQUEST = frame(CM, struct.pack("<IBQH2s4s8x", 1, 0, 0, 2, b"\0\1", bytes([127, 0, 0, 1])))
 
@@ -90,14 +90,15 @@ def listeners_port(data):
 
 
 def fifo(data):
-    """Overwrites the head with the first 8 bytes, and the start of a slot with each 32 that follow."""
+    """Overwrites the head with the first 8 bytes, and the start of a slot with each 32 that follow, in both FIFOs."""
     with opened(PosixTransport, FIFO_STALL_TIMEOUT="1ns") as (_, interface, driver):
         reports = []
         driver.report = reports.append
-        memory = Outbox(wire.FifoAddress.parse(interface.address)).memory
-        for start, at in zip(range(8, len(data), 32), wire.slot_offsets(wire.DEFAULT_SLOTS), strict=False):
-            memory[at : at + 32] = data[start : start + 32].ljust(32, b"\0")
-        memory[:8] = data[:8].ljust(8, b"\0")
+        for for_libucp in False, True:
+            memory = map_fifo(interface.address, for_libucp=for_libucp)
+            for start, at in zip(range(8, len(data), 32), wire.slot_offsets(wire.DEFAULT_SLOTS), strict=False):
+                memory[at : at + 32] = data[start : start + 32].ljust(32, b"\0")
+            memory[:8] = data[:8].ljust(8, b"\0")
         assert any(not driver.progress() for _ in range(1000)), "it spins"
         assert all(isinstance(report, pyucp.UcpError) for report in reports)
 

@@ -172,6 +172,35 @@ def test_many_writers_of_both_kinds_into_each_kind_of_fifo(start_worker, start_p
         assert [peers[0].wait(each, progress).data for each in received] == expected
 
 
+def test_writers_that_assume_64_and_256_slots_may_burst_into_one_worker(start_worker, start_peer):
+    """These are the defaults of releases up to 1.15 and from 1.16. The worker has no endpoint, so it knows neither."""
+    worker = start_worker(TLS="posix")
+    endpoints = [start_peer(TLS="posix", POSIX_FIFO_SIZE=slots).connect(worker.address) for slots in ("64", "256")]
+    for counts in (1, 1), (60, 100), (40, 200), (60, 250), (300, 300):
+        for tag, (endpoint, count) in enumerate(zip(endpoints, counts, strict=True)):
+            for data in MESSAGES[1 : count + 1]:
+                endpoint.tag_send(data[:200], tag)
+        for tag, count in enumerate(counts):
+            assert [receive(worker, tag, 200) for _ in range(count)] == [data[:200] for data in MESSAGES[1 : count + 1]]
+
+
+def test_a_paused_libucp_waits_for_room_and_holds_up_no_pyucp_peer(start, start_worker):
+    pair, origins = start("posix"), []
+    handlers = pair.worker._engine.handlers
+    handler = handlers[AmId.EAGER_ONLY]
+    handlers[AmId.EAGER_ONLY] = lambda frame, origin: origins.append(origin) or handler(frame, origin)
+    theirs = pair.connect_theirs()
+    theirs.tag_send(b"first", 1)
+    assert receive(pair.worker, 1, 8) == b"first"
+    origins[0].pause()
+    last = [theirs.tag_send(b"%d" % number, 1) for number in range(600)][-1]
+    start_worker(TLS="posix").connect(pair.worker.address).tag_send(b"pyucp", 2)
+    assert receive(pair.worker, 2, 8) == b"pyucp"
+    assert (last.done, pair.worker.unexpected_messages()) == (False, [])
+    origins[0].resume()
+    assert [receive(pair.worker, 1, 8) for _ in range(600)] == [b"%d" % number for number in range(600)]
+
+
 def test_each_side_wakes_the_other(start):
     pair = start(theirs={"options": {"features": ["tag", "wakeup"]}})
     ours, theirs = wired(pair)

@@ -15,10 +15,10 @@ from pyucp.base.config import read_settings
 from pyucp.proto.am_id import AmId
 from pyucp.proto.link import Link
 from pyucp.transports.posix import wire
-from pyucp.transports.posix.outbox import Outbox
 from pyucp.transports.registry import survey
 from pyucp.wireup.address import WorkerAddress, transport_checksum
 from tests.support import TIMEOUT, hear, pattern, say, u64
+from tests.transports.fifos import map_fifo
 
 
 def needs(transport):
@@ -52,21 +52,25 @@ def schemes_used():
 
 
 class RawWriter:
-    """Writes to a FIFO as a libucp that assumes `slots` does, one step at a time."""
+    """Writes to a FIFO one step at a time: as a libucp that assumes `slots` does, or else to the FIFO for pyucp."""
 
-    def __init__(self, worker_address, slots=256):
-        self.outbox = Outbox(wire.FifoAddress.parse(addresses_of(worker_address, "posix")[1]))
+    def __init__(self, worker_address, slots=256, *, libucp=True):
+        self.memory = map_fifo(addresses_of(worker_address, "posix")[1], for_libucp=libucp)
+        self.words = memoryview(self.memory)[: wire.SLOTS_AT].cast("Q")
         self.slots = slots
+
+    def has_room(self):
+        return (self.words[wire.HEAD_WORD] & wire.COUNT) - self.words[wire.TAIL_WORD] < self.slots
 
     def claim(self):
         """Not atomic: nobody else is writing at this moment."""
-        index = self.outbox.words[wire.HEAD_WORD] & wire.COUNT
-        assert index - self.outbox.words[wire.TAIL_WORD] < self.slots
-        self.outbox.words[wire.HEAD_WORD] = index + 1
+        assert self.has_room()
+        index = self.words[wire.HEAD_WORD] & wire.COUNT
+        self.words[wire.HEAD_WORD] = index + 1
         return index
 
     def publish(self, index, frame, am_id=AmId.EAGER_ONLY, length=None, flags=wire.INLINE):
-        memory, at = self.outbox.memory, wire.slot_offsets(self.slots)[index % self.slots]
+        memory, at = self.memory, wire.slot_offsets(self.slots)[index % self.slots]
         memory[at + wire.INLINE_AT : at + wire.INLINE_AT + len(frame)] = frame
         memory[at + 1 : at + 4] = bytes([am_id]) + (len(frame) if length is None else length).to_bytes(2, "little")
         memory[at] = flags | index // self.slots % 2
@@ -110,10 +114,10 @@ def send_and_die(count):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def claim_a_slot():
+def claim_a_slot(libucp=False):
     _, address, endpoint = meet()
     endpoint.tag_send(b"first", 1).result()
-    writer = RawWriter(address)
+    writer = RawWriter(address, libucp=libucp)
     index = writer.claim()
     say("claimed")
     hear()
@@ -125,7 +129,7 @@ def claim_a_slot():
 def die_in_a_send(size):
     """SIGKILL comes at the first line after the claim."""
     _, address, endpoint = meet()
-    words = RawWriter(address).outbox.words
+    words = RawWriter(address, libucp=False).words
     say("sending")
 
     def trace(frame, event, argument):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import random
 import re
 import signal
 import subprocess
@@ -72,32 +73,41 @@ def test_many_processes_write_into_one_fifo(worker):
             child.finish(worker)
 
 
-@pytest.mark.parametrize("counts", [[16], [64], [256], [1024], [64, 256, 1024, 4]])
-def test_writers_may_assume_any_slot_count(make_context, counts):
-    _, b, endpoint = connected(make_context, "posix")
-    writers, burst = [RawWriter(b.address, slots) for slots in counts], min(*counts, 64) // 2
-    for lap in range(2200 // (2 * burst)):
-        sent = [b"%d %d" % (lap, number) for number in range(2 * burst)]
-        for number, message in enumerate(sent):
-            if number % 3:
-                writers[(lap + number) % len(writers)].send(1, message)
-            else:
-                endpoint.tag_send(message, 1).result()
-        assert receive_all(b, 1, len(sent), 20) == sent
+@pytest.mark.parametrize("counts", [[16], [64], [256], [1024], [64, 256], [256, 64, 128, 4]])
+def test_libucp_writers_may_each_assume_another_slot_count_and_fill_the_fifo(worker, counts):
+    writers, rng, sent = [RawWriter(worker.address, slots) for slots in counts], random.Random(0), []
+    for _ in range(30):
+        received = len(sent)
+        progress_until(lambda: all(writer.has_room() for writer in writers), worker)
+        for writer in rng.sample(writers, len(writers)):
+            for _ in range(rng.choice([1, 20, 60, 1100])):
+                if writer.has_room():
+                    sent.append(b"%d" % len(sent))
+                    writer.send(1, sent[-1])
+        assert receive_all(worker, 1, len(sent) - received, 20) == sent[received:]
 
 
 def test_a_later_frame_is_not_taken_for_one_that_is_still_being_written(worker):
-    narrow, wide = RawWriter(worker.address, 64), RawWriter(worker.address, 256)
-    for _ in range(128):  # the reader now expects frame 128 in slot 0, where the wide writer will put frame 256
+    narrow, wide = RawWriter(worker.address, 256), RawWriter(worker.address, 1024)
+    for _ in range(512):  # the reader now expects frame 512 in slot 0, where the wide writer will put frame 1024
         narrow.send(0)
-        receive_all(worker, 0, 1)
+        if not narrow.has_room():
+            receive_all(worker, 0, 256)
     slow = wide.claim()
-    for number in range(1, 200):
-        wide.send(1, bytes([number]))
+    for number in range(1, 600):
+        wide.send(1, b"%d" % number)
     run_idle(worker)
     assert worker.unexpected_messages() == []
-    wide.publish(slow, (1).to_bytes(8, "little") + b"\0")
-    assert receive_all(worker, 1, 200) == [bytes([number]) for number in range(200)]
+    wide.publish(slow, (1).to_bytes(8, "little") + b"0")
+    assert receive_all(worker, 1, 600) == [b"%d" % number for number in range(600)]
+
+
+def test_a_libucp_writer_has_half_its_slots_after_any_poll(worker):
+    writer = RawWriter(worker.address, 64)
+    for _ in range(200):
+        writer.send(1)
+        receive_all(worker, 1, 1)
+        assert writer.words[wire.HEAD_WORD] - writer.words[wire.TAIL_WORD] <= 32
 
 
 @pytest.mark.parametrize("how", ["receive", "full FIFO"])
@@ -163,9 +173,18 @@ def test_the_address_of_a_closed_worker_does_not_lead_to_the_one_that_has_its_de
     a, closed = context.create_worker(), context.create_worker()
     closed.close()
     heir = context.create_worker()
-    assert addresses_of(heir.address, "posix")[1][:8] == addresses_of(closed.address, "posix")[1][:8]
+    old, new = (wire.FifoAddress.parse(addresses_of(each.address, "posix")[1]) for each in (closed, heir))
+    assert old.mark.segment_id == new.mark.segment_id
     with pytest.raises(pyucp.Unreachable, match="shared memory has gone"):
         a.connect(closed.address)
+
+
+def test_libucp_which_checks_no_nonce_is_given_a_descriptor_that_no_recent_worker_had(make_context):
+    context, ids = make_context(TLS="posix"), set()
+    for _ in range(50):
+        with context.create_worker() as worker:
+            ids.add(wire.FifoAddress.parse(addresses_of(worker.address, "posix")[1]).segment_id)
+    assert len(ids) == 50
 
 
 def test_closing_gives_back_every_descriptor(make_context):
@@ -188,7 +207,7 @@ class Struck(KeyboardInterrupt):
 
 def fifo_is_whole(sender, receiver, endpoint):
     """The link may have failed. But every claimed slot is published, and a new endpoint gets through."""
-    words = RawWriter(receiver.address).outbox.words
+    words = RawWriter(receiver.address, libucp=False).words
     run_idle(sender, receiver)
     assert words[wire.TAIL_WORD] == words[wire.HEAD_WORD] & wire.COUNT
     return sender.connect(receiver.address)
@@ -197,7 +216,7 @@ def fifo_is_whole(sender, receiver, endpoint):
 @pytest.mark.timeout(120, method="thread")  # the default method needs SIGALRM too
 def test_a_signal_never_comes_between_a_claim_and_its_frame(make_context, caplog):
     _, b, endpoint = connected(make_context, "posix")
-    channel, words, strikes = endpoint._link.am, RawWriter(b.address).outbox.words, []
+    channel, words, strikes = endpoint._link.am, RawWriter(b.address, libucp=False).words, []
     b._engine.handlers[31] = lambda frame, origin: None
 
     def strike(number, frame):

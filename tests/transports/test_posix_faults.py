@@ -84,17 +84,29 @@ def test_the_slot_of_a_living_writer_outlasts_the_death_of_another(patient_scene
     assert scene.reports == []
 
 
-def test_with_a_writer_that_may_be_libucp_a_dead_ones_slot_is_passed_over_only_in_time(scene):
+def test_while_a_libucp_lives_a_dead_ones_slot_holds_up_no_pyucp_peer(scene):
     with peer_of(scene, shared_memory.stand_by, "unknown"):
-        with peer_of(scene, shared_memory.claim_a_slot):
+        with peer_of(scene, shared_memory.claim_a_slot, True):
             started = time.monotonic()
-        scene.endpoint.tag_send(b"behind it", 1)
-        assert [scene.receive(), scene.receive()] == [b"first", b"behind it"]  # asleep, so its own timer woke it
+        scene.endpoint.tag_send(b"not behind it", 1)
+        assert [scene.receive(), scene.receive()] == [b"first", b"not behind it"]
+        (report,) = scene.until(lambda: scene.reports)
     assert time.monotonic() - started >= STALL
-    (report,) = scene.reports
-    assert "stalled: a slot was claimed over 0.2 s ago" in str(report)
-    assert "A peer has died" in str(report)
+    assert "stalled for good" in str(report)
+    assert "UCX_POSIX_FIFO_SIZE" in str(report)
     assert_reaches(scene.endpoint, scene.receiver)
+    assert scene.context.create_worker().connect(scene.receiver.address).transports == ("posix",)
+
+
+def test_the_slot_of_the_last_libucp_is_passed_over_once_it_has_died(patient_scene, monkeypatch):
+    scene = patient_scene
+    monkeypatch.setattr("pyucp.transports.posix.libucp_writers._ROLL_CALL", 0.02)
+    RawWriter(scene.receiver.address).send(1, b"from libucp")
+    with peer_of(scene, shared_memory.claim_a_slot, True):
+        assert {scene.receive(), scene.receive()} == {b"from libucp", b"first"}
+    assert "A peer has died" in str(scene.until(lambda: scene.reports)[0])
+    RawWriter(scene.receiver.address).send(1, b"behind it")
+    assert scene.receive() == b"behind it"
 
 
 def test_the_slot_of_a_stopped_writer_is_reported_and_waited_for(scene):
@@ -114,9 +126,9 @@ def test_the_slot_of_a_stopped_writer_is_reported_and_waited_for(scene):
 
 def test_a_stall_that_nothing_explains_fails_every_connection_and_tcp_takes_over(scene):
     back = scene.receiver.connect(scene.sender.address)
-    RawWriter(scene.receiver.address).claim()
+    RawWriter(scene.receiver.address, libucp=False).claim()
     sent = scene.endpoint.tag_send(b"behind it", 1, sync=True)
-    with pytest.raises(pyucp.ProtocolError, match=r"stalled for good.*UCX_POSIX_FIFO_SIZE"):
+    with pytest.raises(pyucp.ProtocolError, match="stalled for good"):
         back.tag_send(b"no answer can come", 1, sync=True).wait(TIMEOUT)
     with pytest.raises(pyucp.ConnectionReset):
         sent.wait(TIMEOUT)
@@ -168,7 +180,7 @@ def test_a_malformed_frame_of_libucps_costs_only_itself(scene, caplog):
 @pytest.mark.parametrize("head", [0, 2**40, 2**64 - 1])
 def test_a_corrupt_head_is_reported(scene, head):
     assert_reaches(scene.endpoint, scene.receiver, 8)
-    RawWriter(scene.receiver.address).outbox.words[wire.HEAD_WORD] = head
+    RawWriter(scene.receiver.address, libucp=False).words[wire.HEAD_WORD] = head
     assert "its head is at" in str(scene.until(lambda: scene.reports)[0])
     assert isinstance(scene.until(lambda: scene.errors)[0], pyucp.ConnectionReset)
     run_idle(scene.sender, scene.receiver)
@@ -179,8 +191,8 @@ def test_a_corrupt_head_is_reported(scene, head):
 )
 def test_a_slot_that_names_a_bad_buffer_fails_the_send_and_claims_nothing(scene, offset, junk, reason):
     scene.endpoint.tag_send(b"", 1).wait(TIMEOUT)
-    outbox, at = RawWriter(scene.receiver.address).outbox, wire.slot_offsets(2)[1] + offset
-    outbox.memory[at : at + len(junk)] = junk
+    writer, at = RawWriter(scene.receiver.address, libucp=False), wire.slot_offsets(2)[1] + offset
+    writer.memory[at : at + len(junk)] = junk
     with pytest.raises(pyucp.UcpError, match=reason):
         scene.endpoint.tag_send(bytes(1000), 1).wait(TIMEOUT)
-    assert outbox.words[wire.HEAD_WORD] & wire.COUNT == 1
+    assert writer.words[wire.HEAD_WORD] & wire.COUNT == 1

@@ -56,7 +56,7 @@ def test_a_length_beyond_the_limit_is_refused(make_context, caplog):
 
 def test_an_exception_at_any_line_leaves_no_slot_claimed(make_context):
     a, b, _ = connected(make_context, "posix")
-    words, data, tracer = RawWriter(b.address).outbox.words, pattern(200_000), sys.gettrace()
+    words, data, tracer = RawWriter(b.address, libucp=False).words, pattern(200_000), sys.gettrace()
     for line in itertools.count():
         endpoint, lines = a.connect(b.address, on_error=lambda *_: None), itertools.count()
 

@@ -19,7 +19,6 @@ class Alibis:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.complete = False
         self._first_ticks: dict[Path, int] = {}
         self._cleared: set[Path] = set()
 

@@ -57,6 +57,7 @@ class PosixChannel(Channel):
         self.peer = f"the worker in process {outbox.pid}"
         self.outbox = outbox
         self.line: Line | None = None
+        self.answers = interface.writers_like(outbox.mark)  # of the FIFO into which the peer writes
         self._interface = interface
         self._owner: ChannelOwner | None = owner
         self._fences = atomics.fences()
@@ -334,7 +335,7 @@ class PosixChannel(Channel):
 
     def fail_soon(self, error: UcpError) -> None:
         """Take no more frames, and tell the owner once what the peer sent before it went has been handled."""
-        self._interface.inbox.when_read(lambda: self.fail(error))
+        self.answers.inbox.when_read(lambda: self.fail(error))
         self.doomed = self._refusing = True
 
     def fail(self, error: UcpError) -> None:

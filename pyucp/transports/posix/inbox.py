@@ -1,8 +1,10 @@
-"""A worker's own FIFO: many writers, one reader.
+"""The reading end of a FIFO, which has many writers and one reader.
 
-A libucp writer assumes 64 slots or 256, by its release, and tells nobody. So this reader does not go by the OWNER
-bit. It marks each slot EMPTY as it reads it, and looks for frame n in slot n mod s, for whichever s has one.
-That frame is n if the head is at most n + s, since no other unread frame could then have been put there.
+A worker has two FIFOs, one for pyucp peers and one for libucp peers, so that neither kind can hold up the other. This
+class reads the first as it stands, and `libucp_inbox.py` adds what the second needs.
+
+The reader does not go by the OWNER bit, whose meaning depends on the slot count that the writer assumes. It marks each
+slot EMPTY as it reads it.
 """
 
 import os
@@ -14,7 +16,7 @@ from typing import Final, Protocol
 from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
-from pyucp.transports.posix import linux, wire
+from pyucp.transports.posix import wire
 from pyucp.transports.posix.atomics import HeadSwap, fences
 from pyucp.transports.posix.segments import Segment
 from pyucp.transports.posix.wire import (
@@ -33,8 +35,6 @@ from pyucp.transports.posix.wire import (
     TAIL_WORD,
 )
 
-LEAST_CAPACITY: Final = 1024  # slots that exist, whatever the settings, so that a writer who assumes more is served
-
 _KNOWN_FLAGS: Final = OWNER | INLINE | STAMPED
 _MOST_INLINE: Final = [MAX_INLINE if flags & INLINE and flags <= _KNOWN_FLAGS else -1 for flags in range(256)]
 _PATIENCE: Final = range(160)  # looks at a claimed slot: a few microseconds, which is what a pyucp writer needs
@@ -47,6 +47,10 @@ _unpack_slot: Final = wire.SLOT.unpack_from
 def nap_after(waited: float) -> float:
     """How long to sleep, where nothing will end the sleep, having waited so long already."""
     return min(max(waited / 4, _FIRST_NAP), _LONGEST_NAP)
+
+
+def stir() -> None:
+    """A callback for the driver where all that is wanted is a round."""
 
 
 class Source(Origin, Protocol):
@@ -75,21 +79,21 @@ class Writers(Protocol):
 
 class Inbox:
     def __init__(
-        self, mark: wire.Mark, in_pid_namespace: bool, driver: Driver, writers: Writers, stall_timeout: float
+        self, segment: Segment, slots: int, bell: socket.socket, driver: Driver, writers: Writers, stall_timeout: float
     ) -> None:
-        self.capacity = max(mark.slots, LEAST_CAPACITY)
+        self.capacity = slots
+        self.segment_id = segment.id
         self._driver = driver
         self._writers = writers
         self._stall_timeout = stall_timeout
-        self._fifo = Segment(wire.slot_offsets(self.capacity + 1).stop, mark.nonce, in_pid_namespace)
-        self._buffer_segment = Segment(self.capacity * BUFFER_SIZE, mark.nonce, in_pid_namespace)
-        self.segment_id = self._fifo.id
-        self._view = memoryview(self._fifo.memory)
-        self._buffers = memoryview(self._buffer_segment.memory)
+        self._segment = segment
+        self._view = memoryview(segment.memory)
+        self._buffers = self._view[wire.buffers_at(slots) :]
         self._words = self._view[:SLOTS_AT].cast("Q")
         self._swap = HeadSwap(self._words)
         self._fences = fences()
-        self._slots = mark.slots  # as the last writer assumed
+        self._slots = slots  # as the last writer assumed
+        self._tail_mask = -1  # rounds the tail down to what writers may be shown
         self._read = 0
         self._idle_head = 0  # the head at which there is nothing to do
         self._missed = -1  # the last frame that was claimed and not yet written when it was looked for
@@ -101,17 +105,14 @@ class Inbox:
         self._due = 0  # frames below this are read even during a pause, since a writer's end waits for them
         self._after_pause: list[Callable[[], object]] = []
         self._reading = True
-        self.bell = linux.local_socket(socket.SOCK_DGRAM)
-        self.bell.bind("")
-        self._lay_out()
-        driver.watch(self.bell.fileno(), self._silence)
+        self._lay_out(bell)
         self._remove_poller = driver.add_poller(self.poll, self.arm)
 
-    def _lay_out(self) -> None:
-        view, bell, buffers = self._view, self.bell.getsockname(), self._buffer_segment
-        wire.CONTROL.pack_into(view, 0, 2 + len(bell), self.bell.family, bell, os.getpid())
+    def _lay_out(self, bell: socket.socket) -> None:
+        view, name, start = self._view, bell.getsockname(), wire.buffers_at(self.capacity)
+        wire.CONTROL.pack_into(view, 0, 2 + len(name), bell.family, name, os.getpid())
         for slot, at in enumerate(wire.slot_offsets(self.capacity)):
-            wire.BUFFER.pack_into(view, at, buffers.id, len(self._buffers), slot * BUFFER_SIZE)
+            wire.BUFFER.pack_into(view, at, wire.alias(self.segment_id), len(view), start + slot * BUFFER_SIZE)
             view[at] = EMPTY
 
     @property
@@ -173,9 +174,9 @@ class Inbox:
         for _ in self._fences:
             break
         if self._paused:
-            words[TAIL_WORD] = self._paused_at
+            words[TAIL_WORD] = self._paused_at & self._tail_mask
             return read - first + self._tidy_up(max(read, min(stop, self._due)))
-        words[TAIL_WORD] = read
+        words[TAIL_WORD] = read & self._tail_mask
         if read != stop or self._afterwards:
             return read - first + self._tidy_up(stop)
         self._idle_head = read
@@ -184,12 +185,14 @@ class Inbox:
     def arm(self) -> bool:
         head, read = self._words[HEAD_WORD], self._read
         if self._paused:  # no writer need ring, since `resume` starts a round
-            if self._words[TAIL_WORD] != self._paused_at or (self._afterwards and self._afterwards[0][0] <= read):
+            if self._words[TAIL_WORD] != self._paused_at & self._tail_mask:
+                return False
+            if self._afterwards and self._afterwards[0][0] <= read:
                 return False
             return read >= self._due or self._nap()
         if head & COUNT != read:
             return self._nap()
-        if self._afterwards or self._words[TAIL_WORD] != read:
+        if self._afterwards or self._words[TAIL_WORD] != read & self._tail_mask:
             return False
         operands = self._swap.operands
         operands[0], operands[1] = head, head | ARMED
@@ -220,7 +223,7 @@ class Inbox:
 
     def resume(self) -> None:
         if self._paused and self._reading:
-            self._driver.call_soon(self.stir)
+            self._driver.call_soon(stir)
             self._idle_head = self._missed = -1
             for callback in self._after_pause:
                 self._plan(callback)
@@ -230,7 +233,7 @@ class Inbox:
         if self._reading:
             self._idle_head = -1
             self._afterwards.append((self.claimed, callback))
-            self._driver.call_soon(self.stir)
+            self._driver.call_soon(stir)
 
     def skip(self) -> None:
         """Give up on the frame that is waited for."""
@@ -245,15 +248,12 @@ class Inbox:
         self._remove_poller()
         self._afterwards.clear()
         self._after_pause.clear()
-        self._driver.watch(self.bell.fileno(), None)
-        self.bell.close()
-        self._fifo.withdraw()
-        self._buffer_segment.withdraw()
+        self._segment.withdraw()
         # A closed worker that is still referred to then holds no memory and no descriptor.
         self._view = self._buffers = memoryview(bytearray(SLOTS_AT))
         self._words = self._view.cast("Q")
         self._reading = False  # last, so that a second call finishes one that Ctrl-C has cut short
-        del self._fifo, self._buffer_segment, self._swap
+        del self._segment, self._swap
 
     def _long_frame(self, slot: int, inline_at: int) -> memoryview:
         start, (length,) = slot * BUFFER_SIZE, wire.LONG_LENGTH.unpack_from(self._view, inline_at)
@@ -262,15 +262,10 @@ class Inbox:
         return self._buffers[start : start + length]
 
     def _search(self, index: int) -> bool:
-        """Whether the frame has been written where another slot count puts it."""
-        counts = (self.capacity >> shift for shift in range(self.capacity.bit_length() - 1))
-        for slots in counts:
-            if self._view[SLOTS_AT + index % slots * SLOT_SIZE] != EMPTY:
-                next(self._fences)
-                if self._words[HEAD_WORD] <= index + slots:
-                    self._slots = slots
-                    return True
-        return False
+        """Whether the frame has been written by now."""
+        if self._view[SLOTS_AT + index % self._slots * SLOT_SIZE] == EMPTY:
+            return False
+        return self._words[HEAD_WORD] <= index + self._slots
 
     def _tidy_up(self, stop: int) -> int:
         """What a poll seldom has to do. Says how much that was."""
@@ -300,14 +295,5 @@ class Inbox:
         now = self._driver.now()
         if now >= self._nap_ends:
             self._nap_ends = now + nap_after(now - self._waiting_since)
-            self._driver.call_at(self._nap_ends, self.stir)
+            self._driver.call_at(self._nap_ends, stir)
         return True
-
-    def stir(self) -> None:
-        """All that is wanted is a round."""
-
-    def _silence(self) -> None:
-        try:
-            self.bell.recv(1)
-        except BlockingIOError:
-            pass

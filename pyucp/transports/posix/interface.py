@@ -1,12 +1,13 @@
-"""A worker's share of posix: its FIFO, its channels, and the waiting that a full FIFO makes them do."""
+"""A worker's share of posix: its FIFOs, its channels, and the waiting that a full FIFO makes them do."""
 
+import contextlib
 import os
 import socket
 import weakref
 from collections.abc import Callable
 from typing import Final
 
-from pyucp.base.driver import Driver, Timer, logger
+from pyucp.base.driver import Driver, Timer
 from pyucp.base.errors import ConnectionReset, ProtocolError, UcpError, Unreachable
 from pyucp.base.settings import Settings
 from pyucp.base.status import NO_RESOURCE, Status
@@ -14,12 +15,17 @@ from pyucp.transports.base import Channel, ChannelOwner, Completion, Device, Int
 from pyucp.transports.locality import Locality
 from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.channel import PosixChannel
-from pyucp.transports.posix.inbox import Inbox, nap_after
+from pyucp.transports.posix.inbox import nap_after, stir
+from pyucp.transports.posix.libucp_writers import LibucpWriters
 from pyucp.transports.posix.outbox import Outbox
+from pyucp.transports.posix.pyucp_writers import PyucpWriters
 from pyucp.transports.posix.writers import WriterTable
 
 LIBUCP_CHECK_INTERVAL: Final = 1.0
 """Seconds between two looks at whether a libucp peer is still there. It has no line that would say so."""
+
+_WINDOW: Final = 64
+"""How many unread frames pyucp writers may leave in a FIFO, unless `UCX_POSIX_FIFO_SIZE` is set."""
 
 
 class PosixInterface(Interface):
@@ -31,25 +37,26 @@ class PosixInterface(Interface):
         self.closed = False
         self.channels: dict[PosixChannel, None] = {}
         self._here = here
-        self._ruin: UcpError | None = None
         self._outboxes: weakref.WeakValueDictionary[bytes, Outbox] = weakref.WeakValueDictionary()
         self._waiting: dict[PosixChannel, None] = {}  # for room, or for a flush
         self._stop_polling: Callable[[], None] | None = None
         self._waiting_since = self._nap_ends = 0.0
         self._check: Timer | None = None
-        # A libucp up to 1.15 looks only 64 slots ahead, and would write over a frame that is further on than that.
-        slots = settings.posix_fifo_size
-        mark = wire.Mark(_new_number(), slots or wire.DEFAULT_SLOTS, slots or wire.OLD_DEFAULT_SLOTS)
-        self._writers = WriterTable(self, mark.nonce)
-        try:
-            in_namespace = here.pid_namespace is not None
-            self.inbox = Inbox(mark, in_namespace, driver, self._writers, settings.fifo_stall_timeout)
-        except BaseException:
-            self._writers.close()
-            raise
-        self.inbox.show_proof(wire.proof(settings.key, mark.nonce))
+        nonce, in_namespace = _new_number(), here.pid_namespace is not None
+        slots = settings.posix_fifo_size or wire.DEFAULT_SLOTS
+        with contextlib.ExitStack() as undo:
+            self.bell = linux.local_socket(socket.SOCK_DGRAM)
+            undo.callback(self._close_bell)
+            self.bell.bind("")
+            driver.watch(self.bell.fileno(), self._silence)
+            self._pyucp = PyucpWriters(self, nonce, slots, in_namespace)
+            undo.callback(self._pyucp.close)
+            self._libucp = LibucpWriters(self, _new_number(), in_namespace)
+            undo.pop_all()
+        self._pyucp.inbox.show_proof(wire.proof(settings.key, nonce))
         self.device_address = here.device_address
-        self.address = wire.FifoAddress(self.inbox.segment_id, here.pid_namespace, mark=mark).pack()
+        mark = wire.Mark(self._pyucp.inbox.segment_id, nonce, slots, settings.posix_fifo_size or _WINDOW)
+        self.address = wire.FifoAddress(self._libucp.inbox.segment_id, here.pid_namespace, mark=mark).pack()
 
     # For the layer above.
 
@@ -70,7 +77,7 @@ class PosixInterface(Interface):
             return _FailedChannel(self, owner, Unreachable(f"cannot connect to the worker by shared memory: {error}"))
         self.channels[channel] = None
         if channel.line is None:
-            self._warn_of_mixed_sizes(channel.outbox)
+            self._libucp.inbox.expect_writer(channel.outbox.slots)
             self._plan_check()
         return channel
 
@@ -80,14 +87,24 @@ class PosixInterface(Interface):
             self._check.cancel()
         for channel in list(self.channels):
             channel.release()
-        self._writers.close()
-        self.inbox.close()
+        self._pyucp.close()
+        self._libucp.close()
+        self._close_bell()
+
+    def _close_bell(self) -> None:
+        if self.bell.fileno() >= 0:
+            self.driver.watch(self.bell.fileno(), None)
+            self.bell.close()
+
+    def _silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self.bell.recv(1)
 
     def _reach(self, device_address: bytes, interface_address: bytes) -> Outbox:
         address = wire.FifoAddress.parse(interface_address)
         # A named file is the same in every pid namespace, and libucp then does not say which it is in.
         namespace = address.pid_namespace if address.segment_id & wire.IN_PROC else self._here.pid_namespace
-        if reason := self._ruin or self._here.why_apart(device_address, namespace):
+        if reason := self.writers_like(address.mark).ruin or self._here.why_apart(device_address, namespace):
             raise Unreachable(str(reason))
         outbox = self._outboxes.get(interface_address)
         if outbox is None or not outbox.is_listening():
@@ -96,7 +113,7 @@ class PosixInterface(Interface):
                 raise Unreachable("it cannot be woken: it has closed, or is in another network namespace")
             if not self._shares_key(outbox):
                 raise Unreachable("the two ends do not have the same PYUCP_KEY")
-            if outbox.mark is None and outbox.slots > self.inbox.capacity:
+            if outbox.mark is None and outbox.slots > self._libucp.inbox.capacity:
                 raise ProtocolError(f"its FIFO has {outbox.slots} slots; set UCX_POSIX_FIFO_SIZE to that here too")
             self._outboxes[interface_address] = outbox
         return outbox
@@ -106,21 +123,18 @@ class PosixInterface(Interface):
             return self.settings.key is None
         return outbox.memory[wire.PROOF] == wire.proof(self.settings.key, outbox.mark.nonce)
 
-    def _warn_of_mixed_sizes(self, new: Outbox) -> None:
-        sizes = {outbox.slots for outbox in self._outboxes.values() if outbox.mark is None and outbox is not new}
-        if len(sizes) == 1 and new.slots not in sizes:
-            logger.warning(
-                "libucp peers with FIFOs of %d and %d slots can overwrite each other's frames if they send in bursts;"
-                " give them one UCX_POSIX_FIFO_SIZE",
-                *sizes,
-                new.slots,
-            )
-
     # For the channels and the writers.
+
+    def writers_like(self, mark: wire.Mark | None) -> WriterTable:
+        """The writers among which a peer with that mark in its address will be."""
+        return self._libucp if mark is None else self._pyucp
+
+    def channels_answered_in(self, writers: WriterTable) -> list[PosixChannel]:
+        return [channel for channel in self.channels if channel.answers is writers]
 
     def ring(self, bell: bytes) -> None:
         try:
-            self.inbox.bell.sendto(b"\0", bell)
+            self.bell.sendto(b"\0", bell)
         except BlockingIOError:
             # Either that bell is ringing already, or other peers have left so many rings unread that ours is full.
             with linux.local_socket(socket.SOCK_DGRAM) as spare:
@@ -137,7 +151,7 @@ class PosixInterface(Interface):
         self._waiting_since = self.driver.now()
         if self._stop_polling is None:
             self._stop_polling = self.driver.add_poller(self._serve_waiting, self._arm_waiting)
-        self.driver.call_soon(self.inbox.stir)  # whoever sleeps has not asked this channel's reader to wake it
+        self.driver.call_soon(stir)  # whoever sleeps has not asked this channel's reader to wake it
 
     def stop_waiting_for(self, channel: PosixChannel) -> None:
         self._waiting.pop(channel, None)
@@ -153,14 +167,6 @@ class PosixInterface(Interface):
         for channel in list(self._waiting):
             channel.end_flushes()
 
-    def give_up(self, error: UcpError) -> None:
-        """No answer can come any more, so fail all that might wait for one. New peers then take another transport."""
-        self._ruin = error
-        self.inbox.close()
-        self._writers.lose_all(error)
-        for channel in list(self.channels):
-            channel.fail(error)
-
     def _serve_waiting(self) -> int:
         count = 0
         for channel in list(self._waiting):
@@ -175,7 +181,7 @@ class PosixInterface(Interface):
         all_will_wake_us = min([channel.ask_to_be_woken() for channel in self._waiting], default=True)
         if not all_will_wake_us and (now := self.driver.now()) >= self._nap_ends:
             self._nap_ends = now + nap_after(now - self._waiting_since)
-            self.driver.call_at(self._nap_ends, self.inbox.stir)
+            self.driver.call_at(self._nap_ends, stir)
         return True
 
     def _plan_check(self) -> None:
@@ -187,7 +193,7 @@ class PosixInterface(Interface):
         for channel in [channel for channel in self.channels if channel.line is None]:
             self._plan_check()
             if not channel.doomed and not channel.outbox.is_listening():
-                self._writers.note_death()
+                self._libucp.note_death()
                 channel.fail_soon(ConnectionReset(f"{channel.peer} has closed, or its process has ended"))
 
 

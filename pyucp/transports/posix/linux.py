@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import itertools
 import os
 import socket
 import struct
@@ -13,6 +14,9 @@ _CREDENTIALS: Final = struct.Struct("iII")  # pid, user, group
 # A Python that was built for an old C library, as conda's is, lacks these. They are the same on every processor.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
+
+_HIGHEST_DESCRIPTOR: Final = 16384  # the kernel's table, which a fork copies, is as long as the highest in use
+_turns: Final = itertools.count(int.from_bytes(os.urandom(2)))
 
 NO_SIGPIPE: Final[int] = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -62,6 +66,22 @@ def _memfd_create(name: str, flags: int) -> int:
     if fd < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return fd
+
+
+def renumber(fd: int) -> int:
+    """Move a descriptor to a high number. The numbers are taken in turn, where the system would reuse the lowest."""
+    if sys.platform != "linux":
+        raise NotImplementedError
+    import fcntl
+    import resource
+
+    half = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _HIGHEST_DESCRIPTOR) // 2
+    try:
+        high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, half + next(_turns) % half)
+    except OSError:  # every number from there up is in use
+        return fd
+    os.close(fd)
+    return high
 
 
 def take_hold_of(path: str) -> int:

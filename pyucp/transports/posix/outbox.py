@@ -23,7 +23,7 @@ class Outbox:
         self.mark = mark = address.mark
         self._folder = address.folder
         self._nonce = None if mark is None else mark.nonce
-        self.memory = attach(address.segment_id, self._folder, self._nonce)
+        self.memory = attach((mark or address).segment_id, self._folder, self._nonce)
         if len(self.memory) < wire.slot_offsets(2 if mark is None else mark.slots).stop:
             raise Unreachable(f"its FIFO has only {len(self.memory)} bytes")
         bell_length, _, bell, self.pid = wire.CONTROL.unpack_from(self.memory)
@@ -36,7 +36,10 @@ class Outbox:
         self.window = self.slots if mark is None else mark.window
         self.buffer_size = min(wire.longest_frame(mark), wire.BUFFER_SIZE - 1)
         self.longest_frame = wire.longest_frame(mark)
-        self.attach_buffers(wire.BUFFER.unpack_from(self.memory, wire.SLOTS_AT)[0])
+        if mark is None:
+            self.attach_buffers(wire.BUFFER.unpack_from(self.memory, wire.SLOTS_AT)[0])
+        else:
+            self.segments[wire.alias(mark.segment_id)] = self.memory
 
     def attach_buffers(self, segment_id: int) -> mmap.mmap:
         """libucp gives a slot a new buffer whenever it keeps a frame, and adds segments as it goes."""

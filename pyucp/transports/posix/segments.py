@@ -27,11 +27,17 @@ def file_name(nonce: int) -> str:
 
 
 class Segment:
-    """Zeroed memory that peers can map until `withdraw` is called. A page costs nothing until it is touched."""
+    """Zeroed memory that peers can map until `withdraw` is called. A page costs nothing until it is touched.
 
-    def __init__(self, size: int, nonce: int, in_pid_namespace: bool) -> None:
+    libucp knows a segment only by its process and descriptor. With `fresh_id`, the descriptor is not one that a recent
+    segment had, so that libucp cannot take this segment for one that has been withdrawn.
+    """
+
+    def __init__(self, size: int, nonce: int, in_pid_namespace: bool, *, fresh_id: bool = False) -> None:
         try:
             fd = linux.create_memory_file(file_name(nonce).removeprefix("memfd:"), size)
+            if fresh_id:
+                fd = linux.renumber(fd)
             self.withdraw = weakref.finalize(self, os.close, fd)
             self.withdraw.atexit = False  # an exit handler of the user's may still be sending
             self.memory = mmap.mmap(fd, size, **_NO_DESCRIPTOR)

@@ -19,8 +19,8 @@ from pyucp.transports.base import (
 )
 from pyucp.transports.locality import Locality
 from pyucp.transports.posix import atomics, regions, wire
-from pyucp.transports.posix.inbox import LEAST_CAPACITY
 from pyucp.transports.posix.interface import PosixInterface
+from pyucp.transports.posix.libucp_inbox import LEAST_CAPACITY
 from pyucp.transports.posix.line import open_socket
 from pyucp.transports.posix.segments import Segment, attach
 
@@ -58,7 +58,7 @@ class PosixTransport(Transport):
         in_namespace = self._here.pid_namespace is not None
         atomics.fences()
         try:
-            trial = Segment(LEAST_CAPACITY * wire.BUFFER_SIZE, 0, in_namespace)
+            trial = Segment(wire.fifo_file_size(LEAST_CAPACITY), 0, in_namespace)
             attach(trial.id, nonce=0)
             open_socket(int.from_bytes(os.urandom(8))).close()
         except (UcpError, OSError) as error:

@@ -5,7 +5,7 @@
             128  u64 tail: frames handled so far
             136  i32 the reader's pid
             160  in a pyucp FIFO, 32 bytes of proof of the reader's PYUCP_KEY; zero with none
-            192  the slots, 128 bytes each
+            192  the slots, 128 bytes each. In the file of a pyucp worker, their buffers follow
 
     slot      0  u8 flags, written last; u8 frame id; u16 length
               4  u64 segment id, u32 size and u32 offset of the slot's buffer
@@ -13,6 +13,7 @@
              28  the frame, if it is INLINE
 
 Frame n is in slot n mod slots, and OWNER is set on every second lap. Each writer applies its own idea of `slots`.
+The address of a pyucp worker leads libucp to one FIFO, and by its mark leads pyucp to another.
 """
 
 import re
@@ -69,13 +70,14 @@ DROPPED: Final = b"x"  # the reader passes over this channel's frames from now o
 GOODBYE: Final = b"."  # the worker is closing in good order
 
 _ID: Final = struct.Struct("<Q")
-_MARK: Final = struct.Struct("<4sQHH")
-_MAGIC: Final = b"pyu1"
+_MARK: Final = struct.Struct("<4sQQHH")
+_MAGIC: Final = b"pyu2"
 
 
 class Mark(NamedTuple):
-    """Follows the address of a pyucp FIFO, where libucp does not look."""
+    """Follows a pyucp worker's address, where libucp does not look, and describes its FIFO for pyucp writers."""
 
+    segment_id: int
     nonce: int  # descriptor numbers are used again, and this is not
     slots: int
     window: int  # how far a pyucp writer may run ahead of the reader
@@ -135,6 +137,24 @@ def is_slot_count(count: int) -> bool:
 
 def slot_offsets(slots: int) -> range:
     return range(SLOTS_AT, SLOTS_AT + slots * SLOT_SIZE, SLOT_SIZE)
+
+
+def buffers_at(slots: int) -> int:
+    """Where the buffers begin in the file of a pyucp worker's FIFO. libucp maps a little more than the slots."""
+    return (slot_offsets(slots).stop // BUFFER_SIZE + 1) * BUFFER_SIZE
+
+
+def fifo_file_size(slots: int) -> int:
+    return buffers_at(slots) + slots * BUFFER_SIZE
+
+
+def alias(segment_id: int) -> int:
+    """A second id for a segment in /proc, made by flipping a bit that means nothing there.
+
+    libucp keeps one mapping for each id, and its mapping of a FIFO ends with the slots. So it needs another id for
+    the buffers that follow them.
+    """
+    return segment_id ^ IN_DEV_SHM
 
 
 def socket_name(number: int) -> bytes:

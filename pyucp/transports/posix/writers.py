@@ -1,36 +1,32 @@
-"""Who writes to a worker's FIFO, and what becomes of them when they die or something is wrong with a frame.
+"""Who writes to a FIFO, and what becomes of them when they die or something is wrong with a frame.
 
-Each channel of a pyucp peer stamps its frames and has a line, so it is an origin of its own. libucp's writers
-cannot be told apart, and are one origin between them, which is lost when the last of them has gone.
+This is what both of a worker's FIFOs need. `pyucp_writers.py` and `libucp_writers.py` add how each kind of writer is
+told from the others, and how its end is noticed.
 """
 
 from __future__ import annotations
 
+import abc
 import functools
-import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, ClassVar, Final
 
 from pyucp.base.driver import Timer, logger
-from pyucp.base.errors import ConnectionReset, NoMemory, ProtocolError, UcpError, interruption
+from pyucp.base.errors import NoMemory, ProtocolError, UcpError, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler
-from pyucp.transports.posix import linux, wire
-from pyucp.transports.posix.alibis import Alibis, status_of
-from pyucp.transports.posix.inbox import Source
-from pyucp.transports.posix.line import Line, open_socket
-from pyucp.transports.posix.mappers import Mappers
+from pyucp.transports.posix import wire
+from pyucp.transports.posix.alibis import status_of
+from pyucp.transports.posix.inbox import Inbox, Source
+from pyucp.transports.posix.line import Line
 
 if TYPE_CHECKING:
     from pyucp.transports.posix.interface import PosixInterface
 
+NO_STAMP: Final = 0
+
 _IGNORING_HANDLERS: Final[Sequence[Handler]] = [lambda frame, origin: None] * AM_ID_COUNT
-_ACCEPT_PAUSE: Final = 0.1  # seconds, when there is no descriptor left for a line
-_BACKLOG: Final = 65535  # the system's limit, whatever that is: a whole job may connect before this worker runs
-_NO_STAMP: Final = 0
-_ROLL_CALL: Final = 1.0  # seconds between two looks at whether any libucp writer is left
 _INQUIRY: Final = 0.05  # seconds between two looks at whether a slot that holds up the reader is a dead writer's
-_ANONYMOUS: Final = ". Shared memory does not say which libucp process sent it, so a death shows only when all are gone"
 
 
 class Writer:
@@ -38,75 +34,76 @@ class Writer:
 
     trusted = True  # only a process of this user can write to the FIFO
 
-    def __init__(self, table: WriterTable, stamp: int, handlers: Sequence[Handler]) -> None:
+    def __init__(self, table: WriterTable, stamp: int, peer: str, caveat: str = "") -> None:
         self._table = table
         self.stamp = stamp
         self.name = wire.channel_name(stamp)
-        self.peer = "a worker on this machine" if stamp else "a libucp worker on this machine"
-        self.caveat = "" if stamp else _ANONYMOUS  # for the explanation of a receive
-        self.handlers = handlers
+        self.peer = peer
+        self.caveat = caveat  # for the explanation of a receive
+        self.handlers = table.interface.receiver.handlers
         self.pid: int | None = None
         self.line: Line | None = None
 
+    @property
+    def lost(self) -> bool:
+        return self.handlers is _IGNORING_HANDLERS
+
     def pause(self) -> None:
-        """Hold this writer back. All writers share the FIFO, so the others wait as well."""
+        """Hold this writer back. The other writers of its FIFO wait as well."""
         self._table.pause(self)
 
     def resume(self) -> None:
         self._table.resume(self)
 
 
-class WriterTable(dict[int, Writer]):
-    """By stamp. A frame may come before its writer's line has been accepted."""
+class WriterTable(dict[int, Writer], abc.ABC):
+    """The writers of one FIFO, by stamp. A subclass sets `inbox`, and adds a writer when its first frame comes."""
 
-    def __init__(self, interface: PosixInterface, nonce: int) -> None:
-        self._interface = interface
+    inbox: Inbox
+    causes_of_stall: ClassVar[str]
+
+    def __init__(self, interface: PosixInterface) -> None:
+        self.interface = interface
+        self.ruin: UcpError | None = None  # why the FIFO cannot be read any further
         self._driver = interface.driver
+        self._open = True
         self._deaths: list[int] = []  # the head as each writer was found to have gone with no last word
         self._excused = -1  # the frame whose writer was last said to be stopped
         self._paused: set[Writer] = set()
-        self._mappers = Mappers(nonce)
-        self._roll_call: Timer | None = None
         self._inquiry: Timer | None = None
-        self._alibis: Alibis | None = None
-        self._listener = open_socket(nonce)
-        self._listener.listen(_BACKLOG)
-        self._listen()
 
-    def __missing__(self, stamp: int) -> Writer:
-        if not stamp:
-            self._plan_roll_call()
-        writer = self[stamp] = Writer(self, stamp, self._interface.receiver.handlers)
-        return writer
+    @abc.abstractmethod
+    def _pids(self) -> Iterable[int | None]:
+        """The processes that are known to be able to write here."""
+
+    @abc.abstractmethod
+    def _is_abandoned(self, index: int) -> bool:
+        """Whether it is certain that no living writer has yet to fill the slot of that frame."""
 
     def pause(self, writer: Writer) -> None:
-        if self.get(writer.stamp) is writer and writer.handlers is not _IGNORING_HANDLERS:
+        if self._open and not writer.lost:
             self._paused.add(writer)
-            self._interface.inbox.pause()
+            self.inbox.pause()
 
     def resume(self, writer: Writer) -> None:
         self._paused.discard(writer)
         if not self._paused:
-            self._interface.inbox.resume()
+            self.inbox.resume()
 
     def note_death(self) -> None:
-        self._deaths.append(self._interface.inbox.claimed)
-        self._interface.inbox.when_read(self._forget_deaths)
+        self._deaths.append(self.inbox.claimed)
+        self.inbox.when_read(self._forget_deaths)
         self._plan_inquiry()
 
-    def lose_all(self, error: UcpError) -> None:
-        self._stop_listening()
-        for writer in list(self.values()):
-            self._lose(writer, error)
-
     def close(self) -> None:
-        self._stop_listening()
-        for writer in self.values():
-            if writer.line is not None:
-                writer.line.say(wire.GOODBYE)
-                writer.line.close()
+        self._stop()
         self._paused.clear()
         self.clear()
+
+    def _stop(self) -> None:
+        """Take no more frames and no more writers."""
+        self._open = False
+        self.inbox.close()
 
     # From the inbox.
 
@@ -127,26 +124,27 @@ class WriterTable(dict[int, Writer]):
 
     def on_stall(self, index: int) -> None:
         """Nothing says whose slot it is. To pass over one whose writer may yet go on would corrupt a later frame."""
-        interface = self._interface
-        stalled = f"a slot was claimed over {interface.settings.fifo_stall_timeout:g} s ago and is still unwritten"
-        pids = {*(writer.pid for writer in self.values()), *(channel.outbox.pid for channel in interface.channels)}
-        if stopped := [pid for pid in pids if pid is not None and _is_stopped(pid)]:
+        stalled = f"a slot was claimed over {self.interface.settings.fifo_stall_timeout:g} s ago and is still unwritten"
+        if stopped := [pid for pid in self._pids() if pid is not None and _is_stopped(pid)]:
             if self._excused != index:
                 self._excused = index
                 self._report(f"{stalled}. Process {stopped[0]} is stopped, and no frame is received until it goes on")
         elif death := next((head for head in self._deaths if head > index), None):
             self._deaths.remove(death)
-            interface.inbox.skip()
+            self.inbox.skip()
             self._report(f"{stalled}. A peer has died, so its last frame is passed over")
         else:
-            self.on_ruin(
-                f"{stalled}. Either its writer was killed, or libucp processes that write here differ in"
-                " UCX_POSIX_FIFO_SIZE (64 up to release 1.15, then 256) or have set UCX_POSIX_FIFO_ELEM_SIZE"
-            )
+            self.on_ruin(f"{stalled}. {self.causes_of_stall}")
 
     def on_ruin(self, flaw: str) -> None:
+        """No answer can come any more, so fail all that might wait for one. New peers then take another transport."""
         error = ProtocolError(f"the shared-memory FIFO is stalled for good, and its connections are dropped: {flaw}")
-        self._interface.give_up(error)
+        self.ruin = error
+        self._stop()
+        for writer in list(self.values()):
+            self._lose(writer, error)
+        for channel in self.interface.channels_answered_in(self):
+            channel.fail(error)
         self._driver.defer(functools.partial(self._driver.report, error))
 
     def _report(self, news: str) -> None:
@@ -154,138 +152,46 @@ class WriterTable(dict[int, Writer]):
         self._driver.defer(functools.partial(self._driver.report, error))
 
     def _forget_deaths(self) -> None:
-        self._deaths = [head for head in self._deaths if head > self._interface.inbox.handled]
+        self._deaths = [head for head in self._deaths if head > self.inbox.handled]
 
     # A dead writer's slot, where that can be proved sooner than the stall times out.
 
-    def _plan_inquiry(self) -> None:
+    def _plan_inquiry(self, abandoned: int = -1) -> None:
         if self._inquiry is not None:
             self._inquiry.cancel()
-        self._inquiry = self._driver.call_at(self._driver.now() + _INQUIRY, self._inquire)
+        self._inquiry = self._driver.call_at(self._driver.now() + _INQUIRY, lambda: self._inquire(abandoned))
 
-    def _inquire(self) -> None:
-        """A poll comes between two of these, and finds the frame of a writer that had finished before its alibi."""
-        index = self._interface.inbox.handled
-        if self._listener.fileno() < 0 or not any(head > index for head in self._deaths):
-            self._alibis = None
+    def _inquire(self, abandoned: int) -> None:
+        """A poll comes between the proof and the skip, and finds the frame of a writer that had finished in time."""
+        index = self.inbox.handled
+        if not self._open or not any(head > index for head in self._deaths):
             return
         self._plan_inquiry()
-        if self._alibis is None or self._alibis.index != index:
-            self._alibis = Alibis(index)
-        if self._alibis.complete:
-            self._interface.inbox.skip()
+        if index == abandoned:
+            self.inbox.skip()
             self._report("a slot is claimed and unwritten. A peer has died, so its last frame is passed over")
-        else:
-            pids = {writer.pid for writer in self.values() if writer.pid is not None}
-            self._alibis.complete = self._alibis.gather(pids) and not self._any_libucp()
-
-    # libucp's writers.
-
-    def _plan_roll_call(self) -> None:
-        if self._roll_call is not None:
-            self._roll_call.cancel()
-        self._roll_call = self._driver.call_at(self._driver.now() + _ROLL_CALL, self._call_roll)
-
-    def _call_roll(self) -> None:
-        if _NO_STAMP in self and self._listener.fileno() >= 0:
-            self._plan_roll_call()
-            if not self._any_libucp():
-                if not self._deaths:
-                    self.note_death()
-                self._interface.inbox.when_read(self._retire_libucp)
-
-    def _retire_libucp(self) -> None:
-        if _NO_STAMP in self and not self._any_libucp():  # a new one may have come meanwhile
-            writer = self[_NO_STAMP]
-            error = ConnectionReset(f"{writer.peer} has closed its endpoint, or its process has ended")
-            self._lose(writer, error)
-            del self[_NO_STAMP]
-
-    def _any_libucp(self) -> bool:
-        return self._mappers.any_libucp({writer.pid for writer in self.values()})
-
-    # Lines.
-
-    def _listen(self) -> None:
-        if self._listener.fileno() >= 0:
-            self._driver.watch(self._listener.fileno(), self._accept)
-
-    def _stop_listening(self) -> None:
-        if self._listener.fileno() >= 0:
-            self._accept()  # those that wait are owed a last word too
-            self._driver.watch(self._listener.fileno(), None)
-            self._listener.close()
-
-    def _accept(self) -> None:
-        while True:
-            try:
-                sock, name = self._listener.accept()
-            except BlockingIOError:
-                return
-            except OSError as error:
-                if error.errno is None:  # from a signal handler
-                    raise
-                self._driver.watch(self._listener.fileno(), None)
-                self._driver.call_at(self._driver.now() + _ACCEPT_PAUSE, self._listen)
-                return
-            try:
-                self._take(sock, name)
-            except BaseException:  # Ctrl-C. Without its line, the writer's end would never be noticed
-                if sock.fileno() >= 0:
-                    self._take(sock, name)
-                raise
-
-    def _take(self, sock: socket.socket, name: bytes) -> None:
-        pid, user = linux.peer_of(sock)
-        stamp = wire.number_in(name)
-        if user != linux.this_user() or not stamp:
-            sock.close()
-        elif (line := self[stamp].line) is None:
-            self._admit(self[stamp], sock, pid)
-        elif line.socket is not sock:
-            sock.close()
-
-    def _admit(self, writer: Writer, sock: socket.socket, pid: int) -> None:
-        inbox = self._interface.inbox
-
-        def on_ping() -> None:
-            inbox.when_freed(lambda: line.say(wire.PONG))
-
-        def on_end() -> None:
-            if not line.last_word:
-                self.note_death()
-            inbox.when_read(lambda: self._retire(writer, line.loss(writer.peer)))
-
-        sock.setblocking(False)
-        writer.pid, writer.peer = pid, f"the worker in process {pid}"
-        writer.line = line = Line(sock, self._driver, on_ping, on_end)
-        if writer.handlers is _IGNORING_HANDLERS:
-            line.hang_up()
+        elif self._is_abandoned(index):
+            self._plan_inquiry(abandoned=index)
 
     # The end of a writer.
-
-    def _retire(self, writer: Writer, error: UcpError) -> None:
-        self._interface.end_flushes()  # a flush that the peer did cover ends well, though its link fails next
-        self._lose(writer, error)
-        self.pop(writer.stamp, None)
 
     def _drop(self, writer: Writer, error: UcpError) -> None:
         """A receiver that has no endpoint would otherwise lose messages with no word."""
         logger.warning("dropped the connection with %s: %s", writer.peer, error)
         self._lose(writer, error)
         if not writer.stamp:
-            self.pop(_NO_STAMP, None)  # libucp's writers cannot be told, so their later frames start afresh
+            self.pop(NO_STAMP, None)  # such writers cannot be told, so their later frames start afresh
 
     def _lose(self, writer: Writer, error: UcpError) -> None:
-        """It stays in the table until its line ends, since more of its frames may come."""
-        if writer.handlers is not _IGNORING_HANDLERS:
-            if writer.stamp and writer.line is None and self._listener.fileno() >= 0:
-                self._accept()  # it must hear before the tail moves
-            if writer.line is not None:
-                writer.line.hang_up()
+        """A writer stays in the table until it has gone, since more of its frames may come."""
+        if not writer.lost:
+            self._tell_of_loss(writer)
             self.resume(writer)
             writer.handlers = _IGNORING_HANDLERS
-            self._interface.receiver.on_origin_lost(writer, error)
+            self.interface.receiver.on_origin_lost(writer, error)
+
+    def _tell_of_loss(self, writer: Writer) -> None:
+        """Let the writer know that its frames are passed over from now on, if there is a way."""
 
 
 def _is_stopped(pid: int) -> bool:
