@@ -115,6 +115,19 @@ def _yama_scope() -> int:
     return 0 if scope < 3 and int(fields["CapEff"], 16) & _CAP_SYS_PTRACE else scope
 
 
+def _on_another_network(pid: int) -> bool:
+    """Such a process stands for another host, as it does for posix, and a copy would bypass the link to it.
+
+    A process that this one may not look at cannot be read either, and the first copy finds that out.
+    """
+    try:
+        return not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net")
+    except OSError as error:
+        if error.errno is None:  # from a signal handler
+            raise
+        return False
+
+
 class CmaTransport(Transport):
     name = "cma"
 
@@ -177,7 +190,9 @@ class CmaInterface(Interface):
             namespace = INODE.unpack_from(interface_address, at)[0] if pid & _HAS_NAMESPACE else None
         except struct.error:
             return "its address is cut short"
-        return self._here.why_apart(device_address, namespace)
+        if reason := self._here.why_apart(device_address, namespace):
+            return reason
+        return "it is in another network namespace" if _on_another_network(pid & ~_HAS_NAMESPACE) else None
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
         (pid,) = _PID.unpack_from(interface_address)
