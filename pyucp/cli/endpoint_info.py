@@ -10,7 +10,7 @@ from pyucp.base.syntax import INF
 from pyucp.cli import why
 from pyucp.core.tables import lane_types, rows, table_lines, title
 from pyucp.proto.cost import Goal
-from pyucp.proto.lane import LaneType, LinkConfig, Reach
+from pyucp.proto.lane import LaneType, LinkConfig, Locality, Reach
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation, Query
 from pyucp.proto.select import Table
@@ -50,6 +50,9 @@ def describe_endpoint(
         endpoint = worker.connect(address, error_mode="peer" if "e" in features else "none")
         endpoint.ready().wait(10)
         link = endpoint._link
+        if devices and placement == "inter":  # simulated workers share a process, and have no other way to be apart
+            assert link.config is not None
+            link.config = attrs.evolve(link.config, locality=Locality.INTER_NODE)
         config = _for_features(link, features)
         lanes, tables = list(_lanes(config)), list(_tables(link, config, features))
         operations = list(dict.fromkeys(query.operation for query, _ in tables))
