@@ -107,6 +107,14 @@ def send_and_stop(size, error_mode):
     hear()
 
 
+def send_and_wait():
+    worker, _, endpoint = meet()
+    endpoint.tag_send(b"answer me", 1, sync=True).wait(TIMEOUT)
+    say("answered")
+    hear()
+    worker.close()
+
+
 def send_and_die(count):
     _, _, endpoint = meet()
     for number in range(count):

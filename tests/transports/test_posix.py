@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import pyucp
+from pyucp.base.config import read_settings
 from pyucp.base.errors import PeerClosed
 from pyucp.testing import check_transport
 from pyucp.transports.posix import PosixTransport, wire
@@ -199,6 +200,44 @@ def test_closing_gives_back_every_descriptor(make_context):
     a.close()
     b.close()
     assert psutil.Process().num_fds() == before
+
+
+def test_writers_that_close_or_die_leave_no_descriptor_and_no_mapping(worker):
+    def held():
+        gc.collect()
+        maps = psutil.Process().memory_maps(grouped=False)
+        return psutil.Process().num_fds(), sum("memfd:pyucp" in mapping.path for mapping in maps)
+
+    before = held()
+    for dies in False, True, False:
+        with Child(shared_memory.send_and_wait, env=POSIX) as child:
+            child.meet(worker)
+            receive_all(worker, 1, 1)
+            child.hear(worker)
+            assert held() > before  # the answer to a synchronous send took a channel
+            if not dies:
+                child.say()
+                child.finish(worker)
+        progress_until(lambda: held() == before, worker)
+
+
+def test_a_region_that_its_owner_has_unmapped_is_let_go_by_an_idle_peer(make_context, monkeypatch):
+    monkeypatch.setattr("pyucp.transports.posix.interface.CHECK_INTERVAL", 0.01)
+    a, b, endpoint = connected(make_context, "posix")
+    assert_reaches(endpoint, b, 8)
+
+    def files():
+        gc.collect()
+        return {mapping.path for mapping in psutil.Process().memory_maps() if "memfd:pyucp" in mapping.path}
+
+    before = files()
+    allocation = PosixTransport(read_settings({})).allocate(1 << 20)
+    endpoint._link.am.put(b"data", allocation.region.address, allocation.region.key, None)
+    assert allocation.view[:4] == b"data"
+    allocation.region.deregister()
+    del allocation
+    assert files() > before
+    progress_until(lambda: files() == before, a)
 
 
 class Struck(KeyboardInterrupt):

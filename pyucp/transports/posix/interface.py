@@ -19,10 +19,11 @@ from pyucp.transports.posix.inbox import nap_after, stir
 from pyucp.transports.posix.libucp_writers import LibucpWriters
 from pyucp.transports.posix.outbox import Outbox
 from pyucp.transports.posix.pyucp_writers import PyucpWriters
+from pyucp.transports.posix.regions import RemoteRegions
 from pyucp.transports.posix.writers import WriterTable
 
-LIBUCP_CHECK_INTERVAL: Final = 1.0
-"""Seconds between two looks at whether a libucp peer is still there. It has no line that would say so."""
+CHECK_INTERVAL: Final = 1.0
+"""Seconds between two looks at what nothing announces: the end of a libucp peer, and the withdrawal of a region."""
 
 _WINDOW: Final = 64
 """How many unread frames pyucp writers may leave in a FIFO, unless `UCX_POSIX_FIFO_SIZE` is set."""
@@ -108,7 +109,7 @@ class PosixInterface(Interface):
             raise Unreachable(str(reason))
         outbox = self._outboxes.get(interface_address)
         if outbox is None or not outbox.is_listening():
-            outbox = Outbox(address)
+            outbox = Outbox(address, RemoteRegions(self._plan_check))
             if not outbox.is_listening():
                 raise Unreachable("it cannot be woken: it has closed, or is in another network namespace")
             if not self._shares_key(outbox):
@@ -186,10 +187,13 @@ class PosixInterface(Interface):
 
     def _plan_check(self) -> None:
         if self._check is None:
-            self._check = self.driver.call_at(self.driver.now() + LIBUCP_CHECK_INTERVAL, self._check_libucp_peers)
+            self._check = self.driver.call_at(self.driver.now() + CHECK_INTERVAL, self._check_peers)
 
-    def _check_libucp_peers(self) -> None:
+    def _check_peers(self) -> None:
         self._check = None
+        for outbox in list(self._outboxes.values()):
+            if outbox.regions.sweep():
+                self._plan_check()
         for channel in [channel for channel in self.channels if channel.line is None]:
             self._plan_check()
             if not channel.doomed and not channel.outbox.is_listening():

@@ -19,7 +19,7 @@ _ALIKE: Final = "pyucp takes only libucp's default"
 class Outbox:
     """Shared by the channels of one interface to one peer. Raises `Unreachable` for a FIFO that cannot be used."""
 
-    def __init__(self, address: wire.FifoAddress) -> None:
+    def __init__(self, address: wire.FifoAddress, regions: RemoteRegions) -> None:
         self.mark = mark = address.mark
         self._folder = address.folder
         self._nonce = None if mark is None else mark.nonce
@@ -30,7 +30,7 @@ class Outbox:
         self.bell: bytes = bell[: bell_length - _FAMILY_SIZE]
         self.words = memoryview(self.memory)[: wire.SLOTS_AT].cast("Q")
         self.halves = memoryview(self.memory)[: len(self.memory) & ~1].cast("H")
-        self.regions = RemoteRegions()
+        self.regions = regions
         self.segments: dict[int, mmap.mmap] = {}  # that hold its buffers
         self.slots = self._measure() if mark is None else mark.slots
         self.window = self.slots if mark is None else mark.window

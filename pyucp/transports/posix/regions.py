@@ -7,6 +7,7 @@ deregistered. So a pyucp peer that uses a key for too long gets an error. libucp
 import ctypes
 import mmap
 import os
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from pyucp.base.errors import InvalidParam, NoMemory, Unreachable
@@ -47,9 +48,10 @@ class _Mapped(NamedTuple):
 
 
 class RemoteRegions:
-    """The regions of one peer that are mapped here."""
+    """The regions of one peer that are mapped here. `on_map` hears of each new one, and sees to a later `sweep`."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_map: Callable[[], object] = lambda: None) -> None:
+        self._on_map = on_map
         self._mapped: dict[bytes, _Mapped] = {}
 
     def resolve(self, address: int, length: int, key: bytes) -> memoryview:
@@ -67,6 +69,14 @@ class RemoteRegions:
                 f" which is {len(region.view)} bytes at {region.address:#x}"
             )
         return region.view[start : start + length]
+
+    def sweep(self) -> bool:
+        """Unmap what may have been withdrawn, since a mapping keeps its memory alive. Says whether any region is left.
+
+        libucp does not say when it frees a region, so each of its regions is unmapped, and mapped again if it is used.
+        """
+        self._mapped = {key: each for key, each in self._mapped.items() if each.nonce and each.last_word == each.nonce}
+        return bool(self._mapped)
 
     def _map(self, key: bytes) -> _Mapped:
         if len(key) < wire.KEY.size:
@@ -86,4 +96,5 @@ class RemoteRegions:
         live = [region for region in self._mapped.values() if region.last_word == region.nonce]
         live.append(_Mapped(key, address, memory[:length], nonce, memory[length : length + len(nonce)]))
         self._mapped = {region.key: region for region in live[-_MOST_MAPPED:]}
+        self._on_map()
         return live[-1]
