@@ -56,7 +56,7 @@ def _allow_list(what: str, matches: Matcher, *, may_be_empty: bool = False) -> S
         items = tuple(dict.fromkeys(item for item in text.removeprefix("^").split(",") if item))
         if items == ("all",):  # libucp reads ^all as all, too
             return AllowList((), True, matches)
-        if "all" in items:
+        if items[:1] == ("all",):  # anywhere else libucp reads it as a name, which matches nothing
             raise ValueError("all must stand alone")
         denies = text.startswith("^")
         if not (items or denies or may_be_empty):
@@ -67,5 +67,7 @@ def _allow_list(what: str, matches: Matcher, *, may_be_empty: bool = False) -> S
 
 
 TRANSPORTS: Final = _allow_list("transports and their aliases", _is_transport)
-DEVICES: Final = _allow_list("devices and ranges of them (lo, eth[0-2])", _is_device, may_be_empty=True)
-PROTOCOLS: Final = _allow_list("protocols and glob patterns (egr/short, rndv/*)", _is_protocol)
+DEVICES: Final = _allow_list("devices and ranges of them (lo, eth[0-2])", _is_device, may_be_empty=True)._replace(
+    mend=lambda text: "all" if text.startswith("all,") else text  # as older releases of libucp read it
+)
+PROTOCOLS: Final = _allow_list("protocols and glob patterns (egr/short, rndv/*)", _is_protocol).or_default()

@@ -1,4 +1,7 @@
-"""Finds and reads `ucx.conf`: `NAME=value` lines, `#` and `;` comments, and `[sections]`."""
+"""Finds and reads `ucx.conf`: `NAME=value` lines, `#` and `;` comments, and `[sections]`.
+
+As in libucp, a line that cannot be read is passed over with a warning, since one file serves every program on a site.
+"""
 
 import os
 import re
@@ -12,6 +15,7 @@ from pyucp.base.settings import Assignment
 _HARDWARE_FILTERS = ("CPU vendor", "CPU model", "Product name")
 _COMMENT = re.compile(r"(?:^|\s)[#;]")
 _ASSIGNMENT = re.compile(rf"(?:export\s+)?({'|'.join(_HARDWARE_FILTERS)}|\w+)\s*+[=:](.*)")
+_NAMES_A_SETTING = re.compile(rf"(?:export\s+)?(?i:\w*UC[XP]_|{'|'.join(_HARDWARE_FILTERS)})")
 _QUOTED = re.compile(r"""\s*+(["'])(.*?)\1(?:\s++[#;].*)?""")
 _QUOTES = ('"', "'", "\u201c", "\u2018")  # a word processor makes the last two
 
@@ -19,6 +23,7 @@ _QUOTES = ('"', "'", "\u201c", "\u2018")  # a word processor makes the last two
 class ConfFile(NamedTuple):
     assignments: list[Assignment]
     for_some_hardware: list[Assignment]  # from sections that are limited to a CPU or a product
+    slips: list[str]  # a warning for each line that does not do what it seems to
 
 
 def system_paths() -> list[str]:
@@ -33,45 +38,65 @@ def user_paths() -> list[str]:
 
 
 def read_conf_file(path: str) -> ConfFile:
-    conf = ConfFile([], [])
+    conf = ConfFile([], [], [])
     section = conf.assignments
-    for source, line in _lines(path):
-        if re.fullmatch(r"\[.*\]", _without_comment(line)):
-            section = conf.assignments
+    previous: Assignment | None = None  # which an indented line goes on with
+    for source, line, indented in _lines(path):
+        if re.match(r"\[.*\]", _without_comment(line)):
+            section, previous = conf.assignments, None
             continue
-        match = _ASSIGNMENT.fullmatch(line)
-        if match is None:
-            raise _unreadable(source, line, "Each line is NAME=value, a [section], or a comment that starts with #.")
-        name, rest = match.groups()
-        quoted = _QUOTED.fullmatch(rest)
-        text = quoted[2] if quoted else _without_comment(f"={rest}")[1:].strip()
-        if not quoted and text.startswith(_QUOTES):
-            raise _unreadable(source, line, "A quoted value has the same plain quote, \" or ', at both ends.")
-        if "\ufffd" in text or "\0" in text:
-            raise _unreadable(source, line, "Its value is not text.")
-        if name in _HARDWARE_FILTERS:
+        if indented and previous is not None and not _NAMES_A_SETTING.match(line):
+            if previous.text:
+                conf.slips.append(f"{source} is indented, so it replaces the value of {previous.variable}.")
+            line = f"{previous.variable}={line}"
+        try:
+            previous = Assignment(*_split(line), source)
+        except ValueError as rule:
+            conf.slips.append(_unreadable(source, line, str(rule)))
+            previous = None
+            continue
+        if previous.variable in _HARDWARE_FILTERS:
             section = conf.for_some_hardware
         else:
-            section.append(Assignment(name, text, source))
+            section.append(previous)
     return conf
 
 
-def _unreadable(source: str, line: str, rule: str) -> ConfigError:
-    shown = re.sub(r"(?i)(?<=PYUCP_KEY).*", " (hidden)", line.replace("\0", ""))[:80]
-    return ConfigError(f"{source} cannot be read: {shown!r}. {rule} The file must be saved as UTF-8.")
+def _split(line: str) -> tuple[str, str]:
+    """The name and the value. Raises `ValueError` with the rule that the line breaks."""
+    match = _ASSIGNMENT.fullmatch(line)
+    if match is None:
+        raise ValueError("Each line is NAME=value, a [section], or a comment that starts with #.")
+    name, rest = match.groups()
+    quoted = _QUOTED.fullmatch(rest)
+    text = quoted[2] if quoted else _without_comment(f"={rest}")[1:].strip()
+    if not quoted and text.startswith(_QUOTES):
+        raise ValueError("A quoted value has the same plain quote, \" or ', at both ends.")
+    if "\ufffd" in text or "\0" in text:
+        raise ValueError("Its value is not text.")
+    return name, text
+
+
+def _unreadable(source: str, line: str, rule: str) -> str:
+    """The warning for a line. To go on without the key would leave a worker unguarded, so that line is an error."""
+    shown, keys = re.subn(r"(?i)(?<=PYUCP_KEY).*", " (hidden)", line.replace("\0", ""), count=1)
+    flaw = f"{source} cannot be read: {shown[:80]!r}. {rule} The file must be saved as UTF-8."
+    if keys:
+        raise ConfigError(flaw)
+    return f"{flaw} The line has no effect."
 
 
 def _without_comment(line: str) -> str:
     return _COMMENT.split(line, maxsplit=1)[0].strip()
 
 
-def _lines(path: str) -> Iterator[tuple[str, str]]:
-    """Each line that says something, after the words that point to it."""
+def _lines(path: str) -> Iterator[tuple[str, str, bool]]:
+    """For each line that says something: the words that point to it, the line, and whether it is indented."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             lines = file.readlines()
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
     for number, line in enumerate(lines, start=1):
-        if _without_comment(line):
-            yield f"{path} line {number}", line.strip()
+        if _without_comment(line.replace("\0", "")):
+            yield f"{path} line {number}", line.strip(), line[0].isspace()

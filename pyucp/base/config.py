@@ -12,10 +12,12 @@ from pyucp.base import conf_file
 from pyucp.base.allowlist import AllowList
 from pyucp.base.errors import ConfigError, ConfigWarning
 from pyucp.base.settings import VARIABLES, Assignment, Settings
-from pyucp.base.ucx_names import TRANSPORT_ALIASES, TRANSPORT_NAMES, is_ucx_variable, ucx_variables
+from pyucp.base.ucx_names import SPELLINGS, TRANSPORT_ALIASES, TRANSPORT_NAMES, is_ucx_variable, ucx_variables
 
 _PREFIXES = ("UCX_", "PYUCP_")
-_FIELDS = {variable: field for field, variable in VARIABLES.items()}
+_FIELDS = {name: field for field, variable in VARIABLES.items() for name in SPELLINGS.get(variable, [variable])}
+"""The field that each variable sets. Of the variables for one field, a later one beats an earlier one."""
+_ARGUMENT = "the config argument"
 _UCX_TRANSPORTS = TRANSPORT_NAMES | set(TRANSPORT_ALIASES)
 
 _NOT_SETTINGS = frozenset(
@@ -30,7 +32,9 @@ def read_settings(overrides: Mapping[str, str] | None = None, *, isolated: bool 
     assignments = [] if isolated else [*_from_files(), *_from_environment()]
     assignments += _from_overrides({} if overrides is None else overrides)
     strongest = {assignment.variable: assignment for assignment in assignments}
-    settings = Settings.parse({_FIELDS[name]: strongest[name] for name in strongest if name in _FIELDS})
+    given = [strongest[name] for name in _FIELDS if name in strongest]
+    given.sort(key=lambda assignment: assignment.source == _ARGUMENT)
+    settings = Settings.parse({_FIELDS[assignment.variable]: assignment for assignment in given}, _warn)
     if settings.warn_unused_env_vars:
         for name, assignment in strongest.items():
             if not _is_known(name):
@@ -48,6 +52,8 @@ def warn_unknown(settings: Settings, field: str, available: Iterable[str]) -> No
         bare = item.removeprefix("\\").removesuffix(":aux")
         if item.startswith("^"):
             problem = "is read as a name: a ^ goes first, once, and then excludes the whole list."
+        elif item == "all":
+            problem = "is read as a name: it means everything only when it stands alone."
         elif field == "tls" and bare in _UCX_TRANSPORTS:
             if something_is_left:  # a cluster's profile lists all that its machines may have
                 continue
@@ -65,7 +71,12 @@ def _from_files() -> Iterator[Assignment]:
     for path in (*conf_file.system_paths(), *user_paths):
         if not os.path.isfile(path):
             continue
+        if path not in user_paths and not os.access(path, os.R_OK):  # libucp goes on without it too
+            _warn(f"{path} has no effect, since this user may not read it.")
+            continue
         conf = conf_file.read_conf_file(os.path.abspath(path))
+        for slip in conf.slips:
+            _warn(slip)
         yield from conf.assignments
         # UCX's own file tunes its C code for each CPU in such sections, which is no news to the user.
         for assignment in conf.for_some_hardware if path in user_paths else ():
@@ -91,7 +102,7 @@ def _from_overrides(overrides: Mapping[str, object]) -> Iterator[Assignment]:
             guess = _guess_variable(key, with_prefix=not prefix)
             raise ConfigError(f"{key!r}, from the config argument, is not a setting.{guess}")
         text = ("y" if value else "n") if isinstance(value, bool) else str(value)
-        yield Assignment(variable, text, "the config argument")
+        yield Assignment(variable, text, _ARGUMENT)
 
 
 def _is_known(name: str) -> bool:

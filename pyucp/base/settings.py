@@ -7,7 +7,7 @@ and otherwise after `PYUCP_`. `config.py` finds the values that the user gave.
 # ruff: noqa: RUF009 (`_setting` returns an attrs field, not a default)
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Final, NamedTuple, Self, TypeVar
 
 import attrs
@@ -19,8 +19,12 @@ from pyucp.base.syntax import INF, ByLocality, Syntax
 
 T = TypeVar("T")
 
-_SEGMENT_SIZE = syntax.SIZE.where("from 256 to 1g", lambda size: 256 <= size <= 2**30)
-_RAILS = syntax.COUNT.where("from 1 to 16", lambda count: 1 <= count <= 16)
+_SEGMENT_SIZE = syntax.SIZE.within("256", "1g")
+_SIZE_OR_NEVER = syntax.SIZE.or_word("inf", INF).or_word("auto", INF)
+_MOST_RAILS = 16
+_RAILS = syntax.COUNT._replace(parse=lambda text: min(syntax.COUNT.parse(text), _MOST_RAILS)).or_word(
+    "inf", _MOST_RAILS
+)
 _SCHEMES = ("auto", "get_zcopy", "put_zcopy", "get_ppln", "put_ppln", "am", "rkey_ptr")
 _TIME_OR_INF = syntax.TIME.or_word("inf", math.inf)
 
@@ -100,7 +104,7 @@ class Settings:
     )
     rndv_perf_diff: float = _setting(
         "1",
-        syntax.NUMBER.where("at most 100", lambda percent: percent <= 100),
+        syntax.NUMBER.within(None, "100"),
         "The percentage taken off the cost of rendezvous when it competes with eager protocols.",
     )
     bcopy_bw: float = _setting(
@@ -108,9 +112,9 @@ class Settings:
         syntax.BANDWIDTH.where("above zero", lambda rate: 0 < rate < math.inf).or_word("auto", 7000.0 * 2**20),
         "How fast the cost model takes a memory copy to be. auto is 7000MBps.",
     )
-    rndv_send_nbr_thresh: int = _setting(
+    rndv_send_nbr_thresh: int | None = _setting(
         "256k",
-        syntax.SIZE.or_word("inf", INF),
+        syntax.THRESHOLD,
         "What stands for an automatic UCX_RNDV_THRESH in the fast-completion tables of pyucp info -e.",
     )
     rndv_scheme: str = _setting(
@@ -120,27 +124,31 @@ class Settings:
     )
     rndv_frag_size: int = _setting(
         "host:512k",
-        syntax.for_host_memory(syntax.SIZE.where("from 1 to 1g", lambda size: 1 <= size <= 2**30)),
+        syntax.for_host_memory(syntax.SIZE.within("1", "1g"), "512k"),
         "The size of the fragments of host memory through which a device's memory is staged.",
     )
     tm_thresh: int = _setting(
-        "1k", syntax.SIZE.or_word("inf", INF), "Receives of this size and up are posted to a device that matches tags."
+        "1k", _SIZE_OR_NEVER, "Receives of this size and up are posted to a device that matches tags."
     )
     tm_force_thresh: int = _setting(
         "8k",
-        syntax.SIZE.or_word("inf", INF),
+        _SIZE_OR_NEVER,
         "A receive of this size and up takes earlier ones with its tag to that device too, however small.",
     )
     max_eager_rails: int = _setting("1", _RAILS, "Over how many lanes the fragments of an eager message may go.")
-    max_rndv_rails: int = _setting("2", _RAILS, "Over how many lanes the data of a rendezvous may go.")
+    max_rndv_rails: int = _setting(
+        "2", _RAILS, "Over how many lanes the data of a rendezvous may go. With 0, it goes in frames."
+    )
     max_rma_rails: int = _setting("1", _RAILS, "Over how many lanes a put or a get may go.")
     multi_lane_max_ratio: float = _setting(
         "4",
-        syntax.NUMBER.where("at least 1", lambda ratio: ratio >= 1),
+        syntax.NUMBER.within("1", None).or_word("inf", math.inf),
         "A lane that is slower than the fastest by more than this factor is not used as a rail.",
     )
-    min_rndv_chunk_size: int = _setting("16k", syntax.SIZE, "The least that a rail carries of a rendezvous get or put.")
-    min_rma_chunk_size: int = _setting("8k", syntax.SIZE, "The least that a rail carries of a put or a get.")
+    min_rndv_chunk_size: int = _setting(
+        "16k", _SIZE_OR_NEVER, "The least that a rail carries of a rendezvous get or put."
+    )
+    min_rma_chunk_size: int = _setting("8k", _SIZE_OR_NEVER, "The least that a rail carries of a put or a get.")
     proto_info: str = _setting(
         "n",
         Syntax("y, n, or a glob that matches the operation in a table's title (*ucp_tag_send*)", str),
@@ -167,7 +175,7 @@ class Settings:
     )
     tcp_af_prio: tuple[str, ...] = _setting(
         "inet,inet6",
-        syntax.list_of(syntax.one_of(inet="inet", inet6="inet6")),
+        syntax.list_of(syntax.one_of(inet="inet", inet6="inet6")).or_default(),
         "The address families that tcp may use. A device takes the first one in which it has an address.",
     )
     tcp_port_range: range = _setting("0", syntax.PORTS, "The ports on which tcp may listen. 0 means any free port.")
@@ -192,33 +200,36 @@ class Settings:
 
     posix_fifo_size: int | None = _setting(
         "auto",
-        syntax.COUNT.where("a power of two from 2 to 16384", lambda n: 2 <= n <= 16384 and not n & n - 1).or_word(
-            "auto", None
-        ),
-        "The slots of a worker's shared-memory FIFO. auto serves the default of any libucp release.",
+        syntax.COUNT.where("a power of two", lambda n: not n & n - 1).within("2", "32768").or_word("auto", None),
+        "The slots of a worker's shared-memory FIFOs. auto serves the defaults of all libucp releases at once.",
+    )
+    posix_error_handling: bool = _setting(
+        "n",
+        syntax.BOOLEAN,
+        "Whether shared memory is used with libucp in error mode peer. The libucp peer needs the same setting.",
     )
 
     ib_gid_index: int | None = _setting(
         "auto",
-        syntax.COUNT.or_word("auto", None),
+        syntax.COUNT.or_word("auto", None).or_default(),
         "Which of an RDMA port's addresses to use. On RoCE, auto prefers version 2 and then IPv4, as libucp does.",
     )
     ib_sl: int | None = _setting(
         "auto",
-        syntax.COUNT.where("at most 15", lambda level: level <= 15).or_word("auto", None),
+        syntax.COUNT.where("at most 15", lambda level: level <= 15).or_word("auto", None).or_default(),
         "The service level of InfiniBand, or the Ethernet priority of RoCE. auto is 0.",
     )
     ib_traffic_class: int | None = _setting(
         "auto",
-        syntax.COUNT.where("at most 255", lambda code: code <= 255).or_word("auto", None),
+        syntax.COUNT.where("at most 255", lambda code: code <= 255).or_word("auto", None).or_default(),
         "The traffic class of RDMA packets, by which a RoCE network picks its lossless queue. auto is 0.",
     )
     rc_timeout: float = _setting(
-        "1s", _TIME_OR_INF, "How long an RDMA device waits for an acknowledgement before it sends again."
+        "1s", _TIME_OR_INF.or_default(), "How long an RDMA device waits for an acknowledgement before it sends again."
     )
     rc_retry_count: int = _setting(
         "6",
-        syntax.COUNT,
+        syntax.COUNT.or_word("inf", INF).or_default(),
         "How often it sends again before the peer counts as lost. The most is 7, which to Soft-RoCE means for ever.",
     )
 
@@ -229,13 +240,13 @@ class Settings:
     )
     keepalive_interval: float = _setting(
         "20s",
-        syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf),
+        syntax.TIME.where("above zero", lambda seconds: seconds > 0).or_word("inf", math.inf).or_word("auto", math.inf),
         "How often an endpoint to a worker address, in error mode peer, asks whether its other end is still there. "
-        "rc_verbs asks in either mode.",
+        "rc_verbs asks in either mode. inf and auto mean never.",
     )
 
     warn_unused_env_vars: bool = _setting(
-        "y", syntax.BOOLEAN, "Whether to warn of variables that neither pyucp nor UCX knows."
+        "y", syntax.BOOLEAN.or_default(), "Whether to warn of variables that neither pyucp nor UCX knows."
     )
 
     spin_time: float = _setting(
@@ -327,8 +338,13 @@ class Settings:
     _assignments: Mapping[str, Assignment] = attrs.field(factory=dict, eq=False, repr=False)  # by field
 
     @classmethod
-    def parse(cls, assignments: Mapping[str, Assignment]) -> Self:
-        """The settings with some fields assigned, and the defaults for the rest."""
+    def parse(cls, assignments: Mapping[str, Assignment], warn: Callable[[str], object] | None = None) -> Self:
+        """The settings with some fields assigned, and the defaults for the rest.
+
+        With `warn`, a faulty value that libucp starts with is mended and reported. Without it, that value is refused.
+        """
+        if warn is not None:
+            assignments = {field: _mended(DEFINITIONS[field], each, warn) for field, each in assignments.items()}
         values = {field: _parse(DEFINITIONS[field], assignment) for field, assignment in assignments.items()}
         return cls(assignments=dict(assignments), **values)  # type: ignore[arg-type]
 
@@ -372,3 +388,21 @@ def _parse(definition: Definition, assignment: Assignment) -> object:
     except ValueError as error:
         reason = f": {error}" if error.args else ""
         raise ConfigError(f"{assignment}, is not valid{reason}. It takes {definition.syntax.forms}.") from None
+
+
+def _mended(definition: Definition, assignment: Assignment, warn: Callable[[str], object]) -> Assignment:
+    """A value that libucp starts with must not stop pyucp, since a site may have set it for every program."""
+    try:
+        _parse(definition, assignment)
+    except ConfigError as flaw:
+        if definition.prefix != "UCX_":
+            raise
+        try:
+            mended = definition.syntax.mend(assignment.text)
+            text = definition.default if mended is None else mended
+            definition.syntax.parse(text)
+        except ValueError:
+            raise flaw from None
+        warn(f"{flaw} libucp starts with it all the same, so pyucp goes on with {text}.")
+        return attrs.evolve(assignment, text=text)
+    return assignment

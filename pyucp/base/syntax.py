@@ -1,12 +1,15 @@
 """The grammar of settings' values, as libucp reads them (`ucs/config/parser.c`).
 
-Two things differ: trailing junk such as `8kbx` is refused, and `INF` is infinite in any case.
+libucp reads numbers with `sscanf`, which stops at the first character that does not fit, so it takes `8kbx` for `8kb`.
+It also starts with many values that are out of any useful range. Each kind of value therefore has a strict `parse`,
+and a `mend` that turns what only libucp takes into the nearest text that `parse` does.
 """
 
+import contextlib
 import math
 import re
 from collections.abc import Callable
-from typing import Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -15,20 +18,31 @@ INF: Final = 2**64 - 1
 """What `inf` means for a size or a count."""
 
 _DECIMAL = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_C_DECIMAL = rf"{_DECIMAL}|[+-]?(?ai:infinity|inf|nan)"
+_HIGHEST_PORT = 65535
 _SCALES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _UNITS_IN_A_SECOND = {"": 1.0, "m": 1 / 60, "s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _TRUTH = {"y": True, "yes": True, "1": True, "on": True, "n": False, "no": False, "0": False, "off": False}
 
 
 class Syntax(NamedTuple, Generic[T]):
-    """One kind of value. `parse` raises `ValueError`, with a reason only where `forms` would not make it plain."""
+    """One kind of value. `parse` raises `ValueError`, with a reason only where `forms` would not make it plain.
+
+    `mend` is given a text that `parse` has refused. It raises `ValueError` if libucp refuses that too, and returns None
+    if libucp takes it but no value comes near it.
+    """
 
     forms: str  # completes the sentence "It takes ..."
     parse: Callable[[str], T]
+    mend: Callable[[str], str | None] = lambda text: text
 
     def or_word(self, word: str, value: U) -> "Syntax[T | U]":
         """Also accept a word such as `inf` or `auto`, in any case."""
-        return Syntax(f"{self.forms}, or {word}", lambda text: value if text.lower() == word else self.parse(text))
+        return Syntax(
+            f"{self.forms}, or {word}",
+            lambda text: value if text.lower() == word else self.parse(text),
+            lambda text: text if text.lower() == word else self.mend(text),
+        )
 
     def where(self, condition: str, holds: Callable[[T], bool]) -> "Syntax[T]":
         """Accept only the values for which a condition holds."""
@@ -39,7 +53,33 @@ class Syntax(NamedTuple, Generic[T]):
                 raise ValueError("it is out of range")
             return value
 
-        return Syntax(f"{self.forms}, {condition}", parse)
+        return Syntax(f"{self.forms}, {condition}", parse, self.mend)
+
+    def within(self: "Syntax[Any]", least: str | None, most: str | None) -> "Syntax[T]":
+        """Accept only the values in a range, and mend any other to the nearer end of it."""
+        low, high = -math.inf if least is None else self.parse(least), math.inf if most is None else self.parse(most)
+
+        def mend(text: str) -> str | None:
+            if (mended := self.mend(text)) is None:
+                return None
+            value = math.inf if mended == "inf" else self.parse(mended)
+            return least if value < low else most if value > high else mended
+
+        condition = f"at most {most}" if least is None else f"at least {least}" if most is None else None
+        bounded = self.where(condition or f"from {least} to {most}", lambda value: low <= value <= high)
+        return bounded._replace(mend=mend)
+
+    def or_default(self) -> "Syntax[T]":
+        """Mend to the default whatever cannot be mended otherwise, for a setting that libucp does not check."""
+
+        def mend(text: str) -> str | None:
+            with contextlib.suppress(ValueError):
+                if (mended := self.mend(text)) is not None:
+                    self.parse(mended)
+                    return mended
+            return None
+
+        return self._replace(mend=mend)
 
 
 class ByLocality(NamedTuple, Generic[T]):
@@ -50,7 +90,7 @@ class ByLocality(NamedTuple, Generic[T]):
 
 
 def _groups(pattern: str, text: str) -> tuple[str, ...]:
-    match = re.fullmatch(pattern, text)
+    match = re.fullmatch(pattern, text, re.DOTALL)
     if match is None:
         raise ValueError
     return match.groups("")
@@ -97,18 +137,58 @@ def _ports(text: str) -> range:
     ports = range(int(first), int(last or first) + 1)
     if not ports:
         raise ValueError("the lower port goes first")
-    if ports[-1] > 65535:
-        raise ValueError("the highest port is 65535")
+    if ports[-1] > _HIGHEST_PORT:
+        raise ValueError(f"the highest port is {_HIGHEST_PORT}")
     return ports
 
 
-COUNT: Final = Syntax("a whole number", _count)
-NUMBER: Final = Syntax("a decimal number", _number)
-SIZE: Final = Syntax("a whole number of bytes with an optional k, m, g or t (512, 8k, 2MB)", _size)
-TIME: Final = Syntax("a time in m, s, ms, us or ns (1.5s, 100us)", _time)
-BANDWIDTH: Final = Syntax("a bandwidth in bytes or bits a second (500MBps, 10Gb/s)", _bandwidth)
+def _mend_count(text: str) -> str:
+    """libucp stores a count without a sign, so a negative one is as good as infinite."""
+    (digits,) = _groups(r"\s*([+-]?[0-9]+).*", "-1" if text.lower() == "inf" else text)
+    return "inf" if int(digits) < 0 else str(min(int(digits), INF))
+
+
+def _mend_size(text: str) -> str:
+    if text.lower() in ("inf", "auto"):  # libucp's auto is a number, one less than its inf
+        return "inf"
+    digits, scale = _groups(r"\s*([+-]?[0-9]+)(?:([kmgtb])(?:b.*)?)?", text.lower())
+    count = _mend_count(digits)
+    return count if count == "inf" else count + scale
+
+
+def _mend_number(text: str) -> str | None:
+    (decimal,) = _groups(rf"\s*({_C_DECIMAL}).*", text)
+    return decimal if math.isfinite(float(decimal)) else "inf" if float(decimal) > 0 else None
+
+
+def _mend_time(text: str) -> str | None:
+    if re.match("(?i)0x[0-9a-f]", text):  # C reads a hexadecimal number too
+        return None
+    decimal, unit, short_unit = _groups(rf"\s*({_C_DECIMAL})(?:(ms|us|ns).*|(m|s))?", text)
+    if decimal.startswith("-") or not 0 < float(decimal) < math.inf:
+        return "inf" if float(decimal) == math.inf else None
+    return decimal + unit + short_unit
+
+
+def _mend_bandwidth(text: str) -> str | None:
+    decimal, unit = _groups(rf"\s*({_C_DECIMAL})\s*([KMGT]?[bB][p/]?s)(?:\s.*)?", text)
+    return decimal + unit if 0 < float(decimal) < math.inf else None
+
+
+def _mend_ports(text: str) -> str | None:
+    first, last = _groups(r"\s*\+?([0-9]+)[^-]*(?:-\s*\+?([0-9]+).*)?", text)
+    if int(first) > _HIGHEST_PORT:
+        return None
+    return f"{first}-{min(int(last), _HIGHEST_PORT)}" if last else first
+
+
+COUNT: Final = Syntax("a whole number", _count, _mend_count)
+NUMBER: Final = Syntax("a decimal number", _number, _mend_number)
+SIZE: Final = Syntax("a whole number of bytes with an optional k, m, g or t (512, 8k, 2MB)", _size, _mend_size)
+TIME: Final = Syntax("a time in m, s, ms, us or ns (1.5s, 100us)", _time, _mend_time)
+BANDWIDTH: Final = Syntax("a bandwidth in bytes or bits a second (500MBps, 10Gb/s)", _bandwidth, _mend_bandwidth)
 BOOLEAN: Final = Syntax("y, yes, on or 1; n, no, off or 0", _boolean)
-PORTS: Final = Syntax("a port, or a range of them (5000-5100)", _ports)
+PORTS: Final = Syntax("a port, or a range of them (5000-5100)", _ports, _mend_ports)
 THRESHOLD: Final = SIZE.or_word("inf", INF).or_word("auto", None)
 
 
@@ -125,19 +205,36 @@ def one_of(**values: T) -> Syntax[T]:
 
 def list_of(item: Syntax[T]) -> Syntax[tuple[T, ...]]:
     """One or more items, in order of preference."""
-    return Syntax(f"a comma-separated list of {item.forms}", lambda text: tuple(map(item.parse, text.split(","))))
+    return Syntax(
+        f"a comma-separated list of {item.forms}",
+        lambda text: tuple(map(item.parse, text.split(","))),
+        lambda text: _mend_items(item, text),
+    )
 
 
-def for_host_memory(item: Syntax[T]) -> Syntax[T]:
-    """`host:A,cuda:B`, of which only A is used."""
+def _mend_items(item: Syntax[T], text: str) -> str | None:
+    """Mend each value of a list whose items may be `KEY:VALUE`. libucp passes over empty items."""
+    mended = []
+    for key, colon, value in (part.rpartition(":") for part in text.split(",") if part):
+        if (new := item.mend(value)) is None:
+            return None
+        mended.append(key + colon + new)
+    return ",".join(mended)
 
-    def parse(text: str) -> T:
-        values = {kind: item.parse(value) for kind, _, value in (part.rpartition(":") for part in text.split(","))}
-        if "host" not in values:
-            raise ValueError("it leaves host without a value")
-        return values["host"]
 
-    return Syntax(f"a comma-separated list of TYPE:VALUE that names host, each VALUE {item.forms}", parse)
+def for_host_memory(item: Syntax[T], default: str) -> Syntax[T]:
+    """`host:A,cuda:B`, of which only A is used. `default` stands for A where the list does not name host."""
+
+    def host_value(text: str) -> str:
+        pairs = (_groups("([^:]+):(.+)", part) for part in text.split(",") if part)
+        return {kind.lower(): value for kind, value in pairs}.get("host", default)
+
+    def mend(text: str) -> str | None:
+        value = item.mend(host_value(text))
+        return None if value is None else f"host:{value}"
+
+    forms = f"a comma-separated list of TYPE:VALUE, in which the VALUE of host is {item.forms}"
+    return Syntax(forms, lambda text: item.parse(host_value(text)), mend)
 
 
 def by_locality(item: Syntax[T]) -> Syntax[ByLocality[T]]:
@@ -157,4 +254,4 @@ def by_locality(item: Syntax[T]) -> Syntax[ByLocality[T]]:
                 values[key] = values[""]
         return ByLocality(values["intra"], values["inter"])
 
-    return Syntax(f"{item.forms}; or one of these each as intra:A,inter:B", parse)
+    return Syntax(f"{item.forms}; or one of these each as intra:A,inter:B", parse, lambda text: _mend_items(item, text))

@@ -33,6 +33,19 @@ TRANSPORT_ALIASES: Final = {
 
 TRANSPORT_NAMES: Final = frozenset({"self", "tcp", "rc_gda"}.union(*TRANSPORT_ALIASES.values()))
 
+SPELLINGS: Final = {
+    "UCX_MAX_EAGER_RAILS": ["UCX_MAX_EAGER_LANES", "UCX_MAX_EAGER_RAILS"],
+    "UCX_MAX_RNDV_RAILS": ["UCX_MAX_RNDV_LANES", "UCX_MAX_RNDV_RAILS"],
+    "UCX_MAX_RMA_RAILS": ["UCX_MAX_RMA_LANES", "UCX_MAX_RMA_RAILS"],
+    "UCX_POSIX_FIFO_SIZE": ["UCX_MM_FIFO_SIZE", "UCX_POSIX_FIFO_SIZE"],
+    "UCX_POSIX_ERROR_HANDLING": ["UCX_MM_ERROR_HANDLING", "UCX_POSIX_ERROR_HANDLING"],
+    "UCX_IB_SL": ["UCX_IB_SL", "UCX_RC_SL", "UCX_RC_VERBS_SL"],
+    "UCX_IB_TRAFFIC_CLASS": ["UCX_IB_TRAFFIC_CLASS", "UCX_RC_TRAFFIC_CLASS", "UCX_RC_VERBS_TRAFFIC_CLASS"],
+    "UCX_RC_TIMEOUT": ["UCX_RC_TIMEOUT", "UCX_RC_VERBS_TIMEOUT"],
+    "UCX_RC_RETRY_COUNT": ["UCX_RC_RETRY_COUNT", "UCX_RC_VERBS_RETRY_COUNT"],
+}
+"""The settings that libucp reads under several names, with the name that wins last."""
+
 # Every variable with one of these prefixes passes: they belong to hardware whose names are not listed here.
 _UNLISTED_FAMILIES = ("CUDA_", "GDR_COPY_", "ROCM_", "ZE_", "GAUDI_", "UGNI_", "KNEM_", "XPMEM_", "RC_GDA_")
 

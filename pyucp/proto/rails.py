@@ -50,6 +50,8 @@ class Rails:
         """
         if not lanes:
             raise Unfit("no lane can carry it")
+        if not (count := max(count, keep_first)):
+            raise Unfit("the settings allow it no rail")
         configs = query.lanes.lanes
 
         def bandwidth(lane: int) -> float:

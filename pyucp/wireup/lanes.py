@@ -108,7 +108,8 @@ class LaneChooser:
         if device.kind is DeviceKind.SHARED_MEMORY and not trusted:
             return "its address came over the network, and such an address is not trusted to name a process"
         if self._strict and not device.peer_failure:
-            return "libucp does not use it in error mode peer"
+            unless = ", unless both ends have UCX_POSIX_ERROR_HANDLING=y" if device.transport == "posix" else ""
+            return f"libucp does not use it in error mode peer{unless}"
         if not pair.to_interface and (direct or (answering and not pair.entry.channels)):
             return "it connects channel to channel, and the peer has no channel for it"
         return pair.why_unreachable()

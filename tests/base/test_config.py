@@ -101,11 +101,9 @@ def test_an_argument_of_the_wrong_type_is_a_type_error(config):
         ("UCX_RNDV_THRESH", "intra:1k", "leaves inter without a value"),
         ("UCX_TLS", "", "it is empty"),
         ("UCX_TLS", "all,tcp", "all must stand alone"),
-        ("UCX_TCP_TX_SEG_SIZE", "255", "from 256 to 1g"),
-        ("UCX_TCP_RX_SEG_SIZE", "inf", "from 256 to 1g"),
-        ("UCX_TCP_RX_SEG_SIZE", "1025m", "from 256 to 1g"),
-        ("UCX_TCP_AF_PRIO", "ipv4", "inet or inet6"),
-        ("UCX_BCOPY_BW", "0MBps", "above zero"),
+        ("UCX_TCP_TX_SEG_SIZE", "big", "from 256 to 1g"),
+        ("UCX_POSIX_FIFO_SIZE", "100", "a power of two"),
+        ("PYUCP_MAX_UNEXPECTED", "8kbx", "k, m, g or t"),
         ("UCX_ADDRESS_VERSION", "2", "v1 or v2"),
         ("PYUCP_SPIN_TIME", "1h", "us or ns"),
     ],
@@ -205,10 +203,27 @@ def test_a_file_reads_alike_however_it_was_saved(saved, conf):
     ("saved", "line"),
     [(b"\nUCX_TLS tcp\n", 2), (b"[open\n", 1), (b"#\n\n=tcp\n", 3), ("UCX_TLS=tcp\n".encode("utf-16"), 1)],
 )
-def test_a_line_that_cannot_be_read_is_named(saved, line, conf):
-    conf.write_bytes(saved)
-    with pytest.raises(ConfigError, match=f"{conf} line {line} cannot be read"):
-        read_settings()
+def test_a_line_that_cannot_be_read_is_named_and_passed_over(saved, line, conf):
+    conf.write_bytes(saved + b"\nUCX_BCOPY_THRESH=1\n")
+    with pytest.warns(ConfigWarning, match=f"{conf} line {line} cannot be read"):
+        assert read_settings() == Settings(bcopy_thresh=1)
+
+
+def test_an_indented_line_gives_the_value_of_the_line_before_as_in_libucp(conf):
+    conf.write_text("UCX_RNDV_THRESH=\n    intra:1k,inter:2k\n  UCX_BCOPY_THRESH=1\n")
+    assert read_settings() == Settings(rndv_thresh=ByLocality(1024, 2048), bcopy_thresh=1)
+    conf.write_text("UCX_BCOPY_THRESH=1\n\n\t2\n")
+    with pytest.warns(ConfigWarning, match="line 3 is indented, so it replaces the value of UCX_BCOPY_THRESH"):
+        assert read_settings() == Settings(bcopy_thresh=2)
+
+
+def test_the_narrowest_of_libucps_names_for_a_setting_wins_unless_the_argument_has_another(conf, monkeypatch):
+    monkeypatch.setenv("UCX_MM_FIFO_SIZE", "128")
+    monkeypatch.setenv("UCX_MAX_RNDV_LANES", "1")
+    assert read_settings() == Settings(posix_fifo_size=128, max_rndv_rails=1)
+    conf.write_text("UCX_POSIX_FIFO_SIZE=16")
+    assert read_settings().posix_fifo_size == 16
+    assert read_settings({"MM_FIFO_SIZE": "32"}).posix_fifo_size == 32
 
 
 @pytest.mark.parametrize(
@@ -246,6 +261,7 @@ def test_a_section_for_some_hardware_is_passed_over(folders, conf):
         ("tls", "tcp, self", ["tcp", "self"], "' self' matches nothing. Did you mean 'self'?"),
         ("tls", "^slef", ["tcp", "self"], "Did you mean 'self'?"),
         ("tls", "tcp,^self", ["tcp", "self"], "a ^ goes first"),
+        ("tls", "tcp,all", ["tcp", "self"], "only when it stands alone"),
         ("tls", "rc", ["tcp", "self"], "'rc' is known to UCX, but is not available here"),
         ("shm_devices", "posix", ["memory"], "'posix' is a transport, not a device"),
         ("net_devices", "mlx5_0:1,lo", ["lo"], "'mlx5_0:1' matches nothing. Available: lo."),
@@ -279,4 +295,5 @@ def test_all_that_ucx_info_prints_is_a_valid_file_that_gives_the_defaults(prefix
     assert not settings.is_default("tcp_keepidle")
     # libucp prints a value of its own for these, where ours is automatic.
     differing = {"bcopy_thresh": None, "tcp_put_enable": None, "posix_fifo_size": None, "proto_info": "n"}
+    differing["rc_retry_count"] = 6  # libucp's 7 means for ever to Soft-RoCE
     assert attrs.evolve(settings, **differing) == Settings()

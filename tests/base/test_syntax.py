@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import pytest
@@ -37,7 +38,7 @@ REFUSED = [
     (syntax.PORTS, ["6-5", "65536", "1-70000", "5-", "-5"]),
     (VERSION, ["v3", "1"]),
     (KEYED, ["intra:1k", "node:1k,2k", ":4k", "intra:,inter:1", "1k,"]),
-    (allowlist.TRANSPORTS, ["", "all,tcp", "^tcp,all"]),
+    (allowlist.TRANSPORTS, ["", "all,tcp"]),
 ]
 
 
@@ -55,6 +56,8 @@ def test_a_malformed_value_is_refused(kind, text):
 @given(st.text() | st.text("0123456789.,:-+^[]\\*ekmBbspinfautr", max_size=12))
 def test_any_text_gives_a_value_or_a_value_error(text):
     for definition in DEFINITIONS.values():
+        with contextlib.suppress(ValueError):
+            definition.syntax.mend(text)
         try:
             value = definition.syntax.parse(text)
         except ValueError:

@@ -228,6 +228,22 @@ def test_in_error_mode_peer_both_sides_take_tcp(start):
     assert ours.transports == ("tcp",)
 
 
+@pytest.mark.parametrize("tls", ["posix", "all"])
+@pytest.mark.parametrize("name", ["POSIX_ERROR_HANDLING", "MM_ERROR_HANDLING"])
+def test_with_error_handling_both_sides_take_posix_in_error_mode_peer(start, tls, name):
+    pair = start(tls, {name: "y"}, **{name: "y"})
+    ours, theirs = pair.connect_ours("peer"), pair.connect_theirs("peer")
+    pair.exchange(ours, theirs)
+    pair.to_libucp(ours, 1 << 20)
+    pair.to_pyucp(theirs, 1 << 20)
+    assert ours.transports == ("posix",)
+    assert "posix/memory" in theirs.explain()
+    pair.peer.kill()
+    with pytest.raises(pyucp.ConnectionReset):
+        ours.tag_send(b"", 1, sync=True).wait(TIMEOUT)
+    assert len(pair.errors) == 1
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"POSIX_FIFO_SIZE": "16"}, {"POSIX_FIFO_SIZE": "1024"}, {"POSIX_SEG_SIZE": "32k"}, {"POSIX_USE_PROC_LINK": "n"}],

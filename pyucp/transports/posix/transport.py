@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Final
 
+import attrs
+
 from pyucp.base.driver import Driver
 from pyucp.base.errors import NoMemory, UcpError, Unsupported
 from pyucp.transports.base import (
@@ -63,7 +65,7 @@ class PosixTransport(Transport):
             open_socket(int.from_bytes(os.urandom(8))).close()
         except (UcpError, OSError) as error:
             raise Unsupported(f"this process cannot share memory: {error}") from None
-        return [_DEVICE]
+        return [attrs.evolve(_DEVICE, peer_failure=self.settings.posix_error_handling)]
 
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
         try:
