@@ -15,7 +15,8 @@ How a rank joins:
     bootstrap.py    `join`: from the environment to a World
     ticket.py       what `pyucp run` tells a rank
     placement.py    what other launchers tell it
-    foreign.py      joining under those
+    descent.py      whether it is the rank, or only a child of it
+    foreign.py      joining under other launchers
     membership.py   its connection to the coordinator
 
 The coordinator:
@@ -46,6 +47,7 @@ dask/ is Dask's pyucp:// backend, which needs no World.
 from typing import TYPE_CHECKING
 
 from pyucp.base.exports import on_first_use
+from pyucp.base.launchers import claim_ranks
 
 if TYPE_CHECKING:
     from pyucp.cluster.bootstrap import join
@@ -58,3 +60,5 @@ else:
     )
 
 __all__ = ["ANY", "ReceivedArray", "RecvInfo", "World", "join"]
+
+claim_ranks()

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import pyucp
 from pyucp.base.config import read_settings
+from pyucp.cluster.descent import place_in_job
 from pyucp.cluster.membership import Membership
-from pyucp.cluster.placement import Placement
 from pyucp.cluster.ticket import Ticket
 from pyucp.cluster.world import World
 
@@ -17,16 +17,18 @@ def join(*, config: Mapping[str, str] | None = None) -> "JoinedWorld":
     """Become a rank of the job that started this process, once all its ranks have joined; alone, a world of one.
 
     The launcher may be `pyucp run`, `mpirun` or `srun`. `config` is as for `pyucp.Context`.
+    A rank's child process is no rank, so it too gets a world of one.
     The World owns its worker, and is closed at exit if the program forgets.
     """
-    ticket = Ticket.from_environment(os.environ)
-    placement = None if ticket else Placement.from_environment(os.environ)
-    if placement is None or placement.size == 1:
-        return _enter(ticket, config)
+    place = place_in_job()
+    if isinstance(place, Ticket):
+        return _enter(place, config)
+    if place is None or place.size == 1:
+        return _enter(None, config)
 
     from pyucp.cluster.foreign import meeting  # a whole coordinator, which the ranks of `pyucp run` need not load
 
-    with meeting(placement, read_settings(config)) as (ticket, needed):
+    with meeting(place, read_settings(config)) as (ticket, needed):
         return _enter(ticket, {**(config or {}), **needed}, supervised=False)
 
 

@@ -66,8 +66,9 @@ def _prepare(placement: Placement, settings: Settings, stack: contextlib.ExitSta
         if settings.is_default("key"):
             key = secrets.token_hex(32).encode()
     elif address is None or settings.is_default("key"):
+        ranks = "ranks on several machines" if placement.one_machine is False else f"the {placement.size} ranks"
         raise ConfigError(
-            f"under {placement.launcher}, ranks on several machines need two variables, the same for all:"
+            f"under {placement.launcher}, {ranks} need two variables, the same for all:"
             " PYUCP_COORDINATOR=HOST:PORT, a free port on rank 0's machine; and PYUCP_KEY, a secret, or none if"
             " everyone on the network is trusted"
         )

@@ -28,7 +28,8 @@ from pyucp.cluster import runner
 READY: Final = b"ready"
 MAX_ORDER: Final = 1 << 20
 
-_IMPORTED_LATE: Final = ("pyucp.core.promise", "hmac", "encodings.idna", "encodings.latin_1")  # in the course of `join`
+# These are imported in the course of `join`, and not by the module that defines it.
+_IMPORTED_LATE: Final = ("pyucp.core.context", "pyucp.core.promise", "hmac", "encodings.idna", "encodings.latin_1")
 
 
 def main() -> None:

@@ -18,12 +18,16 @@ from importlib.machinery import SourceFileLoader
 
 NO_GATE = -1
 
+RANK_PID = "_PYUCP_RANK_PID"
+"""The variable that holds the id of the rank's process, so that its children know that they are not the rank."""
+
 
 def main(gate: int) -> None:
     if gate != NO_GATE:
         if not os.read(gate, 1):
             sys.exit(1)
         os.close(gate)
+    os.environ[RANK_PID] = str(os.getpid())
     del sys.argv[0]
     path = os.path.abspath(sys.argv[0])
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))

@@ -34,7 +34,7 @@ SELF_PORTRAIT = """
     def stream(file):
         kind = stat.S_IFMT(os.fstat(file.fileno()).st_mode)
         return file.fileno(), kind, os.get_inheritable(file.fileno()), file.encoding, file.errors, file.write_through
-    job = ("PYUCP_JOB", "PYUCP_KEY", "PYUCP_COORDINATOR", "PYUCP_FORK_RANKS")
+    job = ("PYUCP_JOB", "PYUCP_KEY", "PYUCP_COORDINATOR", "PYUCP_FORK_RANKS", "_PYUCP_RANK_PID")
     portrait = {
         "forked": "pyucp" in sys.modules,
         "environment": {name: name in job or value for name, value in os.environ.items()},

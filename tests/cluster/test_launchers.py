@@ -1,4 +1,4 @@
-"""`join` under other launchers: real Open MPI and real Slurm, in namespaces, since both listen on every device."""
+"""`join` under other launchers: real Open MPI, MPICH and Slurm, in namespaces, since they listen on every device."""
 
 import contextlib
 import os
@@ -13,12 +13,21 @@ import pytest
 import pyucp
 from pyucp.cluster import join
 from pyucp.cluster.placement import Placement
-from tests.cluster.jobs import LIMIT, ROOT, environment
+from tests.cluster.jobs import LIMIT, ROOT, environment, write_script
 from tests.cluster.lan import Namespace, missing
+from tests.cluster.test_descent import CHILDREN, SHELL_WRAPPER
 
 HEAT = (sys.executable, ROOT / "examples" / "heat.py", "--steps", "20")
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_SIZE": "4"}
 SRUN = {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NUM_NODES": "2"}
+LONE_STEP = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NUM_NODES": "1"}
+PMI = {"PMI_RANK": "1", "PMI_SIZE": "4"}
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    """`join` records its claim to a rank in the environment, where later tests must not find it."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
 
 
 @pytest.fixture
@@ -44,6 +53,24 @@ def test_the_solver_runs_under_mpirun_with_no_settings(mpirun, folder):
     assert job.returncode == 0, errors
     assert "heat ok: 20 steps on 3 ranks" in output
     assert list(folder.glob("pyucp-*/*")) == [], "the key was left behind"
+
+
+@pytest.fixture
+def mpich():
+    """MPICH's launcher. Debian's package would displace Open MPI's mpirun, so no check insists on it."""
+    if (path := shutil.which("mpiexec.hydra")) is None:
+        pytest.skip("MPICH is not installed")
+    return (path,)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "mpich"])
+def test_a_script_behind_a_wrapper_is_the_rank_and_its_children_are_not(launcher, request, folder):
+    argv = [*request.getfixturevalue(launcher), "-n", 2, *SHELL_WRAPPER, sys.executable, write_script(folder, CHILDREN)]
+    with contextlib.ExitStack() as stack:
+        job = stack.enter_context(Namespace(stack, "localhost").start(*argv, TMPDIR=str(folder)))
+        output, errors = job.communicate(timeout=LIMIT)
+    assert job.returncode == 0, errors
+    assert output.count("children [1, 1, 1, 1] ranks 2") == 2
 
 
 def test_the_solver_runs_under_mpirun_on_two_hosts(mpirun, lan, folder):
@@ -77,7 +104,10 @@ def test_the_solver_runs_under_srun_and_a_batch_script_is_a_world_of_one(folder)
     ("variables", "expected"),
     [
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),
-        ({"RANK": "1", "WORLD_SIZE": "2"}, None),
+        ({"RANK": "1"}, None),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, ("the launcher that set RANK and WORLD_SIZE", 1, 2, None)),
+        (LONE_STEP | {"PMIX_RANK": "0"}, ("srun", 0, 1, True)),
+        (LONE_STEP | PMI, ("the launcher that set PMI_RANK and PMI_SIZE", 1, 4, None)),
         (SRUN, ("srun", 2, 3, False)),
         (SRUN | {"PMI_RANK": "2", "PMI_SIZE": "3"}, ("srun", 2, 3, False)),
         (SRUN | OPEN_MPI, ("mpirun", 1, 4, True)),
@@ -95,6 +125,12 @@ def test_the_innermost_launcher_counts(variables, expected):
         (SRUN | {"PYUCP_KEY": "secret"}, pyucp.ConfigError, "under srun, ranks on several machines need"),
         (SRUN | {"PYUCP_COORDINATOR": "127.0.0.1:1"}, pyucp.ConfigError, "and PYUCP_KEY, a secret"),
         (OPEN_MPI | {"OMPI_COMM_WORLD_RANK": "4"}, pyucp.ConfigError, "not a number from 0 to 3"),
+        (PMI, pyucp.ConfigError, "set PMI_RANK and PMI_SIZE, the 4 ranks need .* PYUCP_COORDINATOR"),
+        ({"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "2"}, pyucp.ConfigError, "FLUX_JOB_SIZE, the 2 ranks need"),
+        ({"PMIX_RANK": "0"}, pyucp.ConfigError, "PMIX_RANK is '0', .* no variable says of how many"),
+        (LONE_STEP | {"PMIX_RANK": "1"}, pyucp.ConfigError, "PMIX_RANK is '1'"),
+        ({"OMPI_COMM_WORLD_RANK": "0"}, pyucp.ConfigError, "OMPI_COMM_WORLD_SIZE is not set"),
+        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "4"}, pyucp.ConfigError, "SLURM_STEP_NUM_TASKS is not set"),
         (OPEN_MPI, pyucp.Unreachable, "rank 1 could not join under mpirun: gave up .*rank 0 has not written"),
         (OPEN_MPI | {"OMPI_COMM_WORLD_RANK": "0"}, pyucp.Unreachable, "waiting for ranks 1, 2, 3"),
     ],
