@@ -1,14 +1,19 @@
-"""A job of numbered processes that exchange tagged messages. The World uses pyucp's public interface alone.
+"""A job of numbered processes that exchange tagged messages.
+
+The World communicates through pyucp's public interface alone.
 
 A rank's World:
     world.py        its public methods
     peers.py        endpoints, and which ranks have gone
+    sharing.py      what the Worlds of one worker share
     mailbox.py      receives and probes
     tags.py         source and tag in one UCP tag
     arrays.py       dtype and shape on the wire
+    operands.py     what may be given as an array, and how a number comes back
     rounds.py       runs a collective, and spreads its failure
     meeting.py      how every collective starts, and a job ends
     collectives.py  broadcast, allreduce and the rest
+    arithmetic.py   the operations of a reduction, and overflow
     patterns.py     how their large arrays move
 
 How a rank joins:

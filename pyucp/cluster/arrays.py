@@ -4,6 +4,7 @@ This module imports numpy, so the others import it only when they meet an array.
 """
 
 import ast
+import contextlib
 import functools
 import math
 import struct
@@ -14,6 +15,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
 import pyucp
+from pyucp.dt.records import has_gaps
 
 Array: TypeAlias = NDArray[Any]
 
@@ -42,20 +44,32 @@ class Layout(NamedTuple):
         return f"shape {self.shape} and dtype {self.dtype}"
 
 
-def checked(value: Any) -> Array:
-    """`value` as an array that can be sent. It is copied only if it is no array."""
-    if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
-        raise pyucp.InvalidParam("a masked array would lose its mask; send its data and its mask as two arrays")
-    array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
-    if array.dtype.hasobject:
-        what = f"an array of dtype {array.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
-        raise pyucp.InvalidParam(f"{what} is not plain data, and a World pickles nothing; give an array of numbers")
-    return array
+def raw_bytes(array: Array) -> Array:
+    """A view of all the memory of a contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def is_dense(array: Array) -> bool:
+    """Whether the array's memory is its elements in C order, and nothing else."""
+    return array.flags.c_contiguous and (array.dtype.names is None or not has_gaps(array.dtype))
 
 
 def as_bytes(array: Array) -> Array:
-    """The bytes in C order: a view if the array is contiguous, or else a copy."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    """The bytes to send, in C order: a view if the array is dense, or else a copy, with zeros between the fields."""
+    if is_dense(array):
+        return raw_bytes(array)
+    copy = (np.zeros if has_gaps(array.dtype) else np.empty)(array.shape, array.dtype)
+    assign(copy, array)
+    return raw_bytes(copy)
+
+
+def assign(target: Array, source: Array) -> None:
+    """Copy the elements. Records go a field at a time, since the bytes between the fields may be other fields."""
+    if target.dtype.names is None or not has_gaps(target.dtype):
+        target[...] = source
+    else:
+        for name in target.dtype.names:
+            assign(target[name], source[name])
 
 
 def of_bytes(data: memoryview) -> Array:
@@ -64,10 +78,12 @@ def of_bytes(data: memoryview) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def pack_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    packed = repr((dtype_to_descr(dtype), shape)).encode()
-    if len(packed) > _LONGEST_LAYOUT or parse_layout(packed).dtype != dtype:
-        raise pyucp.InvalidParam(f"the dtype {dtype} cannot be described to another rank; send a view of its bytes")
-    return packed
+    with contextlib.suppress(ValueError, pyucp.ProtocolError):  # numpy describes no fields that are out of order
+        packed = repr((dtype_to_descr(dtype), shape)).encode()
+        if len(packed) <= _LONGEST_LAYOUT and parse_layout(packed).dtype == dtype:
+            return packed
+    advice = "a view of its bytes" if dtype.names is None else "a copy made by numpy.lib.recfunctions.repack_fields"
+    raise pyucp.InvalidParam(f"the dtype {dtype} cannot be described to another rank; send {advice}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ import pyucp
 from pyucp.base.config import read_settings
 from pyucp.cluster.descent import place_in_job
 from pyucp.cluster.membership import Membership
+from pyucp.cluster.sharing import Identity, SharedWorker
 from pyucp.cluster.ticket import Ticket
 from pyucp.cluster.world import World
 
@@ -58,7 +59,7 @@ class JoinedWorld(World):
         addresses: Sequence[bytes],
         membership: Membership | None,
     ) -> None:
-        super().__init__(worker, rank, addresses)
+        self._open(SharedWorker.of(worker), Identity(0, 0), rank, addresses)  # the first World of every rank's worker
         self._context = context
         self._membership = membership
         self._pid = os.getpid()

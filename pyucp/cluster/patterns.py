@@ -6,6 +6,8 @@ both take ceil(log2(size)) rounds, and each rank sends only the size - 1 blocks 
 that the meeting has made. In `gather`, `scatter` and `alltoall` no byte is wanted twice, so each goes straight there.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pyucp.cluster.arrays import Array
@@ -39,7 +41,14 @@ def allgather(ranks: Collective, array: Array, complete: int | None = None) -> R
         yield
 
 
-def reduce_scatter(ranks: Collective, given: Array, work: Array, combine: np.ufunc) -> Rounds[None]:
+def scratch_for(work: Array) -> Array:
+    """Room for the most that one round of `reduce_scatter` receives, which is half of the blocks."""
+    return np.empty(len(work) // 2 + 2, work.dtype)
+
+
+def reduce_scatter(
+    ranks: Collective, given: Array, work: Array, scratch: Array, combine: Callable[[Array, Array, Array], None]
+) -> Rounds[None]:
     """Each rank ends with its own block of the result in `work`, which is either `given` itself or apart from it.
 
     One rank alone computes each element, so all end with the same bits, however floating point rounds.
@@ -50,7 +59,10 @@ def reduce_scatter(ranks: Collective, given: Array, work: Array, combine: np.ufu
         count = min(distance, size - distance)
         kept = _spans(length, rank, count, size)
         # Until `work` holds anything it can take what comes, which saves a buffer and a copy.
-        incoming = [np.empty_like(work[span]) if partial is work else work[span] for span in kept]
+        incoming, used = [work[span] for span in kept], 0
+        if partial is work:
+            for index, piece in enumerate(incoming):
+                incoming[index], used = scratch[used : used + len(piece)], used + len(piece)
         for piece in incoming:
             ranks.recv(piece, rank - distance)
         for span in _spans(length, rank + distance, count, size):
@@ -60,7 +72,7 @@ def reduce_scatter(ranks: Collective, given: Array, work: Array, combine: np.ufu
                 work[span] = given[span]
         yield
         for span, piece in zip(kept, incoming, strict=True):
-            combine(piece, partial[span], out=work[span])
+            combine(piece, partial[span], work[span])
         partial = work
     if partial is not work:
         work[:] = given

@@ -2,7 +2,7 @@
 
 A rank that dies is noticed by whoever has an endpoint to it. One that leaves stays connected until all have left, so
 it has to say so; but only to those that ask, or every rank would need an endpoint to every other. These notices are
-active messages:
+active messages, which `sharing.py` passes to the right World:
 
     WATCH    "I am waiting for a message from you"
     LEFT     the answer, once all that the leaver sent has arrived
@@ -12,14 +12,13 @@ active messages:
 import enum
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Final
+from typing import Any, Final
 
 import pyucp
-
-AM_ID: Final = 0xFFF0
+from pyucp.cluster.sharing import AM_ID, Identity, SharedWorker, not_a_notice
 
 _NOTICE: Final = struct.Struct("<BIQ")  # kind, sender, a collective's number; text follows
-_LONGEST_TEXT: Final = 1000
+LONGEST_TEXT: Final = 1000
 
 
 class Notice(enum.IntEnum):
@@ -40,27 +39,51 @@ def restate(cause: pyucp.UcpError, text: str) -> pyucp.UcpError:
     return error
 
 
+def disregard(request: pyucp.Request[Any]) -> None:
+    """The callback for a request of the World's own whose end does not matter. With it, no error counts as untaken."""
+
+
+def printable(text: bytes) -> str:
+    """A peer's words, with nothing in them that a terminal would act on."""
+    return "".join(each if each.isprintable() else " " for each in text[:LONGEST_TEXT].decode(errors="replace"))
+
+
 class Peers:
-    def __init__(self, worker: pyucp.Worker, rank: int, addresses: Sequence[bytes]) -> None:
-        self.worker = worker
+    """The ranks of one World, as one of them sees them. It hears notices from `open` until `close`."""
+
+    def __init__(self, shared: SharedWorker, identity: Identity, rank: int, addresses: Sequence[bytes]) -> None:
+        self.worker = shared.worker
         self.rank = rank
         self.size = len(addresses)
+        self.tag_space = identity.tag_space(self.size)
+        self.source = self.tag_space.first + rank  # what stands for this rank in the tags that it sends
         self.lost: dict[int, pyucp.UcpError] = {}
         self.gone: dict[int, pyucp.UcpError] = {}  # lost or left: no more messages will come from these
         self.on_gone: list[Callable[[int], object]] = []
         self.on_broken: Callable[[int, str], object] = lambda number, why: None
+        self._shared = shared
+        self._identity = identity
         self._addresses = addresses
         self._endpoints: dict[int, pyucp.Endpoint] = {}
+        self._ranks: dict[pyucp.Endpoint, int] = {}  # the reverse of `_endpoints`
         self._watched: set[int] = set()
-        self._watchers: list[int] = []
+        self._watchers: dict[int, None] = {}
         self._left = False
-        worker.set_am_handler(AM_ID, self._on_notice)
+
+    def open(self) -> None:
+        self._shared.add(self._identity, self.size, self)
+
+    def close(self) -> None:
+        """Give the tags back. That is safe only once every rank has left, when no more messages can come."""
+        self._shared.remove(self._identity)
 
     def endpoint(self, rank: int) -> pyucp.Endpoint:
         endpoint = self._endpoints.get(rank)
         if endpoint is None or endpoint.closed:
-            endpoint = self.worker.connect(self._addresses[rank], on_error=lambda _, error: self._lose(rank, error))
-            self._endpoints[rank] = endpoint
+            if endpoint is not None:
+                self._ranks.pop(endpoint, None)
+            endpoint = self._endpoints[rank] = self._shared.endpoint(self._addresses[rank])
+            self._ranks[endpoint] = rank
         return endpoint
 
     def reach(self, rank: int) -> None:
@@ -100,27 +123,29 @@ class Peers:
             self.endpoint(rank).flush().add_done_callback(on_flushed)
 
     def _tell(self, rank: int, notice: Notice, number: int = 0, text: str = "") -> None:
-        header = _NOTICE.pack(notice, self.rank, number) + text.encode(errors="replace")[:_LONGEST_TEXT]
+        fixed = self._identity.pack() + _NOTICE.pack(notice, self.rank, number)
+        header = fixed + text.encode(errors="replace")[:LONGEST_TEXT]
         self.reach(rank)
         if rank not in self.lost:
-            self.endpoint(rank).am_send(AM_ID, header[: max(self.worker.max_am_header, _NOTICE.size)])
+            sent = self.endpoint(rank).am_send(AM_ID, header[: max(self.worker.max_am_header, len(fixed))])
+            sent.add_done_callback(disregard)  # if the rank is lost, the endpoint says so
 
-    def _on_notice(self, message: pyucp.ActiveMessage) -> None:
-        header = bytes(message.header)
-        if message.data is None:
-            message.decline()  # the header is all there is
-        notice, rank, number = _NOTICE.unpack_from(header) if len(header) >= _NOTICE.size else (0, 0, 0)
+    def on_notice(self, packed: bytes) -> None:
+        notice, rank, number = _NOTICE.unpack_from(packed) if len(packed) >= _NOTICE.size else (0, 0, 0)
         if rank >= self.size or notice not in tuple(Notice):
-            raise pyucp.ProtocolError(f"active message {AM_ID:#x} is for a World's notices, and this is not one")
+            raise not_a_notice()
         if notice == Notice.BROKEN:
-            text = header[_NOTICE.size :].decode(errors="replace")
-            self.on_broken(number, "".join(each if each.isprintable() else " " for each in text))
+            self.on_broken(number, printable(packed[_NOTICE.size :]))
         elif notice == Notice.LEFT:
             self._mark_gone(rank, pyucp.ConnectionReset(f"rank {rank} has closed its World"))
         elif self._left:
             self._answer(rank)
         else:
-            self._watchers.append(rank)
+            self._watchers[rank] = None
+
+    def on_endpoint_error(self, endpoint: pyucp.Endpoint, error: pyucp.UcpError) -> None:
+        if (rank := self._ranks.get(endpoint)) is not None:
+            self._lose(rank, error)
 
     def _lose(self, rank: int, cause: pyucp.UcpError) -> None:
         self._mark_gone(rank, self.lost.setdefault(rank, restate(cause, f"rank {rank} is lost: {cause}")))

@@ -3,8 +3,10 @@
 Ranks number their collectives in the order called, and the number is in the tag, so several may be under way. Within
 one, two ranks post their messages to each other in the same order, so the tag need not hold the round.
 
-A rank that cannot go on with collective n tells the others (`peers.py`), since they may be waiting for it. Every
-collective from n on then fails on every rank, with the first cause.
+Most errors are made known at a meeting (`meeting.py`), and fail one collective on every rank. What is handled here is
+a rank that cannot even go on with the rounds of collective n, because a peer is lost or Ctrl-C has cut a round short.
+It tells the others (`peers.py`), since they may be waiting for it. Some may have finished n by then, so the ranks can
+no longer be kept in step, and every collective from n on fails on every rank, with the first cause.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ Rounds: TypeAlias = Generator[None, None, T]
 
 
 class Disagreement(Exception):
-    """The ranks' calls do not fit together. Each of them sees that, so the next collective is unharmed."""
+    """Every rank has found, at the same meeting, that this collective must fail. So the next one is unharmed."""
 
     def __init__(self, error: pyucp.UcpError) -> None:
         self.error = error
@@ -42,7 +44,7 @@ class Collective:
         self.rank, self.size = peers.rank, peers.size
         self.name, self.number = name, number
         self.stage = ""
-        self.outcome: pyucp.Promise[Any] = pyucp.Promise(peers.worker, self.explain)
+        self.outcome: pyucp.Promise[Any] | None = pyucp.Promise(peers.worker, self.explain)
         self._pending: dict[pyucp.Request[Any], _Posted] = {}
         self._rounds: Rounds[Any] | None = None  # None while it is being run: a post can set off callbacks
 
@@ -62,17 +64,17 @@ class Collective:
         self._peers.reach(dest)
         if dest in self._peers.lost:
             raise self._peers.lost[dest].with_traceback(None)
-        sent = self._peers.endpoint(dest).tag_send(buffer, tags.pack(tags.COLLECTIVE, self.rank, self.number))
+        sent = self._peers.endpoint(dest).tag_send(buffer, tags.pack(tags.COLLECTIVE, self._peers.source, self.number))
         self._follow(sent, _Posted(dest, False, None))
 
     def recv(self, array: Any, source: int) -> None:
         source %= self.size
-        posted = self._peers.worker.tag_recv(array, tags.pack(tags.COLLECTIVE, source, self.number))
+        posted = self._peers.worker.tag_recv(array, self._tag_from(source))
         self._follow(posted, _Posted(source, True, array.nbytes))
 
     def recv_alloc(self, source: int) -> pyucp.Request[pyucp.TagData]:
         source %= self.size
-        posted = self._peers.worker.tag_recv_alloc(tags.pack(tags.COLLECTIVE, source, self.number))
+        posted = self._peers.worker.tag_recv_alloc(self._tag_from(source))
         self._follow(posted, _Posted(source, True, None))
         return posted
 
@@ -80,8 +82,9 @@ class Collective:
         try:
             self._step_until_waiting(rounds)
         except StopIteration as stop:
-            self._series.forget(self)
-            self.outcome.set_result(stop.value)
+            if (outcome := self._end()) is not None:
+                outcome.set_result(stop.value)
+            self._series.notify_if_idle()
         except Disagreement as disagreement:
             self.fail(disagreement.error)
         except pyucp.UcpError as error:
@@ -93,22 +96,37 @@ class Collective:
                 raise
         else:
             self._rounds = rounds
-            if self.outcome.done:
+            if self.outcome is None or self.outcome.done:
                 self._withdraw()
 
     def fail(self, error: pyucp.UcpError) -> None:
-        self._series.forget(self)
+        outcome = self._end()
         self._withdraw()
-        self.outcome.set_error(error)
+        if outcome is not None:
+            outcome.set_error(error)
+        self._series.notify_if_idle()
 
     def give_up_on(self, rank: int) -> None:
         for request, posted in list(self._pending.items()):
             if posted.peer == rank:
                 request.cancel()
 
+    def _tag_from(self, source: int) -> int:
+        return tags.pack(tags.COLLECTIVE, self._peers.tag_space.first + source, self.number)
+
+    def _end(self) -> pyucp.Promise[Any] | None:
+        """Give the request that is to be ended, unless it has been.
+
+        The request refers to this object for its explanation. If this went on referring to the request, then the two,
+        and the result, would outlive the program's last use of them until the garbage collector ran.
+        """
+        outcome, self.outcome = self.outcome, None
+        self._series.forget(self)
+        return outcome
+
     def _step_until_waiting(self, rounds: Rounds[Any]) -> None:
         """Apart from `run`, since Python 3.13 lets Ctrl-C at a loop's jump out of the `try` around it."""
-        while not self._pending and not self.outcome.done:
+        while not self._pending and self.outcome is not None and not self.outcome.done:
             next(rounds)
 
     def _withdraw(self) -> None:
@@ -149,22 +167,30 @@ class Series:
         self.peers = peers
         self.count = 0
         self.active: dict[Collective, None] = {}
+        self.on_idle: Callable[[], object] | None = None  # called once, when the last active collective has ended
         self._broken: tuple[int, pyucp.UcpError] | None = None
         peers.on_gone.append(self._on_gone)
         peers.on_broken = lambda number, why: self.break_from(number, pyucp.ConnectionReset(why))
 
     def start(self, name: str, algorithm: Callable[..., Rounds[T]], *arguments: Any) -> pyucp.Request[T]:
         collective = Collective(self, name, self.count + 1)
+        outcome = collective.outcome
+        assert outcome is not None
         self.count += 1
         self.active[collective] = None
         if self._broken is not None and collective.number >= self._broken[0]:
             self._fail(collective, self._broken[1])
         else:
             collective.run(algorithm(collective, *arguments))
-        return collective.outcome
+        return outcome
 
     def forget(self, collective: Collective) -> None:
         self.active.pop(collective, None)
+
+    def notify_if_idle(self) -> None:
+        if self.on_idle is not None and not self.active:
+            on_idle, self.on_idle = self.on_idle, None
+            on_idle()
 
     def break_from(self, number: int, cause: pyucp.UcpError) -> None:
         if self._broken is None or number < self._broken[0]:

@@ -1,12 +1,15 @@
 """How a World's messages are laid out in UCP's 64-bit tag.
 
      63      56 55            32 31                                    0
-    |  purpose |  source rank   | array? |  tag                         |    a message
-    |  purpose |  source rank   |  the collective's number              |    part of a collective
+    |  purpose |     source     | array? |  tag                         |    a message
+    |  purpose |     source     |  the collective's number              |    part of a collective
 
 UCP tells a receiver nothing of the sender, so the source travels in the tag, and a wildcard is a hole in the mask.
 Every mask covers the purpose. So no World receive takes a collective's message, nor one that a program sent on
 `World.endpoint` with a small tag of its own.
+
+The low bits of the source are the sender's rank. The bits above those tell the Worlds of one worker apart, as a
+communicator's context id does in MPI. They are zero for the World that `join` makes.
 """
 
 from typing import Final
@@ -14,7 +17,8 @@ from typing import Final
 ANY: Final = -(2**31)
 """As a source or a tag, matches any. It is not -1, so that `rank - 1` on rank 0 is an error and not a wildcard."""
 
-MAX_SIZE: Final = 1 << 24
+SOURCES: Final = 1 << 24
+MAX_SIZE: Final = SOURCES // 2
 MAX_TAG: Final = (1 << 31) - 1
 ARRAY: Final = 1 << 31  # the message starts with a dtype and a shape. No mask covers this bit
 
@@ -22,23 +26,39 @@ MESSAGE: Final = 0xF0 << 56
 COLLECTIVE: Final = 0xF1 << 56
 
 _PURPOSE_MASK: Final = 0xFF << 56
-_SOURCE_MASK: Final = (MAX_SIZE - 1) << 32
+_SOURCE_MASK: Final = (SOURCES - 1) << 32
 
 
 def pack(purpose: int, source: int, number: int) -> int:
     return purpose | source << 32 | number & 0xFFFF_FFFF
 
 
-def unpack(wire_tag: int) -> tuple[int, int]:
-    """A message's source and tag."""
-    return (wire_tag & _SOURCE_MASK) >> 32, wire_tag & MAX_TAG
+def span(size: int) -> int:
+    """How many values of the source a World of this size takes. It is a power of two, so that a mask can match them."""
+    return 1 << (size - 1).bit_length()
 
 
-def pattern(source: int, tag: int) -> tuple[int, int]:
-    """The UCP tag and mask that match the messages with this source and tag, either of which may be `ANY`."""
-    wire_tag, mask = MESSAGE, _PURPOSE_MASK
-    if source != ANY:
-        wire_tag, mask = wire_tag | source << 32, mask | _SOURCE_MASK
-    if tag != ANY:
-        wire_tag, mask = wire_tag | tag, mask | MAX_TAG
-    return wire_tag, mask
+class TagSpace:
+    """The tags of one World. `first` is the source of its rank 0, and a multiple of its span."""
+
+    def __init__(self, first: int, size: int) -> None:
+        self.first = first
+        self._end = first + span(size)
+        self._world_mask = _PURPOSE_MASK | _SOURCE_MASK & -span(size) << 32
+
+    def overlaps(self, other: "TagSpace") -> bool:
+        return self.first < other._end and other.first < self._end
+
+    def unpack(self, wire_tag: int) -> tuple[int, int]:
+        """A message's source rank and tag."""
+        return ((wire_tag & _SOURCE_MASK) >> 32) - self.first, wire_tag & MAX_TAG
+
+    def pattern(self, source: int, tag: int) -> tuple[int, int]:
+        """The UCP tag and mask that match the messages with this source and tag, either of which may be `ANY`."""
+        if source == ANY:
+            wire_tag, mask = MESSAGE | self.first << 32, self._world_mask
+        else:
+            wire_tag, mask = MESSAGE | (self.first + source) << 32, _PURPOSE_MASK | _SOURCE_MASK
+        if tag != ANY:
+            wire_tag, mask = wire_tag | tag, mask | MAX_TAG
+        return wire_tag, mask

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import pyucp
 from pyucp.cluster import meeting, tags
 from pyucp.cluster.mailbox import Mailbox, ReceivedArray, RecvInfo
-from pyucp.cluster.peers import Peers
+from pyucp.cluster.peers import Peers, disregard
 from pyucp.cluster.rounds import Series
+from pyucp.cluster.sharing import Identity, SharedWorker
 from pyucp.cluster.tags import ANY
 
 if TYPE_CHECKING:
@@ -20,27 +22,61 @@ if TYPE_CHECKING:
 
     from pyucp.cluster.arrays import Array
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _collective(method: Callable[Concatenate[World, P], T]) -> Callable[Concatenate[World, P], T]:
+    """Make a call that raises count as a collective, which fails on the other ranks with the same cause.
+
+    A program may catch the exception and go on. Its next call must not be paired with the other ranks' call of this.
+    """
+
+    @functools.wraps(method)
+    def call(world: World, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        world._check_open()
+        series = world._series
+        count = series.count
+        try:
+            return method(world, *arguments, **keywords)
+        except BaseException as exception:
+            if series.count == count:
+                card = meeting.failed(exception, pyucp.Status.INVALID_PARAM)
+                with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
+                    series.start(f"a refused {method.__name__}", meeting.refuse, card).add_done_callback(disregard)
+            raise
+
+    return call
+
 
 class World:
     """Messages and collectives between the workers at `addresses`, of which `worker` is number `rank`.
 
     `pyucp.cluster.join` makes one for a launched job. One made directly leaves its worker open when it closes.
-    Every rank must call the same collectives in the same order. An array is in use until its request is done.
+    A worker may be in several Worlds, whose messages stay apart. Every rank must call the same collectives in the same
+    order; a call that raises counts as one, and fails on every rank. An array is in use until its request is done.
     """
 
     # The methods that take arrays import what they need, so that a job with none does not wait for numpy to load.
 
     def __init__(self, worker: pyucp.Worker, rank: int, addresses: Sequence[bytes]) -> None:
-        self._worker = worker
-        self._size = len(addresses)
-        if not 1 <= self._size <= tags.MAX_SIZE:
-            raise pyucp.InvalidParam(f"a World needs 1 to {tags.MAX_SIZE} addresses, not {self._size}")
-        self._rank = self._check_rank("rank", rank)
-        self._peers = Peers(worker, self._rank, tuple(addresses))
+        addresses = tuple(addresses)
+        self._size = _check_size(len(addresses))
+        rank = self._check_rank("rank", rank)
+        if addresses[rank] != worker.address:
+            raise pyucp.InvalidParam(f"this is rank {rank}, but addresses[{rank}] is not its worker's address")
+        shared = SharedWorker.of(worker)
+        self._open(shared, shared.identity_for(addresses), rank, addresses)
+
+    def _open(self, shared: SharedWorker, identity: Identity, rank: int, addresses: Sequence[bytes]) -> None:
+        self._worker = shared.worker
+        self._rank, self._size = rank, len(addresses)
+        self._peers = Peers(shared, identity, rank, addresses)
         self._mailbox = Mailbox(self._peers)
         self._series = Series(self._peers)
         self._departure: pyucp.Promise[None] | None = None
         self._closed = False
+        self._peers.open()
 
     @staticmethod
     def from_workers(workers: Iterable[pyucp.Worker]) -> list[World]:
@@ -49,7 +85,14 @@ class World:
         addresses = tuple(worker.address for worker in workers)
         if len(set(addresses)) < len(addresses):
             raise pyucp.InvalidParam("each rank needs a worker of its own")
-        return [World(worker, rank, addresses) for rank, worker in enumerate(workers)]
+        if not workers:
+            return []
+        shared = [SharedWorker.of(worker) for worker in workers]
+        identity = SharedWorker.common_identity(shared)
+        worlds = [World.__new__(World) for _ in workers]
+        for rank, world in enumerate(worlds):
+            world._open(shared[rank], identity, rank, addresses)
+        return worlds
 
     @property
     def rank(self) -> int:
@@ -86,9 +129,9 @@ class World:
 
     def send_array(self, array: ArrayLike, dest: int, tag: int = 0) -> pyucp.Request[None]:
         """`send`, with the array's shape and dtype, for `recv_array`."""
-        from pyucp.cluster import arrays
+        from pyucp.cluster import arrays, operands
 
-        return self._send(arrays.pack(arrays.checked(array)), dest, _check_tag(tag) | tags.ARRAY)
+        return self._send(arrays.pack(operands.checked(array)), dest, _check_tag(tag) | tags.ARRAY)
 
     def recv_array(self, source: int = ANY, tag: int = ANY) -> pyucp.Request[ReceivedArray]:
         """`recv`, into a new array of the sender's shape and dtype. What a plain `send` sent comes as uint8."""
@@ -100,54 +143,63 @@ class World:
 
     # Collectives
 
+    @_collective
     def barrier(self) -> pyucp.Request[None]:
         """Done when every rank has entered it."""
-        return self._open_series().start("barrier", meeting.barrier)
+        return self._series.start("barrier", meeting.barrier)
 
-    def broadcast(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Array]:
+    @_collective
+    def broadcast(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Any]:
         """The root's array. Any other rank gives one like it, which is filled, or None to get a new one."""
         from pyucp.cluster import collectives
 
-        return collectives.broadcast(self._open_series(), array, self._check_rank("root", root))
+        return collectives.broadcast(self._series, array, self._check_rank("root", root))
 
-    def allreduce(self, array: ArrayLike, op: str = "sum", *, out: Array | None = None) -> pyucp.Request[Array]:
+    @_collective
+    def allreduce(self, array: ArrayLike, op: str = "sum", *, out: Array | None = None) -> pyucp.Request[Any]:
         """The ranks' arrays, combined element by element: "sum", "prod", "min", "max", "and", "or" or "xor".
 
         The result is a new array, or `out`, which may be `array` itself. It has the same bits on every rank.
+        A number gives a number, and Python integers are exact at any size.
         """
         from pyucp.cluster import collectives
 
-        return collectives.allreduce(self._open_series(), array, op, out)
+        return collectives.reduce(self._series, array, op, None, out)
 
-    def reduce(self, array: ArrayLike, op: str = "sum", root: int = 0) -> pyucp.Request[Array | None]:
+    @_collective
+    def reduce(self, array: ArrayLike, op: str = "sum", root: int = 0) -> pyucp.Request[Any]:
         """`allreduce` for the root alone. The others get None."""
         from pyucp.cluster import collectives
 
-        return collectives.reduce(self._open_series(), array, op, self._check_rank("root", root))
+        return collectives.reduce(self._series, array, op, self._check_rank("root", root), None)
 
+    @_collective
     def allgather(self, array: ArrayLike) -> pyucp.Request[Array]:
         """The ranks' arrays, stacked: `result[r]` is rank r's."""
         from pyucp.cluster import collectives
 
-        return collectives.allgather(self._open_series(), array)
+        return collectives.gather(self._series, array, None)
 
+    @_collective
     def gather(self, array: ArrayLike, root: int = 0) -> pyucp.Request[Array | None]:
         """`allgather` for the root alone. The others get None."""
         from pyucp.cluster import collectives
 
-        return collectives.gather(self._open_series(), array, self._check_rank("root", root))
+        return collectives.gather(self._series, array, self._check_rank("root", root))
 
-    def scatter(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Array]:
+    @_collective
+    def scatter(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Any]:
         """On rank r, a copy of the root's `array[r]`. What the other ranks give is not looked at."""
         from pyucp.cluster import collectives
 
-        return collectives.scatter(self._open_series(), array, self._check_rank("root", root))
+        return collectives.scatter(self._series, array, self._check_rank("root", root))
 
+    @_collective
     def alltoall(self, array: ArrayLike) -> pyucp.Request[Array]:
         """On rank r, `result[s]` is rank s's `array[r]`."""
         from pyucp.cluster import collectives
 
-        return collectives.alltoall(self._open_series(), array)
+        return collectives.alltoall(self._series, array)
 
     # The end
 
@@ -159,25 +211,34 @@ class World:
         if self._departure is not None:
             return self._departure
         self._check_open()
+        series = self._series
         step: pyucp.Request[Any] = self._worker.flush()
-        departure: pyucp.Promise[None] = pyucp.Promise(
-            self._worker, explain=lambda: f"closing the World needs every rank: {step.explain()}"
-        )
 
-        def advance(_: object) -> None:
+        def explain() -> str:
+            return f"closing the World needs every rank: {next(iter(series.active), step).explain()}"
+
+        departure: pyucp.Promise[None] = pyucp.Promise(self._worker, explain)
+
+        def advance(_: object = None) -> None:
             # What a flush or the program's own collectives could not do, the meeting finds out for itself.
             nonlocal step
-            if not departure.done:
-                unfinished = next(iter(self._series.active), None)
-                step = self._series.start("close", meeting.leave) if unfinished is None else unfinished.outcome
-                step.add_done_callback(on_met if unfinished is None else advance)
+            if departure.done:
+                return
+            if series.active:
+                series.on_idle = advance  # a callback on their requests would count as taking their errors
+            else:
+                step = series.start("close", meeting.leave)
+                step.add_done_callback(on_met)
 
         def on_met(met: pyucp.Request[bool]) -> None:
             try:
                 everyone = met.result()
             except pyucp.UcpError as error:
                 return departure.set_error(error)
-            return departure.set_result(None) if everyone else advance(met)
+            if not everyone:
+                return advance()
+            self._mailbox.note_all_left()
+            return departure.set_result(None)
 
         self._departure = departure
         self._mailbox.start_discarding()
@@ -192,6 +253,8 @@ class World:
         try:
             self.leave().wait(timeout)
         except BaseException as exception:
+            if self._departure is not None:
+                self._departure.add_done_callback(disregard)  # the program hears of this exception instead
             self._end(exception)
             raise
         self._end(None)
@@ -213,7 +276,9 @@ class World:
         self._closed = True
         self._mailbox.close(quiet=failure is not None)
         self._release(failure)
-        if failure is not None:
+        if failure is None:
+            self._peers.close()
+        else:
             with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
                 self._peers.announce_leaving()
                 self._series.abandon(pyucp.ConnectionReset(f"rank {self._rank} closed its World on {failure!r}"))
@@ -224,11 +289,7 @@ class World:
     def _send(self, buffer: Any, dest: int, number: int) -> pyucp.Request[None]:
         self._check_open()
         endpoint = self._peers.endpoint(self._check_rank("dest", dest))
-        return endpoint.tag_send(buffer, tags.pack(tags.MESSAGE, self._rank, number))
-
-    def _open_series(self) -> Series:
-        self._check_open()
-        return self._series
+        return endpoint.tag_send(buffer, tags.pack(tags.MESSAGE, self._peers.source, number))
 
     def _check_pattern(self, source: int, tag: int) -> tuple[int, int]:
         self._check_open()
@@ -245,6 +306,12 @@ class World:
             shown = "ANY" if rank == ANY else rank
             raise pyucp.InvalidParam(f"{name} is {shown}, but this World's ranks are 0 to {self.size - 1}")
         return rank
+
+
+def _check_size(size: int) -> int:
+    if not 1 <= size <= tags.MAX_SIZE:
+        raise pyucp.InvalidParam(f"a World needs 1 to {tags.MAX_SIZE} addresses, not {size}")
+    return size
 
 
 def _integer(name: str, value: int) -> int:

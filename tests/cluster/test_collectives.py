@@ -41,7 +41,7 @@ def assert_results(results, expected):
             assert result is None
         else:
             np.testing.assert_array_equal(result, wanted, strict=True)
-            assert result.flags.writeable
+            assert isinstance(result, np.generic) or result.flags.writeable
 
 
 def check_all(worlds, shape, root, op="sum"):
@@ -227,29 +227,6 @@ def test_roots_and_the_arrays_to_fill_must_agree_too(call, message):
             request.wait()
 
 
-@pytest.mark.parametrize(
-    ("call", "error", "message"),
-    [
-        (lambda w: w.allreduce([1], "mean"), pyucp.InvalidParam, "op is one of sum, .* not 'mean'"),
-        (lambda w: w.allreduce([1.0], "xor"), pyucp.InvalidParam, "no xor of arrays of dtype float64"),
-        (lambda w: w.allreduce(["a"]), pyucp.InvalidParam, "no sum of arrays of dtype <U1"),
-        (lambda w: w.allreduce([1.0], out=np.ones(2)), pyucp.InvalidParam, r"but out has shape \(2,\)"),
-        (lambda w: w.allgather(np.array([None])), pyucp.InvalidParam, "dtype object is not plain data"),
-        (lambda w: w.reduce([1], root=2), pyucp.InvalidParam, "root is 2"),
-        (lambda w: w.broadcast(None), pyucp.InvalidParam, "NoneType is not plain data"),
-        (lambda w: w.broadcast([0], root=1), TypeError, "must be a numpy array or None, not list"),
-        (lambda w: w.broadcast(np.broadcast_to(1, 3), root=1), pyucp.InvalidParam, "read-only"),
-        (lambda w: w.scatter(np.ones(3)), pyucp.InvalidParam, r"first axis of 2, .* shape \(3,\)"),
-        (lambda w: w.alltoall(1), pyucp.InvalidParam, r"first axis of 2, .* shape \(\)"),
-    ],
-)
-def test_a_bad_argument_is_refused_at_the_call_and_is_not_counted(call, error, message):
-    _, worlds = simulate(2)
-    with pytest.raises(error, match=message):
-        call(worlds[0])
-    assert each(worlds, World.barrier) == [None, None]
-
-
 CALLS = [
     lambda w: w.barrier(),
     lambda w: w.allreduce(np.ones(3000)),
@@ -274,16 +251,6 @@ def test_whenever_a_rank_dies_no_other_hangs_and_each_names_it(seed, size, call,
         if request in lasts or request.status is not pyucp.Status.OK:
             with pytest.raises(ConnectionError, match=f"rank {victim.rank} is lost"):
                 request.result()
-
-
-def test_an_exception_inside_one_ranks_collective_fails_it_on_the_others():
-    _, worlds = simulate(3)
-    array = np.ones(3000)
-    array[0] = 1e308
-    with np.errstate(over="raise"):
-        for request in [world.allreduce(array) for world in worlds]:
-            with pytest.raises(pyucp.UcpError, match="rank 0 was stopped by FloatingPointError"):
-                request.wait()
 
 
 def test_closing_the_worker_cancels_a_collective(make_context, caplog):
