@@ -5,7 +5,9 @@ it has to say so; but only to those that ask, or every rank would need an endpoi
 active messages, which `sharing.py` passes to the right World:
 
     WATCH    "I am waiting for a message from you"
-    LEFT     the answer, once all that the leaver sent has arrived
+    LEFT     the answer, if all that the leaver sent is known to have arrived
+    LEAVING  the answer otherwise. UCP keeps no order between tags and active messages, so the leaver also sends an
+             empty tagged message. When that one matches, those before it can be matched too
     BROKEN   "collective n cannot finish", and why. Whoever first hears it passes it on
 """
 
@@ -15,16 +17,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 import pyucp
+from pyucp.cluster import tags
 from pyucp.cluster.sharing import AM_ID, Identity, SharedWorker, not_a_notice
 
 _NOTICE: Final = struct.Struct("<BIQ")  # kind, sender, a collective's number; text follows
 LONGEST_TEXT: Final = 1000
+_LAST_MESSAGE: Final = 0  # in place of a collective's number, which starts at 1
 
 
 class Notice(enum.IntEnum):
     WATCH = 1
     LEFT = 2
     BROKEN = 3
+    LEAVING = 4
 
 
 def distances(size: int) -> Iterator[int]:
@@ -59,6 +64,7 @@ class Peers:
         self.source = self.tag_space.first + rank  # what stands for this rank in the tags that it sends
         self.lost: dict[int, pyucp.UcpError] = {}
         self.gone: dict[int, pyucp.UcpError] = {}  # lost or left: no more messages will come from these
+        self.all_arrived = False  # this rank has left, and a flush has confirmed all that it sent
         self.on_gone: list[Callable[[int], object]] = []
         self.on_broken: Callable[[int, str], object] = lambda number, why: None
         self._shared = shared
@@ -69,6 +75,7 @@ class Peers:
         self._watched: set[int] = set()
         self._watchers: dict[int, None] = {}
         self._left = False
+        self._last_messages: dict[int, pyucp.Request[pyucp.TagInfo]] = {}  # the receives for them, by rank
 
     def open(self) -> None:
         self._shared.add(self._identity, self.size, self)
@@ -113,14 +120,22 @@ class Peers:
             self._tell(rank, Notice.BROKEN, number, why)
 
     def _answer(self, rank: int) -> None:
-        def on_flushed(flush: pyucp.Request[None]) -> None:
-            if flush.status is pyucp.Status.OK:
-                self._tell(rank, Notice.LEFT)
+        # To wait for a flush would not do. It waits for sends that the watcher has no room for, and may never take.
+        self._tell(rank, Notice.LEFT if self.all_arrived else Notice.LEAVING)
+        if not self.all_arrived and rank not in self.lost:
+            last = self.endpoint(rank).tag_send(b"", tags.pack(tags.COLLECTIVE, self.source, _LAST_MESSAGE))
+            last.add_done_callback(disregard)
 
-        self.reach(rank)
-        if rank not in self.lost:
-            # UCP keeps no order between tags and active messages, so the notice could overtake the last of them.
-            self.endpoint(rank).flush().add_done_callback(on_flushed)
+    def _await_last_message(self, rank: int) -> None:
+        def on_done(last: pyucp.Request[pyucp.TagInfo]) -> None:
+            del self._last_messages[rank]
+            if last.status is pyucp.Status.OK:
+                self._mark_left(rank)
+
+        if rank not in self._last_messages and rank not in self.lost:
+            tag = tags.pack(tags.COLLECTIVE, self.tag_space.first + rank, _LAST_MESSAGE)
+            last = self._last_messages[rank] = self.worker.tag_recv(bytearray(), tag)
+            last.add_done_callback(on_done)
 
     def _tell(self, rank: int, notice: Notice, number: int = 0, text: str = "") -> None:
         fixed = self._identity.pack() + _NOTICE.pack(notice, self.rank, number)
@@ -137,7 +152,9 @@ class Peers:
         if notice == Notice.BROKEN:
             self.on_broken(number, printable(packed[_NOTICE.size :]))
         elif notice == Notice.LEFT:
-            self._mark_gone(rank, pyucp.ConnectionReset(f"rank {rank} has closed its World"))
+            self._mark_left(rank)
+        elif notice == Notice.LEAVING:
+            self._await_last_message(rank)
         elif self._left:
             self._answer(rank)
         else:
@@ -147,7 +164,12 @@ class Peers:
         if (rank := self._ranks.get(endpoint)) is not None:
             self._lose(rank, error)
 
+    def _mark_left(self, rank: int) -> None:
+        self._mark_gone(rank, pyucp.ConnectionReset(f"rank {rank} has closed its World"))
+
     def _lose(self, rank: int, cause: pyucp.UcpError) -> None:
+        if (last := self._last_messages.get(rank)) is not None:
+            last.cancel()
         self._mark_gone(rank, self.lost.setdefault(rank, restate(cause, f"rank {rank} is lost: {cause}")))
 
     def _mark_gone(self, rank: int, error: pyucp.UcpError) -> None:

@@ -219,6 +219,15 @@ class World:
 
         departure: pyucp.Promise[None] = pyucp.Promise(self._worker, explain)
 
+        def on_flushed(flush: pyucp.Request[None]) -> None:
+            # Ranks that were waiting for this one have been answered meanwhile. Those answers must arrive too, or
+            # they would be left over when the other ranks close.
+            nonlocal step
+            self._peers.all_arrived = flush.status is pyucp.Status.OK
+            if not departure.done:
+                step = self._worker.flush()
+                step.add_done_callback(advance)
+
         def advance(_: object = None) -> None:
             # What a flush or the program's own collectives could not do, the meeting finds out for itself.
             nonlocal step
@@ -243,7 +252,7 @@ class World:
         self._departure = departure
         self._mailbox.start_discarding()
         self._peers.announce_leaving()
-        step.add_done_callback(advance)
+        step.add_done_callback(on_flushed)
         return departure
 
     def close(self, timeout: float | None = None) -> None:

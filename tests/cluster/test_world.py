@@ -325,3 +325,19 @@ def test_a_stray_active_message_is_reported_and_harms_nothing():
     with pytest.raises(pyucp.ProtocolError, match="is for a World's notices"):
         sim.run()
     pyucp.wait_all([a.barrier(), b.barrier()])
+
+
+@settings(max_examples=25)
+@given(seed=seeds, steps=st.integers(0, 60), threshold=st.sampled_from(["0", "64"]))
+def test_the_news_that_a_rank_has_left_is_never_left_over(seed, steps, threshold):
+    sim, worlds = make_worlds(3, seed, threshold)
+    spares = [world.recv(bytearray(1), source=0) for world in worlds[1:]]
+    for _ in range(steps):
+        sim.step()
+    for world in worlds:
+        world.leave()
+    for world in worlds:
+        world.close()
+    sim.run()
+    assert {spare.status for spare in spares} == {pyucp.Status.CONNECTION_RESET}
+    assert not any(world.worker.pending_requests() or world.worker.unexpected_messages() for world in worlds)
