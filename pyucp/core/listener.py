@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -12,7 +14,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.request import Request
 from pyucp.tag.receive import checked_tag
 from pyucp.transports.base import Device, Transport
-from pyucp.transports.cm import ConnectionManager, HostPort, ManagesConnections, Session
+from pyucp.transports.cm import ConnectionManager, HostPort, ManagesConnections, OnClient, Session
 from pyucp.wireup.client import ClientWiring
 from pyucp.wireup.server import Applicant
 from pyucp.wireup.wire import ErrorMode
@@ -33,7 +35,7 @@ class Connections:
         self._worker = worker
         self._devices = devices
         self._manager: ConnectionManager | None = None
-        self._listeners: dict[Listener, None] = {}
+        self._listeners: weakref.WeakKeyDictionary[Listener, None] = weakref.WeakKeyDictionary()
 
     def connect(self, target: Target, error_mode: ErrorMode | None, client_id: int | None) -> Link:
         address = parse_target(target)
@@ -73,7 +75,12 @@ class Connections:
 
 
 class ConnectionRequest:
-    """A client that asks to connect. It may be kept and decided later; the client's operations wait meanwhile."""
+    """A client that asks to connect. It may be kept and decided later; the client's operations wait meanwhile.
+
+    If the program drops it undecided, the client is rejected.
+    """
+
+    _in_users_hands = False
 
     def __init__(self, worker: Worker, applicant: Applicant) -> None:
         self._worker = worker
@@ -106,6 +113,15 @@ class ConnectionRequest:
     def __repr__(self) -> str:
         return f"<ConnectionRequest from {self._applicant.address}: {self._decision or 'undecided'}>"
 
+    def __del__(self) -> None:
+        if self._in_users_hands and self._decision is None and not self._worker._closed:
+            self._worker._engine.driver.defer(self._reject_dropped)
+
+    def _reject_dropped(self) -> None:
+        if self._applicant.error is None:
+            logger.warning("rejected the client at %s: its request was dropped undecided", self._applicant.address)
+            self.reject()
+
     def _decide(self, decision: str) -> None:
         if self._decision is not None:
             raise InvalidParam(f"the request from {self._applicant.address} has been {self._decision} already")
@@ -113,7 +129,13 @@ class ConnectionRequest:
 
 
 class Listener:
-    """Made by `Worker.listen`. Clients are served only while its worker makes progress."""
+    """Made by `Worker.listen`. Clients are served only while its worker makes progress.
+
+    One that has `on_request` serves until it is closed. Any other can take no client once the program has dropped it
+    and has no `accept` pending, so it is closed then.
+    """
+
+    _closed = True  # until it has a port
 
     def __init__(
         self,
@@ -129,8 +151,8 @@ class Listener:
         self._on_close = on_close
         self._waiting: dict[ConnectionRequest, None] = {}  # not yet shown to the user, oldest first
         self._accepts: dict[_Accept, None] = {}
+        self._port = manager.listen(address, _weakly(self._on_client) if on_request is None else self._on_client)
         self._closed = False
-        self._port = manager.listen(address, self._on_client)
 
     @property
     def host(self) -> str:
@@ -168,6 +190,10 @@ class Listener:
     def __repr__(self) -> str:
         return f"<Listener of {self._engine.name} on {self._port.address}{': closed' if self._closed else ''}>"
 
+    def __del__(self) -> None:
+        if not self._closed and not self._worker._closed:
+            self._engine.driver.defer(self.close)
+
     def _stop(self) -> None:
         self._closed = True
         self._port.close()
@@ -188,7 +214,7 @@ class Listener:
             return
         request = ConnectionRequest(self._worker, applicant)
         self._waiting[request] = None
-        applicant.on_gone = lambda: self._waiting.pop(request, None)
+        applicant.on_gone = functools.partial(self._waiting.pop, request, None)
         if self._on_request is None:
             self._match()
         else:
@@ -208,6 +234,7 @@ class Listener:
         if self._on_request is None or request not in self._waiting:
             return
         del self._waiting[request]
+        request._applicant.on_gone, request._in_users_hands = None, True  # so only the program keeps it alive
         try:
             self._on_request(request)
         except BaseException:
@@ -242,6 +269,19 @@ class _Accept(Request["Endpoint"]):
 
     def _stage(self) -> str:
         return "waiting for a client"
+
+
+def _weakly(on_client: OnClient) -> OnClient:
+    """Call a listener's method without keeping the listener alive."""
+    reference = weakref.WeakMethod(on_client)
+
+    def call(session: Session, data: bytes) -> None:
+        if (method := reference()) is None:
+            session.reject()
+        else:
+            method(session, data)
+
+    return call
 
 
 def _check_callback(name: str, callback: object) -> None:
