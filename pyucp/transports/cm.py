@@ -124,5 +124,9 @@ class ReplaceableChannel(Channel):
         """Go on, with the end that the peer now names, be it the old one or not."""
 
     @abc.abstractmethod
+    def is_receiving(self, seconds: float) -> bool:
+        """Whether bytes of the peer's are unread, or have come within so many seconds."""
+
+    @abc.abstractmethod
     def touch(self) -> None:
         """Make the next flush wait for the peer's answer, and so for all that the peer sent before it."""

@@ -218,8 +218,7 @@ class SockaddrWiring(abc.ABC):
             self.fail(error)
             return
         # A peer that closes in good order answers the flush. One that has died ends the lane, after its last data.
-        driver = self.link.engine.driver
-        self._linger = driver.call_at(driver.now() + _LINGER, lambda: self._stop_lingering(error))
+        self._start_lingering(error)
         if isinstance(self._channel, ReplaceableChannel):
             self._channel.touch()
         self._flush(lambda: self.fail(PeerClosed("it closed its endpoint")), when_open=False)
@@ -255,8 +254,15 @@ class SockaddrWiring(abc.ABC):
         if self._linger is not None:  # the peer was first
             self._disconnected()
 
+    def _start_lingering(self, error: UcpError) -> None:
+        driver = self.link.engine.driver
+        self._linger = driver.call_at(driver.now() + _LINGER, lambda: self._stop_lingering(error))
+
     def _stop_lingering(self, error: UcpError) -> None:
         link = self.link
+        if isinstance(self._channel, ReplaceableChannel) and self._channel.is_receiving(_LINGER):
+            self._start_lingering(error)  # the peer's last frames are still coming, or our own user has been busy
+            return
         # A user who waits for a flush wants the peer's answer, however late.
         if link.state is not State.OPEN or not any(isinstance(operation, Flush) for operation in link.operations):
             self.fail(error)

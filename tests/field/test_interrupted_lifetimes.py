@@ -10,6 +10,7 @@ import pytest
 import pyucp
 from tests.field.strikes import noting, strikes
 from tests.support import CONFIG, MULTI, RENDEZVOUS, TIMEOUT, assert_reaches, progress_until
+from tests.transports.lingering import wait_for_closing_sockets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
 
@@ -36,6 +37,7 @@ def no_descriptor_leaked():
     before = count_descriptors()
     yield
     if count_descriptors() > before:
+        wait_for_closing_sockets()
         gc.collect()
     assert count_descriptors() <= before
 

@@ -232,6 +232,7 @@ def test_dropping_every_origin_for_one_bad_frame_fails(fails, monkeypatch):
 
 def test_keeping_a_borrowed_buffer_after_close_fails(fails, monkeypatch):
     monkeypatch.setattr(FrameWriter, "disown", lambda writer: writer._completions.clear())
+    monkeypatch.setattr(FrameWriter, "_write", lambda writer: None)  # as if the socket had no room
     with fails(lifecycle.close_gives_buffers_back, "a view of a send buffer outlives"):
         check_transport(TcpTransport)
 

@@ -1,5 +1,6 @@
 """A paused tcp connection holds its peer back, and loses nothing."""
 
+import os
 import struct
 
 import pytest
@@ -117,3 +118,13 @@ def test_a_channel_whose_handshake_a_pause_interrupts_takes_another_socket(pause
     back = receiver.connect(sender)
     receiver.origin.pause()
     progress_until(lambda: back.connected, sender, receiver)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_keep_a_paused_socket(paused):
+    sock = paused[1].origin._socket
+    if not (child := os.fork()):
+        os._exit(sock.fileno() >= 0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert sock.fileno() >= 0

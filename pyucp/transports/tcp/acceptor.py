@@ -11,6 +11,7 @@ from pyucp.base.settings import Settings
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.gate import Gatekeeper
 from pyucp.transports.tcp.lobby import GRACE, Lobby
+from pyucp.transports.tcp.unwatched import unwatched
 
 logger = logging.getLogger("pyucp")
 
@@ -18,7 +19,7 @@ _ACCEPTS_PER_ROUND: Final = 64
 
 
 class Acceptor:
-    """Whoever takes a socket keeps it in `lobby` until its peer has said who it is."""
+    """Whoever takes a socket calls `watch_stranger`, and has it leave `lobby` once its peer has said who it is."""
 
     def __init__(
         self,
@@ -64,6 +65,11 @@ class Acceptor:
                     sock.shutdown(socket.SHUT_RDWR)
                 raise
 
+    def watch_stranger(self, sock: socket.socket, drop: Callable[[], object]) -> None:
+        """Hold a socket to the lobby's limits. One that has proved the key is a peer's, and may take its time."""
+        if self._keeper is None:
+            self.lobby.enter(sock, drop)
+
     def _pass_on(self, sock: socket.socket) -> None:
         try:
             sockets.configure(sock, self._settings)
@@ -82,6 +88,7 @@ class Acceptor:
     def _watch(self) -> None:
         if not self.closed:
             self._driver.watch(self._listener.fileno(), self.accept)
+            unwatched.discard(self._listener)
 
     def _starve(self, error: OSError) -> None:
         """Most likely no descriptor is free."""
@@ -92,5 +99,6 @@ class Acceptor:
 
     def _pause(self) -> None:
         """The listener stays readable, so watching it would spin. The system keeps the clients meanwhile."""
+        unwatched.add(self._listener)
         self._driver.watch(self._listener.fileno(), None)
         self._driver.call_at(self._driver.now() + GRACE, self._watch)

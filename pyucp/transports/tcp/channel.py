@@ -10,6 +10,8 @@ from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.transports.base import Channel, ChannelOwner, Completion, Payload
 from pyucp.transports.tcp import wire
 from pyucp.transports.tcp.connection import Connection, Name
+from pyucp.transports.tcp.early import EarlyFrames
+from pyucp.transports.tcp.sockets import is_reset
 from pyucp.transports.tcp.writer import FrameWriter
 
 if TYPE_CHECKING:
@@ -19,7 +21,11 @@ _pack_frame: Final = wire.FRAME.pack
 
 
 class TcpChannel(Channel):
-    def __init__(self, interface: TcpInterface, key: Name, owner: ChannelOwner) -> None:
+    def __init__(
+        self, interface: TcpInterface, key: Name, owner: ChannelOwner, peer_uuid: int = 0, *, early: bool = False
+    ) -> None:
+        self.peer_uuid = peer_uuid  # 0 for whichever worker has the port
+        self._early = EarlyFrames() if early else None  # only until it is connected
         self.connected = False
         self.connection: Connection | None = None
         self._interface = interface
@@ -30,6 +36,9 @@ class TcpChannel(Channel):
         self._puts_sent = 0
         self._flushes: deque[tuple[int, Completion]] = deque()  # each waits for the ack of so many PUTs
         self._retries = 0
+        self.slow_dial_began: float | None = (
+            None  # if its socket was not connected in time to carry the request at once
+        )
         self.rename(key)
 
     def rename(self, key: Name) -> None:
@@ -40,18 +49,29 @@ class TcpChannel(Channel):
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         writer = self._writer
         if writer is None or writer.full:
-            self._refused = True
-            return NO_RESOURCE
+            return self._send_early(am_id, header, payload, completion)
         self._unflushed = True
         return writer.send(_pack_frame(am_id, len(header) + len(payload)) + header + payload, completion)
 
     def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
         writer = self._writer
         if writer is None or writer.full:
+            return self._send_early(am_id, header, payload, completion)
+        self._unflushed = True
+        return writer.send_borrowed(_pack_frame(am_id, len(header) + len(payload)) + header, payload, completion)
+
+    def _send_early(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        """A frame with no completion is refused, since its sender would take it for sent though the dial may fail."""
+        early = None if self._refused else self._early
+        if early is None or completion is None or not early.take(am_id, header, payload, completion):
             self._refused = True
             return NO_RESOURCE
         self._unflushed = True
-        return writer.send_borrowed(_pack_frame(am_id, len(header) + len(payload)) + header, payload, completion)
+        return INPROGRESS
+
+    @property
+    def has_early_frames(self) -> bool:
+        return self._early is not None and bool(self._early.frames)
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
         writer = self._writer
@@ -92,7 +112,14 @@ class TcpChannel(Channel):
 
     # From the connection.
 
+    def on_requested(self, connection: Connection) -> None:
+        if self._early is not None:
+            self._early.write_to(connection.writer)
+
     def on_connected(self, connection: Connection) -> None:
+        if (early := self._early) is not None:
+            self._early = None
+            early.complete(connection.writer)
         self.connection, self._writer, self.connected = connection, connection.writer, True
         self._refused = True  # the owner hears of the connection even if it has not tried to send
         self.on_drained()
@@ -110,13 +137,21 @@ class TcpChannel(Channel):
         while self._flushes and self._flushes[0][0] <= acknowledged:
             self._flushes.popleft()[1]()
 
+    def leave_connection(self) -> None:
+        self.connection = None
+        if self._early is not None:
+            self._early.stop_writing()
+
     def on_no_answer(self, cause: BaseException) -> None:
         """The socket was lost before the ack. The peer may only have closed it as we asked to share it."""
-        self.connection = None
-        self._retries += 1
-        reset = isinstance(cause, EOFError | ConnectionResetError | ConnectionAbortedError | BrokenPipeError)
-        if reset and self._retries <= self._interface.settings.tcp_max_conn_retries:
-            self._interface.attach(self)
+        self.leave_connection()
+        interface, began = self._interface, self.slow_dial_began
+        # The request of a slow dial waits for our own progress. If the peer tired of that, the try does not count.
+        if began is None or interface.driver.now() < began + interface.settings.handshake_timeout:
+            self._retries += 1
+        reset = is_reset(cause)
+        if reset and self._retries <= interface.settings.tcp_max_conn_retries:
+            interface.attach(self)
             return
         if isinstance(cause, OSError) and not reset:
             reason = f"{cause.strerror}; is that worker still open?"
@@ -134,6 +169,6 @@ class TcpChannel(Channel):
             owner.fail(error)
 
     def _let_go(self) -> None:
-        self._owner = self._writer = self.connection = None
+        self._owner = self._writer = self._early = self.connection = None
         self.connected = False
         self._flushes.clear()

@@ -1,7 +1,10 @@
 """One socket between two workers. It carries at most one channel each way.
 
-    dialler:   MAGIC  CONN_REQ -->          <-- CONN_ACK     the dialler's channel is open
-    acceptor:             <-- CONN_REQ      CONN_ACK -->     later, if the acceptor makes a channel too
+    dialler:   MAGIC  hello  CONN_REQ -->     <-- hello  CONN_ACK     the dialler's channel is open
+    acceptor:                <-- CONN_REQ     CONN_ACK -->            later, if the acceptor makes a channel too
+
+A hello is a keepalive with a body, which libucp ignores and does not send. It names the sender's worker and the one
+that it wants, since a port may have passed to another worker. The wrong worker answers with its hello, and hangs up.
 
 A connection is named by the peer's listening address and a number: both sides' n-th channels to each other
 share the n-th connection. The socket is closed when neither side has a channel on it.
@@ -13,16 +16,20 @@ from __future__ import annotations
 
 import logging
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple, cast
 
 from pyucp.base.driver import Timer
-from pyucp.base.errors import ConnectionReset, NoMemory, PeerClosed, ProtocolError, UcpError, interruption
+from pyucp.base.errors import ConnectionReset, NoMemory, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
 from pyucp.transports.tcp import wire
+from pyucp.transports.tcp.closing import close_gently
 from pyucp.transports.tcp.reader import FrameReader, RawBytesFollow
-from pyucp.transports.tcp.sockets import has_hung_up, is_from_system
-from pyucp.transports.tcp.wire import Event, SocketAddress
+from pyucp.transports.tcp.silence import seconds_since_data
+from pyucp.transports.tcp.sockets import acknowledge_now, has_hung_up, has_unread, is_from_system
+from pyucp.transports.tcp.unwatched import unwatched
+from pyucp.transports.tcp.wire import Event, Hello, SocketAddress
 from pyucp.transports.tcp.writer import FrameWriter
 
 if TYPE_CHECKING:
@@ -51,6 +58,8 @@ class Connection:
         self.channel: TcpChannel | None = None
         self.awaiting_ack = False
         self.peer_sends = False
+        self.peer_uuid = 0  # of the worker that we dialled, or that has said hello; 0 if it is not known
+        self._said_hello = False
         self.rival: Connection | None = None  # the loser of a simultaneous connect, held until the peer knows
         self.closed = False
         self.writer = FrameWriter(sock, interface.driver, self)
@@ -77,14 +86,25 @@ class Connection:
     def request(self, channel: TcpChannel, dialling: bool) -> None:
         """Ask to send on this socket."""
         self.channel, self.awaiting_ack = channel, True
-        self._send_request(wire.MAGIC if dialling else b"", flags=0)
+        if dialling:
+            self.peer_uuid = channel.peer_uuid
+        self._send_request(wire.MAGIC + self._hello() if dialling else b"", flags=0)
+        channel.on_requested(self)
+
+    def leads_to(self, uuid: int) -> bool:
+        """Whether the other end can be the worker with that uuid. 0 stands for any worker."""
+        return not uuid or self.peer_uuid in (0, uuid)
+
+    def ignore_frames(self) -> None:
+        """For the loser of a simultaneous connect, whose dialler will send its frames again on the winner."""
+        self._reader.handlers = _IGNORING_HANDLERS
 
     def pair(self, dialling: bool) -> None:
         """Open both directions at once."""
         self.peer_sends = True
         self._trust()
         if dialling:
-            self._send_request(wire.MAGIC, wire.PAIRED)
+            self._send_request(wire.MAGIC + self._hello(), wire.PAIRED)
 
     def acknowledge(self, event: Event = Event.ACK) -> None:
         """Let the peer send on this socket."""
@@ -117,6 +137,11 @@ class Connection:
     def _trust(self) -> None:
         self._reader.handlers = self.interface.handlers
         self._reader.may_place = True
+
+    def _hello(self) -> bytes:
+        self._said_hello = True
+        hello = Hello(self.interface.uuid, self.peer_uuid, follows_bursts=sys.platform == "linux")
+        return wire.frame(wire.KEEPALIVE.am_id, hello.pack())
 
     def _send_request(self, prefix: bytes, flags: int) -> None:
         assert self.key is not None
@@ -168,8 +193,27 @@ class Connection:
             self.channel.on_put_ack(sn)
 
     def on_keepalive(self, frame: memoryview) -> None:
-        if bytes(frame) == wire.GOODBYE:
+        body = bytes(frame)
+        if body == wire.BURST_BEGINS:
+            self._reader.in_burst = True
+            acknowledge_now(self._socket)
+        elif body == wire.BURST_ENDS:
+            self._reader.in_burst = False
+        elif body == wire.GOODBYE:
             self.fail(PeerClosed(f"{self.peer} has closed"))
+        elif body.startswith(wire.HELLO):
+            self._on_hello(Hello.parse(body))
+
+    def _on_hello(self, hello: Hello) -> None:
+        self.writer.may_join = hello.follows_bursts
+        if self.peer_uuid not in (0, hello.uuid):
+            stale = "that port now belongs to another worker, so the one with this address has closed"
+            self.fail(Unreachable(f"cannot connect to {self.peer}: {stale}"))
+        elif not self._said_hello:
+            self.peer_uuid = hello.uuid
+            self.writer.send(self._hello())
+            if hello.wanted_uuid not in (0, self.interface.uuid):
+                self._close_gently()
 
     def _refuse_if_deaf(self) -> None:
         if len(self.writer.queue) > _MOST_UNREAD:
@@ -197,6 +241,7 @@ class Connection:
         if self.closed or self.paused:
             return
         self._reader.paused = True
+        unwatched.add(self._socket)
         self.watch_writable(self._on_writable)
         self._next_look = self.interface.driver.call_at(self.interface.driver.now(), self._look_while_paused)
 
@@ -205,6 +250,7 @@ class Connection:
             return
         self._reader.paused = False
         self.watch_writable(self._on_writable)
+        unwatched.discard(self._socket)
         self._stop_looking()
 
     def _look_while_paused(self) -> None:
@@ -213,10 +259,10 @@ class Connection:
         self._next_look = driver.call_at(driver.now() + _PAUSED_LOOK, self._look_while_paused)
         if has_hung_up(self._socket):
             self._wind_up()
-        elif self.awaiting_ack and self.channel is not None:
+        elif self.awaiting_ack and self.channel is not None and not self.channel.has_early_frames:
             # The CONN_ACK lies behind the frames that we do not read, so the channel takes a socket of its own.
             channel, self.channel = self.channel, None
-            channel.connection = None
+            channel.leave_connection()
             self.interface.attach(channel)
 
     def _stop_looking(self) -> None:
@@ -224,9 +270,12 @@ class Connection:
             self._next_look.cancel()
             self._next_look = None
 
+    def is_receiving(self, seconds: float) -> bool:
+        return not self.closed and (has_unread(self._socket) or seconds_since_data(self._socket) < seconds)
+
     def on_drained(self) -> None:
         if self._retiring:
-            self.close()
+            self._close_gently()
         elif self.channel is not None:
             self.channel.on_drained()
 
@@ -338,7 +387,7 @@ class Connection:
                 self._close_and_tell(channel, error)
 
         self.interface.driver.call_soon(report)
-        self.close()
+        self._close_gently()
 
     def say_goodbye(self) -> None:
         self.writer.send(wire.frame(wire.KEEPALIVE.am_id, wire.GOODBYE))
@@ -346,19 +395,22 @@ class Connection:
     def _retire(self) -> None:
         self._retiring = True
         if not self.writer.queue:
-            self.close()
+            self._close_gently()
 
-    def close(self) -> None:
-        """Drop the socket, and tell nobody."""
+    def _close_gently(self) -> None:
+        self.close(lambda sock: close_gently([sock]))
+
+    def close(self, dispose: Callable[[socket.socket], object] = socket.socket.close) -> None:
+        """Give the socket to `dispose`, and tell nobody."""
         if self.closed:
             return
         try:
-            self._release()
+            self._release(dispose)
         except BaseException:  # Ctrl-C. A socket that is closed by half would make every wait spin
-            self._release()
+            self._release(socket.socket.close)
             raise
 
-    def _release(self) -> None:
+    def _release(self, dispose: Callable[[socket.socket], object]) -> None:
         self.closed = True
         self.channel = None
         self._stop_looking()
@@ -368,7 +420,7 @@ class Connection:
             self.rival.close()
         self.interface.forget(self)
         self.interface.driver.watch(self._socket.fileno(), None)
-        self._socket.close()
+        dispose(self._socket)
 
 
 def _own(method: Callable[[Connection, memoryview], None]) -> Handler:

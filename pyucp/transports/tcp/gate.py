@@ -5,16 +5,16 @@ With no `PYUCP_KEY` there are no gates, and the wire is libucp's.
 
 import contextlib
 import logging
-import os
 import socket
 from collections.abc import Callable
 from typing import Final
 
-from pyucp.base.driver import Driver, Timer
+from pyucp.base.driver import Driver
 from pyucp.base.errors import PeerClosed, Rejected, UcpError, Unreachable, interruption
 from pyucp.base.settings import Settings
 from pyucp.transports.tcp import challenge, sockets
-from pyucp.transports.tcp.lobby import Lobby
+from pyucp.transports.tcp.dialler import Dialler
+from pyucp.transports.tcp.lobby import Lobby, shortest_stay
 from pyucp.transports.tcp.wire import SocketAddress
 
 logger = logging.getLogger("pyucp")
@@ -61,7 +61,6 @@ class Gate:
         self._steps: challenge.Steps | None = None
         self._received = b""
         self._wanted = 0
-        self._timer: Timer | None = None
         keeper.gates[self] = None
 
     def close(self) -> None:
@@ -80,8 +79,6 @@ class Gate:
         self.close()
 
     def _release(self) -> socket.socket | None:
-        if self._timer is not None:
-            self._timer.cancel()
         if self._socket is not None:
             self._keeper.driver.watch(self._socket.fileno(), None)
         sock, self._socket, self._steps, self._received = self._socket, None, None, b""
@@ -153,6 +150,11 @@ class Gate:
                 outgoing, self._wanted = steps.send(received)
                 self._send(outgoing)
                 self._steps = steps
+                if outgoing:
+                    self._on_answered()
+
+    def _on_answered(self) -> None:
+        pass
 
     def _on_data(self) -> None:
         pass
@@ -169,6 +171,11 @@ class AcceptingGate(Gate):
         self._lobby.enter(sock, self.close)
         self._caller = sockets.address_of(sock.getpeername())
         self._begin(sock, dialling=False)
+
+    def _on_answered(self) -> None:
+        """The dialler's time for its proof runs from our answer, which is late if our own user has been busy."""
+        if self._socket is not None:
+            self._lobby.enter(self._socket, self.close)
 
     def dismiss(self) -> None:
         self._send(_GOODBYE)
@@ -198,46 +205,60 @@ class DiallingGate(Gate):
     def __init__(self, keeper: Gatekeeper, address: SocketAddress, on_open: OnOpen, on_failure: OnFailure) -> None:
         super().__init__(keeper, on_open)
         self.on_connected: Callable[[], object] | None = None
-        self.connected = False  # the host has answered, though perhaps not its worker
-        self._address = address
+        self._connected = False
+        self._challenged = False  # the acceptor has answered on this socket
+        self._began = 0.0
         self._on_failure = on_failure
         self._retries = 0
+        self._dialler = Dialler(address, keeper.settings, keeper.driver, self._on_socket, self._on_no_socket)
         try:
             self._dial()
         except BaseException:  # Ctrl-C, so the caller never gets this gate
             self.close()
             raise
 
+    @property
+    def answered(self) -> bool:
+        """Whether the host has answered, though perhaps not its worker."""
+        return self._connected or self._dialler.answered
+
     def _dial(self) -> None:
-        driver = self._keeper.driver
         self._drop_socket()
+        self._dialler.start(at_once=True)
+
+    def _drop_socket(self) -> None:
+        self._dialler.close()
+        super()._drop_socket()
+
+    def _on_socket(self, sock: socket.socket) -> None:
+        self._socket, self._connected, self._challenged, self._began = sock, True, False, self._keeper.driver.now()
         try:
-            self._socket = sockets.dial(self._address, self._keeper.settings)
-        except OSError as error:
+            self._begin(sock, dialling=True)
+        except OSError as error:  # it has been reset already, which a read will say again
             if not sockets.is_from_system(error):
                 raise
-            cause = error
-            self._timer = driver.call_at(driver.now(), lambda: self._give_up(cause))
-        else:
-            driver.watch(self._socket.fileno(), None, lambda: self._run(self._on_writable))
-
-    def _on_writable(self) -> None:
-        assert self._socket is not None
-        if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code))
-        self.connected = True
-        self._begin(self._socket, dialling=True)
+            self._keeper.driver.watch(sock.fileno(), self._read)
         if self.on_connected is not None:
             self.on_connected()
+
+    def _on_no_socket(self, error: UcpError | OSError) -> None:
+        if isinstance(error, UcpError):  # Ctrl-C
+            self._dial()
+        else:
+            self._fail(error)
 
     def _on_data(self) -> None:
         if self._received == _GOODBYE:
             raise PeerClosed("it has closed")
+        self._challenged = True
 
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
-        if not isinstance(error, EOFError | ConnectionResetError | ConnectionAbortedError | BrokenPipeError):
+        keeper, challenged, self._challenged = self._keeper, self._challenged, False
+        if not isinstance(error, EOFError) and not sockets.is_reset(error):
             self._give_up(error)
-        elif self._retries < self._keeper.settings.tcp_max_conn_retries:
+        elif challenged and keeper.driver.now() >= self._began + shortest_stay(keeper.settings):
+            self._dial()  # the acceptor has a key, and we were too slow for it. That is no failed try
+        elif self._retries < keeper.settings.tcp_max_conn_retries:
             self._retries += 1
             self._dial()
         else:

@@ -8,22 +8,25 @@ from typing import Final
 from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.settings import Settings
-from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver, Region
+from pyucp.transports.base import Channel, ChannelOwner, Device, Receiver, Region
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
 from pyucp.transports.tcp.channel import TcpChannel
+from pyucp.transports.tcp.closing import close_gently
 from pyucp.transports.tcp.connection import Connection, Name, handler_table
+from pyucp.transports.tcp.dialler import Dialler
 from pyucp.transports.tcp.gate import DiallingGate, Gate, Gatekeeper
 from pyucp.transports.tcp.paired import PairedChannel
 from pyucp.transports.tcp.paths import Offer, Paths
 from pyucp.transports.tcp.silence import SilenceWatch
 from pyucp.transports.tcp.targets import PutTargets
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
+from pyucp.transports.uuids import UuidChecking
 
 _RING_SIZE: Final = 2**18
 
 
-class TcpInterface(Interface):
+class TcpInterface(UuidChecking):
     def __init__(
         self,
         device: Device,
@@ -37,13 +40,14 @@ class TcpInterface(Interface):
         self.settings = settings
         self.driver = driver
         self.receiver = receiver
+        self.uuid: int = getattr(receiver, "uuid", 0)
         self.targets = PutTargets(driver.random.getrandbits(61))
         self.handlers = handler_table(receiver.handlers)
         self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
         self._own = address
         self._paths = paths
         self._keeper = None if settings.key is None else Gatekeeper(settings, driver, b"data")
-        self._gates: dict[TcpChannel, Gate] = {}  # of the channels whose sockets have yet to pass the key challenge
+        self._dials: dict[TcpChannel, Gate | Dialler] = {}  # of the channels that wait for their sockets
         listener, self.listening = sockets.listen(address.ip, settings)
         self.device_address = address.pack()
         self.address = self.listening.port.to_bytes(2, "big")
@@ -77,9 +81,14 @@ class TcpInterface(Interface):
         return None if self._own.host is not None else self._paths.why_not(self.device.name, offered, among)
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        return self.connect_to_worker(0, device_address, interface_address, owner, pyucp=False)
+
+    def connect_to_worker(
+        self, uuid: int, device_address: bytes, interface_address: bytes, owner: ChannelOwner, *, pyucp: bool
+    ) -> Channel:
         peer = SocketAddress(DeviceAddress.parse(device_address).ip, int.from_bytes(interface_address, "big"))
         kind = TcpChannel if self._keeper is None else _GatedChannel
-        channel = kind(self, self._next_name(peer), owner)
+        channel = kind(self, self._next_name(peer), owner, uuid, early=pyucp)
         self.attach(channel)
         return channel
 
@@ -92,13 +101,21 @@ class TcpInterface(Interface):
 
         A channel that cannot use the connection with its name takes the next number, which the peer does not mind.
         """
-        while (opened := self._named.get(channel.key)) is not None and opened.paused:
+        while (opened := self._named.get(channel.key)) is not None:
+            if not opened.paused and opened.leads_to(channel.peer_uuid):
+                break
             channel.rename(self._next_name(channel.key.peer))
         if channel.key in self._named:
             self._request(channel, dialling=False)
             return
-        try:
+        if self._keeper is not None:
             self.dial(channel, lambda sock: self._on_dialled(channel, sock))
+            return
+        try:
+            # The socket takes its name even before it is connected, so that a dial of the peer's can replace it.
+            sock = sockets.dial(channel.key.peer, self.settings)
+            channel.slow_dial_began = None if sockets.connects_promptly(sock) else self.driver.now()
+            self._on_dialled(channel, sock)
         except OSError as error:
             self._fail_soon(channel, error)
 
@@ -126,11 +143,17 @@ class TcpInterface(Interface):
         elif ours is None:
             self._named[key] = accepted
             accepted.acknowledge()
+        elif not ours.leads_to(accepted.peer_uuid):
+            # Two workers have had that port, and one of these sockets is the closed one's. Neither may replace the
+            # other, and no later channel of ours may dial with this name, which the peer would refuse.
+            self._channels_made[key.peer] = max(self._channels_made[key.peer], key.number + 1)
+            accepted.acknowledge()
         elif not ours.awaiting_ack or ours.peer_sends or ours.rival is not None:
             accepted.close()
         elif self.listening < key.peer:
             # Both dialled, and the lower address wins. To close the loser now would make libucp dial again.
             ours.rival = accepted
+            accepted.ignore_frames()
         else:
             accepted.channel = ours.channel
             ours.close()
@@ -179,19 +202,23 @@ class TcpInterface(Interface):
             self._acceptor.accept()  # those who wait to be accepted are owed a goodbye too
         self.closed = True
         self._acceptor.close()
-        for connection in list(self._connections):
-            if not connection.closed:
-                connection.say_goodbye()
-                connection.close()
+        for channel in list(self._dials):
+            self.stop_dialling(channel)
+        socks: list[socket.socket] = []
+        try:
+            for connection in list(self._connections):
+                if not connection.closed:
+                    connection.say_goodbye()
+                    connection.close(socks.append)
+                continue  # for Ctrl-C: see test_loop_jumps.py
+        finally:
+            close_gently(socks)
 
     def dial(self, channel: TcpChannel, on_socket: Callable[[socket.socket], object]) -> None:
-        """With no key, give the socket at once, or raise `OSError`. With one, give it or fail the channel later."""
-        if self._keeper is None:
-            on_socket(sockets.dial(channel.key.peer, self.settings))
-            return
+        """Give a socket that is connected and has passed any key challenge, now or later. Or fail the channel later."""
 
         def on_open(sock: socket.socket) -> None:
-            del self._gates[channel]
+            del self._dials[channel]
             on_socket(sock)
 
         def on_failure(error: UcpError | OSError) -> None:
@@ -206,10 +233,14 @@ class TcpInterface(Interface):
                 channel.fail(Unreachable(f"{failure}: {error.strerror}; `pyucp doctor` tests the way to its host"))
 
         self.stop_dialling(channel)
-        self._gates[channel] = DiallingGate(self._keeper, channel.key.peer, on_open, on_failure)
+        if self._keeper is None:
+            dialler = self._dials[channel] = Dialler(channel.key.peer, self.settings, self.driver, on_open, on_failure)
+            dialler.start(at_once=True)
+        else:
+            self._dials[channel] = DiallingGate(self._keeper, channel.key.peer, on_open, on_failure)
 
     def stop_dialling(self, channel: TcpChannel) -> None:
-        if (gate := self._gates.pop(channel, None)) is not None:
+        if (gate := self._dials.pop(channel, None)) is not None:
             gate.close()
 
     def _fail_soon(self, channel: TcpChannel, error: OSError) -> None:
@@ -224,7 +255,7 @@ class TcpInterface(Interface):
         try:
             self._connections[connection] = sock
             if dialled is None:
-                self._acceptor.lobby.enter(sock, connection.close)
+                self._acceptor.watch_stranger(sock, connection.close)
             connection.watch_writable(None)
             if self._own.host is None:  # on loopback the system always answers
                 self._silence.start(sock)

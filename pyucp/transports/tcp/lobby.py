@@ -20,6 +20,11 @@ GRACE: Final = 0.25
 """Seconds for which a socket may stay silent even though others wait for its place."""
 
 
+def shortest_stay(settings: Settings) -> float:
+    """No lobby with these settings drops a socket sooner. A dialler tells by this whether it may have been too slow."""
+    return min(GRACE, settings.handshake_timeout)
+
+
 class Lobby:
     def __init__(self, port: int, settings: Settings, driver: Driver, on_room: Callable[[], object]) -> None:
         self._port = port
@@ -36,8 +41,9 @@ class Lobby:
         return len(self._waiting) >= self._limit
 
     def enter(self, sock: socket.socket, drop: Callable[[], object]) -> None:
-        """`drop` is to close the socket."""
+        """`drop` is to close the socket. For a socket that is here already, its time begins anew."""
         self._waiting[sock] = self._driver.now(), drop
+        self._waiting.move_to_end(sock)
         self._plan()
 
     def leave(self, sock: socket.socket) -> None:

@@ -109,14 +109,13 @@ class TcpPort(Port):
         self.manager = manager
         self.on_client = on_client
         self.callers: dict[_Caller, None] = {}
-        self._acceptor = Acceptor(
+        self.acceptor = Acceptor(
             listener, manager.settings, manager.driver, lambda sock: _Caller(self, sock), gatekeeper(manager)
         )
-        self.lobby = self._acceptor.lobby
         manager.ports[self] = None
 
     def close(self) -> None:
-        self._acceptor.close()
+        self.acceptor.close()
         for caller in list(self.callers):
             caller.drop("the listener has closed")
         self.manager.ports.pop(self, None)
@@ -130,7 +129,7 @@ class _Caller:
         self._socket = sock
         self._session = TcpSession(port.manager)
         self._session.owner = self
-        port.lobby.enter(sock, lambda: self.drop("it sent no request in time"))
+        port.acceptor.watch_stranger(sock, lambda: self.drop("it sent no request in time"))
         port.callers[self] = None
         try:
             self._session.begin(sock)
@@ -150,5 +149,5 @@ class _Caller:
         self._session.close()
 
     def _leave(self) -> None:
-        self._port.lobby.leave(self._socket)
+        self._port.acceptor.lobby.leave(self._socket)
         self._port.callers.pop(self, None)

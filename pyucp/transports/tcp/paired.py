@@ -10,7 +10,7 @@ from __future__ import annotations
 import socket
 from typing import TYPE_CHECKING, Final
 
-from pyucp.base.errors import Canceled, ConnectionReset, UcpError, Unreachable
+from pyucp.base.errors import Canceled, ConnectionReset, UcpError
 from pyucp.transports.base import ChannelOwner
 from pyucp.transports.cm import ReplaceableChannel
 from pyucp.transports.tcp.channel import TcpChannel
@@ -43,7 +43,7 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         self._peer_key = theirs.key
         self.rename(Name(peer, theirs.key if dials else ours))
         if dials:
-            self._dial()
+            self._interface.dial(self, self._on_socket)
         elif ours in self._connections:
             self._use(self._connections[ours])
         else:
@@ -69,6 +69,9 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
     def touch(self) -> None:
         self._unflushed = True
 
+    def is_receiving(self, seconds: float) -> bool:
+        return self.connection is not None and self.connection.is_receiving(seconds)
+
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         """No farewell is needed: the end of the socket says as much."""
         self._let_go()
@@ -83,12 +86,6 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         if key in self._own_keys:  # a libucp channel that has dialled gives our key as its own from then on
             return key == self._own_keys[0]
         return key == self._peer_key or (key >= _OWN_KEY and key ^ _RENEWED == self._peer_key)
-
-    def _dial(self) -> None:
-        try:
-            self._interface.dial(self, self._on_socket)
-        except OSError as error:
-            self._fail_soon(Unreachable(f"cannot connect to the data port {self.key.peer}: {error.strerror}"))
 
     def _on_socket(self, sock: socket.socket) -> None:
         connection = self._connections[self.key.number] = self._interface.adopt(sock, self.key)

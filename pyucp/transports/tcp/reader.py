@@ -14,7 +14,7 @@ from typing import Final
 
 from pyucp.base.errors import ProtocolError
 from pyucp.transports.base import AM_ID_COUNT, MAX_HEADER_SIZE, Handler, Origin, Placement, Receiver
-from pyucp.transports.tcp.sockets import quiet_reader
+from pyucp.transports.tcp.sockets import acknowledge_now, quiet_reader
 from pyucp.transports.tcp.wire import FRAME, LONG_FRAME
 
 _HEAD_SIZE: Final = FRAME.size + MAX_HEADER_SIZE
@@ -50,6 +50,7 @@ class FrameReader:
         self.handlers = handlers
         self.may_place = False
         self.paused = False  # a `read` that finishes a frame does not go on to the next
+        self.in_burst = False  # the peer's kernel holds frames back until we acknowledge the ones that we have read
         self._socket = sock
         self._read_into = quiet_reader(sock)
         self._ring = ring
@@ -66,12 +67,17 @@ class FrameReader:
         """False if there was nothing to read."""
         try:
             if self._kept or self._placement:
-                return self._resume()
+                found = self._resume()
+                if found and self.in_burst:
+                    acknowledge_now(self._socket)
+                return found
             # A signal's exception can strike as a call returns, but not as an iterator does. So Ctrl-C never
             # leaves it in doubt whether an idle read took something, and cannot cost a waiting worker its peer.
             for end in self._ring_reads:
                 if end is None:
                     return False
+                if self.in_burst:
+                    acknowledge_now(self._socket)
                 if end >= 5:
                     am_id, length = _unpack_frame(self._ring)
                     if length + 5 == end and am_id < AM_ID_COUNT:  # one whole frame, as in a ping-pong
@@ -140,6 +146,8 @@ class FrameReader:
                 # Loopback cuts a frame of just over 64 KiB in two, and its last bytes are seldom far behind.
                 if start - end < _SMALLEST_PLACED and start <= len(data) and (more := self._read_into(data[end:])):
                     start, end = body - 5, end + more
+                    if self.in_burst:
+                        acknowledge_now(self._socket)
                     continue
                 self._begin_frame(data[body - 5 : end], length)
                 return

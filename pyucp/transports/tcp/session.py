@@ -7,7 +7,6 @@ length is held to a limit, byte by byte as it comes.
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from pyucp.base.status import Status
 from pyucp.transports.base import Interface
 from pyucp.transports.cm import HostPort, Session, SessionOwner
 from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.dialler import Dialler
 from pyucp.transports.tcp.gate import DiallingGate, Gatekeeper
 from pyucp.transports.tcp.wire import SESSION_MESSAGE, SocketAddress
 
@@ -150,7 +150,7 @@ class ClientSession(TcpSession):
         self._on_connected = on_connected
         self._timer: Timer | None = None
         self._keeper = gatekeeper(manager)
-        self._gate: DiallingGate | None = None
+        self._attempt: Dialler | DiallingGate | None = None
         self._failure: type[UcpError] = Unreachable
         self._reasons: list[str] = []
         self._host = target.host
@@ -170,10 +170,13 @@ class ClientSession(TcpSession):
 
     @property
     def dialled(self) -> bool:
-        return super().dialled or (self._gate is not None and self._gate.connected)
+        return super().dialled or self._in_challenge()
+
+    def _in_challenge(self) -> bool:
+        return isinstance(self._attempt, DiallingGate) and self._attempt.answered
 
     def why_blocked(self) -> str | None:
-        if self._gate is None or not self._gate.connected:
+        if not self._in_challenge():
             return None
         return (
             "the server has taken the connection and does not answer the challenge of PYUCP_KEY; its worker makes no"
@@ -196,37 +199,36 @@ class ClientSession(TcpSession):
             self._timer = self._driver.call_at(deadline, lambda: self._on_silence(address))
 
     def _dial(self, address: SocketAddress) -> None:
-        if self._keeper is None:
-            self._socket = sockets.dial(address, self._manager.settings)
-            self._driver.watch(self._socket.fileno(), None, lambda: self._on_writable(address))
-            return
-
-        def on_open(sock: socket.socket) -> None:
+        def on_socket(sock: socket.socket) -> None:
             self._socket = sock
-            self._on_writable(address)
+            try:
+                self._on_socket(sock, address)
+            except BaseException as exception:  # Ctrl-C, after which the request may never be sent
+                self._end(interruption(exception))
+                raise
 
-        self._gate = DiallingGate(self._keeper, address, on_open, lambda error: self._pass_over(address, error))
-        self._gate.on_connected = lambda: self.on_dialled and self.on_dialled()
+        def on_failure(error: UcpError | OSError) -> None:
+            if isinstance(error, UcpError) and error._interrupted:
+                self._end(error)
+            else:
+                self._pass_over(address, error)
+
+        if self._keeper is None:
+            self._attempt = Dialler(address, self._manager.settings, self._driver, on_socket, on_failure)
+            self._attempt.start(at_once=False)
+        else:
+            self._attempt = DiallingGate(self._keeper, address, on_socket, on_failure)
+            self._attempt.on_connected = lambda: self.on_dialled and self.on_dialled()
 
     def _on_silence(self, address: SocketAddress) -> None:
-        if self._gate is None or not self._gate.connected:  # else the host has answered, and its server is only busy
+        if self._attempt is None or not self._attempt.answered:  # else only one of the two workers is busy
             self._pass_over(address, Unreachable("no answer"))
 
-    def _on_writable(self, address: SocketAddress) -> None:
+    def _on_socket(self, sock: socket.socket, address: SocketAddress) -> None:
         try:
-            self._on_dialled(address)
-        except BaseException as exception:  # Ctrl-C, after which the request may never be sent
-            self._end(interruption(exception))
-            raise
-
-    def _on_dialled(self, address: SocketAddress) -> None:
-        assert self._socket is not None
-        try:
-            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                raise OSError(code, os.strerror(code))
-            if self._socket.getsockname() == self._socket.getpeername():
+            if sock.getsockname() == sock.getpeername():
                 raise Unreachable("nothing listens there")  # the system gave us the very port that we dialled
-            self.begin(self._socket)
+            self.begin(sock)
         except (UcpError, OSError) as error:
             self._pass_over(address, error)
         else:
@@ -245,8 +247,8 @@ class ClientSession(TcpSession):
 
     def _drop_socket(self) -> None:
         self._stop_timer()
-        if self._gate is not None:
-            self._gate.close()
+        if self._attempt is not None:
+            self._attempt.close()
         super()._drop_socket()
 
     def _stop_timer(self) -> None:

@@ -15,7 +15,8 @@ from pyucp.base.driver import Driver, Timer
 
 T = TypeVar("T")
 
-_TCP_INFO: Final = struct.Struct("=BxBB52xI")  # state; retransmissions and probes unanswered; ms since an answer
+# The state; retransmissions and probes that are unanswered; milliseconds since the last data, and the last answer.
+_TCP_INFO: Final = struct.Struct("=BxBB48xII")
 _ESTABLISHED: Final = 1
 _LEAST_UNANSWERED: Final = 2  # a single one may have been sent just now
 _LOOKS: Final = 4  # in the time for which a peer may stay silent
@@ -30,13 +31,22 @@ def _patience(sock: socket.socket) -> float:
     return idle + interval * count
 
 
+def _tcp_info(sock: socket.socket) -> tuple[int, ...]:
+    if sys.platform != "linux":
+        raise NotImplementedError
+    return _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
+
+
+def seconds_since_data(sock: socket.socket) -> float:
+    """How long ago the peer's last bytes came. Where the system does not say, that is for ever."""
+    return _tcp_info(sock)[3] / 1000 if sys.platform == "linux" else math.inf
+
+
 def _silence(sock: socket.socket) -> float:
     """For how many seconds the peer's host has left us unanswered."""
     if sys.platform != "linux":
         return 0.0
-    state, retransmissions, probes, since = _TCP_INFO.unpack(
-        sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    )
+    state, retransmissions, probes, _, since = _tcp_info(sock)
     return float(since / 1000) if state == _ESTABLISHED and max(retransmissions, probes) >= _LEAST_UNANSWERED else 0.0
 
 

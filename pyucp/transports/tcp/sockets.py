@@ -6,6 +6,7 @@ import ipaddress
 import math
 import os
 import select
+import selectors
 import socket
 import sys
 from collections.abc import Callable
@@ -21,6 +22,9 @@ FAMILIES: Final = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 _BACKLOG: Final = 4096
 _CONNECTING: Final = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
+_PROMPTLY: Final = 2e-3  # seconds, in which a host on the local network answers
+# Windows keeps ranges of ports for Hyper-V, and refuses those with WSAEACCES. Elsewhere EACCES means a port below 1024.
+_PORT_TAKEN: Final = (errno.EADDRINUSE, errno.EACCES)
 _MOST_KEEPALIVE_SECONDS, _MOST_KEEPALIVE_PROBES = 32767, 127  # Linux refuses more
 
 
@@ -79,6 +83,24 @@ def dial(address: SocketAddress, settings: Settings) -> socket.socket:
     return sock
 
 
+def connects_promptly(sock: socket.socket) -> bool:
+    """Wait a moment for a dial to succeed, so that its first bytes need not wait for the program's next progress."""
+    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+        selector.register(sock, selectors.EVENT_WRITE)
+        selector.select(_PROMPTLY)
+    return is_connected(sock)
+
+
+def is_connected(sock: socket.socket) -> bool:
+    try:
+        sock.getpeername()
+    except OSError as error:
+        if not is_from_system(error):
+            raise
+        return False
+    return True
+
+
 def bind(address: SocketAddress) -> socket.socket:
     listener = socket.create_server((address.host, address.port), family=family_of(address.ip), backlog=_BACKLOG)
     listener.setblocking(False)
@@ -89,15 +111,18 @@ def bind(address: SocketAddress) -> socket.socket:
 def listen(ip: bytes, settings: Settings) -> tuple[socket.socket, SocketAddress]:
     """Listen on the first free port of `UCX_TCP_PORT_RANGE`."""
     host = SocketAddress(ip, 0).host
+    forbidden = ""
     for port in settings.tcp_port_range:
         try:
             listener = bind(SocketAddress(ip, port))
         except OSError as error:
-            if error.errno == errno.EADDRINUSE:
+            if error.errno == errno.EACCES:
+                forbidden = f", and the system forbids port {port}"
+            if error.errno in _PORT_TAKEN:
                 continue
             raise UcpError(f"cannot listen on {SocketAddress(ip, port)}: {error.strerror}") from error
         return listener, SocketAddress(ip, listener.getsockname()[1])
-    raise Busy(f"no port is free on {host} ({settings.describe('tcp_port_range')}); each worker needs one")
+    raise Busy(f"no port is free on {host} ({settings.describe('tcp_port_range')}); each worker needs one{forbidden}")
 
 
 def configure(sock: socket.socket, settings: Settings) -> None:
@@ -120,7 +145,7 @@ def configure(sock: socket.socket, settings: Settings) -> None:
 
 def _stop_pacing(sock: socket.socket, address: SocketAddress) -> None:
     """Loopback has no congestion, yet BBR paces it and loses a third of its bandwidth. Every Linux has Reno."""
-    if sys.platform == "linux" and ipaddress.ip_address(address.ip).is_loopback:
+    if sys.platform == "linux" and address.is_loopback:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         except OSError as error:  # a sandbox may refuse
@@ -131,6 +156,11 @@ def _stop_pacing(sock: socket.socket, address: SocketAddress) -> None:
 def is_from_system(error: BaseException) -> bool:
     """A signal handler may raise an `OSError` too, such as `TimeoutError`. That one is the user's to see."""
     return isinstance(error, OSError) and error.errno is not None
+
+
+def is_reset(error: BaseException) -> bool:
+    """Whether the peer took the connection and then ended it."""
+    return isinstance(error, EOFError | ConnectionResetError | ConnectionAbortedError | BrokenPipeError)
 
 
 def has_unread(sock: socket.socket) -> bool:
@@ -154,6 +184,21 @@ def has_hung_up(sock: socket.socket) -> bool:
         if not is_from_system(error):
             raise
         return not isinstance(error, BlockingIOError)
+
+
+def join_segments(sock: socket.socket, join: bool) -> None:
+    """Turn Nagle's algorithm on or off. Turning it off sends what it has held back."""
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, not join)
+    except OSError as error:  # some systems refuse options on a socket that has been reset
+        if not is_from_system(error):
+            raise
+
+
+def acknowledge_now(sock: socket.socket) -> None:
+    """Have the kernel acknowledge what has been read, without its usual delay. Only Linux can."""
+    if sys.platform == "linux" and sock.fileno() >= 0:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
 def quiet_reader(sock: socket.socket) -> Callable[[memoryview], int | None]:

@@ -37,6 +37,13 @@ SESSION_MESSAGE: Final = struct.Struct("<Qb7x")  # on the connection manager's s
 GOODBYE: Final = b"bye"
 """A keepalive with this body says that the worker is closing in good order. libucp reads no keepalive's body."""
 
+HELLO: Final = b"hello"
+_HELLO: Final = struct.Struct("<5sQQ?")
+
+BURST_BEGINS: Final = b"burst"
+BURST_ENDS: Final = b"calm"
+"""Between keepalives with these two bodies, the sender wants a TCP acknowledgement after every read (`writer.py`)."""
+
 AF_INET: Final = 2
 AF_INET6: Final = 10
 
@@ -54,6 +61,24 @@ def frame(am_id: int, body: bytes) -> bytes:
     return FRAME.pack(am_id, len(body)) + body
 
 
+class Hello(NamedTuple):
+    """The body of the keepalive that a pyucp dialler sends before its CONN_REQ, and that a pyucp acceptor answers."""
+
+    uuid: int  # of the sender's worker; 0 if the sender's interface serves no worker
+    wanted_uuid: int  # of the worker that the dialler means to reach; 0 for whichever is there
+    follows_bursts: bool  # the sender does what `BURST_BEGINS` asks
+
+    def pack(self) -> bytes:
+        return _HELLO.pack(HELLO, *self)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """Bytes beyond the known fields are left for later releases."""
+        if len(body) < _HELLO.size:
+            raise ProtocolError(f"a hello has {len(body)} bytes, and needs {_HELLO.size}")
+        return cls(*_HELLO.unpack_from(body)[1:])
+
+
 class SocketAddress(NamedTuple):
     """Ordered as libucp orders them to settle a simultaneous connect: by address bytes, then by port."""
 
@@ -63,6 +88,10 @@ class SocketAddress(NamedTuple):
     @property
     def host(self) -> str:
         return str(ipaddress.ip_address(self.ip))
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.ip).is_loopback
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}" if len(self.ip) == 4 else f"[{self.host}]:{self.port}"

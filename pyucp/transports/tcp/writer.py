@@ -1,8 +1,10 @@
-"""Writes frames to a socket, in as few system calls as it can.
+"""Writes frames to a socket. A frame for which the socket has room is written in the call that sends it.
 
-The first frame after a progress round goes at once, so a ping-pong never waits. Those that follow it are
-held until the next round, or until there are enough to keep the peer busy, and then go in one call.
-A held frame is reported as unfinished, so its sender knows that it must still make progress.
+Nothing waits here for company, since the program may compute for a long time before its next call. But a packet for
+each small frame is slow, so during a burst of sends the kernel joins them, by Nagle's algorithm: it holds small
+segments back until the previous one is acknowledged. The burst ends with the next progress round, which sends the
+rest at once. If no round comes, the rest leaves with the acknowledgement. A receiver normally delays that by 40 ms, so
+the kernel joins only for a peer that has promised to acknowledge after every read while a burst lasts.
 
 Once the stream may hold part of a frame that will never be finished, nothing more is written to it.
 """
@@ -19,11 +21,16 @@ from typing import Any, Final, Protocol
 from pyucp.base.driver import Driver
 from pyucp.base.status import INPROGRESS, OK, Status
 from pyucp.transports.base import Completion, Payload
-from pyucp.transports.tcp.sockets import is_from_system
+from pyucp.transports.tcp import wire
+from pyucp.transports.tcp.sockets import is_from_system, join_segments
 
 _MOST_BYTES: Final = 2**20
-_BATCH: Final = 24  # frames: one call for so many costs little, and the peer works on them while more are made
+_BURST: Final = 12  # frames between two progress rounds; for fewer, a burst costs more to begin and end than it saves
+_RETRY_AFTER: Final = 1e-3  # seconds before a send tries a full socket again
 _MOST_BUFFERS: Final = 512  # in one call; the systems' limit is 1024
+
+_BURST_BEGINS: Final = wire.frame(wire.KEEPALIVE.am_id, wire.BURST_BEGINS)
+_BURST_ENDS: Final = wire.frame(wire.KEEPALIVE.am_id, wire.BURST_ENDS)
 
 _send_one: Final[Any] = socket.socket.send if sys.platform == "win32" else os.write  # which is the cheaper call
 
@@ -50,38 +57,53 @@ class FrameWriter:
         self._queued = 0  # bytes ever queued
         self._written = 0  # how many of those have been written
         self._completions: deque[tuple[int, Completion]] = deque()  # each is due when so many have been
-        self._last_round = -1  # in which a frame with a completion went at once
+        self.may_join = False  # the peer has promised to acknowledge promptly during a burst
+        self._joining = False
+        self._last_round = -1  # in which a copied frame was last sent
+        self._count = 0  # of the copied frames in that round
+        self._last_count = 0  # the same for the round before it that had any
+        self._next_try = 0.0
         self._scheduled = False
         self._blocked = False  # the socket is full, and watched for room
         self._stopped = False
 
     def send(self, frame: bytes, completion: Completion | None = None) -> Status:
         try:
-            if not self.queue and (self._driver.round != self._last_round or completion is None) and not self._stopped:
-                try:
-                    sent = _send_one(self._handle, frame)
-                except OSError as error:
-                    sent = self._nothing_sent(error)
-                if completion is not None:
-                    self._last_round = self._driver.round
-                if sent == len(frame):
-                    return OK
-                frame = frame[sent:]
-            self.queue.append(frame)
-            return self._queued_frame(len(frame), completion, completion is None or len(self.queue) == _BATCH)
+            if self._driver.round != self._last_round:
+                self._last_round = self._driver.round
+                self._last_count, self._count = self._count, 1
+            else:
+                self._count += 1
+                # A program that has just sent a burst is likely to send another, so joining then begins early.
+                if not self._joining and self.may_join and max(self._count, self._last_count) >= _BURST:
+                    self._begin_burst()
+            if self.queue or self._stopped:
+                self.queue.append(frame)
+                return self._queued_frame(len(frame), completion, self._may_have_room())
+            try:
+                sent = _send_one(self._handle, frame)
+            except OSError as error:
+                sent = self._nothing_sent(error)
+            if sent == len(frame):
+                return OK
+            self.queue.append(frame[sent:])
+            return self._queued_frame(len(frame) - sent, completion, False)
         except BaseException as exception:
             self._break(exception)
             raise
 
     def send_borrowed(self, header: bytes, payload: Payload, completion: Completion) -> Status:
         try:
-            at_once = not self.queue and self._driver.round != self._last_round
-            self._last_round = self._driver.round
+            at_once = not self.queue or self._may_have_room()
             self.queue += header, payload
             return self._queued_frame(len(header) + len(payload), completion, at_once)
         except BaseException as exception:
             self._break(exception)
             raise
+
+    def when_written(self, completion: Completion) -> None:
+        """Call back from the driver, once all that has been sent so far is written."""
+        self._queued_frame(0, completion, False)
 
     def disown(self) -> None:
         """Give back every borrowed buffer, and call no completion. What is queued still goes."""
@@ -93,13 +115,39 @@ class FrameWriter:
         self._stopped = True
         self._completions.clear()
         self.queue.clear()
+        if self._joining:
+            join_segments(self._socket, False)
+            self._joining = False
+
+    def _begin_burst(self) -> None:
+        """The peer is told first, or the kernel would hold back the very frame that asks for acknowledgements."""
+        self._joining = True
+        self._driver.call_soon(self._end_burst)
+        self.send(_BURST_BEGINS)
+        if not self.queue and not self._stopped:
+            join_segments(self._socket, True)
+
+    def _end_burst(self) -> None:
+        if self._joining and not self._stopped:
+            counts = self._last_round, self._last_count, self._count
+            self.send(_BURST_ENDS)
+            self._last_round, self._last_count, self._count = counts  # that frame says nothing of the program's habits
+            join_segments(self._socket, False)
+            self._joining = False
+
+    def _may_have_room(self) -> bool:
+        """Whether to try a socket that was full. A program that only sends and computes makes no round that would."""
+        if (now := self._driver.now()) < self._next_try:
+            return False
+        self._next_try = now + _RETRY_AFTER
+        return True
 
     def _queued_frame(self, size: int, completion: Completion | None, at_once: bool) -> Status:
         self._queued += size
-        if at_once and not self._blocked:
+        if at_once:
             self._write()
             if not self.queue and not self._stopped:
-                return OK  # any frames that went with it have a round scheduled already, for their completions
+                return OK  # any frames that went with it have `_progress` to come, for their completions
         if completion is not None:
             self._completions.append((self._queued, completion))
         if self._queued - self._written >= _MOST_BYTES or len(self.queue) >= _MOST_BUFFERS:

@@ -1,0 +1,87 @@
+"""Closes sockets without destroying what has been written to them.
+
+If a socket is closed with unread bytes, or bytes arrive after its close, the kernel resets the connection and drops
+all that it had yet to deliver. So unread bytes are discarded first. A socket that still has undelivered bytes then
+lingers: a thread keeps it open and discards what comes, until the peer's host has everything. The caller does not wait,
+since the peer may be computing, and the thread does not hold up the exit of the process.
+
+Only Linux tells how much is undelivered, so no socket lingers elsewhere.
+"""
+
+import contextlib
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Final
+
+from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.unwatched import unwatched
+
+_PATIENCE: Final = 120.0  # seconds for which a peer may take nothing; the kernel gives a closed socket about as long
+_LOOK_EVERY: Final = 0.02  # seconds; no event says that the last byte has been acknowledged
+_MOST_READS: Final = 256  # so that a peer that never stops sending cannot hold up a close
+_READ_SIZE: Final = 2**16
+
+THREAD_NAME: Final = "pyucp closing"
+
+
+def close_gently(socks: Sequence[socket.socket]) -> None:
+    """Take over sockets that no driver watches any more, and close each once it has delivered its bytes."""
+    try:
+        if unfinished := [sock for sock in socks if not _close_if_finished(sock)]:
+            unwatched.update(unfinished)
+            threading.Thread(target=_linger, args=(unfinished,), name=THREAD_NAME, daemon=True).start()
+    except BaseException as exception:
+        for sock in socks:
+            sock.close()
+        if not isinstance(exception, RuntimeError):  # which says that no thread is to be had, as during the exit
+            raise
+
+
+def _linger(socks: list[socket.socket]) -> None:
+    for sock in socks:
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+    left, last_change = 0, time.monotonic()
+    while socks and time.monotonic() < last_change + _PATIENCE:
+        time.sleep(_LOOK_EVERY)
+        socks = [sock for sock in socks if not _close_if_finished(sock)]
+        if (undelivered := sum(map(_undelivered, socks))) != left:
+            left, last_change = undelivered, time.monotonic()
+    for sock in socks:
+        sock.close()
+
+
+def _close_if_finished(sock: socket.socket) -> bool:
+    if _discard_unread(sock) and _undelivered(sock):
+        return False
+    sock.close()
+    return True
+
+
+def _discard_unread(sock: socket.socket) -> bool:
+    """False if the peer has hung up, so that nothing more can come."""
+    try:
+        return all(sock.recv(_READ_SIZE) for _ in range(_MOST_READS))
+    except OSError as error:
+        if not sockets.is_from_system(error):
+            raise
+        return isinstance(error, BlockingIOError)
+
+
+def _undelivered(sock: socket.socket) -> int:
+    """How many bytes the peer's host may not have. Loopback loses nothing, so there what is sent is delivered."""
+    if sys.platform != "linux":
+        return 0
+    import fcntl
+
+    unacknowledged, unsent = 0x5411, 0x894B  # SIOCOUTQ and SIOCOUTQNSD
+    try:
+        request = unsent if sockets.address_of(sock.getpeername()).is_loopback else unacknowledged
+        return int.from_bytes(fcntl.ioctl(sock, request, bytes(4)), sys.byteorder)
+    except OSError as error:  # it has never been connected, or has been reset
+        if not sockets.is_from_system(error):
+            raise
+        return 0

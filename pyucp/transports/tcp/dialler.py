@@ -1,0 +1,98 @@
+"""Connects a socket for an owner that must then speak at once.
+
+An acceptor drops a socket that stays silent for `PYUCP_HANDSHAKE_TIMEOUT`. Ours is silent that long if the program
+computes between the dial and its next progress. Nothing has been said on such a socket, so it is simply dialled again.
+"""
+
+import os
+import socket
+from collections.abc import Callable
+
+from pyucp.base.driver import Driver, Timer
+from pyucp.base.errors import UcpError, interruption
+from pyucp.base.settings import Settings
+from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.lobby import shortest_stay
+from pyucp.transports.tcp.wire import SocketAddress
+
+
+class Dialler:
+    """It gives `on_socket` the connected socket, or `on_failure` the error. It has no time limit of its own."""
+
+    def __init__(
+        self,
+        address: SocketAddress,
+        settings: Settings,
+        driver: Driver,
+        on_socket: Callable[[socket.socket], object],
+        on_failure: Callable[[UcpError | OSError], object],
+    ) -> None:
+        self._address = address
+        self._settings = settings
+        self._driver = driver
+        self._on_socket = on_socket
+        self._on_failure = on_failure
+        self._socket: socket.socket | None = None
+        self._timer: Timer | None = None
+        self._dialled_at = 0.0
+        self._redialled = False
+
+    @property
+    def answered(self) -> bool:
+        """Whether the peer's host has taken a connection, even if no progress round has noticed that yet."""
+        return self._redialled or (self._socket is not None and sockets.is_connected(self._socket))
+
+    def start(self, *, at_once: bool) -> None:
+        """With `at_once`, `on_socket` is called in here if the host is near. `on_failure` is always called later."""
+        self._dialled_at = self._driver.now()
+        try:
+            sock = self._socket = sockets.dial(self._address, self._settings)
+        except OSError as error:
+            if not sockets.is_from_system(error):
+                raise
+            cause = error
+            self._timer = self._driver.call_at(self._dialled_at, lambda: self._on_failure(cause))
+            return
+        if at_once and sockets.connects_promptly(sock):
+            self._hand_over(sock)
+        else:
+            self._driver.watch(sock.fileno(), None, lambda: self._on_writable(sock))
+
+    def close(self) -> None:
+        """Drop the socket, and tell nobody."""
+        if self._timer is not None:
+            self._timer.cancel()
+        if (sock := self._socket) is not None:
+            self._driver.watch(sock.fileno(), None)
+            self._socket = None
+            sock.close()
+
+    def _on_writable(self, sock: socket.socket) -> None:
+        try:
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            error = OSError(code, os.strerror(code)) if code else None
+            if (error is None or sockets.is_reset(error)) and self._came_too_late(sock):
+                self._redialled = True
+                self.close()
+                self.start(at_once=True)
+            elif error is not None:
+                self.close()
+                self._on_failure(error)
+            else:
+                self._hand_over(sock)
+        except BaseException as exception:  # Ctrl-C, after which nothing else would end the owner's wait
+            self.close()
+            self._on_failure(interruption(exception))
+            raise
+
+    def _came_too_late(self, sock: socket.socket) -> bool:
+        """Whether the acceptor has dropped the socket for its silence, or may do so while our words are on the way."""
+        age = self._driver.now() - self._dialled_at
+        if age > self._settings.handshake_timeout / 2 and not self._redialled:
+            return True
+        return age >= shortest_stay(self._settings) and sockets.has_hung_up(sock)
+
+    def _hand_over(self, sock: socket.socket) -> None:
+        self._driver.watch(sock.fileno(), None)
+        self._socket = None
+        self._on_socket(sock)
