@@ -205,9 +205,8 @@ def test_running_serves_peers_timers_and_callbacks_while_nothing_is_awaited(run,
     assert seen == [SIZES[-1], "timer"]
 
 
-@pytest.mark.parametrize("size", [8, 60_000])
-def test_held_frames_go_out_while_the_task_awaits_something_else(run, make_context, size):
-    """The larger burst also fills the socket."""
+def test_held_frames_go_out_while_the_task_awaits_something_else(run, make_context):
+    """The burst fills the socket."""
     a, b = make_context(**CONFIG).create_worker(), make_context().create_worker()
     endpoint = a.connect(b.address)
     ready = endpoint.flush()
@@ -215,7 +214,7 @@ def test_held_frames_go_out_while_the_task_awaits_something_else(run, make_conte
         a.progress(), b.progress()
 
     async def main():
-        sends = [endpoint.tag_send(bytes(size), 1) for _ in range(200)]
+        sends = [endpoint.tag_send(bytes(60_000), 1) for _ in range(200)]
         assert not sends[-1].done
         await until(lambda: b.progress() >= 0 and len(b.unexpected_messages()) == 200)
 

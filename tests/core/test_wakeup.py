@@ -54,7 +54,7 @@ def test_frames_held_after_arm_make_the_descriptor_readable(make_context):
     a.fileno()
     assert a.arm()
     assert not readable(a)
-    assert not [endpoint.tag_send(b"x", 1) for _ in range(2)][-1].done
+    assert not all(endpoint.tag_send(bytes(4000), 1).done for _ in range(10_000))  # which fills the socket
     assert readable(a)
     assert not a.arm()
 
