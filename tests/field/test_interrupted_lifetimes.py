@@ -61,8 +61,8 @@ def test_an_exception_at_any_place_in_making_a_worker_or_a_listener(route, threa
             earlier = context.create_worker()
             with striker:
                 worker = context.create_worker(thread_mode=thread_mode)
-                if "tcp" in route:
-                    worker.listen()
+                listener = worker.listen() if "tcp" in route else None
+            listener = None  # noqa: F841  # only here, since its finalizer would swallow the exception
             later = earlier if route == "self" else context.create_worker(thread_mode=thread_mode)
             assert_reaches(later.connect(earlier.address), earlier, 8)
             context.close()

@@ -203,6 +203,7 @@ class DiallingGate(Gate):
     """
 
     def __init__(self, keeper: Gatekeeper, address: SocketAddress, on_open: OnOpen, on_failure: OnFailure) -> None:
+        self._dialler = Dialler(address, keeper.settings, keeper.driver, self._on_socket, self._on_no_socket)
         super().__init__(keeper, on_open)
         self.on_connected: Callable[[], object] | None = None
         self._connected = False
@@ -210,7 +211,6 @@ class DiallingGate(Gate):
         self._began = 0.0
         self._on_failure = on_failure
         self._retries = 0
-        self._dialler = Dialler(address, keeper.settings, keeper.driver, self._on_socket, self._on_no_socket)
         try:
             self._dial()
         except BaseException:  # Ctrl-C, so the caller never gets this gate

@@ -211,8 +211,11 @@ class TcpInterface(UuidChecking):
                     connection.say_goodbye()
                     connection.close(socks.append)
                 continue  # for Ctrl-C: see test_loop_jumps.py
-        finally:
             close_gently(socks)
+        except BaseException:  # Ctrl-C. A second close would not find these sockets
+            for sock in socks:
+                sock.close()
+            raise
 
     def dial(self, channel: TcpChannel, on_socket: Callable[[socket.socket], object]) -> None:
         """Give a socket that is connected and has passed any key challenge, now or later. Or fail the channel later."""
