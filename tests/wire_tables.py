@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from pyucp.base.header import Header
+from pyucp.proto.flow.wire import Family
 from pyucp.rma.wire import AtomicOp
 from pyucp.rndv.wire import Opcode
 from pyucp.study.headers import FOOTERS, HEADERS
@@ -39,6 +40,7 @@ VALUES = {
     "`kind` of `WIREUP`": Kind,
     "`error_mode` of `WIREUP`": ErrorMode,
     "`opcode` of `RTS`": Opcode,
+    "`family` of `CREDIT_REQUEST` and `CREDIT_GRANT`": Family,
     "`opcode` of `ATOMIC_REQ`": AtomicOp,
     "`event` of tcp's `CM`": tcp.Event,
 }

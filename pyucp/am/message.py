@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 from pyucp.base.driver import repeatable
@@ -15,6 +17,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.request import Request
 from pyucp.proto.transfer import NO_DATA
 from pyucp.rndv.fetch import Announcement
+from pyucp.transports.base import Origin
 
 if TYPE_CHECKING:
     from pyucp.am.receiver import AmReceiver
@@ -23,20 +26,13 @@ if TYPE_CHECKING:
 class ActiveMessage:
     """An active message that has arrived. It may be kept after the handler returns.
 
-    `data` is None for a rendezvous, whose sender waits until it is fetched by `recv`, declined, or dropped.
+    One that is kept counts against its sender's share of the budget until the program takes it: by reading `data`,
+    by `recv` or `decline`, or by dropping it.
     """
 
     __slots__ = (
-        "__weakref__",
-        "_announcement",
-        "_handled",
-        "_receiver",
-        "_reply_link",
-        "_taken",
-        "am_id",
-        "data",
-        "header",
-        "length",
+        *("__weakref__", "_announcement", "_data", "_handled", "_origin", "_read", "_receiver", "_release"),
+        *("_reply_link", "_taken", "am_id", "header", "length"),
     )
 
     def __init__(
@@ -46,15 +42,27 @@ class ActiveMessage:
         header: bytes,
         data: bytes | bytearray,
         reply_link: Link | None,
+        origin: Origin,
     ) -> None:
         self.am_id = am_id
         self.header = header
-        self.data: bytes | bytearray | None = data
+        self._data: bytes | bytearray | None = data
         self.length = len(data)
         self._receiver = receiver
         self._reply_link = reply_link
         self._announcement: Announcement | None = None
-        self._taken = self._handled = False
+        self._origin = origin
+        self._release: Callable[[], None] | None = None
+        self._taken = self._handled = self._read = False
+
+    @property
+    def data(self) -> bytes | bytearray | None:
+        """The bytes, or None for a rendezvous, whose sender waits until it is fetched, declined or dropped."""
+        if self._data is not None:
+            self._read = True
+            if self._release is not None:
+                self._stop_charging()
+        return self._data
 
     @repeatable
     def _dispatch(self) -> None:
@@ -69,9 +77,15 @@ class ActiveMessage:
             receiver.engine.trace.emit(HandlerCalled, self.am_id, len(self.header), self.length)
         try:
             self._handled = True
+            references = getrefcount(self)
             handler(self)
+            # Most handlers keep nothing, and the count of references shows that for far less than a weak reference.
+            if getrefcount(self) > references and not self._read:
+                self._release = receiver.keep(self, self._origin)
+                if self._read:  # Another thread has read it meanwhile.
+                    self._stop_charging()
         except BaseException:
-            if self.data is None:  # the traceback holds it, so its sender would wait for as long as that lives
+            if self._data is None:  # the traceback holds it, so its sender would wait for as long as that lives
                 self.decline()
             raise
 
@@ -95,7 +109,7 @@ class ActiveMessage:
                 text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
                 receive.end(MessageTruncated(text, None, self.length))
             elif announcement is None:
-                destination[: self.length] = memoryview(self.data or b"")
+                destination[: self.length] = memoryview(self._data or b"")
                 receive.end(None)
             else:
                 engine.unattached[receive] = None
@@ -121,11 +135,17 @@ class ActiveMessage:
         self._receiver.engine.driver.settle()
 
     def __repr__(self) -> str:
-        kind = "rendezvous" if self.data is None else "eager"
+        kind = "rendezvous" if self._data is None else "eager"
         return f"<ActiveMessage for handler {self.am_id}: {len(self.header)}-byte header, {self.length} bytes, {kind}>"
 
+    def _stop_charging(self) -> None:
+        release, self._release = self._release, None
+        if release is not None:
+            release()
+
     def _take(self) -> Announcement | None:
-        self._taken = True
+        self._taken = self._read = True
+        self._stop_charging()
         return None if self._announcement is None else self._receiver.answer(self._announcement)
 
     def _give_up(self, exception: BaseException) -> UcpError:
@@ -137,10 +157,10 @@ class ActiveMessage:
 
 
 def rendezvous_message(
-    receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, announcement: Announcement
+    receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, announcement: Announcement, origin: Origin
 ) -> ActiveMessage:
-    message = ActiveMessage(receiver, am_id, header, b"", reply_link)
-    message.data, message.length, message._announcement = None, announcement.size, announcement
+    message = ActiveMessage(receiver, am_id, header, b"", reply_link, origin)
+    message._data, message.length, message._announcement = None, announcement.size, announcement
     return message
 
 

@@ -14,8 +14,9 @@ from pyucp.am.message import ActiveMessage, rendezvous_message
 from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.base.status import Status
-from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.engine import Engine
+from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
+from pyucp.proto.flow.wire import Family
 from pyucp.proto.link import Link
 from pyucp.proto.reassembly import Reassembler
 from pyucp.rndv.fetch import Announcement, Announcements
@@ -28,7 +29,7 @@ AmHandler = Callable[[ActiveMessage], object]
 
 _unpack_word: Final = wire.SINGLE.unpack_from
 _AFTER_WORD: Final = slice(wire.SINGLE.size, None)
-_ANNOUNCEMENT_SIZE: Final = 4 * ENTRY_SIZE
+_KEPT_SIZE: Final = 2 * ENTRY_SIZE  # A kept message takes this beside its bytes, with the means to watch it.
 
 
 def checked_am_id(am_id: int) -> int:
@@ -48,11 +49,12 @@ class AmReceiver:
         self.engine = engine
         self.endpoint_for = endpoint_for
         self.handlers: dict[int, AmHandler] = {}
-        self._reassembler = Reassembler(engine, gathers=True)
+        self._reassembler = Reassembler(engine)
         self._defer = engine.driver.deferred.append
         self._unanswered: dict[Announcement, weakref.ref[ActiveMessage]] = {}
         self._warned: set[int] = set()
-        engine.backlog.include("active messages not yet fetched", self._count_unanswered)
+        self._accounts = engine.budget.accounts[Family.AM]
+        self._kept: dict[weakref.ref[ActiveMessage], tuple[Account, int]] = {}  # Each has its account and its charge.
         engine.handle(wire.SINGLE, self._on_single)
         engine.handle(wire.SINGLE_REPLY, self._on_single_reply)
         engine.handle(wire.FIRST, self._on_first)
@@ -63,6 +65,28 @@ class AmReceiver:
         """The announcement, to the first that asks for it, who must then fetch or acknowledge it."""
         return announcement if self._unanswered.pop(announcement, None) else None
 
+    def keep(self, message: ActiveMessage, origin: Origin) -> Callable[[], None]:
+        """Charge the sender for a message that its handler has put aside unread. Gives the function that undoes this.
+
+        A consumer that is slower than the sender would otherwise let its queue of messages grow without bound.
+        """
+        defer = self.engine.driver.defer  # The message may be read or dropped in any thread, at any moment.
+
+        def release() -> None:
+            defer(partial(self._release_kept, reference))
+
+        reference = weakref.ref(message, lambda _: release())
+        size = _KEPT_SIZE + len(message.header) + (message.length if message._announcement is None else RTS_SIZE)
+        account = self._accounts[origin]
+        self._kept[reference] = account, size
+        account.add(size, pausing=True)
+        return release
+
+    def _release_kept(self, reference: weakref.ref[ActiveMessage]) -> None:
+        if (entry := self._kept.pop(reference, None)) is not None:
+            account, size = entry
+            account.release(size)
+
     def _on_single(self, frame: memoryview, origin: Origin) -> None:
         try:
             am_id, _, header_length = _unpack_word(frame)
@@ -70,9 +94,9 @@ class AmReceiver:
             am_id, _, header_length = wire.SINGLE.parse(frame)  # says what is wrong
         if header_length:
             _, _, header, data = _split(frame, wire.SINGLE, len(frame))
-            self._defer(ActiveMessage(self, am_id, header, data.tobytes(), None)._dispatch)
+            self._defer(ActiveMessage(self, am_id, header, data.tobytes(), None, origin)._dispatch)
         else:
-            self._defer(ActiveMessage(self, am_id, b"", frame[_AFTER_WORD].tobytes(), None)._dispatch)
+            self._defer(ActiveMessage(self, am_id, b"", frame[_AFTER_WORD].tobytes(), None, origin)._dispatch)
 
     def _on_single_reply(self, frame: memoryview, origin: Origin) -> None:
         footer = wire.SINGLE_REPLY_FOOTER
@@ -80,21 +104,22 @@ class AmReceiver:
         (link_id,) = footer.parse(frame[-footer.size :])
         if (link := self.engine.links.find(link_id)) is not None:
             link.owes_reply = True
-            self._arrived(ActiveMessage(self, am_id, header, bytes(data), link))
+            self._arrived(ActiveMessage(self, am_id, header, bytes(data), link, origin))
 
     def _on_first(self, frame: memoryview, origin: Origin) -> None:
         am_id, flags, header, data = _split(frame, wire.FIRST, len(frame) - wire.FIRST_FOOTER.size)
         message_id, link_id, length = wire.FIRST_FOOTER.parse(frame[-wire.FIRST_FOOTER.size :])
         link = self.engine.links.find(link_id)
-        self.engine.backlog.check_length(length)
-        whole = GrowingBuffer()
+        self.engine.budget.check_length(length)
+        whole = GrowingBuffer(self._accounts[origin])
 
         def on_end(error: UcpError | None) -> None:
+            whole.stop_charging()
             if error is None and link is not None:
                 reply_link = _reply_link(link, flags)
-                self._arrived(ActiveMessage(self, am_id, header, whole.data, reply_link))
+                self._arrived(ActiveMessage(self, am_id, header, whole.data, reply_link, origin))
 
-        assembly = self._reassembler.begin((link_id, message_id), length, origin, on_end, len(header))
+        assembly = self._reassembler.begin((link_id, message_id), length, origin, on_end, extra=len(header))
         assembly.aim(None if link is None else whole)
         self._reassembler.add((link_id, message_id), 0, data, origin)
 
@@ -110,18 +135,13 @@ class AmReceiver:
         if header_length > len(rest):
             raise ProtocolError(f"an RTS has {len(rest)} bytes left for a header of {header_length}")
         if announcement.link is not None:
-            self.engine.backlog.charge(_ANNOUNCEMENT_SIZE + header_length)
             header = bytes(rest[len(rest) - header_length :])
             reply_link = _reply_link(announcement.link, flags)
-            message = rendezvous_message(self, am_id, header, reply_link, announcement)
+            message = rendezvous_message(self, am_id, header, reply_link, announcement, origin)
             # A collection can strike anywhere, so it only leaves a note. An answered message runs no code at all then.
             release, defer = partial(self._release_sender, announcement), self.engine.driver.defer
             self._unanswered[announcement] = weakref.ref(message, lambda _: defer(release))
             self._arrived(message)
-
-    def _count_unanswered(self) -> int:
-        messages = [reference() for reference in self._unanswered.values()]
-        return sum(_ANNOUNCEMENT_SIZE + len(message.header) for message in messages if message is not None)
 
     def _release_sender(self, announcement: Announcement) -> None:
         """The user has dropped the message."""

@@ -37,6 +37,7 @@ class AmSend(Transfer):
         self, link: Link, am_id: int, header: bytes, data: DataIterator, reply: bool, operation: Operation
     ) -> None:
         Transfer.__init__(self, link, operation, data)
+        self.needs_credit = True
         self.footprint += len(header)
         self.user_header = header
         self.word = wire.SINGLE.pack(am_id, wire.REPLY_FLAG if reply else 0, len(header))

@@ -1,7 +1,9 @@
 """How much memory and how many descriptors this process may use: what the `auto` of a limit is a share of."""
 
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
@@ -10,30 +12,58 @@ try:
 except ImportError:
     resource = None  # type: ignore[assignment]
 
-_CGROUP_LIMITS: Final = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS: Final = {"": ("/sys/fs/cgroup", "memory.max"), "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")}
+# Each launcher has its own variable for how many ranks it has started on this machine. The innermost comes first.
+_LOCAL_SIZES: Final = (
+    *("PYUCP_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    *("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"),
+)
 _USUAL_DESCRIPTORS: Final = 512  # what select() serves on Windows
 _MOST_HALF_OPEN: Final = 4096
 
 
-def memory() -> int:
-    """The least of the machine's memory, the container's, and what `ulimit -v` leaves just now.
+def memory(ranks: int = 1) -> int:
+    """The least of the machine's memory and the cgroup's, each divided among `ranks`, and what `ulimit -v` leaves.
 
     It is asked in the middle of a transfer, so it must do without a descriptor if there is none to be had.
     """
     if sys.platform == "win32" or not hasattr(os, "sysconf"):
         import psutil
 
-        return psutil.virtual_memory().total
+        return psutil.virtual_memory().total // ranks
     page = os.sysconf("SC_PAGE_SIZE")
-    limits = [page * os.sysconf("SC_PHYS_PAGES"), *map(_number_in, _CGROUP_LIMITS)]
-    if (address_space := _soft_limit("RLIMIT_AS")) is not None:
-        limits.append(max(0, address_space - page * (_number_in("/proc/self/statm") or 0)))
-    return min(limit for limit in limits if limit is not None)
+    shared = min([page * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()]) // ranks
+    if (address_space := _soft_limit("RLIMIT_AS")) is None:
+        return shared
+    return min(shared, max(0, address_space - page * (_number_in(Path("/proc/self/statm")) or 0)))
 
 
-def _number_in(path: str) -> int | None:
+def memory_of_rank() -> int:
+    """This process's part of the memory, where a launcher has started several ranks on the machine."""
+    for name in _LOCAL_SIZES:
+        # Slurm lists every machine, as in "4(x2),3", and the largest count is the safe one.
+        if counts := re.findall(r"(?:^|,)([1-9][0-9]{0,8})", os.environ.get(name, "")):
+            return memory(max(map(int, counts)))
+    return memory()
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Slurm and systemd set a limit on a group below the root, and each ancestor's limit binds as well."""
     try:
-        return int(Path(path).read_bytes().partition(b" ")[0])
+        lines = Path("/proc/self/cgroup").read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        lines = []
+    groups = {name: group for _, names, group in (line.split(":", 2) for line in lines) for name in names.split(",")}
+    for controller, (root, file) in _CGROUPS.items():
+        group = Path(groups.get(controller, "/").lstrip("/"))
+        for each in group, *group.parents:
+            if (limit := _number_in(Path(root, each, file))) is not None:
+                yield limit
+
+
+def _number_in(path: Path) -> int | None:
+    try:
+        return int(path.read_bytes().partition(b" ")[0])
     except (OSError, ValueError):  # there is no such file, or it says "max"
         return None
 

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, Final, TypeVar
 
 from pyucp.base.syntax import INF
+from pyucp.proto.flow.budget import Budget
 from pyucp.proto.lane import Reach
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
@@ -27,9 +28,13 @@ def listing(title: str, items: Collection[T], describe: Callable[[T], str] = str
     return lines
 
 
-def explain_worker(name: str, requests: Collection[Request[Any]], unexpected: Collection[Arrival]) -> str:
+def explain_worker(
+    name: str, requests: Collection[Request[Any]], unexpected: Collection[Arrival], budget: Budget
+) -> str:
     lines = listing("pending requests", requests, lambda request: request.explain())
     lines += listing("unexpected messages", unexpected)
+    if budget.waiting:
+        lines.append(f"  {budget.summary()}. {budget.holding()}")
     return "\n".join([f"{name}:", *lines]) if lines else f"{name}: nothing is pending or unexpected"
 
 

@@ -25,6 +25,7 @@ from pyucp.core.targets import Target as SocketTarget
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.engine import Engine
+from pyucp.proto.flow.grants import handle_credit_frames
 from pyucp.proto.flush import WorkerFlush
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request, check_timeout
@@ -85,6 +86,7 @@ class Worker:
             self._engine = engine = Engine(name, uuid, settings, driver, selector, trace)
 
             self._wireup = Wireup(engine, self._interfaces)
+            handle_credit_frames(engine)
             Offers(engine)
             announcements = Announcements(engine)
             self._tags = TagReceiver(engine, announcements)
@@ -280,7 +282,7 @@ class Worker:
 
     def explain(self) -> str:
         """What is posted, unexpected and in flight, and what each waits for."""
-        return explain_worker(self.name, self.pending_requests(), self._tags.unexpected.tags)
+        return explain_worker(self.name, self.pending_requests(), self._tags.unexpected.tags, self._engine.budget)
 
     def __enter__(self) -> Self:
         return self

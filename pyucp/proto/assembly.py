@@ -4,16 +4,21 @@ from collections.abc import Callable
 
 from pyucp.base.errors import ProtocolError
 from pyucp.dt.iterator import DataIterator
-from pyucp.proto.backlog import ENTRY_SIZE
+from pyucp.proto.flow.budget import ENTRY_SIZE, Account
 from pyucp.transports.base import Placement
 
 
 class Assembly:
     """Calls `on_whole` when each of `length` bytes has come, once. Nothing is allocated on the peer's word."""
 
-    __slots__ = ("_destination", "_early", "_islands", "_on_whole", "_placements", "_prefix", "length", "received")
+    __slots__ = (
+        *("_account", "_charged", "_destination", "_early", "_islands"),
+        *("_on_whole", "_placements", "_prefix", "length", "received"),
+    )
 
-    def __init__(self, length: int, on_whole: Callable[[], object]) -> None:
+    def __init__(self, length: int, on_whole: Callable[[], object], account: Account | None = None) -> None:
+        self._account = account  # This pays for the fragments that are kept until there is a destination.
+        self._charged = 0
         self.length = length
         self.received = 0
         self._on_whole = on_whole
@@ -28,15 +33,19 @@ class Assembly:
         return self._prefix == self.length
 
     @property
-    def aimed(self) -> bool:
-        return self._destination is not None
+    def gaps(self) -> int:
+        """How many fragments have come ahead of an earlier one."""
+        return len(self._islands)
 
-    def held(self) -> int:
-        """The memory that it takes, beside its destination."""
-        return ENTRY_SIZE * (len(self._islands) + len(self._early or ())) + (self.received if self._early else 0)
+    def stop_charging(self) -> None:
+        """The program has taken the message, so its bytes no longer count against their sender."""
+        account, self._account = self._account, None
+        if account is not None:
+            account.release(self._charged)
 
     def aim(self, destination: DataIterator | None) -> None:
         """Unpack into `destination` from now on, starting with what has come. None drops the data."""
+        self.stop_charging()
         early, self._early = self._early, None
         self._destination = destination
         if destination is None:
@@ -51,6 +60,9 @@ class Assembly:
         if self._destination is not None:
             self._destination[offset:end] = payload
         elif self._early is not None:
+            if self._account is not None:
+                self._account.charge(ENTRY_SIZE + len(payload))
+                self._charged += ENTRY_SIZE + len(payload)
             self._early.append((offset, bytes(payload)))
         self._count(offset, end)
 

@@ -11,11 +11,12 @@ from pyucp.base.errors import ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.base.settings import Settings
 from pyucp.base.trace import FrameReceived, OriginLost, Tracer
-from pyucp.proto.backlog import Backlog
+from pyucp.proto.flow.budget import Budget
+from pyucp.proto.flow.pausing import Pauses
 from pyucp.proto.ids import IdTable
 from pyucp.proto.request import Request
 from pyucp.proto.select import Selector
-from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, Placement
+from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, PausableOrigin, Placement
 
 if TYPE_CHECKING:
     from pyucp.proto.link import Link
@@ -43,7 +44,8 @@ class Engine:
         self.selector = selector
         self.trace = trace
         self.uuid = uuid
-        self.backlog = Backlog(name, settings)
+        self.budget = Budget(name, settings, driver)
+        self.pauses = Pauses(self.budget, self._awaits_answer)
         self.links: IdTable[Link] = IdTable("endpoint", random_bits(62))
         self.transfers: IdTable[Transfer] = IdTable("request", random_bits(62))
         self.unattached: dict[Request[Any], None] = {}  # pending requests that no link or queue holds
@@ -85,6 +87,8 @@ class Engine:
             self.trace.emit(OriginLost, origin.name, str(error))
         for work in self._inbound.pop(origin, ()):
             work.abort(error)
+        # The handlers of its last active messages have yet to run, and may still charge its account.
+        self.driver.deferred.append(functools.partial(self._forget, origin))
         if error._interrupted:
             # The frame that was lost may have been an answer to wireup, before which no link is known to need `origin`.
             for link in [link for link in self.links.values() if link.wiring.awaits_answer]:
@@ -92,6 +96,7 @@ class Engine:
 
     def abort_all(self, error: UcpError) -> None:
         """End all that waits on any peer."""
+        self.budget.close()
         for link in list(self.links.values()):
             link.close(error)
         while self._inbound:
@@ -99,6 +104,13 @@ class Engine:
                 work.abort(error)
         while self.unattached:
             self.unattached.popitem()[0]._finish(None, error)
+
+    def _forget(self, origin: Origin) -> None:
+        self.pauses.forget(origin)
+        self.budget.forget(origin)
+
+    def _awaits_answer(self, origin: PausableOrigin) -> bool:
+        return any(link.awaits_answer_behind(origin) for link in self.links.values() if link.operations)
 
     def _traced(self, header: Header, handler: Handler) -> Handler:
         assert self.trace is not None

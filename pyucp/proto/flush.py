@@ -51,7 +51,7 @@ class Ready(_LinkRequest):
 class Flush(_LinkRequest):
     """Ends when the peer has handled all that was posted before it. An unmatched rendezvous is not waited for."""
 
-    __slots__ = ("_covers", "_holds", "_next_lane")
+    __slots__ = ("_covers", "_holds", "_next_lane", "_waited")
 
     verb = "flush"
 
@@ -60,6 +60,7 @@ class Flush(_LinkRequest):
         self._covers = link.posted
         self._next_lane = 0
         self._holds = 1
+        self._waited = False  # It has had its turn in the link's queue, and waited for the messages held back then.
 
     def start(self) -> None:
         trace = self._engine.trace
@@ -71,6 +72,11 @@ class Flush(_LinkRequest):
         link = self.link
         if link.config is None:
             return False
+        if not self._waited:
+            self._waited = True
+            if link.held_back.open:  # It leaves the queue meanwhile, so that later messages can be announced.
+                link.held_back.when_settled(self._resume)
+                return True
         while self._next_lane < len(link.lanes):
             status = link.lanes[self._next_lane].channel.flush(self._release)
             if status is NO_RESOURCE:
@@ -88,6 +94,10 @@ class Flush(_LinkRequest):
         if self._engine.lost_access is error:
             self._engine.lost_access = None
         super().abort(error)
+
+    def _resume(self) -> None:
+        if not self.advance():
+            self.link.answers.append(self)
 
     def _release(self) -> None:
         self._holds -= 1

@@ -22,14 +22,16 @@ from pyucp.base.driver import logger
 from pyucp.base.errors import UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
-from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.engine import Abortable, Engine
+from pyucp.proto.flow.budget import ENTRY_SIZE, OverLimit
+from pyucp.proto.flow.window import Windows
 from pyucp.proto.inline import InlineSend, inline_send
 from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, Locality, NoChannel, PeerKind, TracedChannel
 from pyucp.proto.ledger import Ledger
 from pyucp.proto.protocol import Operation, Protocol
+from pyucp.proto.reconfig import Reconfig
 from pyucp.proto.transfer import Transfer
-from pyucp.transports.base import Channel, Completion, Interface
+from pyucp.transports.base import Channel, Completion, Interface, PausableOrigin
 
 _NO_CHANNEL: Final = NoChannel()
 _FEW_ANSWERS: Final = 4096
@@ -42,6 +44,7 @@ class State(enum.StrEnum):
     CLOSED = "closed"  # by this side
 
 
+@typing.runtime_checkable
 class Queued(Abortable, typing.Protocol):
     def advance(self) -> bool:
         """Go as far as the link allows. True once it no longer needs its place in the queue."""
@@ -85,7 +88,7 @@ class Link:
         *("_inline_completion", "am", "answers", "completions_due", "config", "confirmed", "control", "cut_short"),
         *("endpoint", "engine", "error", "fenced", "id", "in_order", "inline_sends", "inline_sizes", "lanes"),
         *("on_failure", "operations", "out_of_order", "owes_reply", "peer", "pending", "posted", "refused"),
-        *("remote_id", "state", "stream", "tables", "unannounced", "unflushed", "wiring"),
+        *("remote_id", "state", "stream", "tables", "unannounced", "unflushed", "wiring", "held_back", "windows"),
     )
 
     def __init__(self, engine: Engine, peer: str) -> None:
@@ -113,6 +116,8 @@ class Link:
         self.pending: deque[Queued] = deque()
         self.answers: list[Queued] = []
         self.control: list[tuple[int, bytes]] = []
+        self.windows = Windows(self)
+        self.held_back = Ledger()  # These eager sends went as a rendezvous, since the peer had no room for them.
         self.posted = 0  # transfers that carried data to the peer
         self.confirmed = 0  # how many of them a flush has covered
         self.in_order = Ledger()  # operations on the peer's memory, which it applies in the order sent
@@ -179,10 +184,14 @@ class Link:
             return None
         if self.pending or (length := len(data)) > self.inline_sizes[operation]:
             return None
+        window = self.windows[operation]
+        if (free := window.free - length - ENTRY_SIZE) < 0:
+            return None
         try:
             status = self.am.am_send(am_id, header, data, self._inline_completion)
             if status is NO_RESOURCE:
                 return None
+            window.free = free
             self.posted += 1
             send = inline_send(self.engine, status, (self, operation, length, tag))
             if status is INPROGRESS:
@@ -209,12 +218,29 @@ class Link:
         try:
             self.posted += 1
             self.operations[transfer] = None
-            protocol = self.select(transfer)
-            if self.pending or not protocol.progress(transfer):
+            self.select(transfer)
+            if self.pending or not transfer.advance():
                 self.pending.append(transfer)
+            self._review_pauses()
         except BaseException as exception:
             self.fail(interruption(exception))
             raise
+
+    def admit(self, send: Transfer) -> bool:
+        """Spend the credit for a message whose turn has come. False means that it must wait for a grant."""
+        if self.config is None or self.error is not None:
+            return self.error is not None  # The protocol of a link that has ended refuses the message.
+        if isinstance(send.protocol, Reconfig):
+            self.select(send)
+        return self.windows[send.operation].admit(send)
+
+    def hold_back(self, send: Transfer, rendezvous: Protocol) -> None:
+        """Announce an eager message for which the peer has no room. A flush still waits until it has been fetched."""
+        send.protocol = rendezvous
+        if send.operation is not Operation.TAG_SEND_SYNC:  # That waits for its receive in any case.
+            send.held_back = self.held_back.add()
+        if (trace := self.engine.trace) is not None:
+            trace.emit(ProtocolChosen, trace.number(send), rendezvous.name)
 
     def answer(self, transfer: Transfer, protocol: Protocol | None = None) -> None:
         """Begin a transfer that the peer has set off, and that so has no place in the order of sends.
@@ -229,6 +255,7 @@ class Link:
             if not transfer.protocol.progress(transfer):
                 self.answers.append(transfer)
             self._limit_answers()
+            self._review_pauses()
         except BaseException as exception:  # a get may copy for a long time, so Ctrl-C is likely to strike here
             self.fail(interruption(exception))
             raise
@@ -241,6 +268,16 @@ class Link:
         self.operations[operation] = None
         if self.pending or not operation.advance():
             self.pending.append(operation)
+        self._review_pauses()
+
+    def awaits_answer_behind(self, origin: PausableOrigin) -> bool:
+        """Whether an unfinished send, fetch or flush may need a frame that the pause of `origin` would hold up."""
+        held_up = not self.lanes or any(origin.holds_up(lane.channel) for lane in self.lanes)
+        return held_up and any(isinstance(operation, Queued) for operation in self.operations)
+
+    def _review_pauses(self) -> None:
+        if self.engine.pauses.paused and self.operations:
+            self.engine.budget.review_soon()
 
     def send_control(self, am_id: int, frame: bytes) -> None:
         if self.error is None and (self.control or self.am.am_send(am_id, frame, b"", None) is NO_RESOURCE):
@@ -250,8 +287,8 @@ class Link:
     def _limit_answers(self) -> None:
         """A peer may go on asking, and never read."""
         count = len(self.control) + len(self.answers)
-        if count > _FEW_ANSWERS and count * ENTRY_SIZE > self.engine.backlog.limit:
-            error = self.engine.backlog.over_limit(f"{count} answers that {self.peer} does not read")
+        if count > _FEW_ANSWERS and count * ENTRY_SIZE > self.engine.budget.limit:
+            error = OverLimit(f"{self.engine.name} holds {count} answers that {self.peer} does not read")
             logger.warning("dropped an endpoint: %s", error)
             self.fail(error)
 
@@ -315,6 +352,7 @@ class Link:
         self.in_order.forget_waiters()
         self.out_of_order.forget_waiters()
         self.unannounced.forget_waiters()
+        self.held_back.forget_waiters()
         # The channels go first: a request must not end while one of them still reads its buffer.
         farewell = self.wiring.on_end()
         self.control.clear()
@@ -332,6 +370,11 @@ class Link:
         return " and ".join(str(lane.config.device) for lane in self.lanes) or "no lane"
 
     def why_blocked(self) -> str:
+        if self.remote_id and (self.held_back.open or any(window.blocked for window in self.windows.values())):
+            return (
+                f"waiting for room at {self.peer}, which comes when its program takes what was sent before"
+                " and its worker makes progress (PYUCP_MAX_UNEXPECTED there sets how much it keeps)"
+            )
         if self.state is State.WIRING:
             reason = "for wireup to connect a lane"
         elif not self.am.connected:

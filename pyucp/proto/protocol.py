@@ -139,6 +139,7 @@ class Protocol(abc.ABC):
     operations: ClassVar[tuple[Operation, ...]]
     description: str  # libucp's, as `UCX_PROTO_INFO` prints it
     carrier: str | None = None  # the lanes that move the data, in words; None for the `am` lane
+    eager: ClassVar[bool] = True  # It sends a message's data unasked, where a rendezvous only announces it.
     inline_size = -1  # up to this size it sends one copied frame and is done, so `Link.send_inline` may stand in
 
     @classmethod

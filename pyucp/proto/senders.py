@@ -10,6 +10,7 @@ from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.dt.generic import Generic, PackFailed
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Goal, data_cost
+from pyucp.proto.flow.budget import ENTRY_SIZE
 from pyucp.proto.lane import LaneConfig, LaneType
 from pyucp.proto.protocol import BCOPY_PRIORITY, ZCOPY_PRIORITY, Candidate, Operation, Protocol, Query, Unfit
 from pyucp.proto.rails import Rails
@@ -142,6 +143,7 @@ class SingleFragment(Sender):
 
 class MultiFragment(Sender):
     multi = True
+    pays_by_fragment: ClassVar[bool] = False  # It spends credit on each fragment, so a send may be of any length.
 
     @abc.abstractmethod
     def header(self, transfer: Any) -> tuple[int, bytes]:
@@ -157,6 +159,7 @@ class MultiFragment(Sender):
             return False
         send = link.am.am_zcopy if self.zcopy else link.am.am_send
         rails, frame_size, turn_end = self.rails, self.frame_size, length
+        window = link.windows[transfer.operation] if self.pays_by_fragment else None
         while True:
             if rails is not None:
                 rail, turn_end = rails.cut(transfer.offset, length, MAX_HEADER_SIZE)
@@ -165,6 +168,8 @@ class MultiFragment(Sender):
             am_id, header = self.header(transfer)
             trailer = self.trailer(transfer)
             end = min(transfer.offset + frame_size - len(header) - len(trailer), turn_end)
+            if window is not None and not window.spend(transfer, ENTRY_SIZE + end - transfer.offset):
+                return False
             try:
                 payload = data[transfer.offset : end]
             except PackFailed as failure:
@@ -172,6 +177,8 @@ class MultiFragment(Sender):
                 return True
             status = send(am_id, header, b"".join((payload, trailer)) if trailer else payload, release)
             if status is NO_RESOURCE:
+                if window is not None:
+                    window.refund(ENTRY_SIZE + end - transfer.offset)
                 return False
             if status is INPROGRESS:
                 transfer.holds += 1

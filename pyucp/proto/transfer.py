@@ -23,7 +23,10 @@ class Transfer(Request[Any]):
     channel has yet to send, and each answer that is due, is one more.
     """
 
-    __slots__ = ("data", "footprint", "holds", "id", "length", "link", "offset", "operation", "protocol", "tag")
+    __slots__ = (
+        *("data", "footprint", "held_back", "holds", "id", "length", "link"),
+        *("needs_credit", "offset", "operation", "protocol", "tag"),
+    )
 
     internal = False  # a step of some other request, which the user never sees
     key: PackedKey | None = None  # to the peer's memory, if it names any; selection then depends on it
@@ -39,6 +42,8 @@ class Transfer(Request[Any]):
         self.offset = 0  # bytes handed over so far
         self.holds = 1
         self.id = 0  # by which the peer names it, once it needs to
+        self.needs_credit = False  # A tagged or active message is paid for as a whole, before its first frame.
+        self.held_back = 0  # This is its ticket in the link's ledger of that name, if it has one.
 
     def expose(self) -> int:
         """The id for the peer's answer to name."""
@@ -47,7 +52,24 @@ class Transfer(Request[Any]):
         return self.id
 
     def advance(self) -> bool:
+        if self.needs_credit and not self.done:
+            if not self.link.admit(self):
+                return False
+            self.needs_credit = False
         return self.done or self.protocol.progress(self)
+
+    def hold_for_a_round(self) -> None:
+        """Keep the transfer from ending until its worker has made progress once more."""
+        held = True
+
+        def release() -> None:
+            nonlocal held
+            if held:  # The driver repeats a callback that was interrupted.
+                held = False
+                self.release()
+
+        self.holds += 1
+        self._engine.driver.call_soon(release)
 
     def release(self) -> None:
         self.holds -= 1
@@ -74,6 +96,8 @@ class Transfer(Request[Any]):
             self._engine.transfers.remove(self.id)
         self._finish(self._value, error)
         self.link.operations.pop(self, None)
+        if self.held_back:
+            self.link.held_back.settle(self.held_back)
 
     def _describe(self) -> str:
         return describe_send(self.link, self.operation, self.length, self.tag)

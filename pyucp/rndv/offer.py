@@ -32,6 +32,7 @@ class Offer(Protocol):
     `transfer.offset` counts the bytes that the receiver has asked for or declined.
     """
 
+    eager = False
     opcode: ClassVar[Opcode]
     awaited: ClassVar = "the peer to post a matching receive"
 
@@ -74,7 +75,8 @@ class Offer(Protocol):
             address, key = expose(transfer, transfer.data[:], self._lanes, writable=False)
         if key and RTS.size + len(key) + len(trailer) > link.lanes[0].config.max_bcopy:
             address, key = NOT_EXPOSED  # the family's trailer has left no room for it
-        rts = RTS.pack(word, link.remote_id, transfer.expose(), address, transfer.length, self.opcode)
+        opcode = Opcode.TAG_HELD_BACK if transfer.held_back else self.opcode
+        rts = RTS.pack(word, link.remote_id, transfer.expose(), address, transfer.length, opcode)
         return self.send_rts(transfer, rts, key + trailer) is not NO_RESOURCE
 
     def send_rts(self, send: Transfer, header: bytes, rest: bytes) -> Status:
@@ -84,6 +86,10 @@ class Offer(Protocol):
         link = transfer.link
         if transfer.offset:
             return f"a rendezvous whose data is on its way; {link.why_blocked()}"
+        if transfer.held_back:
+            return f"announced, and {link.why_blocked()}, or for {self.awaited}"
+        if link.tables[transfer.operation, type(transfer.data)].protocol_for(transfer.footprint).eager:
+            return f"a sync send that was announced for lack of room, waiting for {self.awaited}"
         threshold = transfer.length
         for first, _, protocol in reversed(list(link.tables[transfer.operation, type(transfer.data)].ranges())):
             if first <= transfer.footprint:

@@ -11,6 +11,7 @@ class Opcode(enum.IntEnum):
 
     TAG = 0
     AM = 1
+    TAG_HELD_BACK = 64  # Between pyucp workers: an eager message, to be fetched as soon as there is room for it.
 
 
 # Ready to send. `word` is the family's own: a tag, or an active message's id and flags. A packed key follows

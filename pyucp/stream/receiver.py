@@ -10,8 +10,9 @@ from typing import Final
 from pyucp.base.errors import Canceled, UcpError, interruption
 from pyucp.base.trace import StreamReceivePosted
 from pyucp.dt.iterator import DataIterator, finish
-from pyucp.proto.backlog import ENTRY_SIZE, OverLimit
 from pyucp.proto.engine import Engine
+from pyucp.proto.flow.budget import ENTRY_SIZE, Account, OverLimit
+from pyucp.proto.flow.wire import Family
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request
 from pyucp.proto.transfer import NO_DATA
@@ -82,6 +83,8 @@ class Stream:
         self._aborted = 0  # since the queue was last rid of them all
         self._pieces: deque[memoryview] = deque()
         self._unread = unread
+        self._account: Account | None = None  # This pays for the pieces, once any have had to be kept.
+        self._charged = 0
 
     def post(self, data: DataIterator, element_size: int, waitall: bool) -> StreamReceive:
         link, receive = self.link, StreamReceive(self, data, element_size, waitall)
@@ -98,7 +101,7 @@ class Stream:
             receive.abort(link.error)
         return receive
 
-    def add(self, payload: memoryview) -> None:
+    def add(self, payload: memoryview, origin: Origin) -> None:
         size = len(payload)
         if not size:
             return
@@ -118,7 +121,7 @@ class Stream:
             self.serve()
         finally:
             if pieces:
-                self._keep_rest()
+                self._keep_rest(origin)
 
     def serve(self) -> None:
         try:
@@ -136,6 +139,7 @@ class Stream:
                         receives.popleft()
                         continue
                 self._move(count, receive)
+                self._release_taken()
                 if receive.filled == len(receive.data) or not receive.waitall:
                     receives.popleft().end(None)
                 continue  # for Ctrl-C: see test_loop_jumps.py
@@ -164,10 +168,8 @@ class Stream:
             return None
         piece = self._pieces.popleft()
         self.size -= len(piece)
+        self._release_taken()
         return piece.obj if isinstance(piece.obj, bytes) and len(piece.obj) == len(piece) else bytes(piece)
-
-    def held(self) -> int:
-        return self.size + ENTRY_SIZE * len(self._pieces)
 
     def close(self, error: UcpError) -> None:
         """The user has closed the endpoint, so nobody will read any more."""
@@ -179,7 +181,7 @@ class Stream:
         self._discard()  # nobody can tell which bytes are missing now
         self.link.fail(interruption(exception))
 
-    def _keep_rest(self) -> None:
+    def _keep_rest(self, origin: Origin) -> None:
         """The last piece is what no receive has taken of a frame, and that is only lent."""
         endpoint = self.link.endpoint
         if endpoint is not None and endpoint.closed:  # a link can outlive its endpoint
@@ -188,7 +190,10 @@ class Stream:
         rest = self._pieces.pop()
         self.size -= len(rest)
         try:
-            self.link.engine.backlog.charge(ENTRY_SIZE + len(rest))
+            self._release_taken()
+            account = self._account = self._account or self.link.engine.budget.accounts[Family.STREAM][origin]
+            account.charge(ENTRY_SIZE + len(rest))
+            self._charged += ENTRY_SIZE + len(rest)
             self._pieces.append(memoryview(bytes(rest)))
             self.size += len(rest)
             self._unread[self] = None
@@ -203,6 +208,14 @@ class Stream:
         self.size = 0
         self._pieces.clear()
         self._unread.pop(self, None)
+        self._release_taken()
+
+    def _release_taken(self) -> None:
+        """Give the sender back the room of the pieces that are no longer kept."""
+        taken = self._charged - self.size - ENTRY_SIZE * len(self._pieces)
+        if taken > 0 and self._account is not None:
+            self._charged -= taken
+            self._account.release(taken)
 
     def _move(self, count: int, receive: StreamReceive) -> None:
         pieces, data, start = self._pieces, receive.data, receive.filled
@@ -223,7 +236,6 @@ class Streams:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._unread: dict[Stream, None] = {}  # those that got bytes since the last poll
-        engine.backlog.include("unread streams", self._count_held)
         engine.handle(STREAM_DATA, self._on_data)
 
     def of(self, link: Link) -> Stream:
@@ -239,12 +251,7 @@ class Streams:
             del self._unread[stream]
         return [stream.link for stream in named if stream.size]
 
-    def _count_held(self) -> int:
-        """The bytes of a link that has ended count only until a poll has named it: then they are the user's."""
-        live = (link.stream for link in self._engine.links.values() if link.stream is not None)
-        return sum(stream.held() for stream in {*live, *self._unread})
-
     def _on_data(self, frame: memoryview, origin: Origin) -> None:
         (link_id,) = STREAM_DATA.parse(frame)
         if (link := self._engine.links.find(link_id)) is not None:
-            (link.stream or self.of(link)).add(frame[_PAYLOAD])
+            (link.stream or self.of(link)).add(frame[_PAYLOAD], origin)

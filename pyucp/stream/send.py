@@ -1,4 +1,4 @@
-"""The protocols that send stream bytes. There is no rendezvous at any size: the peer keeps what it has not read."""
+"""The protocols that send stream bytes. There is no rendezvous at any size, only credit for each fragment."""
 
 from pyucp.proto.protocol import Operation
 from pyucp.proto.senders import Copying, MultiFragment
@@ -11,6 +11,7 @@ class _StreamMulti(MultiFragment):
     header_size = STREAM_DATA.size
     needs_remote_id = True
     may_inline = True
+    pays_by_fragment = True
 
     def progress(self, send: Transfer) -> bool:
         if send.length:

@@ -7,6 +7,7 @@ from pyucp.am import wire as am
 from pyucp.base.header import Header
 from pyucp.base.status import Status
 from pyucp.proto.am_id import AmId
+from pyucp.proto.flow import wire as flow
 from pyucp.rma import wire as rma
 from pyucp.rndv import wire as rndv
 from pyucp.stream import wire as stream
@@ -20,7 +21,7 @@ HEADERS: Final[dict[int, Header]] = {
     for header in sorted(
         (
             definition
-            for family in (am, rma, rndv, stream, tag, wireup)
+            for family in (am, flow, rma, rndv, stream, tag, wireup)
             for definition in vars(family).values()
             if isinstance(definition, Header) and definition not in FOOTERS.values()
         ),
@@ -35,6 +36,7 @@ _ENUMS: Final[dict[tuple[int | None, str], type[enum.IntEnum]]] = {
     (AmId.WIREUP, "kind"): wireup.Kind,
     (AmId.WIREUP, "error_mode"): wireup.ErrorMode,
     (AmId.RNDV_RTS, "opcode"): rndv.Opcode,
+    (None, "family"): flow.Family,
     (AmId.ATOMIC_REQ, "opcode"): rma.AtomicOp,
 }
 _ENUM_FIELDS: Final = {

@@ -1,17 +1,16 @@
 """A receive that has no buffer until it knows how long its message is."""
 
-from typing import Any, Final
+from typing import Any
 
 import attrs
 
 from pyucp.base.errors import MessageTruncated, UcpError
 from pyucp.dt.iterator import DataIterator
-from pyucp.proto.backlog import OverLimit
+from pyucp.proto.flow.budget import OverLimit
+from pyucp.proto.stash import allocate
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.receive import TagInfo, TagReceive
 from pyucp.tag.receiver import TagReceiver
-
-_SMALL: Final = 65536
 
 
 @attrs.define
@@ -39,9 +38,9 @@ class AllocatingReceive(TagReceive):
             self._limit = f"max_length={self._max_length}"
         else:
             try:
-                if length > self._engine.backlog.longest_allowed:
-                    self._engine.backlog.check_length(length)
-                self.data = self._view = _allocate(length)
+                if length > self._engine.budget.longest_allowed:
+                    self._engine.budget.check_length(length)
+                self.data = self._view = allocate(length)
             except OverLimit as limit:
                 self._limit = f"can be allocated: {limit}"
             except (MemoryError, ValueError, OverflowError):
@@ -58,11 +57,3 @@ class AllocatingReceive(TagReceive):
     def _too_long(self, tag: int | None, length: int) -> MessageTruncated:
         text = f"the message with tag {tag:#x} has {length} bytes, more than {self._limit}; the message is consumed"
         return MessageTruncated(text, tag, length)
-
-
-def _allocate(length: int) -> memoryview:
-    if length < _SMALL:
-        return memoryview(bytearray(length))
-    import numpy as np  # it leaves the pages untouched, so a length costs nothing until the data comes
-
-    return np.empty(length, np.uint8).data

@@ -14,9 +14,10 @@ import attrs
 from pyucp.base.errors import NoMemory, UcpError
 from pyucp.dt.iterator import DataIterator
 from pyucp.proto.assembly import Assembly
-from pyucp.proto.backlog import ENTRY_SIZE
 from pyucp.proto.engine import Engine
+from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.link import Link
+from pyucp.proto.stash import Stash
 from pyucp.rndv.fetch import Announcement
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_ONLY, SYNC_ACK
@@ -35,7 +36,9 @@ class SyncAck:
 
 
 class Arrival(abc.ABC):
-    __slots__ = ("length", "origin", "tag")
+    __slots__ = ("account", "length", "origin", "tag")
+
+    account: Account  # This pays for the message while it is in the unexpected queue.
 
     def __init__(self, tag: int, length: int, origin: Origin) -> None:
         self.tag = tag
@@ -52,7 +55,11 @@ class Arrival(abc.ABC):
 
     def held(self) -> int:
         """The memory that it takes while it waits."""
-        return 2 * ENTRY_SIZE
+        return RTS_SIZE
+
+    def on_dequeued(self) -> None:
+        """A receive or a probe has taken it from the unexpected queue."""
+        self.account.release(self.held())
 
     def __str__(self) -> str:
         return f"tag {self.tag:#x} ({self.length} bytes from {self.origin.peer})"
@@ -148,9 +155,9 @@ class Fragmented(Arrival):
         if self._ack is not None:
             self._ack.link.fail(error)
 
-    def held(self) -> int:
-        """Until it is whole, the reassembler counts its fragments."""
-        return super().held() + (self.length if self.assembly.whole else 0)
+    def on_dequeued(self) -> None:
+        super().on_dequeued()
+        self.assembly.stop_charging()
 
     def on_end(self, error: UcpError | None) -> None:
         self._error = error
@@ -178,8 +185,42 @@ class Announced(Arrival):
             self._announcement.link.fail(error)
 
 
+class HeldBack(Announced):
+    """An eager message that its sender only announced, because this worker had no room for it.
+
+    Its sender does not expect to wait for a receive. So once there is room, it is fetched into a stash.
+    """
+
+    __slots__ = ("_stash",)
+
+    def __init__(self, tag: int, announcement: Announcement, origin: Origin) -> None:
+        super().__init__(tag, announcement, origin)
+        self._stash: Stash | None = None
+
+    def fetch_if_room(self) -> bool:
+        if self.account.room_for_data < self.length:
+            return False
+        self._stash = stash = Stash(self.length)
+        self.account.add(self.length)
+        self._announcement.fetch(stash.view, stash.on_filled)
+        return True
+
+    def deliver(self, receive: TagReceive) -> None:
+        if self._stash is None:
+            super().deliver(receive)
+        elif (destination := receive.accept(self.tag, self.length)) is not None:
+            self._stash.empty_into(destination, receive.end)
+
+    def held(self) -> int:
+        return RTS_SIZE + ENTRY_SIZE + (0 if self._stash is None else self.length)
+
+    def on_dequeued(self) -> None:
+        self.account.fetches.pop(self.fetch_if_room, None)
+        super().on_dequeued()
+
+
 class Refused(Arrival):
-    """Stands in for a message that was over the limit."""
+    """Stands in for a message that could be neither kept nor held back."""
 
     __slots__ = ("_reason",)
 

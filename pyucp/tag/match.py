@@ -8,13 +8,16 @@ cost of a look-up does not depend on how many wait.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Final, Generic, TypeVar
 
 TAG_MASK_FULL: Final = 2**64 - 1
 
 MAX_INDEXED_MASKS: Final = 16
 """Every arrival joins every index, so their number is bounded. A further mask scans the unexpected queue."""
+
+_INDEX_ENTRY_SIZE: Final = 100  # These two are about what Python takes for an entry of a dict, and for a whole bucket.
+_BUCKET_SIZE: Final = 300
 
 T = TypeVar("T", bound=Hashable)
 
@@ -108,22 +111,55 @@ class PostedQueue(Generic[T]):
         return best
 
 
+class _MessageIndex(Generic[T]):
+    """The unexpected messages under one mask. Most keys have a single message, which then needs no bucket."""
+
+    def __init__(self) -> None:
+        self.first: dict[int, T] = {}  # For each value of `tag & mask`, this has the oldest message.
+        self.later: Index[T] = {}
+
+    def add(self, key: int, message: T) -> None:
+        if key in self.first:
+            _insert(self.later, key, message, 0)
+        else:
+            self.first[key] = message
+
+    def remove(self, key: int, message: T) -> None:
+        if self.first[key] != message:
+            _delete(self.later, key, message)
+        elif key in self.later:
+            successor = self.first[key] = next(iter(self.later[key]))
+            _delete(self.later, key, successor)
+        else:
+            del self.first[key]
+
+
 class UnexpectedQueue(Generic[T]):
     """The messages that wait for a receive.
 
     An index is built when a mask first has to look past the oldest message, and dropped when the queue
-    empties. So a program that receives in order of arrival never pays for one.
+    empties. So a program that receives in order of arrival never pays for one. After the first, an index is built only
+    if `has_room` agrees to its size in bytes, and otherwise its mask scans the queue.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_room: Callable[[int], bool] = lambda size: True) -> None:
         self.tags: OrderedDict[T, int] = OrderedDict()  # oldest first; not to be changed from outside
-        self._indexes: dict[int, Index[T]] = {}
+        self._indexes: dict[int, _MessageIndex[T]] = {}
+        self._has_room = has_room
+
+    @property
+    def index_size(self) -> int:
+        """About how many bytes the indexes take."""
+        size = 0
+        for index in self._indexes.values():
+            size += _INDEX_ENTRY_SIZE * len(self.tags) + _BUCKET_SIZE * len(index.later)
+        return size
 
     def add(self, message: T, tag: int) -> None:
         try:
             self.tags[message] = tag
             for mask, index in self._indexes.items():
-                _insert(index, tag & mask, message, tag)
+                index.add(tag & mask, message)
         except BaseException:
             self._indexes.clear()  # after Ctrl-C they may disagree with `tags`, from which they can be built again
             raise
@@ -138,14 +174,13 @@ class UnexpectedQueue(Generic[T]):
             return oldest
         index = self._indexes.get(mask)
         if index is None:
-            if len(self._indexes) == MAX_INDEXED_MASKS:
+            if not self._may_index():
                 return next((message for message, its_tag in tags.items() if its_tag & mask == key), None)
-            index = {}
+            index = _MessageIndex()
             for message, its_tag in tags.items():
-                _insert(index, its_tag & mask, message, its_tag)
+                index.add(its_tag & mask, message)
             self._indexes[mask] = index
-        bucket = index.get(key)
-        return next(iter(bucket)) if bucket else None
+        return index.first.get(key)
 
     def remove(self, message: T) -> None:
         try:
@@ -153,10 +188,14 @@ class UnexpectedQueue(Generic[T]):
             if not self.tags:
                 self._indexes.clear()
             for mask, index in self._indexes.items():
-                _delete(index, tag & mask, message)
+                index.remove(tag & mask, message)
         except BaseException:
             self._indexes.clear()
             raise
+
+    def _may_index(self) -> bool:
+        count = len(self._indexes)
+        return not count or (count < MAX_INDEXED_MASKS and self._has_room(_INDEX_ENTRY_SIZE * len(self.tags)))
 
 
 def _insert(index: Index[T], key: int, entry: T, value: int) -> None:

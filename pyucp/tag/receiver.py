@@ -10,12 +10,13 @@ from typing import Final
 from pyucp.base.call_site import call_site
 from pyucp.base.errors import ProtocolError, UcpError, interruption
 from pyucp.base.trace import MessageDequeued, MessageQueued, ReceivePosted, Taken
-from pyucp.proto.backlog import OverLimit
 from pyucp.proto.engine import Engine
+from pyucp.proto.flow.budget import Account, OverLimit
+from pyucp.proto.flow.wire import Family
 from pyucp.proto.reassembly import Reassembler
 from pyucp.rndv.fetch import Announcement, Announcements
 from pyucp.rndv.wire import Opcode
-from pyucp.tag.arrivals import Announced, Arrival, Fragmented, Landing, Refused, SyncAck, Whole
+from pyucp.tag.arrivals import Announced, Arrival, Fragmented, HeldBack, Landing, Refused, SyncAck, Whole
 from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
@@ -31,16 +32,19 @@ class TagReceiver:
         self.engine = engine
         self.unwatched = engine.trace is None and engine.driver.thread is not None  # by a trace or by other threads
         self.posted: PostedQueue[TagReceive] = PostedQueue()
-        self.unexpected: UnexpectedQueue[Arrival] = UnexpectedQueue()
+        self.unexpected: UnexpectedQueue[Arrival] = UnexpectedQueue(lambda size: size <= engine.budget.free)
         self.receiving: dict[TagReceive, Arrival] = {}  # matched, with data still to come
         self._reassembler = Reassembler(engine)
-        engine.backlog.include("unexpected messages", lambda: sum(each.held() for each in self.unexpected.tags))
+        self._accounts = engine.budget.accounts[Family.TAG]
+        self._refusals = 0
+        engine.budget.index_size = lambda: self.unexpected.index_size
         engine.handle(EAGER_ONLY, self._on_only, self._place_only if engine.trace is None else None)
         engine.handle(EAGER_FIRST, self._on_first)
         engine.handle(EAGER_MIDDLE, self._on_middle, self._place_middle)
         engine.handle(SYNC_ONLY, self._on_sync_only)
         engine.handle(SYNC_FIRST, self._on_sync_first)
         announcements.route(Opcode.TAG, self._on_rts)
+        announcements.route(Opcode.TAG_HELD_BACK, self._on_held_back)
 
     # From the user.
 
@@ -122,6 +126,13 @@ class TagReceiver:
     def _on_rts(self, tag: int, announcement: Announcement, rest: memoryview, origin: Origin) -> None:
         self._arrive(Announced(tag, announcement, origin))
 
+    def _on_held_back(self, tag: int, announcement: Announcement, rest: memoryview, origin: Origin) -> None:
+        message = HeldBack(tag, announcement, origin)
+        self._arrive(message)
+        if message in self.unexpected.tags:
+            message.account.fetches[message.fetch_if_room] = None
+            self.engine.budget.wait_for_room(message.account)
+
     def _begin(
         self, tag: int, length: int, message_id: int, payload: memoryview, origin: Origin, ack: SyncAck | None
     ) -> None:
@@ -131,7 +142,7 @@ class TagReceiver:
             self._arrive(Whole(tag, bytes(payload), origin, ack))
             return
         message = Fragmented(tag, length, origin, ack)
-        message.assembly = self._reassembler.begin(message_id, length, origin, message.on_end)
+        message.assembly = self._reassembler.begin(message_id, length, origin, message.on_end, self._accounts[origin])
         self._arrive(message)
         self._reassembler.add(message_id, 0, payload, origin)
 
@@ -151,21 +162,27 @@ class TagReceiver:
             raise
 
     def _queue(self, arrival: Arrival) -> None:
+        account = self._accounts[arrival.origin]
         try:
-            self.engine.backlog.charge(arrival.held())
+            account.charge(arrival.held())
         except OverLimit as error:
-            if self.engine.backlog.refusals <= _MOST_REFUSED:
-                self._enqueue(Refused(arrival, str(error)))
+            self._refusals += 1
+            if self._refusals <= _MOST_REFUSED:
+                account.add((refused := Refused(arrival, str(error))).held())
+                self._enqueue(refused, account)
             raise
-        self._enqueue(arrival)
+        self._refusals = 0
+        self._enqueue(arrival, account)
 
-    def _enqueue(self, arrival: Arrival) -> None:
+    def _enqueue(self, arrival: Arrival, account: Account) -> None:
+        arrival.account = account
         self.unexpected.add(arrival, arrival.tag)
         if (trace := self.engine.trace) is not None:
             trace.emit(MessageQueued, trace.number(arrival), arrival.tag, arrival.length)
 
     def _dequeue(self, arrival: Arrival) -> None:
         self.unexpected.remove(arrival)
+        arrival.on_dequeued()
         if (trace := self.engine.trace) is not None:
             trace.emit(MessageDequeued, trace.number(arrival))
             trace.forget(arrival)

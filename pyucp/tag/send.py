@@ -12,9 +12,11 @@ import attrs
 
 from pyucp.base.errors import ProtocolError, error_for
 from pyucp.base.linear import Linear
+from pyucp.dt.iterator import DataIterator
 from pyucp.proto.cost import data_cost
 from pyucp.proto.engine import Engine
 from pyucp.proto.lane import PeerKind
+from pyucp.proto.link import Link
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
 from pyucp.proto.transfer import Transfer
@@ -28,6 +30,10 @@ class TagSend(Transfer):
     __slots__ = ("message_id",)
 
     message_id: int  # set with the first fragment
+
+    def __init__(self, link: Link, operation: Operation, data: DataIterator, tag: int) -> None:
+        Transfer.__init__(self, link, operation, data, tag)
+        self.needs_credit = True
 
 
 class _EagerSingle(SingleFragment):

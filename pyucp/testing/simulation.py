@@ -24,6 +24,7 @@ from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers
 from pyucp.core.worker import Worker
 from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
+from pyucp.proto.flow.budget import DEFAULT_LIMIT
 from pyucp.proto.request import check_timeout
 from pyucp.testing.device_memory import SimulatedMemory
 from pyucp.testing.faults import FaultStruck, Trigger, Triggers, frame_name, frames_named
@@ -332,6 +333,7 @@ class Simulation:
 
     def _read_settings(self, *layers: Mapping[str, str] | None) -> Settings:
         config = {"ADDRESS_DEBUG_INFO": "y"}  # so that messages call a peer by its name
+        config["MAX_UNEXPECTED"] = str(DEFAULT_LIMIT)  # A seed must replay alike whatever memory the machine has.
         # Of the environment only these count, since they change nothing about a run.
         config |= {name: os.environ[f"PYUCP_{name}"] for name in _TRACING if f"PYUCP_{name}" in os.environ}
         for layer in (*layers, {"RNDV_THRESH": "0"} if self._network.unkind else None):

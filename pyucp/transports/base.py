@@ -19,7 +19,7 @@ Rules that every transport keeps:
 import abc
 import enum
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Final, Protocol
+from typing import TYPE_CHECKING, ClassVar, Final, Protocol, runtime_checkable
 
 import attrs
 
@@ -127,6 +127,26 @@ class Origin(Protocol):
     @property
     def peer(self) -> str:
         """The sender, in words for an error message."""
+
+
+@runtime_checkable
+class PausableOrigin(Origin, Protocol):
+    """An origin that can be left unread, which is the only way to hold back a sender that uses no credit.
+
+    Neither `pause` nor `resume` calls up, and each may be repeated, or called after the origin is lost.
+    """
+
+    def pause(self) -> None:
+        """Hand up no more frames, but for those already read. Nothing is lost, and the worker can still send and sleep.
+
+        If the peer goes meanwhile, what it sent is handed up all the same, before the origin is reported lost.
+        """
+
+    def resume(self) -> None:
+        """Hand up what waits in the next progress round, even if nothing new arrives."""
+
+    def holds_up(self, channel: "Channel") -> bool:
+        """Whether a pause may also stop the answers to what this worker sends on `channel`."""
 
 
 @attrs.define(eq=False)

@@ -102,6 +102,7 @@ class SelfChannel(Channel):
         self._scheduled = False
         self._insured = False  # the next progress round delivers too
         self._ended = False
+        self._paused = False
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         if self._refusing or len(self._frames) >= _MOST_QUEUED:
@@ -135,6 +136,17 @@ class SelfChannel(Channel):
                 self._frames.append(farewell)
             self._schedule()
 
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            self._schedule()
+
+    def holds_up(self, channel: Channel) -> bool:
+        return channel.name == self.name
+
     def _schedule(self) -> None:
         driver = self._interface.driver
         if not self._insured:
@@ -162,10 +174,12 @@ class SelfChannel(Channel):
 
     def _drain(self) -> None:
         receiver, frames = self._interface.receiver, self._frames
-        while frames:
+        while frames and not (self._paused and self._owner is not None):
             am_id, frame = frames.popleft()
             receiver.handlers[am_id](memoryview(frame), self)
         self._scheduled = False
+        if frames:
+            return
         if self._owner is None:
             receiver.on_origin_lost(self, Canceled("the endpoint that was sending the message has been closed"))
             self._ended = True

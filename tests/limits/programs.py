@@ -18,20 +18,18 @@ def keep_warnings():
     return warnings
 
 
-def receive_late(room):
-    """Under `ulimit -v`, with `room` bytes to spare: posts nothing until told, then says how many it got, and why."""
+def receive_late(room, total):
+    """Under `ulimit -v`, with `room` bytes to spare: posts nothing until its sender is held back, then takes all."""
     warnings, worker = keep_warnings(), pyucp.Context().create_worker()
     limit = psutil.Process().memory_info().vms + room
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     say(worker.address.hex())
-    progress_until(lambda: warnings, worker)
-    buffer, count = bytearray(4096), 0
-    try:
-        while True:
-            assert worker.tag_recv(buffer, 0, 0).wait(TIMEOUT).sender_tag == count
-            count += 1
-    except pyucp.NoMemory as error:
-        say([count, str(error), warnings])
+    progress_until(lambda: "holds back" in worker.explain(), worker)
+    kept, buffer = len(worker.unexpected_messages()), bytearray(4096)
+    for tag in range(total):
+        assert worker.tag_recv(buffer, 0, 0).wait(TIMEOUT).sender_tag == tag
+    say([kept, warnings])
+    hear()
 
 
 def serve_with_few_descriptors(descriptors):

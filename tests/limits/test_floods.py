@@ -1,7 +1,7 @@
-"""A peer that sends more than the program takes (field case 3)."""
+"""What a flood costs the receiver, and the peers that can only be dropped. See `test_flow_control.py` for the rest."""
 
+import re
 import struct
-import sys
 import tracemalloc
 
 import pytest
@@ -9,7 +9,7 @@ import pytest
 import pyucp
 from pyucp.proto.am_id import AmId
 from tests.am.routes import connect, failure, needs_posix
-from tests.support import PUT_REQ, TIMEOUT, Child, RawPeer, assert_reaches, frame, pattern, progress_until, u64
+from tests.support import PUT_REQ, TIMEOUT, RawPeer, assert_reaches, frame, pattern, progress_until, u64
 
 LIMIT = 2**20
 PAYLOAD = pattern(4096)
@@ -41,7 +41,7 @@ def test_a_worker_warns_once_at_the_mark_and_keeps_everything(make_context, capl
     ends = connect(make_context, "address", WARN_UNEXPECTED="100k")
     pyucp.wait_all([*(ends.near.tag_send(PAYLOAD, 1) for _ in range(200)), ends.near.flush()], TIMEOUT)
     (warning,) = caplog.messages
-    assert "b holds 100096 bytes of unexpected messages" in warning
+    assert re.search(r"b holds 10\d{4} bytes that its program has yet to take", warning)
     assert "PYUCP_WARN_UNEXPECTED=100k" in warning
     assert len(ends.b.unexpected_messages()) == 200
 
@@ -77,65 +77,12 @@ def test_eager_active_messages_do_not_pile_up_before_their_handler(make_context,
     assert peak < count * len(PAYLOAD) / 2
 
 
-FLOODS = {
-    "single": lambda endpoint: endpoint.tag_send(PAYLOAD, 1),
-    "empty": lambda endpoint: endpoint.tag_send(b"", 1),
-    "long": lambda endpoint: endpoint.tag_send(bytes(100_000), 1),
-    "fragmented": lambda endpoint: endpoint.tag_send([bytes(50_000)] * 2, 1),  # a list never takes a long frame
-    "sync": lambda endpoint: endpoint.tag_send(PAYLOAD, 1, sync=True),
-    "rendezvous": lambda endpoint: endpoint.tag_send(memoryview(PAYLOAD * 64), 1),
-    "stream": lambda endpoint: endpoint.stream_send(PAYLOAD),
-    "kept": lambda endpoint: endpoint.am_send(1, b"header", PAYLOAD, protocol="rndv"),
-    "gathered": lambda endpoint: endpoint.am_send(1, data=bytes(2 * LIMIT), protocol="eager"),
-}
-
-
-@between_workers
-@pytest.mark.parametrize("flood", FLOODS)
-def test_a_peer_that_passes_the_limit_is_dropped_and_both_sides_hear(make_context, caplog, route, flood):
-    ends = connect(make_context, route, MAX_UNEXPECTED=LIMIT // 8)
-    kept = ends.inbox()
-    assert_reaches(ends.near, ends.b, 8)
-    for _ in range(1000):
-        FLOODS[flood](ends.near)
-        ends.a.progress(), ends.b.progress()
-        if ends.near_errors or caplog.messages:
-            break
-    assert isinstance(failure(ends.near.close()), pyucp.UcpError)
-    assert f"PYUCP_MAX_UNEXPECTED={LIMIT // 8}" in caplog.messages[0]
-    assert len(kept) < 200
-    assert_reaches(ends.context.create_worker().connect(ends.b.address), ends.b)
-
-
-@between_workers
-def test_receives_get_all_that_was_kept_and_then_an_error_where_the_loss_begins(make_context, route):
-    ends, buffer = connect(make_context, route, MAX_UNEXPECTED=LIMIT), bytearray(4096)
-    for tag in range(300):
-        ends.near.tag_send(PAYLOAD, tag)
-    ends.until(lambda: ends.near_errors)
-    *kept, refused = ends.b.unexpected_messages()
-    assert 0.9 * LIMIT < 4096 * len(kept) <= LIMIT
-    for tag in range(len(kept)):
-        assert (ends.b.tag_recv(buffer, 0, 0).result().sender_tag, buffer) == (tag, PAYLOAD)
-    with pytest.raises(pyucp.NoMemory, match=f"tag {refused.sender_tag:#x} .* was not kept.*PYUCP_MAX_UNEXPECTED"):
-        ends.b.tag_recv(buffer, 0, 0).result()
-
-
-@between_workers
-def test_a_stream_gives_all_that_was_kept_and_then_the_error(make_context, route):
-    ends, buffer = connect(make_context, route, MAX_UNEXPECTED=LIMIT), bytearray(2 * LIMIT)
-    ends.near.stream_send(pattern(2 * LIMIT))
-    ends.until(lambda: ends.far_errors)
-    error = failure(ends.far.stream_recv(buffer, waitall=True))
-    assert isinstance(error, pyucp.NoMemory)
-    assert LIMIT / 2 < error.length <= LIMIT
-    assert buffer[: error.length] == pattern(error.length)
-
-
 FORGED = {
     "fragments of no message": lambda peer, n: frame(AmId.EAGER_MIDDLE, u64(n, 8) + b"x"),
     "empty fragments": lambda peer, n: frame(AmId.EAGER_MIDDLE, u64(1, 8)),
-    "messages that never end": lambda peer, n: frame(AmId.EAGER_FIRST, u64(1, 2**40, n) + b"x"),
+    "active messages that never end": lambda peer, n: frame(
+        AmId.AM_FIRST, bytes(8) + b"x" + u64(n, peer.worker_link_id, 2)
+    ),
     "islands of a truncated message": lambda peer, n: (
         frame(AmId.EAGER_MIDDLE, u64(0, 2 * n) + b"x") if n else frame(AmId.EAGER_FIRST, u64(7, 2**40, 0))
     ),
@@ -144,7 +91,8 @@ FORGED = {
 
 
 @pytest.mark.parametrize("case", FORGED)
-def test_fragments_count_however_they_are_sent(make_context, caplog, case):
+def test_fragments_that_never_make_a_message_have_a_limit(make_context, caplog, monkeypatch, case):
+    monkeypatch.setattr("pyucp.proto.reassembly._LEAST_LIMIT", LIMIT)
     worker = make_context(MAX_UNEXPECTED=LIMIT).create_worker()
     worker.tag_recv(bytearray(1), 7)
     with RawPeer(worker) as peer:
@@ -184,19 +132,3 @@ def test_the_limit_on_a_message_holds_where_the_worker_makes_the_buffer(make_con
     ends.near.am_send(1, data=bytes(102_401), protocol="eager")
     ends.until(lambda: ends.near_errors)
     assert "PYUCP_MAX_MESSAGE_SIZE=100k" in caplog.messages[0]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
-def test_under_ulimit_v_the_default_limit_comes_before_memory_runs_out(make_context):
-    from tests.limits import programs
-
-    worker, errors = make_context().create_worker(), []
-    with Child(programs.receive_late, 40 * 2**20) as child:
-        endpoint = worker.connect(bytes.fromhex(child.hear()), on_error=lambda _, error: errors.append(error))
-        for tag in range(12_000):
-            endpoint.tag_send(PAYLOAD, tag)
-        count, error, (warning,) = child.hear(worker)
-        progress_until(lambda: errors, worker)
-    assert 3000 < count < 5200
-    assert "PYUCP_MAX_UNEXPECTED=auto" in error
-    assert "sent too much" in warning

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.base.errors import ConnectionReset, InvalidParam, ProtocolError, UcpError, Unreachable, interruption
-from pyucp.transports.base import MAX_HEADER_SIZE, Completion, Payload, Placement
+from pyucp.transports.base import MAX_HEADER_SIZE, Channel, Completion, Payload, Placement
 from pyucp.transports.simulated.choices import Question
 from pyucp.transports.simulated.scheduler import Label, Track
 from pyucp.transports.tag_list import TagEntry
@@ -52,7 +52,7 @@ class Transfer:
 
 class Connection:
     __slots__ = (
-        *("back", "channel", "forward", "name", "network", "path", "peer"),
+        *("back", "channel", "forward", "name", "network", "path", "paused", "peer"),
         *("receiving", "reported", "severed", "source", "target", "twin"),
     )
 
@@ -71,13 +71,28 @@ class Connection:
         self.receiving = target.gone is None  # the target takes frames, and has not been told of a loss
         self.reported = False  # the news of a loss is on its way to the channel
         self.severed = False
+        self.paused = False
         self.path.connections[self] = None
         if self.path.cut:
             self.hold(True)
 
     def hold(self, held: bool) -> None:
-        self.forward.hold(held)
+        self.forward.hold(held or self.paused)
         self.back.hold(held)
+
+    def pause(self) -> None:
+        """Leave the frames on their track. A sender that has gone is not paused, so that its loss can be reported."""
+        self.paused = self.receiving and not self.severed and self.channel.owner is not None
+        self.hold(self.back.held)
+
+    def resume(self) -> None:
+        self.paused = False
+        self.hold(self.back.held)
+
+    def holds_up(self, channel: Channel) -> bool:
+        """A channel to the same host may be answered on this connection."""
+        names = (other.name for other in self.path.connections if other.source.host is self.target.host)
+        return channel.name in names
 
     def send(self, size: int, label: Label, function: Callable[[Any], object], argument: Any = None) -> None:
         if not self.severed:
@@ -209,6 +224,8 @@ class Connection:
 
     def hang_up(self, kind: type[ConnectionReset], reason: str) -> None:
         """The sending end has gone. The target hears so after the frames that are still on their way."""
+        if self.paused:
+            self.resume()
         if self.receiving:
             self.send(0, "hang-up", self._lose_origin, kind(reason))
         self._retire()
@@ -272,6 +289,7 @@ class Connection:
         self.severed = self.reported = True
         self.forward.truncate()
         self.back.truncate()
+        self.paused = False
         self.hold(False)
         now = self.network.scheduler.now
         if self.receiving:

@@ -1,0 +1,62 @@
+"""Holds back a sender that uses no credit, as libucp does not, by not reading its connection.
+
+A paused connection also holds up the peer's answers: the data of a rendezvous, an ack, a grant. So it is read on,
+past the budget, for as long as an operation of ours may be waiting for one.
+"""
+
+from collections.abc import Callable
+
+from pyucp.proto.flow.budget import Account, Budget
+from pyucp.transports.base import Origin, PausableOrigin
+
+
+class Pauses:
+    """`awaits_answer(origin)` says whether an operation of this worker may need a frame that is behind that pause."""
+
+    def __init__(self, budget: Budget, awaits_answer: Callable[[PausableOrigin], bool]) -> None:
+        self._budget = budget
+        self._awaits_answer = awaits_answer
+        self.paused: dict[Origin, set[Account]] = {}  # An origin is paused until none of its accounts is over.
+        budget.pause, budget.resume = self._pause_if_over, self._resume_if_under
+
+    def forget(self, origin: Origin) -> None:
+        """The peer sends no more. The connection may still carry answers to what we send."""
+        if self.paused.pop(origin, None) is not None:
+            assert isinstance(origin, PausableOrigin)
+            origin.resume()
+
+    def _pause_if_over(self, account: Account) -> None:
+        origin, budget = account.origin, self._budget
+        if account in self.paused.get(origin, ()) or not self._is_over(account):
+            return
+        if budget.accounts[account.family].get(origin) is not account or not isinstance(origin, PausableOrigin):
+            return
+        if self._must_read_on(origin):
+            return
+        self.paused.setdefault(origin, set()).add(account)
+        origin.pause()
+        budget.wait_for_room(account)
+
+    def _resume_if_under(self, account: Account) -> bool:
+        """Says whether the account no longer keeps its connection paused."""
+        origin = account.origin
+        accounts = self.paused.get(origin, set())
+        if account not in accounts:
+            return True
+        assert isinstance(origin, PausableOrigin)
+        if self._is_over(account) and not self._must_read_on(origin):
+            return False
+        accounts.remove(account)
+        if not accounts:
+            self.forget(origin)
+        return True
+
+    def _is_over(self, account: Account) -> bool:
+        """A sender within its credit is paused only when the first credits of many senders have overrun the budget."""
+        if account.held > account.allowed:
+            return account.room_for_rts < 0
+        return account.held > 0 and self._budget.free < -self._budget.limit // 4
+
+    def _must_read_on(self, origin: PausableOrigin) -> bool:
+        """It stops short of the ceiling, since a paused sender can still be saved and a dropped one cannot."""
+        return self._budget.held < self._budget.ceiling * 3 // 4 and self._awaits_answer(origin)

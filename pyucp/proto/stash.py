@@ -1,0 +1,46 @@
+"""A stash: the worker's own buffer for a message whose data is coming while no receive wants it."""
+
+from collections.abc import Callable
+from typing import Final
+
+from pyucp.base.errors import UcpError
+from pyucp.dt.iterator import DataIterator
+
+OnEnd = Callable[[UcpError | None], object]
+
+_SMALL: Final = 65536
+
+
+class Stash:
+    """Whoever fills `view` calls `on_filled`. A receive may ask for the data before that or after it."""
+
+    __slots__ = ("_error", "_filled", "_taker", "view")
+
+    def __init__(self, length: int) -> None:
+        self.view = allocate(length)
+        self._filled = False
+        self._error: UcpError | None = None
+        self._taker: tuple[DataIterator, OnEnd] | None = None
+
+    def on_filled(self, error: UcpError | None) -> None:
+        self._filled, self._error = True, error
+        if self._taker is not None:
+            self.empty_into(*self._taker)
+            self._taker = None
+
+    def empty_into(self, destination: DataIterator, on_end: OnEnd) -> None:
+        """Copy the data as soon as it is all here, and then call `on_end`, with the error if it was lost."""
+        if not self._filled:
+            self._taker = destination, on_end
+            return
+        if self._error is None:
+            destination[: len(self.view)] = self.view
+        on_end(self._error)
+
+
+def allocate(length: int) -> memoryview:
+    if length < _SMALL:
+        return memoryview(bytearray(length))
+    import numpy as np  # it leaves the pages untouched, so a length costs nothing until the data comes
+
+    return np.empty(length, np.uint8).data
