@@ -4,13 +4,16 @@ Every address names 127.0.0.1: with no host, Dask would look for the machine's o
 """
 
 import asyncio
+import contextlib
 import errno
 import functools
 import gc
 import os
+import queue
 import struct
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -22,6 +25,7 @@ if not os.environ.get("CI"):
     pytest.importorskip("distributed")
 
 from distributed.comm import CommClosedError, connect, listen
+from distributed.comm.core import FatalCommClosedError
 from distributed.protocol import Serialized, deserialize, serialize, to_serialize
 
 import pyucp
@@ -223,6 +227,75 @@ async def test_a_writer_waits_for_no_reader_and_what_it_wrote_outlives_its_close
     await a.close()
     assert [await b.read() for _ in messages] == messages
     await assert_closed(b)
+
+
+@on_a_loop
+@pytest.mark.parametrize("length", [9000, 300_000, 2**21])
+async def test_a_slow_reader_holds_little_and_gets_everything(monkeypatch, length):
+    monkeypatch.setenv("PYUCP_MAX_UNEXPECTED", "2M")
+    monkeypatch.setattr("pyucp.cluster.dask.pipe._READ_AHEAD", 2**20)
+    a, b = await comm_pair()
+    count = 12 * 2**20 // length
+    for index in range(count):
+        await a.write(to_serialize(bytes([index % 256]) * length))
+    closing = asyncio.create_task(a.close())
+    budget = Hub.current().worker._engine.budget
+    while b._pipe._inbox_size < 2**20 or not b._pipe._untaken:
+        await asyncio.sleep(0.001)
+    assert not closing.done()
+    for index in range(count):
+        assert b._pipe._inbox_size + budget.held < 4 * 2**20 + length
+        assert await b.read() == bytes([index % 256]) * length
+    await closing
+    await assert_closed(b)
+
+
+@contextlib.contextmanager
+def echo_in_a_thread(may_serve):
+    """Gives the address of a listener whose event loop is held up until `may_serve` is set."""
+    addresses, leave = queue.SimpleQueue(), threading.Event()
+
+    async def echo(comm):
+        await comm.write(await comm.read())
+        await comm.close()
+
+    async def main():
+        async with listen(ADDRESS, echo) as listener:
+            addresses.put(listener.contact_address)
+            may_serve.wait(60)
+            await asyncio.to_thread(leave.wait, 60)
+
+    thread = threading.Thread(target=lambda: asyncio.run(main()))
+    thread.start()
+    try:
+        yield addresses.get(timeout=60)
+    finally:
+        may_serve.set(), leave.set()
+        thread.join()
+
+
+@on_a_loop
+@pytest.mark.parametrize("key", ["none", "secret"])
+async def test_a_peer_whose_loop_is_busy_is_no_connect_timeout(monkeypatch, key):
+    monkeypatch.setenv("PYUCP_KEY", key)
+    with echo_in_a_thread(may_serve := threading.Event()) as address:
+        asyncio.get_running_loop().call_later(1.5, may_serve.set)
+        comm = await connect(address, timeout=1)
+        await comm.write("hello")
+        assert await comm.read() == "hello"
+        assert comm.local_info["address"] == comm.local_address
+        assert comm.local_address.startswith("pyucp://127.0.0.1:")
+        await comm.close()
+
+
+@on_a_loop
+async def test_a_wrong_key_is_not_tried_again(monkeypatch):
+    monkeypatch.setenv("PYUCP_KEY", "one")
+    with echo_in_a_thread(may_serve := threading.Event()) as address:
+        may_serve.set()
+        monkeypatch.setenv("PYUCP_KEY", "another")
+        with pytest.raises(FatalCommClosedError, match="PYUCP_KEY"):
+            await connect(address, timeout=600)
 
 
 @on_a_loop

@@ -14,9 +14,10 @@ from distributed.comm.utils import ensure_concrete_host
 from distributed.utils import ensure_ip, get_ip
 
 import pyucp
-from pyucp.cluster.dask.comm import PyucpComm
+from pyucp.cluster.dask.comm import PyucpComm, closed_error
 from pyucp.cluster.dask.hub import Hub
 from pyucp.cluster.dask.pipe import Pipe
+from pyucp.wireup.client import ClientWiring
 
 logger = logging.getLogger("pyucp")
 
@@ -29,13 +30,34 @@ class PyucpConnector(Connector):
         target, hub = parse_host_port(address), Hub.current()
         pipe = Pipe(hub, lambda on_error: hub.worker.connect(target, on_error=on_error))
         try:
-            await pipe.endpoint.ready()
+            await _dialled(pipe.endpoint)
         except BaseException as exception:
             pipe.drop()
-            if isinstance(exception, pyucp.UcpError):  # Dask tries again after an OSError
-                raise CommClosedError(f"cannot connect to {_SCHEME}{address}: {exception}") from exception
+            if isinstance(exception, pyucp.UcpError):
+                raise closed_error(exception, f"cannot connect to {_SCHEME}{address}: {exception}") from exception
             raise
-        return PyucpComm(pipe, _uri(pipe.endpoint.local_address), _SCHEME + address, deserialize)
+        comm = PyucpComm(pipe, _uri(pipe.endpoint.local_address), _SCHEME + address, deserialize)
+
+        def note_local_address(_: object) -> None:
+            comm._local_addr = _uri(pipe.endpoint.local_address)
+
+        if pipe.endpoint.local_address is None:  # It is known before Dask's handshake can end.
+            pipe.endpoint.ready().add_done_callback(note_local_address)
+        return comm
+
+
+async def _dialled(endpoint: pyucp.Endpoint) -> None:
+    """Wait only for the peer's host to take the connection, as `tcp://` does.
+
+    Dask puts a time limit on connecting, and the rest needs the peer's event loop, which a long task may hold up.
+    """
+    wiring, ready, ended = endpoint._link.wiring, endpoint.ready(), asyncio.Event()
+    assert isinstance(wiring, ClientWiring)
+    wiring.when_dialled(ended.set)
+    ready.add_done_callback(lambda _: ended.set())
+    await ended.wait()
+    if ready.done:
+        ready.result()
 
 
 class PyucpListener(BaseListener):

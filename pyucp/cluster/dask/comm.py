@@ -4,13 +4,19 @@ import asyncio
 import weakref
 from typing import Any, Final
 
-from distributed.comm.core import Comm, CommClosedError
+from distributed.comm.core import Comm, CommClosedError, FatalCommClosedError
 from distributed.comm.utils import from_frames, to_frames
 from distributed.utils import ensure_memoryview
 
+import pyucp
 from pyucp.cluster.dask.pipe import Pipe
 
 _SHARD: Final = 2**30  # Dask cuts frames to this size, for its compressors, and joins them again by copying
+
+
+def closed_error(cause: pyucp.UcpError | None, text: str) -> CommClosedError:
+    """Dask tries again unless the error is fatal, and that is of no use with a peer that has refused our key."""
+    return (FatalCommClosedError if isinstance(cause, pyucp.Rejected) else CommClosedError)(text)
 
 
 class PyucpComm(Comm):
@@ -34,7 +40,7 @@ class PyucpComm(Comm):
         try:
             frames = await self._pipe.read()
         except BrokenPipeError as error:
-            raise CommClosedError(f"in {self!r}: {error}") from None
+            raise closed_error(self._pipe.error, f"in {self!r}: {error}") from None
         except asyncio.CancelledError:
             self.abort()  # as over tcp://, or the next reader would get the answer that was meant for this one
             raise
@@ -58,7 +64,7 @@ class PyucpComm(Comm):
         try:
             return self._pipe.write([each if type(each) is bytes else ensure_memoryview(each) for each in frames])
         except BrokenPipeError as error:
-            raise CommClosedError(f"in {self!r}: {error}") from None
+            raise closed_error(self._pipe.error, f"in {self!r}: {error}") from None
         except BaseException:
             self.abort()  # part of the message may have gone
             raise

@@ -4,8 +4,11 @@
     tagged messages:  | large frame |   | large frame |   ...
 
 Each large frame lands in memory of its own. After the first, one receive stays posted ahead, so that a frame need not
-be kept aside until the handler has run. So a writer never waits for the peer to read, and what it wrote before it
-closed can be read afterwards. The active message must be eager, to be handled in order; a long one goes in parts.
+be kept aside until the handler has run. The active message must be eager, to be handled in order; a long one goes in
+parts.
+
+A pipe takes messages ahead of its reader, as a socket's buffer does, so a writer can write and close before anything is
+read. Past `_READ_AHEAD` it leaves them untaken, and the worker's flow control then holds the writer's sends back.
 """
 
 import asyncio
@@ -24,6 +27,9 @@ _HEADER: Final = struct.Struct("<Q?")
 _PART: Final = 512 * 1024
 _MOST_RECEIVES: Final = 64  # posted at once, however many frames the peer says will come
 
+_READ_AHEAD: Final = 32 * 2**20
+_MESSAGE_SIZE: Final = 512  # This is about what Python takes to keep a message, beside its frames.
+
 _PATIENCE: Final = 1.0
 """Seconds for which `close` waits for a busy peer's answer, and `abort` lets its sends go on."""
 
@@ -34,6 +40,7 @@ _Receive = pyucp.Request[pyucp.TagData]
 class _Message(NamedTuple):
     frames: list[Any]  # a large one that has yet to come stands there as its length
     missing: dict[int, None]  # the places of those
+    size: int
 
 
 _Slot = tuple[_Message, int]  # where a large frame belongs
@@ -53,8 +60,11 @@ class Pipe:
         self._unposted: deque[_Slot] = deque()
         self._receiving: dict[_Receive, _Slot] = {}
         self._ahead: _Receive | None = None
+        self._untaken: deque[pyucp.ActiveMessage] = deque()
         self._parts = bytearray()
         self._inbox: deque[_Message] = deque()
+        self._inbox_size = 0
+        self.error: pyucp.UcpError | None = None  # This is what broke the pipe, if anything did.
         self._readable = asyncio.Event()
         self._why_ended: str | None = None
         self._closing = False  # by this side's wish
@@ -94,7 +104,10 @@ class Pipe:
             self._check_open()
             self._readable.clear()
             await self._readable.wait()
-        return self._inbox.popleft().frames
+        message = self._inbox.popleft()
+        self._inbox_size -= message.size
+        self._take_parts()
+        return message.frames
 
     async def close(self) -> None:
         """Deliver what was written, and disconnect."""
@@ -111,6 +124,7 @@ class Pipe:
 
     def drop(self) -> None:
         self._end("its event loop has ended")
+        self._take_parts()
         self.endpoint.close(force=True)
         self._release()
 
@@ -129,14 +143,24 @@ class Pipe:
             self._disconnect_if_sent()
 
     def _on_message(self, part: pyucp.ActiveMessage) -> None:
+        self._untaken.append(part)
+        self._take_parts()
+
+    def _take_parts(self, *, all_of_them: bool = False) -> None:
+        while self._untaken and (all_of_them or self._why_ended is not None or self._inbox_size < _READ_AHEAD):
+            self._take_part(self._untaken.popleft())
+
+    def _take_part(self, part: pyucp.ActiveMessage) -> None:
         try:
             message = self._add_part(part)
         except pyucp.ProtocolError as error:
+            self._untaken.clear()
             return self._break(error)
         if message is None:
             return None
         if self._why_ended is None:
             self._inbox.append(message)
+            self._inbox_size += message.size
         # Even if nobody will read them, or they would stay in the worker's queue.
         self._unposted += ((message, place) for place in message.missing)
         if self._released.is_set():
@@ -159,7 +183,8 @@ class Pipe:
             return None
         data, self._parts = self._parts, bytearray()
         frames = layout.unpack(memoryview(data))
-        return _Message(frames, dict.fromkeys(place for place, frame in enumerate(frames) if isinstance(frame, int)))
+        missing = {place: frame for place, frame in enumerate(frames) if isinstance(frame, int)}
+        return _Message(frames, dict.fromkeys(missing), _MESSAGE_SIZE + len(data) + sum(missing.values()))
 
     def _post_receives(self) -> None:
         while self._unposted and len(self._receiving) < _MOST_RECEIVES and not self._released.is_set():
@@ -207,6 +232,7 @@ class Pipe:
         self._end("it was closed")
         self._closing = True
         self._inbox.clear()
+        self._take_parts()
         self._disconnect_if_sent()
 
     def _disconnect_if_sent(self) -> None:
@@ -215,6 +241,8 @@ class Pipe:
             self.endpoint.close().add_done_callback(lambda _: self._release())
 
     def _break(self, error: pyucp.UcpError) -> None:
+        self.error = self.error or error
+        self._take_parts(all_of_them=True)  # What has come can still be read.
         self._end(str(error))
         self.drop()
 
