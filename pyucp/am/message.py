@@ -11,12 +11,13 @@ from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError, interrup
 from pyucp.base.status import OK, Status
 from pyucp.base.trace import HandlerCalled
 from pyucp.dt.buffers import Buffer, iterate
+from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
-from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
-from pyucp.proto.request import Request
+from pyucp.proto.request import Reclaim, Request
+from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
-from pyucp.rndv.fetch import Announcement
+from pyucp.rndv.fetch import Announcement, Fetch
 from pyucp.transports.base import Origin
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class ActiveMessage:
 
     __slots__ = (
         *("__weakref__", "_announcement", "_data", "_handled", "_origin", "_read", "_receiver", "_release"),
-        *("_reply_link", "_taken", "am_id", "header", "length"),
+        *("_reply_link", "_stash", "_taken", "am_id", "header", "length"),
     )
 
     def __init__(
@@ -51,6 +52,7 @@ class ActiveMessage:
         self._receiver = receiver
         self._reply_link = reply_link
         self._announcement: Announcement | None = None
+        self._stash: Stash | None = None  # This has the data of a rendezvous whose receive gave it back.
         self._origin = origin
         self._release: Callable[[], None] | None = None
         self._taken = self._handled = self._read = False
@@ -98,9 +100,14 @@ class ActiveMessage:
         """Bring the data into a buffer, once. The result is its length. If it does not fit, the sender sees success."""
         if self._taken:
             raise InvalidParam(f"the active message for handler {self.am_id} has been received or declined already")
-        engine = self._receiver.engine
-        destination = iterate(buffer, True)
-        receive = _AmReceive(engine, self.am_id, self.length, destination)
+        receive = _AmReceive(self, iterate(buffer, True))
+        self._start(receive)
+        if self._receiver.engine.driver.deferred:
+            self._receiver.engine.driver.settle()
+        return receive
+
+    def _start(self, receive: _AmReceive) -> None:
+        destination = receive.data
         try:
             announcement = self._take()
             if self.length > len(destination):
@@ -108,18 +115,18 @@ class ActiveMessage:
                     announcement.acknowledge()
                 text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
                 receive.end(MessageTruncated(text, None, self.length))
+                return
+            self._receiver.engine.unattached[receive] = None
+            if self._stash is not None:
+                self._stash.empty_into(destination, receive.end)
             elif announcement is None:
                 destination[: self.length] = memoryview(self._data or b"")
                 receive.end(None)
             else:
-                engine.unattached[receive] = None
-                announcement.fetch(destination, receive.end)
+                receive.fetch = announcement.fetch(destination, receive.end)
         except BaseException as exception:
             receive.end(self._give_up(exception))
             raise
-        if engine.driver.deferred:
-            engine.driver.settle()
-        return receive
 
     def decline(self, status: Status = OK) -> None:
         """Do without the data. The send of a rendezvous ends with `status`; an eager one has ended already."""
@@ -165,25 +172,58 @@ def rendezvous_message(
 
 
 class _AmReceive(Request[int]):
-    __slots__ = ("_am_id", "_data", "_length")
+    __slots__ = ("_message", "data", "fetch")
 
-    def __init__(self, engine: Engine, am_id: int, length: int, data: DataIterator) -> None:
-        Request.__init__(self, engine)
-        self._am_id = am_id
-        self._length = length
-        self._data = data
+    def __init__(self, message: ActiveMessage, data: DataIterator) -> None:
+        Request.__init__(self, message._receiver.engine)
+        self._message = message
+        self.data = data
+        self.fetch: Fetch | None = None
 
     def end(self, error: UcpError | None) -> None:
         if self.done:  # a fetch that Ctrl-C cut short reports again as its link fails
             return
-        if not isinstance(self._data, memoryview):
-            error = finish(self._data, error)
-        self._data = NO_DATA
+        if not isinstance(self.data, memoryview):
+            error = finish(self.data, error)
+        self.data, self.fetch = NO_DATA, None
         self._engine.unattached.pop(self, None)
-        self._finish(self._length, error)
+        self._finish(self._message.length, error)
+
+    def _prepare_to_give_back(self) -> object:
+        return self.data
+
+    def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
+        """The data goes back to the message, whose `recv` may then be called again."""
+        message = self._message
+        if not self.done:
+            buffer = self.data
+        if buffer is None or isinstance(buffer, Generic):
+            return None
+        stash = message._stash
+        if stash is not None:
+            stash.forget_taker()
+        else:
+            stash = message._stash = Stash.copy_of(buffer, message.length)
+            if self.done or self.fetch is None:
+                stash.on_filled(None)
+            else:
+                self.fetch.divert(stash)
+        message._taken, self.data, self.fetch = False, NO_DATA, None
+        self._engine.unattached.pop(self, None)
+        self._end_given_back()
+
+        def reclaim(at_once: bool) -> bool:
+            if message._taken or (at_once and not stash.filled):
+                return False
+            self._reopen()
+            self.data = buffer
+            message._start(self)
+            return True
+
+        return reclaim
 
     def _describe(self) -> str:
-        return f"receive of {self._length} bytes for handler {self._am_id} on {self._engine.name}"
+        return f"receive of {self._message.length} bytes for handler {self._message.am_id} on {self._engine.name}"
 
     def _stage(self) -> str:
         return "waiting for the data of a rendezvous, which moves only while the sender makes progress"

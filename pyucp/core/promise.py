@@ -1,11 +1,11 @@
 """A request that a layer above pyucp ends itself."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pyucp.base.errors import Canceled, UcpError
 from pyucp.core.worker import Worker
-from pyucp.proto.request import Request
+from pyucp.proto.request import Reclaim, Request
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ class Promise(Request[T]):
     Only the first ending counts. If the worker closes before one, that is `Canceled`.
     """
 
-    __slots__ = ("_explain", "_on_cancel")
+    __slots__ = ("_explain", "_followed", "_on_cancel")
 
     def __init__(
         self, worker: Worker, explain: Callable[[], str] | None = None, on_cancel: Callable[[], bool] | None = None
@@ -26,7 +26,16 @@ class Promise(Request[T]):
         super().__init__(worker._engine)
         self._explain = explain
         self._on_cancel = on_cancel
+        self._followed: tuple[Request[Any], Callable[[Any], object]] | None = None
         self._engine.unattached[self] = None
+
+    def follow(self, receive: Request[Any], callback: Callable[[Any], object]) -> None:
+        """As `receive.add_done_callback(callback)`, for a promise whose result is made from that receive's message.
+
+        If a task that awaits the promise is cancelled, the message is then left for the next receive.
+        """
+        self._followed = receive, callback
+        receive.add_done_callback(callback)
 
     def set_result(self, value: T) -> None:
         self._end(value, None)
@@ -46,6 +55,28 @@ class Promise(Request[T]):
 
     def explain(self) -> str:
         return super().explain() if self._explain is None or self.done else self._explain()
+
+    def _prepare_to_give_back(self) -> object:
+        return None if self._followed is None else self._followed[0]._prepare_to_give_back()
+
+    def _give_back(self, buffer: Any) -> Reclaim | None:
+        if self._followed is None:
+            return None
+        receive, callback = self._followed
+        if receive._error is not None or (reclaim_message := receive._give_back(buffer)) is None:
+            return None
+        self._engine.unattached.pop(self, None)
+        self._end_given_back()
+
+        def reclaim(at_once: bool) -> bool:
+            if not reclaim_message(at_once):
+                return False
+            self._reopen()
+            self._engine.unattached[self] = None
+            receive.add_done_callback(callback)
+            return True
+
+        return reclaim
 
     def _end(self, value: T | None, error: UcpError | None) -> None:
         if not self.done:

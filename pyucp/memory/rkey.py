@@ -88,6 +88,16 @@ class Registration:
         self.address, self.keys[md_index] = region.address, region.key
         return True
 
+    def move_to(self, view: memoryview) -> bool:
+        """Let the same address and keys name another buffer of that length, if every interface can."""
+        moves = [region.move_to for region in self._regions if region.move_to is not None]
+        if len(moves) < len(self._regions):
+            return False
+        for move in moves:
+            move(view)
+        self._view = view
+        return True
+
     def close(self) -> None:
         while self._regions:
             self._regions.pop().deregister()

@@ -26,7 +26,7 @@ class Assembly:
         self._early: list[tuple[int, bytes]] | None = []  # None once the destination is decided
         self._prefix = 0  # every byte below this has come
         self._islands: dict[int, int] = {}  # start and end of each fragment beyond the prefix
-        self._placements: list[Placement] = []
+        self._placements: dict[Placement, slice] = {}
 
     @property
     def whole(self) -> bool:
@@ -55,6 +55,12 @@ class Assembly:
             for offset, payload in early or ():
                 destination[offset : offset + len(payload)] = payload
 
+    def move_to(self, view: memoryview) -> None:
+        """Let the rest land in `view`, which has a copy of what is in the destination."""
+        self._destination = view
+        for placement, span in self._placements.items():
+            placement.view = view[span]
+
     def add(self, offset: int, payload: bytes | memoryview) -> None:
         end = self._check(offset, len(payload))
         if self._destination is not None:
@@ -74,14 +80,14 @@ class Assembly:
         end = self._check(offset, size)
 
         def on_landed() -> None:
-            self._placements.remove(placement)
+            del self._placements[placement]
             # This closure and the placement form a cycle, which must not keep the user's buffer.
             wanted, placement.view = placement.view is not None, None
             if wanted:
                 self._count(offset, end)
 
         placement = Placement(header_size, destination[offset:end], on_landed)
-        self._placements.append(placement)
+        self._placements[placement] = slice(offset, end)
         return placement
 
     def _check(self, offset: int, size: int) -> int:

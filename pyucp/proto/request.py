@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NoReturn, Self,
 
 from pyucp.base.brief import timed_out
 from pyucp.base.driver import Callback, Suspension, this_thread
-from pyucp.base.errors import InvalidParam, UcpError
+from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import INPROGRESS, OK, Status
 from pyucp.base.trace import RequestCompleted
 from pyucp.base.untaken import Failure, failure_for
@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R", bound="Request[Any]")
 
+Reclaim = Callable[[bool], bool]
+"""Gives a request the message that it gave back, if nothing else has taken that, and says whether it did.
+
+Its argument says that the caller cannot wait, so that a message whose data is still coming is left where it is.
+"""
+
 _NUMBERS = (int, float, numbers.Real)  # the abstract class is slow to test, so it comes last
 
 
@@ -29,7 +35,14 @@ class Request(Generic[T]):
     If it fails and the program never looks at how it ended, the error goes to the worker's `on_exception`.
     """
 
-    __slots__ = ("__weakref__", "_callbacks", "_engine", "_error", "_on_taken", "_taken", "_value", "done", "status")
+    __slots__ = (
+        *("__weakref__", "_awaited", "_callbacks", "_engine", "_error", "_on_taken"),
+        *("_reclaim", "_taken", "_value", "done", "status"),
+    )
+
+    # These two are set only under asyncio, so that other requests do not pay for them.
+    _awaited: object  # This is what `_prepare_to_give_back` gave, from a task's suspension until it has the result.
+    _reclaim: Reclaim | None
 
     _result_is_message: ClassVar[bool] = True  # a result other than None is a loss if nobody takes it
 
@@ -52,7 +65,9 @@ class Request(Generic[T]):
 
     def result(self) -> T:
         """The operation's value. Raises its error if it failed, and `RuntimeError` while it is pending."""
-        self._taken = self.done
+        if self._error is not None:
+            self._take_message_again(at_once=True)
+        self._taken, self._awaited = self.done, None
         if self._on_taken is not None:
             self._on_taken()
         if self.status is OK:
@@ -75,10 +90,12 @@ class Request(Generic[T]):
         if self.status is OK and self._on_taken is None:  # the usual case of `result`, less a call
             self._taken = True
             return self._value  # type: ignore[return-value]
-        return self.result()
+        return self.wait(timeout) if self._take_message_again() else self.result()
 
     def __await__(self) -> Generator[Any, None, T]:
-        """As `wait`, under asyncio. Cancelling the task calls `cancel()`; if that is too late, await it again."""
+        """As `wait`, under asyncio. If the task is cancelled, a receive leaves its message for the next one."""
+        if self._error is not None:
+            self._take_message_again()
         while not self.done and (suspension := self._suspend()) is not None:
             try:
                 yield suspension.future
@@ -94,12 +111,17 @@ class Request(Generic[T]):
 
     def send(self, value: None, /) -> Any:
         """For asyncio: a task's next step."""
+        if self._error is not None:
+            self._take_message_again()
         if not self.done and (suspension := self._suspend()) is not None:
             return suspension.future
         raise StopIteration(self.result())
 
     def throw(self, exception: Any, value: Any = None, traceback: Any = None, /) -> Any:
         """For asyncio: the task is cancelled."""
+        if self._error is None and self.done and self._value is not None and not hasattr(self, "_awaited"):
+            # It ended before the task's first step, as under `wait_for(request, 0)`, and has let go of its buffer.
+            raise StopIteration(self.result())
         self._stop_awaiting(exception() if isinstance(exception, type) else exception)
         raise exception
 
@@ -149,6 +171,7 @@ class Request(Generic[T]):
         """What the task must yield to, or None if the request is done."""
         if self.done or (suspension := self._engine.driver.suspend(self)) is None:
             return None
+        self._awaited = self._prepare_to_give_back()
         if suspension.future is not None:
             if self._callbacks is None:
                 self._callbacks = []
@@ -163,12 +186,46 @@ class Request(Generic[T]):
             self._callbacks = [
                 each for each in self._callbacks if not (isinstance(each, Suspension) and each.withdraw())
             ]
+        awaited, self._awaited = getattr(self, "_awaited", None), None
         if self.cancel() or not self._result_is_message:
             return
+        if self._error is None and not self._taken and not self._callbacks:  # Nobody else will see the result.
+            self._reclaim = self._give_back(awaited)
+            if self._reclaim is not None:
+                return self._engine.driver.settle()
+        self._awaited = awaited
         if self.done:
             self._watch_for_loss()
         elif self._callbacks is None or self._watch_for_loss not in self._callbacks:
             self._callbacks = [*(self._callbacks or ()), self._watch_for_loss]
+
+    # A task may be cancelled when its receive has matched, or has just ended. The task will never see the result, so
+    # the receive gives its message back, for the next receive to take. If the program waits for the same request
+    # again, that counts as the next receive.
+
+    def _prepare_to_give_back(self) -> object:
+        """A task is about to sleep on the request. Gives the buffer, which the request lets go of when it ends."""
+        return None
+
+    def _give_back(self, buffer: Any) -> Reclaim | None:
+        """Put the message back where it came from and call `_end_given_back`, or answer None if that cannot be done."""
+        return None
+
+    def _end_given_back(self) -> None:
+        error = Canceled(f"the task that awaited the {self._describe()} was cancelled, and gave back what it took")
+        error._known = True
+        self._finish(None, error)
+
+    def _take_message_again(self, *, at_once: bool = False) -> bool:
+        reclaim = getattr(self, "_reclaim", None)
+        if reclaim is None or not reclaim(at_once):
+            return False
+        self._reclaim = None
+        self._engine.driver.settle()
+        return True
+
+    def _reopen(self) -> None:
+        self.done, self.status, self._error, self._taken = False, INPROGRESS, None, False
 
     def _watch_for_loss(self) -> None:
         """The task that awaited this has gone. A message that it received must not go unseen with it."""

@@ -14,23 +14,33 @@ _SMALL: Final = 65536
 class Stash:
     """Whoever fills `view` calls `on_filled`. A receive may ask for the data before that or after it."""
 
-    __slots__ = ("_error", "_filled", "_taker", "view")
+    __slots__ = ("_error", "_taker", "filled", "view")
 
-    def __init__(self, length: int) -> None:
-        self.view = allocate(length)
-        self._filled = False
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
+        self.filled = False
         self._error: UcpError | None = None
         self._taker: tuple[DataIterator, OnEnd] | None = None
 
+    @classmethod
+    def copy_of(cls, buffer: DataIterator, length: int) -> "Stash":
+        """A stash that starts with whatever has landed in a receive's buffer so far."""
+        stash = cls(allocate(length))
+        stash.view[:] = buffer[:length]
+        return stash
+
+    def forget_taker(self) -> None:
+        self._taker = None
+
     def on_filled(self, error: UcpError | None) -> None:
-        self._filled, self._error = True, error
+        self.filled, self._error = True, error
         if self._taker is not None:
             self.empty_into(*self._taker)
             self._taker = None
 
     def empty_into(self, destination: DataIterator, on_end: OnEnd) -> None:
         """Copy the data as soon as it is all here, and then call `on_end`, with the error if it was lost."""
-        if not self._filled:
+        if not self.filled:
             self._taker = destination, on_end
             return
         if self._error is None:

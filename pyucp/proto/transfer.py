@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.base.errors import UcpError
 from pyucp.dt.iterator import DataIterator, finish
-from pyucp.memory.rkey import PackedKey
+from pyucp.memory.rkey import PackedKey, Registration
 from pyucp.proto.protocol import Operation, Protocol
 from pyucp.proto.request import Request
 
@@ -25,7 +25,7 @@ class Transfer(Request[Any]):
 
     __slots__ = (
         *("data", "footprint", "held_back", "holds", "id", "length", "link"),
-        *("needs_credit", "offset", "operation", "protocol", "tag"),
+        *("needs_credit", "offset", "operation", "protocol", "registration", "tag"),
     )
 
     internal = False  # a step of some other request, which the user never sees
@@ -42,6 +42,7 @@ class Transfer(Request[Any]):
         self.offset = 0  # bytes handed over so far
         self.holds = 1
         self.id = 0  # by which the peer names it, once it needs to
+        self.registration: Registration | None = None  # This opens its buffer to the peer, in a rendezvous.
         self.needs_credit = False  # A tagged or active message is paid for as a whole, before its first frame.
         self.held_back = 0  # This is its ticket in the link's ledger of that name, if it has one.
 

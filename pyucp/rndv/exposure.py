@@ -57,6 +57,7 @@ def expose(transfer: Transfer, view: memoryview, lanes: Sequence[int], *, writab
     assert link.config is not None
     registration, keys, peer = Registration(view, writable=writable), {}, link.config.peer
     link.engine.transfers.on_removal(transfer.expose(), registration.close)
+    transfer.registration = registration
     for number in lanes:
         lane = link.lanes[number]
         if registration.add(lane.interface, index := lane.config.md_index):

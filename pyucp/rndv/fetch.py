@@ -13,6 +13,7 @@ from pyucp.proto.engine import Engine
 from pyucp.proto.inbound import Inbound, handle_data_frames
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
+from pyucp.proto.stash import Stash
 from pyucp.rndv.exposure import peers_key
 from pyucp.rndv.wire import ATP, ATS, DATA, RTS, SHORT_ATP, Opcode
 from pyucp.transports.base import Origin
@@ -34,11 +35,12 @@ class Announcement:
     key: PackedKey | None = None  # None if that is not open to us
     start: int = 0  # in the message, if this is one fragment of a pipeline
 
-    def fetch(self, destination: DataIterator, on_fetched: OnFetched) -> None:
+    def fetch(self, destination: DataIterator, on_fetched: OnFetched) -> "Fetch | None":
         if self.link is None:
             on_fetched(Canceled("the message came by rendezvous on an endpoint that has been closed or has failed"))
-        else:
-            self.link.answer(Fetch(self.link, self, destination, on_fetched))
+            return None
+        self.link.answer(fetch := Fetch(self.link, self, destination, on_fetched))
+        return fetch
 
     def acknowledge(self, status: Status = OK) -> None:
         """Tell the sender that no more is wanted. Its send ends with `status`."""
@@ -71,6 +73,21 @@ class Fetch(Inbound):
             return False
         self.release()
         return True
+
+    def divert(self, stash: Stash) -> None:
+        """Bring the rest into a stash that has a copy of the buffer, since the receive wants its buffer back."""
+        buffer = self.data
+        if not self.reading and (self.registration is None or self.registration.move_to(stash.view)):
+            self.data, self.on_fetched = stash.view, stash.on_filled
+            if self.assembly is not None:
+                self.assembly.move_to(stash.view)
+            return
+
+        def copy_late(error: UcpError | None) -> None:  # A device is writing to the buffer, and cannot be stopped.
+            stash.view[:] = buffer[: self.length]
+            stash.on_filled(error)
+
+        self.on_fetched = copy_late
 
     def end(self, error: UcpError | None) -> None:
         if not self.done:

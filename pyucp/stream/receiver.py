@@ -9,12 +9,13 @@ from typing import Final
 
 from pyucp.base.errors import Canceled, UcpError, interruption
 from pyucp.base.trace import StreamReceivePosted
+from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, Account, OverLimit
 from pyucp.proto.flow.wire import Family
 from pyucp.proto.link import Link
-from pyucp.proto.request import Request
+from pyucp.proto.request import Reclaim, Request
 from pyucp.proto.transfer import NO_DATA
 from pyucp.stream.wire import STREAM_DATA
 from pyucp.transports.base import Origin
@@ -65,6 +66,35 @@ class StreamReceive(Request[int]):
         self._finish(self.filled, error)
         self.stream.link.operations.pop(self, None)  # last, so that `abort` still comes if Ctrl-C strikes on the way
 
+    def _prepare_to_give_back(self) -> object:
+        return self.data
+
+    def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
+        """Bytes can go back only to the very front of the stream, so no later receive may have taken any."""
+        stream = self.stream
+        if not self.done:
+            buffer = self.data
+        if buffer is None or isinstance(buffer, Generic) or stream.last_filled is not self:
+            return None
+        taken = bytes(buffer[: self.filled])
+        if not self.done:
+            stream.receives.popleft()
+            stream.link.operations.pop(self, None)
+        self.data, self.filled = NO_DATA, 0
+        self._end_given_back()
+        stream.put_back(taken)
+
+        def reclaim(at_once: bool) -> bool:
+            ready = not self.waitall or stream.size >= len(buffer)
+            if stream.last_filled is not self or stream.receives or not stream.size or (at_once and not ready):
+                return False
+            self._reopen()
+            self.data = buffer
+            stream.enqueue(self)
+            return True
+
+        return reclaim
+
     def _describe(self) -> str:
         return f"stream_recv on {self._engine.name} from {self.stream.link.peer}"
 
@@ -80,6 +110,7 @@ class Stream:
         self.link = link
         self.size = 0
         self.receives: deque[StreamReceive] = deque()  # all but the last may have been aborted
+        self.last_filled: StreamReceive | None = None  # This receive has the bytes that were taken last.
         self._aborted = 0  # since the queue was last rid of them all
         self._pieces: deque[memoryview] = deque()
         self._unread = unread
@@ -90,16 +121,25 @@ class Stream:
         link, receive = self.link, StreamReceive(self, data, element_size, waitall)
         if (trace := link.engine.trace) is not None:
             trace.emit(StreamReceivePosted, trace.number(receive), link.id, len(data), waitall)
-        if not len(data):
+        if len(data):
+            self.enqueue(receive)
+        else:
             receive.end(None)
-            return receive
-        link.operations[receive] = None
+        return receive
+
+    def enqueue(self, receive: StreamReceive) -> None:
+        self.link.operations[receive] = None
         self.receives.append(receive)
         if self.size:
             self.serve()
-        if link.error is not None:
-            receive.abort(link.error)
-        return receive
+        if self.link.error is not None:
+            receive.abort(self.link.error)
+
+    def put_back(self, taken: bytes) -> None:
+        self._pieces.appendleft(memoryview(taken))
+        self.size += len(taken)
+        self._unread[self] = None
+        self.serve()
 
     def add(self, payload: memoryview, origin: Origin) -> None:
         size = len(payload)
@@ -108,7 +148,7 @@ class Stream:
         if self.receives and not self.size and size == len((receive := self.receives[0]).data) and not receive.filled:
             try:  # the usual case: the two sides agree on the size, and nothing needs to be queued
                 receive.data[:size] = payload
-                receive.filled = size
+                receive.filled, self.last_filled = size, receive
                 self.receives.popleft().end(None)
             except BaseException as exception:
                 self._lose_place(exception)
@@ -168,6 +208,7 @@ class Stream:
             return None
         piece = self._pieces.popleft()
         self.size -= len(piece)
+        self.last_filled = None
         self._release_taken()
         return piece.obj if isinstance(piece.obj, bytes) and len(piece.obj) == len(piece) else bytes(piece)
 
@@ -221,6 +262,7 @@ class Stream:
         pieces, data, start = self._pieces, receive.data, receive.filled
         stop = receive.filled = start + count
         self.size -= count
+        self.last_filled = receive
         while start < stop:
             piece = pieces.popleft()
             if len(piece) > stop - start:

@@ -7,7 +7,8 @@ import attrs
 from pyucp.base.errors import MessageTruncated, UcpError
 from pyucp.dt.iterator import DataIterator
 from pyucp.proto.flow.budget import OverLimit
-from pyucp.proto.stash import allocate
+from pyucp.proto.request import Reclaim
+from pyucp.proto.stash import Stash, allocate
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.receive import TagInfo, TagReceive
 from pyucp.tag.receiver import TagReceiver
@@ -53,6 +54,12 @@ class AllocatingReceive(TagReceive):
         if isinstance(error, MessageTruncated):
             error = self._too_long(error.sender_tag, error.length)
         super()._finish(result, error)
+
+    def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
+        """The buffer is the worker's own, so it serves as the stash."""
+        result: Any = self._value
+        stash = Stash(result.data if self.done else self._view)
+        return self.receiver.give_back(self, result.sender_tag, lambda: stash, lambda: self._repost(NO_DATA))
 
     def _too_long(self, tag: int | None, length: int) -> MessageTruncated:
         text = f"the message with tag {tag:#x} has {length} bytes, more than {self._limit}; the message is consumed"

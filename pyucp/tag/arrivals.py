@@ -8,6 +8,8 @@ So does one for which there was no room.
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
+from typing import Final
 
 import attrs
 
@@ -17,7 +19,7 @@ from pyucp.proto.assembly import Assembly
 from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.link import Link
-from pyucp.proto.stash import Stash
+from pyucp.proto.stash import OnEnd, Stash, allocate
 from pyucp.rndv.fetch import Announcement
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_ONLY, SYNC_ACK
@@ -36,7 +38,7 @@ class SyncAck:
 
 
 class Arrival(abc.ABC):
-    __slots__ = ("account", "length", "origin", "tag")
+    __slots__ = ("account", "length", "number", "origin", "tag")
 
     account: Account  # This pays for the message while it is in the unexpected queue.
 
@@ -44,6 +46,7 @@ class Arrival(abc.ABC):
         self.tag = tag
         self.length = length
         self.origin = origin
+        self.number = 0  # This is its place in the order of arrival, once it has been queued.
 
     @abc.abstractmethod
     def deliver(self, receive: TagReceive) -> None:
@@ -52,6 +55,13 @@ class Arrival(abc.ABC):
     @abc.abstractmethod
     def abandon(self, error: UcpError) -> None:
         """`deliver` was cut short. Let go of the buffer, and leave no sender waiting for an answer."""
+
+    def divert(self, copy: Callable[[], Stash]) -> Stash:
+        """The receive wants its buffer back while the data is still coming. Gives the stash where the data now lands.
+
+        `copy` makes a stash of what the buffer has so far.
+        """
+        raise NotImplementedError(f"the data of {self} is not still coming")
 
     def held(self) -> int:
         """The memory that it takes while it waits."""
@@ -89,7 +99,7 @@ class Whole(Arrival):
 class Landing(Arrival):
     """A long frame for which a receive was waiting, so that the transport can write it straight to the buffer."""
 
-    __slots__ = ("_engine", "_receive", "_scattered", "placement")
+    __slots__ = ("_engine", "_on_end", "_scattered", "placement")
 
     def __init__(self, engine: Engine, tag: int, length: int, origin: Origin) -> None:
         Arrival.__init__(self, tag, length, origin)
@@ -100,11 +110,17 @@ class Landing(Arrival):
     def deliver(self, receive: TagReceive) -> None:
         if (destination := receive.accept(self.tag, self.length)) is None:
             return
-        self._receive = receive
+        self._on_end: OnEnd = receive.end
         self._engine.depend(self, self.origin)
         if not isinstance(destination, memoryview):
             self._scattered, destination = destination, memoryview(bytearray(self.length))
         self.placement.view, self.placement.on_landed = destination[: self.length], self._on_landed
+
+    def divert(self, copy: Callable[[], Stash]) -> Stash:
+        assert self.placement.view is not None
+        stash = copy() if self._scattered is None else Stash(self.placement.view)
+        self.placement.view, self._scattered, self._on_end = stash.view, None, stash.on_filled
+        return stash
 
     def _on_landed(self) -> None:
         if self._scattered is not None and self.placement.view is not None:
@@ -119,7 +135,7 @@ class Landing(Arrival):
 
     def _end(self, error: UcpError | None) -> None:
         self._let_go()
-        self._receive.end(error)
+        self._on_end(error)
         self._engine.undepend(self, self.origin)  # last, so that `abort` still comes if Ctrl-C strikes on the way
 
     def _let_go(self) -> None:
@@ -131,20 +147,20 @@ def _nothing() -> None:
 
 
 class Fragmented(Arrival):
-    __slots__ = ("_ack", "_error", "_receive", "assembly")
+    __slots__ = ("_ack", "_error", "_on_end", "assembly")
 
     assembly: Assembly  # from the reassembler, which calls `on_end`
 
     def __init__(self, tag: int, length: int, origin: Origin, ack: SyncAck | None) -> None:
         super().__init__(tag, length, origin)
         self._ack = ack
-        self._receive: TagReceive | None = None
+        self._on_end: OnEnd | None = None
         self._error: UcpError | None = None
 
     def deliver(self, receive: TagReceive) -> None:
         if self._ack is not None:
             self._ack.send()
-        self._receive = receive
+        self._on_end = receive.end
         destination = receive.accept(self.tag, self.length)
         self.assembly.aim(destination)
         if self._error is not None or self.assembly.whole:
@@ -155,19 +171,25 @@ class Fragmented(Arrival):
         if self._ack is not None:
             self._ack.link.fail(error)
 
+    def divert(self, copy: Callable[[], Stash]) -> Stash:
+        stash = copy()
+        self.assembly.move_to(stash.view)
+        self._on_end = stash.on_filled
+        return stash
+
     def on_dequeued(self) -> None:
         super().on_dequeued()
         self.assembly.stop_charging()
 
     def on_end(self, error: UcpError | None) -> None:
         self._error = error
-        if self._receive is not None:
+        if self._on_end is not None:
             self.assembly.aim(None)  # lets go of the user's buffer
-            self._receive.end(error)
+            self._on_end(error)
 
 
 class Announced(Arrival):
-    __slots__ = ("_announcement",)
+    __slots__ = ("_announcement", "_fetch")
 
     def __init__(self, tag: int, announcement: Announcement, origin: Origin) -> None:
         super().__init__(tag, announcement.size, origin)
@@ -178,7 +200,12 @@ class Announced(Arrival):
         if destination is None:
             self._announcement.acknowledge()  # truncation is the receiver's failure alone
         else:
-            self._announcement.fetch(destination, receive.end)
+            self._fetch = self._announcement.fetch(destination, receive.end)
+
+    def divert(self, copy: Callable[[], Stash]) -> Stash:
+        assert self._fetch is not None
+        self._fetch.divert(stash := copy())
+        return stash
 
     def abandon(self, error: UcpError) -> None:
         if self._announcement.link is not None:
@@ -200,7 +227,7 @@ class HeldBack(Announced):
     def fetch_if_room(self) -> bool:
         if self.account.room_for_data < self.length:
             return False
-        self._stash = stash = Stash(self.length)
+        self._stash = stash = Stash(allocate(self.length))
         self.account.add(self.length)
         self._announcement.fetch(stash.view, stash.on_filled)
         return True
@@ -211,12 +238,54 @@ class HeldBack(Announced):
         elif (destination := receive.accept(self.tag, self.length)) is not None:
             self._stash.empty_into(destination, receive.end)
 
+    def divert(self, copy: Callable[[], Stash]) -> Stash:
+        if self._stash is None:
+            return super().divert(copy)
+        self._stash.forget_taker()
+        return self._stash
+
     def held(self) -> int:
         return RTS_SIZE + ENTRY_SIZE + (0 if self._stash is None else self.length)
 
     def on_dequeued(self) -> None:
         self.account.fetches.pop(self.fetch_if_room, None)
         super().on_dequeued()
+
+
+class GivenBack(Arrival):
+    """A message that a receive had matched, and gave back because its task was cancelled."""
+
+    __slots__ = ("repost", "stash")
+
+    def __init__(self, tag: int, stash: Stash, number: int, repost: Callable[[], None]) -> None:
+        super().__init__(tag, len(stash.view), _CANCELLED_RECEIVE)
+        self.stash = stash
+        self.number = number
+        self.repost: Callable[[], None] | None = repost  # This holds the old receive's buffer.
+
+    def deliver(self, receive: TagReceive) -> None:
+        self.repost = None
+        if (destination := receive.accept(self.tag, self.length)) is not None:
+            self.stash.empty_into(destination, receive.end)
+
+    def divert(self, copy: Callable[[], Stash]) -> Stash:
+        self.stash.forget_taker()
+        return self.stash
+
+    def abandon(self, error: UcpError) -> None:
+        self.stash.forget_taker()
+
+    def held(self) -> int:
+        return RTS_SIZE + self.length
+
+
+class _CancelledReceive:
+    """Stands for the origin of a message that was given back, since a receive does not remember its sender."""
+
+    name = peer = "a cancelled receive"
+
+
+_CANCELLED_RECEIVE: Final = _CancelledReceive()
 
 
 class Refused(Arrival):

@@ -9,6 +9,7 @@ cost of a look-up does not depend on how many wait.
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 from typing import Final, Generic, TypeVar
 
 TAG_MASK_FULL: Final = 2**64 - 1
@@ -192,6 +193,12 @@ class UnexpectedQueue(Generic[T]):
         except BaseException:
             self._indexes.clear()
             raise
+
+    def move_ahead(self, message: T, is_earlier: Callable[[T], bool]) -> None:
+        """Put a message that was added late just behind those that arrived before it."""
+        self._indexes.clear()
+        for each in reversed([*takewhile(is_earlier, self.tags), message]):
+            self.tags.move_to_end(each, last=False)
 
     def _may_index(self) -> bool:
         count = len(self._indexes)

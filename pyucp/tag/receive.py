@@ -11,8 +11,10 @@ from pyucp.base.driver import this_thread
 from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError
 from pyucp.base.status import INPROGRESS, OK
 from pyucp.base.trace import MessageMatched
+from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
-from pyucp.proto.request import Request
+from pyucp.proto.request import Reclaim, Request
+from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.why import describe_receive, why_unmatched
@@ -40,9 +42,10 @@ def checked_tag(value: int, noun: str = "tag") -> int:
 
 
 class TagReceive(Request[TagInfo]):
-    __slots__ = ("_plain_room", "data", "mask", "matched", "receiver", "tag")
+    __slots__ = ("_plain_room", "data", "mask", "matched", "number", "receiver", "tag")
 
     _value: TagInfo
+    number: int  # This is its message's place in the order of arrival, in case it has to give that back.
 
     def __init__(self, receiver: TagReceiver, data: DataIterator, tag: int, mask: int) -> None:
         # `Request.__init__`, spelt out: the interpreter speeds up only code that always meets the same class.
@@ -64,6 +67,7 @@ class TagReceive(Request[TagInfo]):
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""
         self.matched, self._value.sender_tag, self._value.length = True, tag, length
+        self.number = next(self.receiver.numbers)
         trace = self._engine.trace
         if trace is not None:
             trace.emit(MessageMatched, trace.number(self), tag, length)
@@ -121,6 +125,22 @@ class TagReceive(Request[TagInfo]):
         self.receiver.posted.remove(self, self.tag, self.mask)
         if not self.matched:
             self.end(error)
+
+    def _prepare_to_give_back(self) -> object:
+        self._plain_room = -1  # So the match goes through `accept`, which notes the message's place.
+        return self.data
+
+    def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
+        if not self.done:
+            buffer = self.data
+        if buffer is None or buffer is NO_DATA or isinstance(buffer, Generic):
+            return None  # What the user's `unpack` has had cannot be read back.
+        tag, length = self._value.sender_tag, self._value.length
+        return self.receiver.give_back(self, tag, lambda: Stash.copy_of(buffer, length), lambda: self._repost(buffer))
+
+    def _repost(self, buffer: DataIterator) -> None:
+        self._reopen()
+        self.data, self.matched, self._value = buffer, False, TagInfo(0, 0)
 
     def _describe(self) -> str:
         return f"{describe_receive(self.tag, self.mask)} on {self._engine.name}"

@@ -4,7 +4,9 @@ Ctrl-C can strike at any call. So a receive or a message leaves its queue only i
 receive: once in no queue, nothing else would.
 """
 
+import itertools
 import struct
+from collections.abc import Callable
 from typing import Final
 
 from pyucp.base.call_site import call_site
@@ -14,9 +16,12 @@ from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import Account, OverLimit
 from pyucp.proto.flow.wire import Family
 from pyucp.proto.reassembly import Reassembler
+from pyucp.proto.request import Reclaim
+from pyucp.proto.stash import Stash
+from pyucp.proto.transfer import NO_DATA
 from pyucp.rndv.fetch import Announcement, Announcements
 from pyucp.rndv.wire import Opcode
-from pyucp.tag.arrivals import Announced, Arrival, Fragmented, HeldBack, Landing, Refused, SyncAck, Whole
+from pyucp.tag.arrivals import Announced, Arrival, Fragmented, GivenBack, HeldBack, Landing, Refused, SyncAck, Whole
 from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
@@ -37,6 +42,7 @@ class TagReceiver:
         self._reassembler = Reassembler(engine)
         self._accounts = engine.budget.accounts[Family.TAG]
         self._refusals = 0
+        self.numbers = itertools.count(1)  # These number the messages in their order of arrival.
         engine.budget.index_size = lambda: self.unexpected.index_size
         engine.handle(EAGER_ONLY, self._on_only, self._place_only if engine.trace is None else None)
         engine.handle(EAGER_FIRST, self._on_first)
@@ -67,6 +73,40 @@ class TagReceiver:
             if self.engine.trace is not None:
                 self.engine.trace.taken.append(Taken(arrival.tag, arrival.length, None, call_site()))
         return arrival
+
+    def give_back(
+        self, receive: TagReceive, tag: int, copy: Callable[[], Stash], repost: Callable[[], None]
+    ) -> Reclaim | None:
+        """Undo a match, so that the message waits in its old place as if the receive had never been posted.
+
+        `copy` makes a stash of the receive's buffer. `repost` makes the receive ready to be matched again.
+        """
+        if receive.done:
+            stash = copy()
+            stash.on_filled(None)
+        elif receive in self.receiving:
+            stash = self.receiving.pop(receive).divert(copy)
+        else:
+            return None  # A device has matched it, and has yet to say with what.
+        receive.data = NO_DATA
+        receive._end_given_back()
+        message = GivenBack(tag, stash, receive.number, repost)
+        if (other := self.posted.take(tag)) is not None:
+            self._deliver(message, other)
+        else:
+            account = self._accounts[message.origin]
+            account.add(message.held())
+            self._enqueue(message, account)
+            self.unexpected.move_ahead(message, lambda each: each.number < message.number)
+
+        def reclaim(at_once: bool) -> bool:
+            if message.repost is None or message not in self.unexpected.tags or (at_once and not stash.filled):
+                return False
+            message.repost()
+            self.post(receive, message)
+            return True
+
+        return reclaim
 
     def abort_all(self, error: UcpError) -> None:
         for receive in [*self.receiving, *self.posted]:
@@ -176,6 +216,7 @@ class TagReceiver:
 
     def _enqueue(self, arrival: Arrival, account: Account) -> None:
         arrival.account = account
+        arrival.number = arrival.number or next(self.numbers)
         self.unexpected.add(arrival, arrival.tag)
         if (trace := self.engine.trace) is not None:
             trace.emit(MessageQueued, trace.number(arrival), arrival.tag, arrival.length)
@@ -192,6 +233,8 @@ class TagReceiver:
             if arrival in self.unexpected.tags:
                 self._dequeue(arrival)
             arrival.deliver(receive)
+            if arrival.number:
+                receive.number = arrival.number
             if not receive.done:
                 self.receiving[receive] = arrival
         except BaseException as exception:

@@ -196,6 +196,8 @@ class Region:
     address: int
     key: bytes
     deregister: Callable[[], object]  # the memory is not touched after this
+    # A transport that does a peer's puts in software may let them land in another buffer, even in mid-put.
+    move_to: Callable[[memoryview], object] | None = None
 
 
 @attrs.frozen

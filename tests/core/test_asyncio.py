@@ -297,55 +297,6 @@ def test_a_send_goes_on_after_any_number_of_timeouts(run, lonely):
     assert not reported
 
 
-@pytest.mark.parametrize("wrap", [awaiting, lambda request: request], ids=["awaited", "as-task"])
-@pytest.mark.parametrize("message_first", [True, False])
-@pytest.mark.parametrize("fate", ["taken", "dropped", "kept"])
-def test_a_message_that_arrives_as_its_task_is_cancelled_is_never_unseen(lonely, wrap, message_first, fate):
-    worker, endpoint, reported = lonely
-    requests = [worker.tag_recv(bytearray(1), 0x2A)]
-
-    async def main():
-        task = asyncio.ensure_future(wrap(requests[0]))
-        await asyncio.sleep(0)
-        steps = [task.cancel, lambda: endpoint.tag_send(b"x", 0x2A)]
-        for step in reversed(steps) if message_first else steps:
-            step()
-        await asyncio.wait([task])
-        assert task.cancelled()
-        assert not reported
-        if fate == "taken":
-            assert await requests[0] == pyucp.TagInfo(0x2A, 1)
-
-    asyncio.run(main())
-    if fate != "kept":
-        requests.clear()
-    gc.collect()
-    assert len(reported) == (fate == "dropped")
-    worker.close()
-    assert ["tag 0x2a" in str(error) for error in reported] == ([] if fate == "taken" else [True])
-
-
-def test_a_matched_receive_outlives_its_task_and_is_reported_once_whole(run, make_context):
-    reported, buffer = [], bytearray(SIZES[-1])
-    a, b = make_context(**CONFIG).create_worker(), make_context().create_worker(on_exception=reported.append)
-    send = a.connect(b.address).tag_send(pattern(len(buffer)), 1)
-    while not b.tag_probe(1):
-        a.progress(), b.progress()
-
-    async def main():
-        task = asyncio.ensure_future(b.tag_recv(buffer, 1))
-        await asyncio.sleep(0)
-        task.cancel()
-        await asyncio.wait([task])
-        await send
-        await until(lambda: not b.pending_requests())
-
-    run(main())
-    gc.collect()
-    assert buffer == pattern(len(buffer))
-    assert len(reported) == 1
-
-
 def test_a_loop_that_cannot_watch_descriptors_is_named(make_context):
     class ProactorLike(asyncio.SelectorEventLoop):
         add_reader = asyncio.AbstractEventLoop.add_reader

@@ -17,7 +17,12 @@ from pyucp.transports.base import Placement, Region
 class _Target:
     address: int
     view: memoryview
-    landing: list[Placement] = attrs.field(factory=list)
+    landing: dict[Placement, slice] = attrs.field(factory=dict)
+
+    def move_to(self, view: memoryview) -> None:
+        self.view = view
+        for placement, span in self.landing.items():
+            placement.view = view[span]
 
 
 class PutTargets:
@@ -32,7 +37,7 @@ class PutTargets:
             address, self._next = self._next, self._next + len(view) + 1
         target = _Target(address, view)
         self._live[target] = None
-        return Region(address, b"", partial(self._deregister, target))
+        return Region(address, b"", partial(self._deregister, target), target.move_to)
 
     def place(self, address: int, length: int, on_landed: Callable[[], object]) -> Placement:
         for target in tuple(self._live):  # a region may be unmapped from another thread
@@ -46,12 +51,12 @@ class PutTargets:
             raise ProtocolError(f"a PUT of {length} bytes at {address:#x} is not within memory that was offered")
 
         def landed() -> None:
-            target.landing.remove(placement)
+            del target.landing[placement]
             placement.view = None
             on_landed()
 
         placement = Placement(0, target.view[start : start + length], landed)
-        target.landing.append(placement)
+        target.landing[placement] = slice(start, start + length)
         return placement
 
     def _deregister(self, target: _Target) -> None:
