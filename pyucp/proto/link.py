@@ -319,6 +319,8 @@ class Link:
     def fail(self, error: UcpError) -> None:
         """The peer is lost, or can no longer be trusted to be in step with us."""
         if self.error is None:
+            if self.on_failure is not None:
+                error._known = True  # The user's `on_error` gets it, so the requests that fail with it need no report.
             try:
                 self._end(State.FAILED, error)
             finally:

@@ -261,10 +261,6 @@ class Request(Generic[T]):
 
     def _watch_for_neglect(self, error: UcpError) -> None:
         """See to it that `error`, with which this request is about to fail, is reported unless somebody takes it."""
-        link = getattr(self, "link", None)
-        if link is not None and link.error is error and link.on_failure is not None:
-            error._known = True  # the endpoint's `on_error` gets it
-            return
         self._on_taken = failure = failure_for(self._engine.driver, error, self._describe())
         self.__class__ = _failed_variant(type(self))
         # The user's callbacks are partials. Anything else there, such as a task that awaits, may never look.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Final
 
+from pyucp.base.brief import to_examine
 from pyucp.base.errors import UcpError
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.memory.rkey import PackedKey, Registration
@@ -104,8 +105,12 @@ class Transfer(Request[Any]):
         return describe_send(self.link, self.operation, self.length, self.tag)
 
     def _stage(self) -> str:
-        if self in self.link.pending or self in self.link.answers:
-            return f"{self.offset} bytes sent; {self.link.why_blocked()}"
+        link = self.link
+        examined = [*to_examine(link.pending), *to_examine(link.answers)]
+        if self in examined:
+            return f"{self.offset} bytes sent; {link.why_blocked()}"
+        if (queued := len(link.pending) + len(link.answers)) > len(examined):  # it may be among those not examined
+            return f"{self.offset} bytes sent; its endpoint has {queued} operations queued, {link.why_blocked()}"
         return self.protocol.stage(self)
 
 

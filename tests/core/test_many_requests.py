@@ -210,3 +210,12 @@ def test_a_timeout_finds_a_near_miss_at_either_end_of_a_deep_queue_and_explain_f
     assert "of 203 queued the nearest among the 64 oldest and newest" in brief
     assert [f"differs in bit {bit}" in brief for bit in (1, 4, 2)] == [True, False, True]
     assert [f"differs in bit {bit}" in full for bit in (1, 4, 2)] == [True, True, True]
+
+
+def test_a_timeout_does_not_search_a_deep_queue_of_sends(make_context):
+    silent = make_context().create_worker()
+    endpoint = make_context().create_worker().connect(silent.address)
+    sends = [endpoint.tag_send(b"x", 1) for _ in range(1000)]
+    assert "its endpoint has 1000 operations queued, waiting for" in timeout_text(sends[500])
+    assert "0 bytes sent; waiting for" in timeout_text(sends[-1])
+    assert "0 bytes sent; waiting for" in sends[500].explain()

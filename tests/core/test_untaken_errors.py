@@ -182,7 +182,9 @@ def test_taking_a_lost_peers_error_from_one_request_settles_it_for_all(scene):
 
 def test_the_error_that_on_error_gets_is_not_reported(scene):
     errors = []
-    endpoint, _ = scene.stuck_sends(10, on_error=lambda _, error: errors.append(error))
+    endpoint, _ = scene.stuck_sends(0, on_error=lambda _, error: errors.append(error))
+    endpoint.stream_recv(bytearray(1))
+    endpoint.tag_send(b"x", 2, sync=True)
     scene.lose_b()
     endpoint.tag_send(b"later", 1)
     assert len(errors) == 1
