@@ -162,9 +162,14 @@ def test_polling_with_no_time_at_all_loses_nothing(make_context, as_task):
 
 
 def test_a_sender_that_dies_meanwhile_fails_the_next_receive(make_context, as_task):
-    scene, buffer = Scene(make_context, as_task, TCP_SNDBUF="64k", TCP_RCVBUF="64k"), bytearray(LARGE)
-    scene.cancel_when(scene.b.tag_recv(buffer, 1), lambda: scene.near.tag_send(b"\1" * LARGE, 1), lambda: buffer[0])
-    scene.a._release()
+    scene, buffer = Scene(make_context, as_task), bytearray(LARGE)
+
+    def send_a_part_and_die():
+        scene.near.tag_send(b"\1" * LARGE, 1)
+        progress_until(lambda: buffer[0], scene.b, scene.a)
+        scene.a._release()
+
+    scene.cancel_when(scene.b.tag_recv(buffer, 1), send_a_part_and_die, lambda: True)
     with pytest.raises(pyucp.ConnectionReset):
         scene.b.tag_recv(buffer, 1).wait(TIMEOUT)
 
