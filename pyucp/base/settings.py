@@ -222,7 +222,7 @@ class Settings:
     ib_traffic_class: int | None = _setting(
         "auto",
         syntax.COUNT.where("at most 255", lambda code: code <= 255).or_word("auto", None).or_default(),
-        "The traffic class of RDMA packets, by which a RoCE network picks its lossless queue. auto is 0.",
+        "The traffic class of RDMA packets, by which a RoCE network picks its lossless queue. auto is as in libucp.",
     )
     rc_timeout: float = _setting(
         "1s", _TIME_OR_INF.or_default(), "How long an RDMA device waits for an acknowledgement before it sends again."

@@ -174,7 +174,10 @@ def _allocate(length: int) -> memoryview:
 def _plain_view(buffer: Buffer, access: str) -> memoryview | DeviceMemory:
     view = iterate(buffer, False)
     if not isinstance(view, memoryview | DeviceMemory):
-        raise InvalidParam("only one buffer that is contiguous in C order can be mapped; peers address it by byte")
+        raise InvalidParam(
+            "only one buffer that is contiguous in C order can be mapped, and no view of some fields of its records;"
+            " peers address it by byte"
+        )
     if view.readonly and "w" in access:
         raise InvalidParam(f"a read-only {type(buffer).__name__} can be mapped only with access='r'")
     return view

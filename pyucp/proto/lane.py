@@ -188,6 +188,9 @@ class TracedChannel(Channel):
     def map(self, address: int, length: int, key: bytes) -> memoryview:
         return self._channel.map(address, length, key)
 
+    def unmap(self, key: bytes) -> None:
+        self._channel.unmap(key)
+
     def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
         return self._channel.atomic(operation, size, value, compare, address, key)
 

@@ -2,6 +2,8 @@
 
 import operator
 
+import attrs
+
 from pyucp.base.errors import InvalidParam, ProtocolError, UcpError, Unreachable
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator
@@ -16,16 +18,32 @@ from pyucp.rma.wire import ATOMIC_SIZES, OPCODES
 from pyucp.transports.base import Channel, MemoryAccess
 
 
+@attrs.frozen
+class _KeyInUse(PackedKey):
+    """A `RemoteKey` and its unfinished operations hold this. Once all are gone, the peer's memory is unmapped here."""
+
+    link: Link = attrs.field(kw_only=True, eq=False, repr=False)
+
+    def __del__(self) -> None:
+        for lane in self.link.lanes if hasattr(self, "link") else ():  # Ctrl-C can cut `__init__` short
+            if entry := lane.config.key_in(self):
+                lane.channel.unmap(entry)
+
+
 class RemoteKey:
-    """A peer's packed key, unpacked by `Endpoint.unpack_rkey` and good on that endpoint only."""
+    """A peer's packed key, unpacked by `Endpoint.unpack_rkey` and good on that endpoint only.
+
+    Where it maps the peer's memory into this process, the mapping lasts until the key and its views are dropped.
+    """
 
     def __init__(self, link: Link, packed: bytes, own_regions: RegionTable) -> None:
         if not isinstance(packed, bytes | bytearray | memoryview):
             raise TypeError(f"a packed key is bytes, not {type(packed).__name__}; pass what `pack_rkey()` gave")
         try:
-            self._key = PackedKey.parse(bytes(packed))
+            key = PackedKey.parse(bytes(packed))
         except ProtocolError as error:
             raise InvalidParam(f"{error}. Pass what the peer's `pack_rkey()` gave, unchanged") from None
+        self._key: PackedKey = _KeyInUse(key.keys, key.memory_type, link=link) if key.keys else key
         self._link = link
         self._own_regions = own_regions
         self._ways: dict[Operation, tuple[Channel, bytes] | None] = {}  # what `direct` has found out

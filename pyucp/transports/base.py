@@ -241,6 +241,12 @@ class Channel(abc.ABC):
         """
         raise Unsupported(f"channel {self.name} cannot map a peer's memory")
 
+    def unmap(self, key: bytes) -> None:  # noqa: B027
+        """Let go of whatever `map` has kept for that key. Views stay valid, and the key may be used again.
+
+        The garbage collector calls this, so it may come in any thread, in the middle of another call, or after `close`.
+        """
+
     def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
         """With `ATOMIC32` or `ATOMIC64`: add, and, or, xor, swap or cswap, at once. Gives the old value."""
         raise Unsupported(f"channel {self.name} has no atomics")

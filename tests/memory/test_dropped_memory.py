@@ -4,6 +4,7 @@ import array
 import gc
 import mmap
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -137,3 +138,23 @@ def test_mapping_missing_and_unmapping_many_regions_is_linear(make_context):
         return count_steps(work)
 
     assert_linear(cost)
+
+
+def test_a_dropped_remote_key_gives_back_its_mapping_and_leaves_views_and_other_keys_good(make_context):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:pyucp")
+
+    ends = Ends(make_context(TLS="posix"))
+    memories = [ends.context.mem_map(4096) for _ in range(20)]
+    gc.collect()
+    before = descriptors(), mappings()
+    for memory in memories:
+        ends.put(ends.key_to(memory))
+    assert (descriptors(), mappings()) == before
+
+    (address, dropped), kept = ends.key_to(memories[0]), ends.key_to(memories[0])
+    view = dropped.view(address, 1)
+    del dropped
+    view[0] = 0
+    ends.put(kept)
+    assert view == b"!"

@@ -7,6 +7,7 @@ there is no call and no loop, which are where Python raises KeyboardInterrupt an
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
 from collections import deque
@@ -260,6 +261,10 @@ class PosixChannel(Channel):
         if self.doomed:
             raise Unreachable(f"{self.peer} has gone")
         return self.outbox.regions.resolve(address, length, key)
+
+    def unmap(self, key: bytes) -> None:
+        with contextlib.suppress(AttributeError):  # a closed channel has let go of its outbox
+            self.outbox.regions.forget(key)
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
         target = self.map(address, len(payload), key)

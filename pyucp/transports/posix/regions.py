@@ -60,7 +60,7 @@ class RemoteRegions:
         if region is None or (region.key is not key and not region.nonce):
             region = self._map(key)
         if region.last_word != region.nonce:
-            del self._mapped[key]
+            self.forget(key)
             raise Unreachable("the peer has unmapped the region of that remote key")
         start = address - region.address
         if start < 0 or start + length > len(region.view):
@@ -75,8 +75,13 @@ class RemoteRegions:
 
         libucp does not say when it frees a region, so each of its regions is unmapped, and mapped again if it is used.
         """
-        self._mapped = {key: each for key, each in self._mapped.items() if each.nonce and each.last_word == each.nonce}
+        mapped = list(self._mapped.items())  # The collector may call `forget` meanwhile.
+        self._mapped = {key: each for key, each in mapped if each.nonce and each.last_word == each.nonce}
         return bool(self._mapped)
+
+    def forget(self, key: bytes) -> None:
+        """The mapping, and with it the descriptor and the peer's pages, goes with the last view of it."""
+        self._mapped.pop(key, None)
 
     def _map(self, key: bytes) -> _Mapped:
         if len(key) < wire.KEY.size:
@@ -93,7 +98,7 @@ class RemoteRegions:
         if length + len(nonce) > len(memory):
             raise InvalidParam(f"the remote key states {length} bytes, and its segment has {len(memory)}")
         # A mapping keeps its memory alive, so let go of those that are withdrawn, and of the oldest.
-        live = [region for region in self._mapped.values() if region.last_word == region.nonce]
+        live = [region for region in list(self._mapped.values()) if region.last_word == region.nonce]
         live.append(_Mapped(key, address, memory[:length], nonce, memory[length : length + len(nonce)]))
         self._mapped = {region.key: region for region in live[-_MOST_MAPPED:]}
         self._on_map()
