@@ -146,6 +146,11 @@ class Lane:
     channel: Channel
     interface: Interface
 
+    @property
+    def transport_channel(self) -> Channel:
+        """The transport's own channel, which `channel` wraps while the worker is traced."""
+        return self.channel._channel if isinstance(self.channel, TracedChannel) else self.channel
+
 
 class NoChannel(Channel):
     """Stands where a link has no lane, before wireup and after the end, so that senders need not ask."""

@@ -272,7 +272,7 @@ class Link:
 
     def awaits_answer_behind(self, origin: PausableOrigin) -> bool:
         """Whether an unfinished send, fetch or flush may need a frame that the pause of `origin` would hold up."""
-        held_up = not self.lanes or any(origin.holds_up(lane.channel) for lane in self.lanes)
+        held_up = not self.lanes or any(origin.holds_up(lane.transport_channel) for lane in self.lanes)
         return held_up and any(isinstance(operation, Queued) for operation in self.operations)
 
     def _review_pauses(self) -> None:

@@ -145,7 +145,7 @@ class SelfChannel(Channel):
             self._schedule()
 
     def holds_up(self, channel: Channel) -> bool:
-        return channel.name == self.name
+        return channel is self
 
     def _schedule(self) -> None:
         driver = self._interface.driver

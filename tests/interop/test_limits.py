@@ -8,19 +8,77 @@ import pyucp
 from tests.interop.peers import TIMEOUT, Pair, noise
 from tests.transports.shared_memory import needs
 
+LIMIT = 2**20
+SMALL_SOCKETS = {"TCP_SNDBUF": "64k", "TCP_RCVBUF": "64k"}
+transports = pytest.mark.parametrize("transport", ["tcp", "posix"] if sys.platform == "linux" else ["tcp"])
 
-@pytest.mark.parametrize("transport", ["tcp", "posix"] if sys.platform == "linux" else ["tcp"])
-def test_receives_get_what_was_kept_and_then_fail(start_worker, start_peer, caplog, transport):
-    pair = Pair(start_worker(TLS=transport, MAX_UNEXPECTED="100k"), start_peer(TLS=transport, tolerate=[""]))
-    theirs, buffer = pair.connect_theirs(), bytearray(4096)
-    for tag in range(24):
-        pair.wait(theirs.tag_send(noise(4096), tag))
-    pair.until(lambda: caplog.messages)
-    assert "PYUCP_MAX_UNEXPECTED=100k" in caplog.messages[0]
-    for tag in range(23):
-        assert (pair.worker.tag_recv(buffer, 0, 0).result().sender_tag, buffer) == (tag, noise(4096))
-    with pytest.raises(pyucp.NoMemory, match=r"tag 0x17 .* was not kept"):
-        pair.worker.tag_recv(buffer, 0, 0).result()
+
+def flooded(start_worker, start_peer, transport, **theirs):
+    ours = start_worker(TLS=transport, MAX_UNEXPECTED=str(LIMIT), **SMALL_SOCKETS)
+    return Pair(ours, start_peer(TLS=transport, **(SMALL_SOCKETS if transport == "tcp" else {}), **theirs))
+
+
+def until_held_back(pair, last_send):
+    pair.until(lambda: "holds back" in pair.worker.explain())
+    pair.run_for(0.2)
+    assert not last_send.done
+    assert pair.worker._engine.budget.held < 1.5 * LIMIT
+
+
+@transports
+@pytest.mark.parametrize("family", ["tag", "fragments", "stream", "am"])
+def test_a_libucp_sender_is_held_back_and_loses_nothing(start_worker, start_peer, caplog, transport, family):
+    pair, kept = flooded(start_worker, start_peer, transport, RNDV_THRESH="inf"), []
+    ours, theirs = pair.connect_ours(), pair.connect_theirs()
+    pair.worker.set_am_handler(1, kept.append)
+    size, count = (3 * LIMIT, 3) if family == "fragments" else (7000, 900)
+    send = {"stream": theirs.stream_send, "am": lambda data: theirs.am_send(1, b"", data)}.get(family)
+    pair.to_pyucp(theirs, 8, sync=True)
+    sends = [send(noise(size, n)) if send else theirs.tag_send(noise(size, n), 1) for n in range(count)]
+    until_held_back(pair, sends[-1])
+    buffer = bytearray(size)
+    for n in range(count):
+        if family == "am":
+            pair.until(lambda: kept)
+            kept.pop(0).recv(buffer).wait(TIMEOUT)
+        else:
+            request = ours.stream_recv(buffer, waitall=True) if family == "stream" else pair.worker.tag_recv(buffer, 1)
+            request.wait(TIMEOUT)
+        assert buffer == noise(size, n)
+    pair.wait(theirs.flush())
+    assert (pair.errors, caplog.messages) == ([], [])
+
+
+@transports
+@pytest.mark.parametrize("operation", ["rendezvous receive", "sync send", "flush"])
+def test_an_answer_from_behind_the_pause_still_comes(start_worker, start_peer, transport, operation):
+    pair = flooded(start_worker, start_peer, transport, RNDV_THRESH="256k")
+    ours, theirs, buffer = pair.connect_ours(), pair.connect_theirs(), bytearray(LIMIT)
+    pair.to_pyucp(theirs, 8, sync=True)
+    theirs.tag_send(noise(LIMIT), 2)
+    sends = [theirs.tag_send(noise(7000), 1) for _ in range(900)]
+    until_held_back(pair, sends[-1])
+    if operation == "rendezvous receive":
+        pair.worker.tag_recv(buffer, 2).wait(TIMEOUT)
+    else:
+        pair.peer.tag_recv(1, 3)
+        sent = ours.tag_send(b"x", 3, sync=operation == "sync send")
+        pyucp.wait_all([sent, ours.flush()], TIMEOUT)
+        pair.worker.tag_recv(buffer, 2).wait(TIMEOUT)
+    assert buffer == noise(LIMIT)
+    pyucp.wait_all([pair.worker.tag_recv(bytearray(7000), 1) for _ in sends], TIMEOUT)
+
+
+@transports
+def test_waiting_for_another_peer_does_not_let_the_flood_in(start_worker, start_peer, transport):
+    pair, sink = flooded(start_worker, start_peer, transport), start_worker(TLS=transport)
+    theirs = pair.connect_theirs()
+    unmatched = pair.worker.connect(sink.address).tag_send(b"x", 1, sync=True)
+    sends = [theirs.tag_send(noise(4000), 1) for _ in range(1500)]
+    until_held_back(pair, sends[-1])
+    received = sink.tag_recv(bytearray(1), 1)
+    pair.until(lambda: sink.progress() >= 0 and received.done and unmatched.done)
+    pyucp.wait_all([pair.worker.tag_recv(bytearray(4000), 1) for _ in sends], TIMEOUT)
 
 
 def send_half(worker, peer, tag):

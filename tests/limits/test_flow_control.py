@@ -1,5 +1,6 @@
 """A pyucp sender that is ahead of its receiver's program is held back, and never dropped."""
 
+import contextlib
 import gc
 import itertools
 import queue
@@ -141,6 +142,39 @@ def test_slow_peers_do_not_starve_another(make_context, route):
     for number in range(MANY):
         pyucp.wait_all([ends.near.tag_send(numbered(number), 1), received := ends.b.tag_recv_alloc(1)], TIMEOUT)
         assert received.result().data == numbered(number)
+
+
+@pytest.mark.parametrize("route", ["address", pytest.param("posix", marks=needs_posix)])
+def test_endpoints_that_each_send_too_little_to_ask_for_credit_are_held_back_too(make_context, route):
+    ends, taken = connect(make_context, route, MAX_UNEXPECTED=LIMIT), 0
+    for number in range(MANY):
+        endpoint = ends.a.connect(ends.b.address)
+        endpoint.tag_send(numbered(number, 7000), 1)
+        closing = endpoint.close()
+        while not closing.done:
+            ends.a.progress(), ends.b.progress()
+            if not closing.done and "holds back" in ends.b.explain():
+                assert take_tagged(ends, 7000) == numbered(taken, 7000)
+                taken += 1
+        assert held(ends.b) < 1.3 * LIMIT
+    assert [take_tagged(ends, 7000) for _ in range(taken, MANY)] == [numbered(n, 7000) for n in range(taken, MANY)]
+
+
+def test_a_peer_that_cannot_be_paused_is_dropped_before_memory_runs_out(make_context, monkeypatch, caplog):
+    monkeypatch.delattr("pyucp.transports.tcp.connection.Connection.pause")
+    monkeypatch.setattr(capacity, "memory", lambda ranks=1: 4 * LIMIT)
+    worker, buffer = make_context().create_worker(), bytearray(4096)
+    with RawPeer(worker) as peer, contextlib.suppress(OSError):
+        for tag in range(2 * MANY):
+            peer.write(frame(AmId.EAGER_ONLY, u64(tag) + PAYLOAD))
+    progress_until(lambda: caplog.messages, worker)
+    assert "sent too much" in caplog.messages[0]
+    *kept, refused = worker.unexpected_messages()
+    assert 1.8 * LIMIT < 4096 * len(kept) <= 2 * LIMIT
+    for tag in range(len(kept)):
+        assert (worker.tag_recv(buffer, 0, 0).result().sender_tag, buffer) == (tag, PAYLOAD)
+    with pytest.raises(pyucp.NoMemory, match=f"tag {refused.sender_tag:#x} .* was not kept"):
+        worker.tag_recv(buffer, 0, 0).result()
 
 
 @every_route

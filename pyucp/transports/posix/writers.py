@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, ClassVar, Final
 
 from pyucp.base.driver import Timer, logger
 from pyucp.base.errors import NoMemory, ProtocolError, UcpError, interruption
-from pyucp.transports.base import AM_ID_COUNT, Handler
+from pyucp.transports.base import AM_ID_COUNT, Channel, Handler
 from pyucp.transports.posix import wire
 from pyucp.transports.posix.alibis import status_of
+from pyucp.transports.posix.channel import PosixChannel
 from pyucp.transports.posix.inbox import Inbox, Source
 from pyucp.transports.posix.line import Line
 
@@ -54,6 +55,9 @@ class Writer:
 
     def resume(self) -> None:
         self._table.resume(self)
+
+    def holds_up(self, channel: Channel) -> bool:
+        return isinstance(channel, PosixChannel) and channel.answers is self._table
 
 
 class WriterTable(dict[int, Writer], abc.ABC):

@@ -91,8 +91,9 @@ class Connection:
 
     def holds_up(self, channel: Channel) -> bool:
         """A channel to the same host may be answered on this connection."""
-        names = (other.name for other in self.path.connections if other.source.host is self.target.host)
-        return channel.name in names
+        return any(
+            other.channel is channel and other.target.host is self.source.host for other in self.path.connections
+        )
 
     def send(self, size: int, label: Label, function: Callable[[Any], object], argument: Any = None) -> None:
         if not self.severed:

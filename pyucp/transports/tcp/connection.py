@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple, cast
 
 from pyucp.base.driver import Timer
 from pyucp.base.errors import ConnectionReset, NoMemory, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
-from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
+from pyucp.transports.base import AM_ID_COUNT, Channel, Handler, Origin
 from pyucp.transports.tcp import wire
 from pyucp.transports.tcp.closing import close_gently
 from pyucp.transports.tcp.reader import FrameReader, RawBytesFollow
@@ -252,6 +252,11 @@ class Connection:
         self.watch_writable(self._on_writable)
         unwatched.discard(self._socket)
         self._stop_looking()
+
+    def holds_up(self, channel: Channel) -> bool:
+        """The peer answers a channel of ours on the channel that pairs with it, and any of its own may be this one."""
+        connection = getattr(channel, "connection", None)
+        return isinstance(connection, Connection) and self.key is not None and connection.peer == self.peer
 
     def _look_while_paused(self) -> None:
         """Attend to the two things that must not wait for `resume`: a peer's end, and a new channel's handshake."""

@@ -50,6 +50,7 @@ _LONGEST_BACKLOG: Final = 8192  # a peer that keeps to its credit cannot be owed
 class _Origin:
     pause: Callable[[], None]
     resume: Callable[[], None]
+    holds_up: Callable[[Channel], bool]
     name: str = "rc_verbs, unpaired"
     peer: str = "a peer"
 
@@ -78,7 +79,9 @@ class VerbsChannel(Channel):
         self._heard = False  # from the peer's queue pair, which until then may not have been connected
         self._refusing = True
         self._credits = Credits()
-        self._origin = _Origin(pause=self._credits.withhold, resume=self._resume)
+        self._origin = _Origin(
+            pause=self._credits.withhold, resume=self._resume, holds_up=lambda channel: channel is self
+        )
         self._in_flight: deque[tuple[Slot, _Access | None]] = deque()
         self._finished = 0
         self._backlog: deque[bytes] = deque()  # whole messages that need no credit, and wait for a slot
