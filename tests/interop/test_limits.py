@@ -22,7 +22,7 @@ def until_held_back(pair, last_send):
     pair.until(lambda: "holds back" in pair.worker.explain())
     pair.run_for(0.2)
     assert not last_send.done
-    assert pair.worker._engine.budget.held < 1.5 * LIMIT
+    assert pair.worker._engine.budget.held < 3 * LIMIT  # A round may read a whole FIFO before any handler runs.
 
 
 @transports
