@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from pyucp.base import exports as _exports
+from pyucp.base import launchers as _launchers
 from pyucp.base.errors import (
     Busy,
     Canceled,
@@ -100,3 +101,5 @@ __all__ = [
     "wait_all",
     "wait_any",
 ]
+
+_launchers.claim_ranks()  # before the program can start a child that would take itself for the rank

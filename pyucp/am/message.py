@@ -33,7 +33,7 @@ class ActiveMessage:
 
     __slots__ = (
         *("__weakref__", "_announcement", "_data", "_handled", "_origin", "_read", "_receiver", "_release"),
-        *("_reply_link", "_stash", "_taken", "am_id", "header", "length"),
+        *("_reply_ep", "_reply_link", "_stash", "_taken", "am_id", "header", "length"),
     )
 
     def __init__(
@@ -51,6 +51,8 @@ class ActiveMessage:
         self.length = len(data)
         self._receiver = receiver
         self._reply_link = reply_link
+        if reply_link is not None:  # the endpoint keeps the link in use while the message may be answered
+            self._reply_ep = receiver.endpoint_for(reply_link)
         self._announcement: Announcement | None = None
         self._stash: Stash | None = None  # This has the data of a rendezvous whose receive gave it back.
         self._origin = origin

@@ -103,7 +103,6 @@ class AmReceiver:
         am_id, _, header, data = _split(frame, wire.SINGLE_REPLY, len(frame) - footer.size)
         (link_id,) = footer.parse(frame[-footer.size :])
         if (link := self.engine.links.find(link_id)) is not None:
-            link.owes_reply = True
             self._arrived(ActiveMessage(self, am_id, header, bytes(data), link, origin))
 
     def _on_first(self, frame: memoryview, origin: Origin) -> None:
@@ -164,10 +163,7 @@ class AmReceiver:
 
 
 def _reply_link(link: Link, flags: int) -> Link | None:
-    if not flags & wire.REPLY_FLAG:
-        return None
-    link.owes_reply = True
-    return link
+    return link if flags & wire.REPLY_FLAG else None
 
 
 def _split(frame: memoryview, layout: Header, end: int) -> tuple[int, int, bytes, memoryview]:

@@ -23,7 +23,7 @@ _UCX_TRANSPORTS = TRANSPORT_NAMES | set(TRANSPORT_ALIASES)
 _NOT_SETTINGS = frozenset(
     {"UCX_CONFIG_DIR", "UCX_PREFIX"}
     | {"UCX_DIR", "UCX_HOME", "UCX_ROOT", "UCX_VERSION"}  # set by clusters' environment modules
-    | {"PYUCP_RANK", "PYUCP_SIZE", "PYUCP_COORDINATOR", "PYUCP_JOB"}  # set by the launcher
+    | {"PYUCP_RANK", "PYUCP_SIZE", "PYUCP_LOCAL_SIZE", "PYUCP_COORDINATOR", "PYUCP_JOB"}  # set by the launcher
 )
 
 

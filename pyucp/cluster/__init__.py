@@ -52,7 +52,6 @@ dask/ is Dask's pyucp:// backend, which needs no World.
 from typing import TYPE_CHECKING
 
 from pyucp.base.exports import on_first_use
-from pyucp.base.launchers import claim_ranks
 
 if TYPE_CHECKING:
     from pyucp.cluster.bootstrap import join
@@ -65,5 +64,3 @@ else:
     )
 
 __all__ = ["ANY", "ReceivedArray", "RecvInfo", "World", "join"]
-
-claim_ranks()

@@ -21,7 +21,7 @@ from pyucp.cluster.recordings import Recordings
 from pyucp.cluster.roster import TIMED_OUT, Failure, signal_name
 from pyucp.cluster.spares import Spares
 from pyucp.cluster.supervisor import Supervisor
-from pyucp.cluster.ticket import Ticket
+from pyucp.cluster.ticket import LOCAL_SIZE, Ticket
 from pyucp.transports.cm import HostPort
 
 
@@ -128,6 +128,7 @@ class Job:
     def _start_ranks(self, start: Start) -> None:
         plan = self._plan
         common = network.settings_for(start.ips, self._settings)
+        common[LOCAL_SIZE] = str(plan.ranks)
         if start.traced:
             common["PYUCP_TRACE"] = str(self._recordings.begin())
         with self._processes.taking(plan.spares, self._given_up):

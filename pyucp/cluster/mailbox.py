@@ -132,7 +132,7 @@ class Mailbox:
                 # The traceback would tie the request into a cycle, and put off the report of an untaken error.
                 received.set_error(self._restate(error, source, tag).with_traceback(None))
 
-        posted.add_done_callback(finish)
+        received.follow(posted, finish)  # so a task that is cancelled leaves the message for the next receive
         if not posted.done:
             waiting[posted] = None
             self._give_up_if_silent(source, [posted])

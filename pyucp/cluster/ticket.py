@@ -14,6 +14,7 @@ from pyucp.transports.cm import HostPort
 
 RANK: Final = "PYUCP_RANK"
 SIZE: Final = "PYUCP_SIZE"
+LOCAL_SIZE: Final = "PYUCP_LOCAL_SIZE"  # how many ranks share this machine, and so its memory
 COORDINATOR: Final = "PYUCP_COORDINATOR"
 JOB: Final = "PYUCP_JOB"
 KEY: Final = "PYUCP_KEY"

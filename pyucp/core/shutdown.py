@@ -124,7 +124,9 @@ def _describe_unconfirmed(flush: Flush) -> str:
 def _report_losses(worker: Worker) -> None:
     """Log what a flush would raise for links that have failed. Nothing can be done about it, so this is no error."""
     engine = worker._engine
-    if engine.lost_access is not None and not engine.lost_access._known:
+    if (loss := engine.losses.take()) is not None:
+        logger.warning("%s closed, and %s", worker.name, loss)
+    elif engine.lost_access is not None and not engine.lost_access._known:
         logger.warning("%s closed with a put or atomic that may be lost: %s", worker.name, engine.lost_access)
 
 

@@ -14,6 +14,7 @@ from pyucp.base.trace import FrameReceived, OriginLost, Tracer
 from pyucp.proto.flow.budget import Budget
 from pyucp.proto.flow.pausing import Pauses
 from pyucp.proto.ids import IdTable
+from pyucp.proto.losses import Losses
 from pyucp.proto.request import Request
 from pyucp.proto.select import Selector
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, PausableOrigin, Placement
@@ -51,6 +52,7 @@ class Engine:
         self.unattached: dict[Request[Any], None] = {}  # pending requests that no link or queue holds
         self.failures = 0  # requests that have ended badly; lets a wait for many notice one without a scan
         self.lost_access: UcpError | None = None  # a put or atomic went down with its link, and no flush has said so
+        self.losses = Losses()
         self.handlers: list[Handler] = [functools.partial(_refuse, am_id) for am_id in range(AM_ID_COUNT)]
         self._placers: dict[int, Placer] = {}
         self._inbound: dict[Origin, dict[Abortable, None]] = {}

@@ -140,6 +140,7 @@ class WorkerFlush(Request[None]):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._first_error, engine.lost_access = engine.lost_access, None  # that link is no longer among these
+        self._first_error = self._first_error or engine.losses.take()
         self._flushes = {Flush(link): None for link in engine.links.values() if link.confirmed < link.posted}
         if not self._flushes:
             self._finish(None, self._first_error)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from pyucp.base.driver import logger
-from pyucp.base.errors import UcpError, interruption
+from pyucp.base.errors import PeerClosed, UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
 from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
 from pyucp.proto.engine import Abortable, Engine
@@ -87,8 +87,8 @@ class Link:
     __slots__ = (
         *("_inline_completion", "am", "answers", "completions_due", "config", "confirmed", "control", "cut_short"),
         *("endpoint", "engine", "error", "fenced", "id", "in_order", "inline_sends", "inline_sizes", "lanes"),
-        *("on_failure", "operations", "out_of_order", "owes_reply", "peer", "pending", "posted", "refused"),
-        *("remote_id", "state", "stream", "tables", "unannounced", "unflushed", "wiring", "held_back", "windows"),
+        *("held_back", "on_failure", "operations", "out_of_order", "peer", "pending", "posted", "refused"),
+        *("remote_id", "state", "stream", "tables", "unannounced", "unflushed", "windows", "wiring"),
     )
 
     def __init__(self, engine: Engine, peer: str) -> None:
@@ -99,8 +99,7 @@ class Link:
         self.state = State.WIRING
         self.error: UcpError | None = None
         self.on_failure: Callable[[UcpError], object] | None = None
-        self.endpoint: typing.Any = None  # the user's, once core has made one
-        self.owes_reply = False  # an active message has offered the user an endpoint on it, not closed since
+        self.endpoint: typing.Any = None  # a `wireup.handle.Handle`, once the user has met the link
         self.stream: typing.Any = None  # the bytes received, once the stream family has any to keep
 
         self.lanes: Sequence[Lane] = ()  # numbered as in `config`
@@ -344,8 +343,11 @@ class Link:
         self.operations.update(dict.fromkeys(self.inline_sends))
         self.inline_sends.clear()
         self.cut_short = any(isinstance(operation, Transfer | InlineSend) for operation in self.operations)
-        if state is State.FAILED and self.confirmed < self.posted and (self.in_order.open or self.unflushed):
-            self.engine.lost_access = self.engine.lost_access or error
+        if state is State.FAILED and self.confirmed < self.posted:
+            if self.in_order.open or self.unflushed:
+                self.engine.lost_access = self.engine.lost_access or error
+            if self.on_failure is None and not isinstance(error, PeerClosed):
+                self.engine.losses.add(self.id, self.peer, error)
         self._move(state, str(error))
         self.engine.links.remove(self.id)
         self.am, self.tables = _NO_CHANNEL, self.engine.selector.tables(None)

@@ -1,7 +1,6 @@
 """The receiver's half of a rendezvous: an RTS becomes an `Announcement`, which its family fetches or declines."""
 
 from collections.abc import Callable
-from typing import Final
 
 import attrs
 
@@ -14,14 +13,12 @@ from pyucp.proto.inbound import Inbound, handle_data_frames
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.stash import Stash
+from pyucp.rndv.abandoned import keep_while_writable
 from pyucp.rndv.exposure import peers_key
 from pyucp.rndv.wire import ATP, ATS, DATA, RTS, SHORT_ATP, Opcode
 from pyucp.transports.base import Origin
 
 OnFetched = Callable[[UcpError | None], object]
-
-# Buffers of failed receives that another process may still write to. Were they freed, it would corrupt the heap.
-_ABANDONED: Final[list[DataIterator]] = []
 
 
 @attrs.define(eq=False)
@@ -92,7 +89,7 @@ class Fetch(Inbound):
     def end(self, error: UcpError | None) -> None:
         if not self.done:
             if error is not None and self.cannot_be_closed:
-                _ABANDONED.append(self.data)
+                keep_while_writable(self.data, self.link, error)
             # First: if Ctrl-C strikes on the way, this is not done yet, so the link's end comes back here.
             self.on_fetched(error)
             super().end(error)

@@ -53,6 +53,8 @@ class StreamReceive(Request[int]):
 
     def abort(self, error: UcpError) -> None:
         if not self.done:
+            if error is self.stream.link.error:
+                self._engine.losses.forget(self.stream.link.id)
             error = copy.copy(error)  # the link's error is shared, and this count is ours alone
             error.__dict__ = vars(error) | {"length": self.filled}  # once Dask is imported, copies share theirs
             self.waitall = False  # so that `serve` finds it content with nothing, and passes over it
@@ -204,6 +206,7 @@ class Stream:
             return None
         if not self._pieces:
             if self.link.error is not None:
+                self.link.engine.losses.forget(self.link.id)
                 raise self.link.error.with_traceback(None)
             return None
         piece = self._pieces.popleft()

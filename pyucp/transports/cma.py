@@ -254,6 +254,14 @@ class CmaChannel(Channel):
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         pass
 
+    def peer_has_ended(self) -> bool:
+        """Whether the peer's process is gone. If another has got its number since, this errs on the safe side."""
+        try:
+            os.kill(self._pid, 0)
+        except OSError as error:
+            return error.errno == errno.ESRCH
+        return False
+
     def _check_range(self, address: int, length: int, key: bytes, *, writing: bool) -> None:
         if not key:
             return

@@ -198,7 +198,7 @@ def _pass_on(
     wiring = link.wiring
     if kind is Kind.EP_REMOVED:
         given_up = link.endpoint is not None and (link.endpoint.closed or _is_dropped(link))
-        if given_up and link.confirmed >= link.posted and not (link.operations or link.owes_reply):
+        if given_up and link.confirmed >= link.posted and not link.operations:
             link.close(Canceled(f"the endpoint to {link.peer} was closed"))  # by both sides, and so no failure
             return
         dropped = f"{link.peer} has dropped its end of the endpoint, by force or after a failure"

@@ -54,8 +54,6 @@ class Release:
     def in_use(self) -> bool:
         """By the user, now or perhaps later: stream bytes may wait for a `connect` or a `stream_poll`."""
         link, handle = self._link, self._link.endpoint
-        if link.owes_reply:
-            return True
         unread = link.stream is not None and link.stream.size > 0
         if handle is None:
             return unread and self._ending.claimable

@@ -165,14 +165,14 @@ class AddressWiring:
 
     def disconnect(self, completion: Completion) -> None:
         completion()
-        self._leave()
+        self.release.when_unused()
 
     def abandon(self, error: UcpError) -> None:
         self.link.confirmed = self.link.posted
         if self.link.operations or self.link.state is State.WIRING:
             self.link.close(error)
         else:
-            self._leave()
+            self.release.when_unused()
 
     def on_end(self) -> tuple[int, bytes] | None:
         link = self.link
@@ -201,10 +201,6 @@ class AddressWiring:
         unsent = {WIREUP.parse(frame)[0] for am_id, frame in link.control if am_id == WIREUP.am_id}
         if link.state is State.FAILED and unsent & {Kind.REQUEST, Kind.REPLY} and hasattr(origin, "abandon"):
             origin.abandon(link.error)
-
-    def _leave(self) -> None:
-        self.link.owes_reply = False
-        self.release.when_unused()
 
     # For the release.
 

@@ -84,6 +84,14 @@ def test_a_child_that_joins_before_its_rank_does_not_take_its_place_and_says_so(
         assert errors.count("joins a world of one, because its ancestor") == 2
 
 
+def test_importing_pyucp_is_enough_to_claim_the_rank(tmp_path):
+    script = """
+        import subprocess, pyucp
+        subprocess.run([sys.executable, "-c", "import pyucp; print(getattr(pyucp.cluster, 'join')().size)"], check=True)
+    """
+    assert launch(tmp_path, VARIABLES["mpirun"], script)[0] == "1\n1\n"
+
+
 def test_a_pool_that_starts_before_the_rank_has_imported_pyucp_has_no_ranks(tmp_path):
     script = """
         import multiprocessing
@@ -114,3 +122,8 @@ def test_the_ranks_of_an_unknown_launcher_meet_at_a_named_coordinator(tmp_path):
     with reserved_port() as port:
         meeting = {"PYUCP_COORDINATOR": f"127.0.0.1:{port}", "PYUCP_KEY": "secret"}
         assert launch(tmp_path, "PMI_RANK={0} PMI_SIZE=2", "print(join().size)", **meeting) == ("2\n2\n", "")
+
+
+def test_a_rank_is_told_how_many_share_its_machine(tmp_path):
+    finished = run(tmp_path, 3, "join(); print(os.environ['PYUCP_LOCAL_SIZE'])")
+    assert (sorted(finished.stdout.splitlines()), finished.stderr) == (["[0] 3", "[1] 3", "[2] 3"], "")

@@ -109,7 +109,34 @@ def test_a_reply_ep_that_a_handler_keeps_outlasts_the_senders_endpoint(scene):
     receive = scene.a.tag_recv(buffer := bytearray(RENDEZVOUS), 2)
     pyucp.wait_all([kept[0].tag_send(pattern(RENDEZVOUS), 2), receive], TIMEOUT)
     assert buffer == pattern(RENDEZVOUS)
-    kept.pop().close().wait(TIMEOUT)
+    kept.clear()
+    scene.assert_all_released()
+
+
+@pytest.mark.parametrize("close", [False, True])
+@pytest.mark.parametrize("size", SIZES)
+def test_a_handler_that_answers_on_reply_ep_and_never_closes_it_leaks_nothing(scene, size, close):
+    def answer(message):
+        message.recv(buffer := bytearray(size)).add_done_callback(lambda _: message.reply_ep.tag_send(buffer, 1))
+
+    scene.b.set_am_handler(1, answer)
+    for seed in range(3):
+        endpoint, buffer = scene.connect(), bytearray(size)
+        pyucp.wait_all(
+            [endpoint.am_send(1, data=pattern(size, seed), reply=True), scene.a.tag_recv(buffer, 1)], TIMEOUT
+        )
+        assert buffer == pattern(size, seed)
+        if close:
+            endpoint.close().wait(TIMEOUT)
+    del endpoint
+    scene.assert_all_released()
+
+
+def test_a_message_that_is_kept_can_be_answered_after_its_senders_endpoint_has_gone(scene):
+    scene.b.set_am_handler(1, (kept := []).append)
+    scene.connect().am_send(1, reply=True).wait(TIMEOUT)
+    scene.idle()
+    pyucp.wait_all([kept.pop().reply_ep.tag_send(b"r", 2, sync=True), scene.a.tag_recv(bytearray(1), 2)], TIMEOUT)
     scene.assert_all_released()
 
 
@@ -171,8 +198,7 @@ def test_nothing_is_lost_or_left_however_drops_and_replies_interleave(steps, tra
 
         def all_released():
             for own in endpoints:
-                while own:
-                    own.pop().close()
+                own.clear()
             return not any(worker._engine.links.values() for worker in workers)
 
         progress_until(all_released, *workers)
