@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import logging
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
 from pyucp.base.errors import Canceled, InvalidParam, ProtocolError, UcpError, Unsupported, interruption
 from pyucp.core.targets import Target, checked_address, parse_target
 from pyucp.proto.link import Link
-from pyucp.proto.request import Request
+from pyucp.proto.request import Reclaim, Request
 from pyucp.tag.receive import checked_tag
 from pyucp.transports.base import Device, Transport
 from pyucp.transports.cm import ConnectionManager, HostPort, ManagesConnections, OnClient, Session
@@ -151,6 +152,7 @@ class Listener:
         self._on_close = on_close
         self._waiting: dict[ConnectionRequest, None] = {}  # not yet shown to the user, oldest first
         self._accepts: dict[_Accept, None] = {}
+        self._given_back: deque[Endpoint] = deque()  # These clients were accepted for tasks that were cancelled.
         self._port = manager.listen(address, _weakly(self._on_client) if on_request is None else self._on_client)
         self._closed = False
 
@@ -199,6 +201,8 @@ class Listener:
         self._port.close()
         while self._waiting:
             self._waiting.popitem()[0]._applicant.reject()
+        while self._given_back:
+            self._given_back.pop().close(force=True)
         for accept in list(self._accepts):
             accept.end(None, Canceled(f"the listener on {self._port.address} was closed"))
         self._on_close(self)  # last, so that the worker's close finishes one that Ctrl-C has cut short
@@ -221,6 +225,8 @@ class Listener:
             self._engine.driver.deferred.append(lambda: self._show(request))
 
     def _match(self) -> None:
+        while self._given_back and self._accepts:
+            next(iter(self._accepts)).take_over(self._given_back.popleft())
         while self._waiting and self._accepts:
             request, accept = next(iter(self._waiting)), next(iter(self._accepts))
             try:
@@ -263,6 +269,33 @@ class _Accept(Request["Endpoint"]):
         if not self.done:
             self._finish(endpoint, error)
         del self._listener._accepts[self], self._engine.unattached[self]
+
+    def take_over(self, endpoint: Endpoint) -> None:
+        """End with a client that an earlier accept gave back."""
+        link = endpoint._link
+        self._listener._worker._endpoint_for(link, self.on_error)
+        self.end(endpoint, None)
+        if link.error is not None and link.on_failure is not None:
+            link.on_failure(link.error)
+
+    def _give_back(self, buffer: object) -> Reclaim | None:
+        listener, endpoint = self._listener, self._value
+        if listener._closed or endpoint is None:
+            return None
+        endpoint._link.on_failure = self._value = None
+        self._end_given_back()
+        listener._given_back.append(endpoint)
+        listener._match()
+
+        def reclaim(at_once: bool) -> bool:
+            if not listener._given_back:
+                return False
+            self._reopen()
+            listener._accepts[self] = self._engine.unattached[self] = None
+            listener._match()
+            return True
+
+        return reclaim
 
     def _describe(self) -> str:
         return f"accept on {self._listener._port.address} by {self._engine.name}"

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class InlineSend(Request[None]):
-    """It is pending only while the transport holds its frame back, to send it together with the next ones."""
+    """It is pending only while the transport has no room for its frame, or has yet to connect."""
 
     __slots__ = ("subject",)
 
@@ -47,7 +47,7 @@ class InlineSend(Request[None]):
         return describe_send(*self.subject)
 
     def _stage(self) -> str:
-        return "waiting for the transport to send it"
+        return self.subject[0].why_blocked()
 
 
 def inline_send(engine: Engine, status: Status, subject: Subject) -> InlineSend:

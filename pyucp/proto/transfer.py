@@ -107,7 +107,7 @@ class Transfer(Request[Any]):
     def _stage(self) -> str:
         link = self.link
         examined = [*to_examine(link.pending), *to_examine(link.answers)]
-        if self in examined:
+        if self in examined or not link.am.connected:
             return f"{self.offset} bytes sent; {link.why_blocked()}"
         if (queued := len(link.pending) + len(link.answers)) > len(examined):  # it may be among those not examined
             return f"{self.offset} bytes sent; its endpoint has {queued} operations queued, {link.why_blocked()}"

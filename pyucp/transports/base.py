@@ -12,7 +12,7 @@ Rules that every transport keeps:
 - A send answers `OK` (gone; no completion is called), `INPROGRESS` (taken; the completion will be called,
   unless the channel fails or is closed first) or `NO_RESOURCE` (not taken). After `NO_RESOURCE` it refuses
   every send until it has called its owner's `on_room`.
-- A frame with no completion is one that nobody will wait for, so it must not be held back for company.
+- A frame for which there is room is not held back: its sender may compute for a long time before it makes progress.
 - A lost peer is reported once to the channel's owner, and once for each origin to the receiver.
 """
 

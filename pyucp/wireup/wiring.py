@@ -30,6 +30,7 @@ from pyucp.base.status import NO_RESOURCE
 from pyucp.proto.lane import Lane, PeerKind
 from pyucp.proto.link import Link, State
 from pyucp.transports.base import ChannelOwner, Completion, Interface, Origin
+from pyucp.transports.uuids import UuidChecking
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
 from pyucp.wireup.lanes import Choice, Route
@@ -38,9 +39,12 @@ from pyucp.wireup.release import Release
 from pyucp.wireup.wire import CONN_SN_COUNT, NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 
-def _connect(link: Link, choice: Choice, owner: ChannelOwner) -> Lane:
+def _connect(link: Link, choice: Choice, peer_uuid: int, owner: ChannelOwner) -> Lane:
     pair, interface = choice.pair, choice.pair.interface
-    if pair.to_interface:
+    if pair.to_interface and isinstance(interface, UuidChecking):
+        entry = pair.entry
+        channel = interface.connect_to_worker(peer_uuid, pair.device.address, entry.address, owner, pyucp=entry.pyucp)
+    elif pair.to_interface:
         channel = interface.connect(pair.device.address, pair.entry.address, owner)
     else:
         channel = interface.create_channel(owner)
@@ -65,10 +69,10 @@ class _Beside:
 class _Auxiliary:
     """The lane that carries wireup messages while the link has no other."""
 
-    def __init__(self, link: Link, choice: Choice) -> None:
+    def __init__(self, link: Link, choice: Choice, peer_uuid: int) -> None:
         self._link = link
         self._frames: deque[bytes] = deque()
-        self.lane = _connect(link, choice, self)
+        self.lane = _connect(link, choice, peer_uuid, self)
 
     def send(self, frame: bytes) -> None:
         self._frames.append(frame)
@@ -135,10 +139,10 @@ class AddressWiring:
     def _connect_lanes(self) -> None:
         link, route = self.link, self._route
         if route.auxiliary is not None:
-            self._auxiliary = _Auxiliary(link, route.auxiliary)
+            self._auxiliary = _Auxiliary(link, route.auxiliary, self.peer_uuid)
         for number, choice in enumerate(route.lanes):
             if choice is not route.auxiliary:
-                self._lanes[number] = _connect(link, choice, _Beside(link) if number else link)
+                self._lanes[number] = _connect(link, choice, self.peer_uuid, _Beside(link) if number else link)
 
     def _open(self) -> None:
         for number in list(self._lanes):

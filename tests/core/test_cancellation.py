@@ -214,6 +214,21 @@ def test_a_promise_that_follows_a_receive_gives_its_message_back(make_context, a
     scene.assert_nothing_is_left()
 
 
+@pytest.mark.parametrize("then", ["new accept", "same request"])
+def test_a_client_is_left_for_the_next_accept(make_context, as_task, then):
+    scene, clients, buffer = Scene(make_context, as_task), [], bytearray(2)
+    with scene.b.listen() as listener:
+        accept = listener.accept()
+
+        def connect():
+            clients.append(scene.a.connect(("127.0.0.1", listener.port)))
+
+        scene.cancel_when(accept, connect, lambda: accept.done)
+        endpoint = (listener.accept() if then == "new accept" else accept).wait(TIMEOUT)
+    scene.finish(clients[0].stream_send(b"hi"), endpoint.stream_recv(buffer, waitall=True))
+    assert (buffer, scene.reported) == (b"hi", [])
+
+
 class Unpacker:
     def __init__(self):
         self.pieces = []

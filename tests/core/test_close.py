@@ -125,7 +125,7 @@ def test_endpoints_that_come_and_go_leave_no_socket(pair):
         endpoint.close(force=turn % 3 == 2).wait(TIMEOUT)
     run_idle(a, b)
     progress_until(lambda: psutil.Process().num_fds() <= before, a, b)
-    assert len(b.unexpected_messages()) == 10
+    assert 10 <= len(b.unexpected_messages()) <= 20  # a send may have left before the forced close
 
 
 def test_rule_11_closing_a_worker_cancels_its_requests_and_lists_the_leftovers_once(make_context, caplog):

@@ -10,6 +10,7 @@ import errno
 import ipaddress
 import logging
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -98,7 +99,8 @@ class TcpManager(ConnectionManager):
         try:
             return TcpPort(self, sockets.bind(address), on_client)
         except OSError as error:
-            if error.errno == errno.EADDRINUSE:
+            # Windows denies access to the ports that Hyper-V has reserved. A caller with a range should try the next.
+            if error.errno == errno.EADDRINUSE or (sys.platform == "win32" and error.errno == errno.EACCES):
                 raise Busy(f"cannot listen on {address}: the port is in use; port 0 picks a free one") from None
             raise InvalidParam(str(error.strerror)) from None
 

@@ -4,12 +4,14 @@ Addresses count up from a random start and are never used twice, so a PUT that i
 one: it is read and dropped.
 """
 
+import threading
 from collections.abc import Callable
 from functools import partial
 
 import attrs
 
 from pyucp.base.errors import ProtocolError, Unsupported
+from pyucp.base.ranges import RangeIndex
 from pyucp.transports.base import Placement, Region
 
 
@@ -28,7 +30,8 @@ class _Target:
 class PutTargets:
     def __init__(self, random_start: int) -> None:
         self._first = self._next = random_start | 1 << 62  # above every real address, which mapped memory goes by
-        self._live: dict[_Target, None] = {}  # oldest first, which is the order in which PUTs tend to come
+        self._live: RangeIndex[_Target] = RangeIndex()
+        self._lock = threading.RLock()  # a region may be mapped and unmapped from other threads
 
     def register(self, view: memoryview, writable: bool, address: int | None = None) -> Region:
         if not writable:
@@ -36,11 +39,12 @@ class PutTargets:
         if address is None:
             address, self._next = self._next, self._next + len(view) + 1
         target = _Target(address, view)
-        self._live[target] = None
+        with self._lock:
+            self._live.add(target, address, len(view))
         return Region(address, b"", partial(self._deregister, target), target.move_to)
 
     def place(self, address: int, length: int, on_landed: Callable[[], object]) -> Placement:
-        for target in tuple(self._live):  # a region may be unmapped from another thread
+        for target in self._live.near(address):
             if 0 <= (start := address - target.address) <= len(target.view) - length:
                 break
             if 0 <= start < len(target.view) and target.address >= self._first:
@@ -60,7 +64,8 @@ class PutTargets:
         return placement
 
     def _deregister(self, target: _Target) -> None:
-        self._live.pop(target, None)
+        with self._lock:
+            self._live.discard(target, target.address, len(target.view))
         target.view = memoryview(b"")
         for placement in target.landing:
             placement.view = None
