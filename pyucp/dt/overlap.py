@@ -1,6 +1,5 @@
 """Finds destinations that have some memory twice, so that one part of a message would overwrite another."""
 
-import ctypes
 import itertools
 from collections.abc import Iterator
 from typing import Any, Final
@@ -51,7 +50,7 @@ def _host_memory(data: DataIterator) -> Iterator[memoryview | NDArray[Any]]:
 
 
 def _address(view: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+    return int(np.frombuffer(view, np.uint8).__array_interface__["data"][0])
 
 
 def _share_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:

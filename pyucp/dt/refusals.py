@@ -1,6 +1,5 @@
 """Buffers whose bytes do not say all that they mean. Each is refused by name."""
 
-import ctypes
 import functools
 import re
 from typing import Any, Final
@@ -61,6 +60,10 @@ def objects_refused() -> InvalidParam:
 @functools.lru_cache(maxsize=256)
 def _ctypes_codes(kind: Any) -> str:
     """The format codes of all that a ctypes type holds, at any depth. Any other type has none."""
+    if not any(base.__module__ == "_ctypes" for base in kind.__mro__):
+        return ""
+    import ctypes  # Some builds of Python lack it, and then no such type can come here.
+
     if issubclass(kind, ctypes.Array):
         return _ctypes_codes(kind._type_)
     if issubclass(kind, ctypes.Structure | ctypes.Union):

@@ -121,7 +121,7 @@ class Link:
         self.confirmed = 0  # how many of them a flush has covered
         self.in_order = Ledger()  # operations on the peer's memory, which it applies in the order sent
         self.out_of_order = Ledger()  # those that a later one could overtake, were it not for a fence
-        self.unannounced = Ledger()  # rendezvous puts of whose end the peer has yet to be told
+        self.unannounced = Ledger()  # A flush waits for these sends too, such as a put that has yet to send its ATP.
         self.completions_due: deque[int] = deque()  # tickets of `in_order` that a bare count will settle
         self.fenced = 0  # the last ticket of `in_order` that a fence has put before all later operations
         self.unflushed: set[int] = set()  # the lanes with puts that a fence has yet to confirm

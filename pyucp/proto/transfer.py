@@ -61,14 +61,14 @@ class Transfer(Request[Any]):
         return self.done or self.protocol.progress(self)
 
     def hold_for_a_round(self) -> None:
-        """Keep the transfer from ending until its worker has made progress once more."""
-        held = True
+        """Keep the transfer from ending until its worker has made progress once more. A flush waits for that too."""
+        ledger = self.link.unannounced
+        ticket = ledger.add()
 
         def release() -> None:
-            nonlocal held
-            if held:  # The driver repeats a callback that was interrupted.
-                held = False
+            if ticket in ledger.open:  # The driver repeats a callback that was interrupted.
                 self.release()
+                ledger.settle(ticket)
 
         self.holds += 1
         self._engine.driver.call_soon(release)

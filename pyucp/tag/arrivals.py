@@ -228,6 +228,7 @@ class HeldBack(Announced):
         if self.account.room_for_data < self.length:
             return False
         self._stash = stash = Stash(allocate(self.length))
+        self.account.allowed += self.length  # These bytes cost the sender no credit.
         self.account.add(self.length)
         self._announcement.fetch(stash.view, stash.on_filled)
         return True

@@ -93,6 +93,7 @@ class Simulation:
         self._segment_size = SEGMENT_SIZES[self._choices.choose(Question.SEGMENT, len(SEGMENT_SIZES))]
         self._devices = checked_devices(devices, self._segment_size)
         self._regions = RegionTable()
+        self._mapped: list[Memory] = []  # Memory that is dropped stays mapped, or the collector would make runs differ.
         self._next_address = 1 << 40
         self._hosts: dict[Worker, Host] = {}
         self._open: dict[str, Worker] = {}
@@ -166,7 +167,8 @@ class Simulation:
         It is registered with those of the simulation's `devices` that can put and get.
         """
         devices = choose_devices(self._settings, [SelfTransport(self._settings), self._transport(self._settings)])
-        return Memory(self._regions, buffer_or_length, access, self._invent_address, devices)
+        self._mapped.append(Memory(self._regions, buffer_or_length, access, self._invent_address, devices))
+        return self._mapped[-1]
 
     def device_memory(self, contents_or_length: bytes | int) -> SimulatedMemory:
         """A buffer on a simulated accelerator: these bytes, or so many zeros. Its data moves only by staging."""

@@ -28,6 +28,7 @@ class Ends:
     far: pyucp.Endpoint
     near_errors: list
     far_errors: list
+    mapped: list = attrs.field(factory=list, kw_only=True)
 
     def until(self, condition):
         return progress_until(condition, self.a, self.b)
@@ -44,6 +45,7 @@ class Ends:
     def region(self, buffer_or_length, access="rw"):
         """Memory for `b` to serve, and `near`'s key to it."""
         memory = self.context.mem_map(buffer_or_length, access=access)
+        self.mapped.append(memory)
         return memory, self.near.unpack_rkey(memory.pack_rkey())
 
 

@@ -59,7 +59,7 @@ def test_rule_82_a_forced_close_cancels_a_rendezvous_and_leaves_no_receive_hangi
 
 @pytest.mark.parametrize("wired", [False, True])
 def test_a_forced_close_in_the_middle_of_an_eager_message_fails_its_receive(make_context, wired):
-    a, b, endpoint = connected(make_context, RNDV_THRESH="inf")
+    a, b, endpoint = connected(make_context, RNDV_THRESH="inf", MAX_UNEXPECTED="8G")  # so that it needs no grant
     assert_reaches(endpoint, b) if wired else endpoint.ready().wait(TIMEOUT)
     receive, send = b.tag_recv(bytearray(2**25), 1), endpoint.tag_send(bytes(2**25), 1)
     run_idle(a)

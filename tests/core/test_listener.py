@@ -158,7 +158,7 @@ def test_rules_76_and_77_the_server_takes_the_error_mode_of_its_client(service, 
 
 
 def send_and_hang(port, error_mode, length):
-    with pyucp.Context({"RNDV_THRESH": "inf"}) as context:
+    with pyucp.Context({"RNDV_THRESH": "inf", "MAX_UNEXPECTED": "8G"}) as context:  # so that it needs no grant
         worker = context.create_worker()
         endpoint = worker.connect(("127.0.0.1", port), error_mode=error_mode)
         endpoint.tag_send(b"whole", 1).wait(TIMEOUT)

@@ -13,7 +13,7 @@ def test_field_case_3_sends_wait_for_a_receiver_that_makes_no_progress(make_cont
     endpoint, buffer = a.connect(b.address), bytearray(4096)
     assert_reaches(endpoint, b)
     sends = [endpoint.tag_send(number.to_bytes(4096), 1) for number in range(6000)]  # more than two sockets hold
-    with pytest.raises(TimeoutError, match="for the peer to read"):
+    with pytest.raises(TimeoutError, match=r"for the peer to read|for room at"):
         sends[-1].wait(0.05)
     pyucp.wait_all([endpoint.flush(), b.flush(), *sends], TIMEOUT)
     assert len(b.unexpected_messages()) == len(sends)

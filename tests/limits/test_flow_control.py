@@ -17,7 +17,7 @@ from pyucp.base import capacity
 from pyucp.proto.am_id import AmId
 from pyucp.testing import Simulation
 from tests.am.routes import connect, every_route, failure, needs_posix
-from tests.support import TIMEOUT, Child, RawPeer, assert_reaches, frame, pattern, progress_until, u64
+from tests.support import TIMEOUT, Child, RawPeer, assert_reaches, frame, pattern, progress_until, run_idle, u64
 
 LIMIT = 2**20
 PAYLOAD = pattern(4096)
@@ -78,6 +78,7 @@ def test_a_flood_is_held_back_and_then_arrives_whole_and_in_order(make_context, 
     until_held_back(ends, sends)
     most = max(LIMIT, size + 4096) if flood == "active, over the budget" else LIMIT
     assert LIMIT / 4 < held(ends.b) <= most
+    assert flood == "active, over the budget" or not ends.b._engine.pauses.paused
     for number in range(count):
         assert take(ends, size) == numbered(number, size)
         assert held(ends.b) <= most
@@ -134,11 +135,11 @@ def test_unread_data_of_one_family_leaves_room_for_the_others(make_context, rout
 def test_slow_peers_do_not_starve_another(make_context, route):
     ends = connect(make_context, route, MAX_UNEXPECTED=LIMIT)
     for _ in range(6):
-        endpoint = ends.context.create_worker().connect(ends.b.address)
+        endpoint = (slow := ends.context.create_worker()).connect(ends.b.address)
         sends = [endpoint.tag_send(PAYLOAD, 9) for _ in range(MANY)]
-        with pytest.raises(TimeoutError, match="waiting for room"):
-            sends[-1].wait(0.3)
-    assert held(ends.b) <= 1.25 * LIMIT
+        progress_until(lambda sends=sends: "waiting for room" in sends[-1].explain(), slow, ends.b)
+        run_idle(slow, ends.b)
+    assert (held(ends.b) <= 1.25 * LIMIT, ends.b._engine.pauses.paused) == (True, {})
     for number in range(MANY):
         pyucp.wait_all([ends.near.tag_send(numbered(number), 1), received := ends.b.tag_recv_alloc(1)], TIMEOUT)
         assert received.result().data == numbered(number)

@@ -30,7 +30,7 @@ def test_a_large_message_to_oneself_is_not_held_twice(make_context, threshold):
 
 
 def test_a_forced_close_in_the_middle_of_a_message_fails_its_receive(make_context):
-    worker, _, endpoint = connected(make_context, "self", RNDV_THRESH="inf")
+    worker, _, endpoint = connected(make_context, "self", RNDV_THRESH="inf", MAX_UNEXPECTED="8G")
     receive, trigger = worker.tag_recv(bytearray(2**22), 1), worker.tag_recv(bytearray(), 2)
     # Inside a callback nothing is delivered, so the send is still unfinished at the close.
     trigger.add_done_callback(lambda _: (endpoint.tag_send(bytes(2**22), 1), endpoint.close(force=True)))

@@ -127,7 +127,7 @@ def test_a_wait_sleeps_and_is_woken(worker, how):
 @pytest.mark.parametrize("error_mode", ["none", "peer"])
 @pytest.mark.parametrize("threshold", ["inf", "1k"], ids=["eager", "rendezvous"])
 def test_a_killed_peer_fails_all_that_waits_on_it_and_leaves_nothing(worker, error_mode, threshold):
-    env, size, errors = {**POSIX, "UCX_RNDV_THRESH": threshold}, 8 << 20, []
+    env, size, errors = {**POSIX, "UCX_RNDV_THRESH": threshold}, 3 << 20, []
     files = set(os.listdir("/dev/shm"))
     with Child(shared_memory.send_and_stop, size, error_mode, env=env) as child:
         address = child.meet(worker)

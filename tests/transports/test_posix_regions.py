@@ -3,7 +3,6 @@
 import mmap
 import os
 
-import attrs
 import pytest
 
 import pyucp
@@ -25,7 +24,7 @@ def channel(make_context):
 
 def allocate(length):
     allocation = regions.allocate(length, in_pid_namespace=False)
-    return allocation.view, *attrs.astuple(allocation.region)
+    return allocation.view, allocation.region.address, allocation.region.key, allocation.region.deregister
 
 
 @pytest.mark.parametrize("length", [0, 1, 4095, 4096, 3 << 20])

@@ -24,6 +24,9 @@ ENTRY_SIZE: Final = 320
 RTS_SIZE: Final = 3 * ENTRY_SIZE
 """The same for a rendezvous that waits to be fetched, with its remote key."""
 
+CREDIT_MARGIN: Final = 4
+"""A message may take this many times the credit that it cost, since its sender does not count each of its fragments."""
+
 DEFAULT_LIMIT: Final = 256 * 2**20
 
 _STEPS: Final = 64  # A sender starts with this fraction of the budget, and waiting senders are reviewed as often.
@@ -54,7 +57,7 @@ class Account:
         self.origin = origin
         self.held = 0
         self.window = budget.step  # This is the credit that the sender was last given, or that it started with.
-        self.allowed = self.window  # A sender that keeps to its credit cannot take `held` past this.
+        self.allowed = CREDIT_MARGIN * self.window  # A sender that keeps to its credit cannot take `held` past this.
         # Each of these waits for room. It is called when there may be some, and says whether it has been served.
         self.fetches: OrderedDict[Callable[[], bool], None] = OrderedDict()
         self.request: Callable[[], bool] | None = None

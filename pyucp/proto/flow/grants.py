@@ -4,7 +4,7 @@ from typing import Final
 
 from pyucp.base.errors import ProtocolError
 from pyucp.proto.engine import Engine
-from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
+from pyucp.proto.flow.budget import CREDIT_MARGIN, ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.flow.wire import CREDIT_GRANT, CREDIT_REQUEST, Family, checked_family
 from pyucp.proto.link import Link
 from pyucp.transports.base import Origin
@@ -47,7 +47,7 @@ class _CreditRequest:
     def _grant(self, size: int, *, eager: bool) -> None:
         account, link = self._account, self._link
         # The rest of the last window may still be on its way.
-        account.allowed = min(account.held + max(size, account.window), account.budget.ceiling)
+        account.allowed = min(account.held + CREDIT_MARGIN * max(size, account.window), account.budget.ceiling)
         account.window = size
         link.send_control(CREDIT_GRANT.am_id, CREDIT_GRANT.pack(link.remote_id, account.family, size, eager))
 
