@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import pyucp
-import pyucp.base.selector_driver  # for skip_ahead to find
+import pyucp.drivers.selector_driver  # for skip_ahead to find
 from tests.support import FRAGMENTS, TRANSPORTS, connected
 
 settings.register_profile(

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
-from pyucp.base.driver import repeatable
 from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError, interruption
 from pyucp.base.status import OK, Status
-from pyucp.base.trace import HandlerCalled
+from pyucp.drivers.driver import repeatable
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
@@ -17,7 +16,8 @@ from pyucp.proto.link import Link
 from pyucp.proto.request import Reclaim, Request
 from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
-from pyucp.rndv.fetch import Announcement, Fetch
+from pyucp.rndv.fetch import Fetch, Rts
+from pyucp.tracing.trace import HandlerCalled
 from pyucp.transports.base import Origin
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class ActiveMessage:
     """
 
     __slots__ = (
-        *("__weakref__", "_announcement", "_data", "_handled", "_origin", "_read", "_receiver", "_release"),
+        *("__weakref__", "_rts", "_data", "_handled", "_origin", "_read", "_receiver", "_release"),
         *("_reply_ep", "_reply_link", "_stash", "_taken", "am_id", "header", "length"),
     )
 
@@ -53,7 +53,7 @@ class ActiveMessage:
         self._reply_link = reply_link
         if reply_link is not None:  # the endpoint keeps the link in use while the message may be answered
             self._reply_ep = receiver.endpoint_for(reply_link)
-        self._announcement: Announcement | None = None
+        self._rts: Rts | None = None
         self._stash: Stash | None = None  # This has the data of a rendezvous whose receive gave it back.
         self._origin = origin
         self._release: Callable[[], None] | None = None
@@ -111,21 +111,21 @@ class ActiveMessage:
     def _start(self, receive: _AmReceive) -> None:
         destination = receive.data
         try:
-            announcement = self._take()
+            rts = self._take()
             if self.length > len(destination):
-                if announcement is not None:
-                    announcement.acknowledge()
+                if rts is not None:
+                    rts.acknowledge()
                 text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
                 receive.end(MessageTruncated(text, None, self.length))
                 return
             self._receiver.engine.unattached[receive] = None
             if self._stash is not None:
                 self._stash.empty_into(destination, receive.end)
-            elif announcement is None:
+            elif rts is None:
                 destination[: self.length] = memoryview(self._data or b"")
                 receive.end(None)
             else:
-                receive.fetch = announcement.fetch(destination, receive.end)
+                receive.fetch = rts.fetch(destination, receive.end)
         except BaseException as exception:
             receive.end(self._give_up(exception))
             raise
@@ -136,8 +136,8 @@ class ActiveMessage:
         if status > OK:
             raise InvalidParam(f"a message is declined with OK or with an error, not {status.name}")
         try:
-            if (announcement := self._take()) is not None:
-                announcement.acknowledge(status)
+            if (rts := self._take()) is not None:
+                rts.acknowledge(status)
         except BaseException as exception:
             self._give_up(exception)
             raise
@@ -152,24 +152,24 @@ class ActiveMessage:
         if release is not None:
             release()
 
-    def _take(self) -> Announcement | None:
+    def _take(self) -> Rts | None:
         self._taken = self._read = True
         self._stop_charging()
-        return None if self._announcement is None else self._receiver.answer(self._announcement)
+        return None if self._rts is None else self._receiver.answer(self._rts)
 
     def _give_up(self, exception: BaseException) -> UcpError:
         """The sender may or may not have its answer, and only the link's end can release it for sure."""
         error = interruption(exception)
-        if self._announcement is not None and self._announcement.link is not None:
-            self._announcement.link.fail(error)
+        if self._rts is not None and self._rts.link is not None:
+            self._rts.link.fail(error)
         return error
 
 
 def rendezvous_message(
-    receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, announcement: Announcement, origin: Origin
+    receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, rts: Rts, origin: Origin
 ) -> ActiveMessage:
     message = ActiveMessage(receiver, am_id, header, b"", reply_link, origin)
-    message._data, message.length, message._announcement = None, announcement.size, announcement
+    message._data, message.length, message._rts = None, rts.size, rts
     return message
 
 

@@ -19,7 +19,7 @@ from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.flow.wire import Family
 from pyucp.proto.link import Link
 from pyucp.proto.reassembly import Reassembler
-from pyucp.rndv.fetch import Announcement, Announcements
+from pyucp.rndv.fetch import Rts, RtsReceiver
 from pyucp.rndv.wire import Opcode
 from pyucp.transports.base import Origin
 
@@ -45,13 +45,13 @@ def checked_am_id(am_id: int) -> int:
 class AmReceiver:
     """`endpoint_for` gives the user's endpoint on a link, and makes one if there is none."""
 
-    def __init__(self, engine: Engine, announcements: Announcements, endpoint_for: Callable[[Link], object]) -> None:
+    def __init__(self, engine: Engine, rts_receiver: RtsReceiver, endpoint_for: Callable[[Link], object]) -> None:
         self.engine = engine
         self.endpoint_for = endpoint_for
         self.handlers: dict[int, AmHandler] = {}
         self._reassembler = Reassembler(engine)
         self._defer = engine.driver.deferred.append
-        self._unanswered: dict[Announcement, weakref.ref[ActiveMessage]] = {}
+        self._unanswered: dict[Rts, weakref.ref[ActiveMessage]] = {}
         self._warned: set[int] = set()
         self._accounts = engine.budget.accounts[Family.AM]
         self._kept: dict[weakref.ref[ActiveMessage], tuple[Account, int]] = {}  # Each has its account and its charge.
@@ -59,11 +59,11 @@ class AmReceiver:
         engine.handle(wire.SINGLE_REPLY, self._on_single_reply)
         engine.handle(wire.FIRST, self._on_first)
         engine.handle(wire.MIDDLE, self._on_middle)
-        announcements.route(Opcode.AM, self._on_rts)
+        rts_receiver.route(Opcode.AM, self._on_rts)
 
-    def answer(self, announcement: Announcement) -> Announcement | None:
+    def answer(self, rts: Rts) -> Rts | None:
         """The announcement, to the first that asks for it, who must then fetch or acknowledge it."""
-        return announcement if self._unanswered.pop(announcement, None) else None
+        return rts if self._unanswered.pop(rts, None) else None
 
     def keep(self, message: ActiveMessage, origin: Origin) -> Callable[[], None]:
         """Charge the sender for a message that its handler has put aside unread. Gives the function that undoes this.
@@ -76,7 +76,7 @@ class AmReceiver:
             defer(partial(self._release_kept, reference))
 
         reference = weakref.ref(message, lambda _: release())
-        size = _KEPT_SIZE + len(message.header) + (message.length if message._announcement is None else RTS_SIZE)
+        size = _KEPT_SIZE + len(message.header) + (message.length if message._rts is None else RTS_SIZE)
         account = self._accounts[origin]
         self._kept[reference] = account, size
         account.add(size, pausing=True)
@@ -129,23 +129,23 @@ class AmReceiver:
         self.engine.links.find(link_id)
         self._reassembler.add((link_id, message_id), offset, frame[wire.MIDDLE.size : -footer.size], origin)
 
-    def _on_rts(self, word: int, announcement: Announcement, rest: memoryview, origin: Origin) -> None:
+    def _on_rts(self, word: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
         am_id, flags, header_length = wire.SINGLE.parse(word.to_bytes(8, "little"))
         if header_length > len(rest):
             raise ProtocolError(f"an RTS has {len(rest)} bytes left for a header of {header_length}")
-        if announcement.link is not None:
+        if rts.link is not None:
             header = bytes(rest[len(rest) - header_length :])
-            reply_link = _reply_link(announcement.link, flags)
-            message = rendezvous_message(self, am_id, header, reply_link, announcement, origin)
+            reply_link = _reply_link(rts.link, flags)
+            message = rendezvous_message(self, am_id, header, reply_link, rts, origin)
             # A collection can strike anywhere, so it only leaves a note. An answered message runs no code at all then.
-            release, defer = partial(self._release_sender, announcement), self.engine.driver.defer
-            self._unanswered[announcement] = weakref.ref(message, lambda _: defer(release))
+            release, defer = partial(self._release_sender, rts), self.engine.driver.defer
+            self._unanswered[rts] = weakref.ref(message, lambda _: defer(release))
             self._arrived(message)
 
-    def _release_sender(self, announcement: Announcement) -> None:
+    def _release_sender(self, rts: Rts) -> None:
         """The user has dropped the message."""
-        if self.answer(announcement) is not None:
-            announcement.acknowledge()
+        if self.answer(rts) is not None:
+            rts.acknowledge()
 
     def _arrived(self, message: ActiveMessage) -> None:
         self._defer(message._dispatch)

@@ -9,7 +9,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
 from pyucp.proto.transfer import Transfer
-from pyucp.rndv.offer import Offer
+from pyucp.rndv.rts import SendRts
 from pyucp.rndv.wire import Opcode
 from pyucp.transports.base import Payload
 
@@ -147,7 +147,7 @@ class MultiZcopy(_Multi):
     copying = Copying.ZCOPY
 
 
-class AmRendezvous(Offer):
+class AmRendezvous(SendRts):
     name = "am/rndv"
     operations = (Operation.AM_SEND, Operation.AM_SEND_REPLY, Operation.AM_SEND_RNDV)
     opcode = Opcode.AM

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 
 import click
 
-from pyucp.base.trace_file import SUFFIX
 from pyucp.study.capture import output
 from pyucp.study.capture.addresses import Facts, address_facts, fact_lines, key_facts, parse_address
 from pyucp.study.capture.decoder import Decoder
+from pyucp.tracing.trace_file import SUFFIX
 
 _BATCH = 512  # lines for each write
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import attrs
 import click
 
-from pyucp.base.config import read_settings
-from pyucp.base.settings import Settings
 from pyucp.cli.options import host_port
 from pyucp.cluster import diagnosis
 from pyucp.cluster.diagnosis import Diagnosis, Side
+from pyucp.config.reading import read_settings
+from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 
 

@@ -6,11 +6,11 @@ from typing import Final
 import attrs
 
 import pyucp
-from pyucp.base.syntax import INF
 from pyucp.cli import why
+from pyucp.config.syntax import INF
 from pyucp.core.tables import lane_types, rows, table_lines, title
 from pyucp.proto.cost import Goal
-from pyucp.proto.lane import LaneType, LinkConfig, Locality, Reach
+from pyucp.proto.lane import LaneType, LinkConfig, Locality, RkeyConfig
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation, Query
 from pyucp.proto.select import Table
@@ -95,7 +95,7 @@ def _tables(link: Link, config: LinkConfig, features: str) -> Iterator[tuple[Que
     """Remote memory is taken to be open on every lane, as memory that `mem_map` has allocated is."""
     selector = link.engine.selector
     for operation in dict.fromkeys(operation for letter in features for operation in FEATURES[letter][0]):
-        reach = Reach(frozenset(range(len(config.lanes)))) if operation.names_memory else None
+        reach = RkeyConfig(frozenset(range(len(config.lanes)))) if operation.names_memory else None
         for goal in Goal if link.engine.settings.cost_profile == "libucp" else [Goal.LATENCY]:
             query = selector.query(operation, memoryview, config, reach, goal)
             table = selector.table(query)

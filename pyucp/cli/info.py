@@ -11,11 +11,11 @@ import attrs
 import click
 
 import pyucp
-from pyucp.base.config import read_settings
-from pyucp.base.settings import Entry
 from pyucp.base.version import __version__
 from pyucp.cli import why
 from pyucp.cli.endpoint_info import FEATURES, PLACEMENTS, describe_endpoint
+from pyucp.config.reading import read_settings
+from pyucp.config.settings import Entry
 from pyucp.core.tables import size_text
 from pyucp.transports.base import Device
 from pyucp.transports.registry import Finding, survey

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pyucp.base.config import read_settings
 from pyucp.base.errors import ConfigWarning, UcpError
-from pyucp.base.settings import Settings
 from pyucp.cli.options import host_port
 from pyucp.cluster.processes import forking, undo_odd_inheritance
+from pyucp.config.reading import read_settings
+from pyucp.config.settings import Settings
 
 if TYPE_CHECKING:
     from pyucp.transports.cm import HostPort

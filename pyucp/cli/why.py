@@ -7,8 +7,8 @@ from typing import Any, Final
 import click
 
 import pyucp
-from pyucp.base import syntax
-from pyucp.base.config import read_settings
+from pyucp.config import syntax
+from pyucp.config.reading import read_settings
 from pyucp.proto.protocol import Operation
 from pyucp.study import why_lanes, why_protocol
 from pyucp.study.plots import cost_figure

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Mapping, Sequence
 
 import pyucp
-from pyucp.base.config import read_settings
 from pyucp.cluster.descent import place_in_job
 from pyucp.cluster.membership import Membership
 from pyucp.cluster.sharing import Identity, SharedWorker
 from pyucp.cluster.ticket import Ticket
 from pyucp.cluster.world import World
+from pyucp.config.reading import read_settings
 
 
 def join(*, config: Mapping[str, str] | None = None) -> "JoinedWorld":

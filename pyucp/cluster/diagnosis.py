@@ -19,9 +19,9 @@ from typing import Final, Self
 import attrs
 
 import pyucp
-from pyucp.base.settings import Settings
 from pyucp.cluster import messages, network
 from pyucp.cluster.messages import Conversation
+from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp import TcpTransport, paths, sockets
 from pyucp.transports.tcp.challenge import NoChallenge, WrongKey

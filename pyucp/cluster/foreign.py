@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Final
 
 from pyucp import ConfigError, Unreachable
-from pyucp.base.settings import Settings
 from pyucp.cluster import network, ticket
 from pyucp.cluster.coordinator import Coordinator
 from pyucp.cluster.muster import Application, Muster
@@ -28,6 +27,7 @@ from pyucp.cluster.node import Locate, Node
 from pyucp.cluster.placement import Placement
 from pyucp.cluster.supervisor import Supervisor
 from pyucp.cluster.ticket import Ticket
+from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 
 logger = logging.getLogger("pyucp")

@@ -11,7 +11,6 @@ from pathlib import Path
 import attrs
 
 from pyucp import UcpError
-from pyucp.base.settings import Settings
 from pyucp.cluster import messages, network
 from pyucp.cluster.coordinator import Coordinator
 from pyucp.cluster.muster import Application, Muster
@@ -22,6 +21,7 @@ from pyucp.cluster.roster import TIMED_OUT, Failure, signal_name
 from pyucp.cluster.spares import Spares
 from pyucp.cluster.supervisor import Supervisor
 from pyucp.cluster.ticket import LOCAL_SIZE, Ticket
+from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 
 

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from typing import Final
 
 from pyucp import Busy, ConfigError, Unreachable
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.adapters import adapters

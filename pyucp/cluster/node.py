@@ -7,12 +7,12 @@ from collections.abc import Callable
 import attrs
 
 from pyucp import ProtocolError, Rejected, UcpError, Unreachable
-from pyucp.base.settings import Settings
 from pyucp.cluster import messages, network, tags
 from pyucp.cluster.line import Line
 from pyucp.cluster.messages import Conversation, Message
 from pyucp.cluster.muster import Application
 from pyucp.cluster.roster import Failure
+from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp.challenge import NoChallenge
 

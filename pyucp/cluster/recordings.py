@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyucp import ProtocolError
-from pyucp.base.trace_file import SUFFIX
 from pyucp.cluster import messages
 from pyucp.cluster.node import Node
+from pyucp.tracing.trace_file import SUFFIX
 
 PIECE = 256 * 1024
 _FOREIGN = "from-node-"

@@ -7,8 +7,8 @@ from typing import Final, Self
 import attrs
 
 from pyucp import ConfigError, InvalidParam
-from pyucp.base.settings import Assignment, Settings
 from pyucp.cluster import tags
+from pyucp.config.settings import Assignment, Settings
 from pyucp.core.targets import parse_target
 from pyucp.transports.cm import HostPort
 

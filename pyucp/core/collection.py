@@ -19,8 +19,8 @@ import time
 import weakref
 from typing import Final
 
-from pyucp.base.descriptors import Descriptors
 from pyucp.core.shutdown import CLOSE_TIMEOUT, networks_of
+from pyucp.drivers.descriptors import Descriptors
 from pyucp.proto.engine import Engine
 
 if sys.platform == "linux":

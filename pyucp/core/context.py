@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Self
 
-from pyucp.base.config import read_settings, warn_unknown
 from pyucp.base.errors import InvalidParam
-from pyucp.base.selector_driver import SelectorDriver
+from pyucp.config.reading import read_settings, warn_unknown
 from pyucp.core.collection import CollectionGuard
 from pyucp.core.exit import hook_multiprocessing_exit
 from pyucp.core.forks import keep_from_children
@@ -15,6 +14,7 @@ from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
 from pyucp.core.threads import shared_driver
 from pyucp.core.worker import Worker
+from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
 from pyucp.transports.registry import choose_devices, load_transports

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Final
 from pyucp.am.receiver import checked_am_id
 from pyucp.am.send import AmSend, am_operation
 from pyucp.am.wire import SINGLE as AM_SINGLE
-from pyucp.base.driver import this_thread
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import Status
 from pyucp.core.explain import explain_link
+from pyucp.drivers.driver import this_thread
 from pyucp.dt.buffers import Buffer, element_size, iterate, iterator_of, outgoing
 from pyucp.proto.flush import Close, Flush, Ready
 from pyucp.proto.link import Link

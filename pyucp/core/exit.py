@@ -12,11 +12,11 @@ import time
 from types import FrameType
 from typing import Final
 
-from pyucp.base.selector_driver import SelectorDriver
 from pyucp.core.collection import wait_for_collected_workers
 from pyucp.core.forks import open_workers
 from pyucp.core.shutdown import close_at_exit
 from pyucp.core.worker import Worker
+from pyucp.drivers.selector_driver import SelectorDriver
 
 logger = logging.getLogger("pyucp")
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from itertools import islice
 from typing import Any, Final, TypeVar
 
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.proto.flow.budget import Budget
-from pyucp.proto.lane import Reach
+from pyucp.proto.lane import RkeyConfig
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.request import Request
@@ -48,7 +48,7 @@ def explain_link(link: Link) -> str:
     lines += (f"  not used: {reason}" for reason in getattr(link.wiring, "passed_over", ()))
     if link.config is None:
         return f"{lines[0]}; {link.why_blocked()}"
-    selector, everywhere = link.engine.selector, Reach(frozenset(range(len(link.lanes))))
+    selector, everywhere = link.engine.selector, RkeyConfig(frozenset(range(len(link.lanes))))
     for operation in Operation:
         if not (operation.answers_peer or operation.forced):
             plain = _ranges(selector.table(selector.query(operation, memoryview, link.config)))

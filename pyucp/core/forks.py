@@ -8,8 +8,8 @@ import weakref
 from typing import Final, NoReturn
 
 from pyucp.base.errors import InvalidParam
-from pyucp.base.selector_driver import SelectorDriver
 from pyucp.core.worker import Worker
+from pyucp.drivers.selector_driver import SelectorDriver
 
 _NO_THREAD: Final = -1  # so every call goes by `claim`, at no cost to the parent's
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
-from pyucp.base.settings import Settings
-from pyucp.base.syntax import INF
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
 from pyucp.proto.cost import Goal
 from pyucp.proto.lane import LaneType, LinkConfig
 from pyucp.proto.protocol import Operation, Query

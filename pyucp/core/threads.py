@@ -16,8 +16,8 @@ from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
 from pyucp.am.message import ActiveMessage
-from pyucp.base.selector_driver import SelectorDriver
-from pyucp.base.shared_driver import SharedDriver
+from pyucp.drivers.selector_driver import SelectorDriver
+from pyucp.drivers.shared_driver import SharedDriver
 from pyucp.proto.request import Request
 from pyucp.rma.operations import RemoteKey
 

@@ -8,11 +8,8 @@ from typing import Any, Final, Self, cast
 
 from pyucp.am.receiver import AmHandler, AmReceiver, checked_am_id
 from pyucp.am.wire import HEADER_MARGIN
-from pyucp.base.driver import Driver
 from pyucp.base.errors import Canceled, InvalidParam
-from pyucp.base.settings import Settings
-from pyucp.base.trace import Event, Tracer, WorkerClosed, WorkerClosing, WorkerOpened
-from pyucp.base.trace_file import TraceFile
+from pyucp.config.settings import Settings
 from pyucp.core.collection import CollectionGuard
 from pyucp.core.endpoint import Endpoint, ErrorHandler
 from pyucp.core.explain import explain_worker
@@ -22,6 +19,7 @@ from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
 from pyucp.core.tables import table_printer
 from pyucp.core.targets import Target as SocketTarget
+from pyucp.drivers.driver import Driver
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.engine import Engine
@@ -34,8 +32,8 @@ from pyucp.rma.emulation import handle_answers
 from pyucp.rma.fence import fence
 from pyucp.rma.operations import RemoteKey
 from pyucp.rma.target import Target
-from pyucp.rndv.fetch import Announcements
-from pyucp.rndv.offer import Offers
+from pyucp.rndv.fetch import RtsReceiver
+from pyucp.rndv.rts import RtsAnswers
 from pyucp.stream.receiver import Streams
 from pyucp.tag.allocating import AllocatingReceive, TagData
 from pyucp.tag.match import TAG_MASK_FULL
@@ -43,6 +41,8 @@ from pyucp.tag.offload import offload_matching
 from pyucp.tag.receive import TagInfo, TagReceive, checked_tag
 from pyucp.tag.receiver import TagReceiver
 from pyucp.tag.send import handle_sync_acks
+from pyucp.tracing.trace import Event, Tracer, WorkerClosed, WorkerClosing, WorkerOpened
+from pyucp.tracing.trace_file import TraceFile
 from pyucp.transports.base import Device, Interface, Transport
 from pyucp.wireup.handle import Handle
 from pyucp.wireup.identity import default_name
@@ -87,8 +87,8 @@ class Worker:
 
             self._wireup = Wireup(engine, self._interfaces)
             handle_credit_frames(engine)
-            Offers(engine)
-            announcements = Announcements(engine)
+            RtsAnswers(engine)
+            announcements = RtsReceiver(engine)
             self._tags = TagReceiver(engine, announcements)
             handle_sync_acks(engine)
             self._am = AmReceiver(engine, announcements, self._endpoint_for)

@@ -7,9 +7,9 @@ import types
 from collections.abc import Generator, Iterable
 from typing import Any, Generic, Self, TypeVar
 
-from pyucp.base.brief import timed_out
-from pyucp.base.driver import Driver, Suspension
 from pyucp.base.errors import InvalidParam, Unsupported
+from pyucp.drivers.brief import timed_out
+from pyucp.drivers.driver import Driver, Suspension
 from pyucp.proto.completions import Completions, lock_of
 from pyucp.proto.request import Request, check_timeout
 from pyucp.proto.wait import drivers_of, explain_pending, hand_over

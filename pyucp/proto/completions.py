@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
-from pyucp.base.driver import Callback, Driver
+from pyucp.drivers.driver import Callback, Driver
 from pyucp.proto.request import Request
 
 R = TypeVar("R", bound=Request[Any])

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import attrs
 
 from pyucp.base.linear import Linear, lower_envelope
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.transports.base import Device
 
 _ZERO = Linear()

@@ -6,17 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError, UcpError
 from pyucp.base.header import Header
-from pyucp.base.settings import Settings
-from pyucp.base.trace import FrameReceived, OriginLost, Tracer
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
 from pyucp.proto.flow.budget import Budget
 from pyucp.proto.flow.pausing import Pauses
 from pyucp.proto.ids import IdTable
 from pyucp.proto.losses import Losses
 from pyucp.proto.request import Request
 from pyucp.proto.select import Selector
+from pyucp.tracing.trace import FrameReceived, OriginLost, Tracer
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, PausableOrigin, Placement
 
 if TYPE_CHECKING:

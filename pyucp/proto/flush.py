@@ -1,12 +1,12 @@
 """The operations on a link itself: connect, flush and close."""
 
-from pyucp.base.driver import repeatable
 from pyucp.base.errors import PeerClosed, UcpError
 from pyucp.base.status import INPROGRESS, NO_RESOURCE
-from pyucp.base.trace import FlushPosted
+from pyucp.drivers.driver import repeatable
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request
+from pyucp.tracing.trace import FlushPosted
 
 
 class _LinkRequest(Request[None]):

@@ -8,8 +8,8 @@ from typing import Final
 import attrs
 
 from pyucp.base.status import NO_RESOURCE, Status
-from pyucp.base.trace import FrameSent, Tracer
 from pyucp.memory.rkey import HOST_MEMORY, PackedKey
+from pyucp.tracing.trace import FrameSent, Tracer
 from pyucp.transports.base import Capability, Channel, Completion, Device, Interface, MemoryAccess, Payload
 
 _EVERYTHING: Final = ~Capability(0)
@@ -85,7 +85,7 @@ class LaneConfig:
 
 
 @attrs.frozen(cache_hash=True)
-class Reach:
+class RkeyConfig:
     """What selection knows of a peer's memory: which lanes its key opens, and its type (`ucp_rkey_config`)."""
 
     lanes: frozenset[int] = frozenset()
@@ -113,7 +113,7 @@ class LinkConfig:
         """The numbers of the lanes that have any of those types."""
         return [number for number, lane in enumerate(self.lanes) if lane.types & types]
 
-    def reach(self, key: PackedKey, refused: Collection[int] = ()) -> Reach:
+    def reach(self, key: PackedKey, refused: Collection[int] = ()) -> RkeyConfig:
         if refused or key.memory_type != HOST_MEMORY:
             return self._reach(key, refused)
         # By the domains that the lanes have, so that a peer's keys cannot make the cache grow.
@@ -127,17 +127,17 @@ class LinkConfig:
         return frozenset(lane.remote_md_index for lane in self.lanes)
 
     @functools.cached_property
-    def _reaches(self) -> dict[frozenset[int], Reach]:
+    def _reaches(self) -> dict[frozenset[int], RkeyConfig]:
         return {}
 
-    def _reach(self, key: PackedKey, refused: Collection[int]) -> Reach:
+    def _reach(self, key: PackedKey, refused: Collection[int]) -> RkeyConfig:
         host = key.memory_type == HOST_MEMORY
         opened = (
             number
             for number, lane in enumerate(self.lanes)
             if (lane.remote_md_index in key.keys if lane.needs_key else host) and number not in refused
         )
-        return Reach(frozenset(opened), key.memory_type)
+        return RkeyConfig(frozenset(opened), key.memory_type)
 
 
 @attrs.frozen

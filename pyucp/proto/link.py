@@ -18,10 +18,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from pyucp.base.driver import logger
 from pyucp.base.errors import PeerClosed, UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
-from pyucp.base.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
+from pyucp.drivers.driver import logger
 from pyucp.proto.engine import Abortable, Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, OverLimit
 from pyucp.proto.flow.window import Windows
@@ -31,6 +30,7 @@ from pyucp.proto.ledger import Ledger
 from pyucp.proto.protocol import Operation, Protocol
 from pyucp.proto.reconfig import Reconfig
 from pyucp.proto.transfer import Transfer
+from pyucp.tracing.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
 from pyucp.transports.base import Channel, Completion, Interface, PausableOrigin
 
 _NO_CHANNEL: Final = NoChannel()

@@ -8,8 +8,8 @@ from typing import Final
 
 import attrs
 
-from pyucp.base.settings import Settings
-from pyucp.base.syntax import INF
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
 from pyucp.transports.base import Device
 
 _MEGABYTE: Final = 2**20

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Final
 import attrs
 
 from pyucp.base.linear import Linear
-from pyucp.base.settings import Settings
-from pyucp.base.syntax import INF
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Cost, Goal
-from pyucp.proto.lane import LaneType, LinkConfig, Reach
+from pyucp.proto.lane import LaneType, LinkConfig, RkeyConfig
 from pyucp.proto.profile import CostProfile, cost_profile
 from pyucp.transports.base import Capability
 
@@ -77,7 +77,7 @@ class Query:
     lanes: LinkConfig
     settings: Settings
     ask: Callable[[Query], Sequence[Candidate]]
-    reach: Reach | None = None
+    reach: RkeyConfig | None = None
     goal: Goal = Goal.LATENCY
 
     @property
@@ -107,7 +107,7 @@ class Query:
             raise Unfit(f"the peer's memory is not open to any {what} lane")
         return opened
 
-    def nested(self, operation: Operation, reach: Reach | None = None) -> Sequence[Candidate]:
+    def nested(self, operation: Operation, reach: RkeyConfig | None = None) -> Sequence[Candidate]:
         """The candidates for a later step of this operation, taking the peer to be set up as we are."""
         goal = Goal.LATENCY if self.goal is Goal.FAST_COMPLETION else self.goal
         return self.ask(attrs.evolve(self, operation=operation, reach=reach, goal=goal))

@@ -11,7 +11,7 @@ from typing import Final, Self
 
 import attrs
 
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.proto.lane import LaneConfig
 from pyucp.proto.protocol import Query, Unfit
 from pyucp.transports.base import Device

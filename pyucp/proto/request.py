@@ -7,12 +7,12 @@ import numbers
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NoReturn, Self, TypeVar, cast
 
-from pyucp.base.brief import timed_out
-from pyucp.base.driver import Callback, Suspension, this_thread
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import INPROGRESS, OK, Status
-from pyucp.base.trace import RequestCompleted
-from pyucp.base.untaken import Failure, failure_for
+from pyucp.drivers.brief import timed_out
+from pyucp.drivers.driver import Callback, Suspension, this_thread
+from pyucp.drivers.untaken import Failure, failure_for
+from pyucp.tracing.trace import RequestCompleted
 
 if TYPE_CHECKING:
     from pyucp.proto.engine import Engine

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import attrs
 
 from pyucp.base.linear import Linear, lower_envelope
-from pyucp.base.settings import Settings
-from pyucp.base.syntax import INF
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
 from pyucp.proto.cost import Factors, Goal
-from pyucp.proto.lane import LinkConfig, Reach
+from pyucp.proto.lane import LinkConfig, RkeyConfig
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
 from pyucp.proto.reconfig import NoProtocol, Reconfig
 
@@ -144,7 +144,7 @@ class InlineSizes(dict[Operation, int]):
         return size
 
 
-class Tables(dict[tuple[Operation, type] | tuple[Operation, type, Reach], Table]):
+class Tables(dict[tuple[Operation, type] | tuple[Operation, type, RkeyConfig], Table]):
     """The tables of one link configuration, built on first use.
 
     They go by operation and datatype class, and for an operation that has a key to the peer's memory, by its reach.
@@ -155,7 +155,7 @@ class Tables(dict[tuple[Operation, type] | tuple[Operation, type, Reach], Table]
         self._lanes = lanes
         self.inline_sizes = InlineSizes(self)
 
-    def __missing__(self, key: tuple[Operation, type] | tuple[Operation, type, Reach]) -> Table:
+    def __missing__(self, key: tuple[Operation, type] | tuple[Operation, type, RkeyConfig]) -> Table:
         selector = self._selector
         if self._lanes is None:
             table = Table([INF], [Reconfig()])
@@ -193,7 +193,7 @@ class Selector:
         operation: Operation,
         datatype: type,
         lanes: LinkConfig,
-        reach: Reach | None = None,
+        reach: RkeyConfig | None = None,
         goal: Goal = Goal.LATENCY,
     ) -> Query:
         return Query(operation, datatype, lanes, self._settings, self.candidates, reach, goal)

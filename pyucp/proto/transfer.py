@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Final
 
-from pyucp.base.brief import to_examine
 from pyucp.base.errors import UcpError
+from pyucp.drivers.brief import to_examine
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.memory.rkey import PackedKey, Registration
 from pyucp.proto.protocol import Operation, Protocol

@@ -10,9 +10,9 @@ from itertools import filterfalse, islice
 from operator import attrgetter
 from typing import Any, Final, TypeVar
 
-from pyucp.base.brief import timed_out
-from pyucp.base.driver import Driver
 from pyucp.base.errors import InvalidParam, UcpError
+from pyucp.drivers.brief import timed_out
+from pyucp.drivers.driver import Driver
 from pyucp.proto.completions import Completions
 from pyucp.proto.engine import Engine
 from pyucp.proto.request import Request, check_timeout

@@ -14,7 +14,7 @@ import attrs
 
 from pyucp.base.errors import ProtocolError
 from pyucp.base.status import NO_RESOURCE
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.proto.engine import Engine
 from pyucp.proto.inbound import handle_data_frames
 from pyucp.proto.link import Link

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Final
 from pyucp.base.errors import InvalidParam, Unreachable, Unsupported
 from pyucp.base.linear import Linear
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.dt.generic import Generic, PackFailed
 from pyucp.proto.cost import access_cost, data_cost
 from pyucp.proto.lane import LaneConfig, LaneType

@@ -7,7 +7,6 @@ import logging
 
 from pyucp.base.errors import ProtocolError
 from pyucp.base.status import Status
-from pyucp.base.trace import MemoryAccessed
 from pyucp.memory.regions import AccessRefused, RegionTable
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
@@ -16,6 +15,7 @@ from pyucp.proto.senders import Copying, MultiFragment
 from pyucp.proto.transfer import NO_DATA, Transfer
 from pyucp.rma import wire
 from pyucp.rma.wire import AtomicOp
+from pyucp.tracing.trace import MemoryAccessed
 from pyucp.transports.base import Origin
 
 logger = logging.getLogger("pyucp")

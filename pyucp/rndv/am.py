@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment
-from pyucp.rndv.offer import Delivery
+from pyucp.rndv.rts import Delivery
 from pyucp.rndv.schemes import scheme_candidate
 from pyucp.rndv.wire import DATA
 

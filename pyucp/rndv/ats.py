@@ -7,7 +7,7 @@ from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol
 from pyucp.rndv.fetch import Fetch
 
 
-class AcknowledgeOnly(Protocol):
+class SendAts(Protocol):
     name = "rndv/ats"
     description = "no data fetch"
     carrier = ""

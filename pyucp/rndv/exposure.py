@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from pyucp.memory.rkey import PackedKey, Registration
-from pyucp.proto.lane import LaneType, LinkConfig, PeerKind, Reach
+from pyucp.proto.lane import LaneType, LinkConfig, PeerKind, RkeyConfig
 from pyucp.proto.protocol import Query
 from pyucp.proto.transfer import Transfer
 from pyucp.transports.base import Capability, MemoryAccess
@@ -38,12 +38,12 @@ def is_unchecked(config: LinkConfig, lane: int) -> bool:
     return MemoryAccess.UNCHECKED in config.lanes[lane].device.memory
 
 
-def expected_reach(query: Query) -> Reach | None:
+def expected_reach(query: Query) -> RkeyConfig | None:
     """What the key to a buffer like ours would open, for an estimate of what the peer will do."""
     if not query.contiguous:
         return None
     lanes = enumerate(query.lanes.lanes)
-    return Reach(frozenset(number for number, lane in lanes if MemoryAccess.REGISTERS in lane.device.memory))
+    return RkeyConfig(frozenset(number for number, lane in lanes if MemoryAccess.REGISTERS in lane.device.memory))
 
 
 def registration_time(query: Query) -> float:

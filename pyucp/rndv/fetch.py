@@ -1,4 +1,4 @@
-"""The receiver's half of a rendezvous: an RTS becomes an `Announcement`, which its family fetches or declines."""
+"""The receiver's half of a rendezvous: it hands each RTS to its family, which fetches the data or declines it."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ OnFetched = Callable[[UcpError | None], object]
 
 
 @attrs.define(eq=False)
-class Announcement:
+class Rts:
     """A message whose data is still with its sender. `link` is None if our end had gone before the RTS came."""
 
     link: Link | None
@@ -48,24 +48,22 @@ class Announcement:
 class Fetch(Inbound):
     """Brings the data of an announcement into a buffer, by the scheme that selection gives."""
 
-    __slots__ = ("announcement", "cannot_be_closed", "key", "on_fetched", "open_to_puts", "reading")
+    __slots__ = ("cannot_be_closed", "key", "on_fetched", "open_to_puts", "reading", "rts")
 
     internal = True
 
-    def __init__(
-        self, link: Link, announcement: Announcement, destination: DataIterator, on_fetched: OnFetched
-    ) -> None:
+    def __init__(self, link: Link, rts: Rts, destination: DataIterator, on_fetched: OnFetched) -> None:
         super().__init__(link, Operation.RNDV_RECV, destination)
-        self.length = self.footprint = announcement.size
-        self.announcement = announcement
+        self.length = self.footprint = rts.size
+        self.rts = rts
         self.on_fetched = on_fetched
-        self.key = announcement.key
+        self.key = rts.key
         self.reading = 0  # gets that have yet to complete
         self.open_to_puts = self.cannot_be_closed = False
 
     def acknowledge(self) -> bool:
         """We have the data. The receive ends only once the ATS is on its way, for its user may then stop progress."""
-        ats = ATS.pack(self.announcement.send_id, OK, self.length)
+        ats = ATS.pack(self.rts.send_id, OK, self.length)
         if self.link.am.am_send(ATS.am_id, ats, b"", None) is NO_RESOURCE:
             return False
         self.release()
@@ -95,11 +93,11 @@ class Fetch(Inbound):
             super().end(error)
 
 
-RtsHandler = Callable[[int, Announcement, memoryview, Origin], object]
+RtsHandler = Callable[[int, Rts, memoryview, Origin], object]
 """Takes the family's word, the announcement, and what follows the RTS header: a key, then the family's trailer."""
 
 
-class Announcements:
+class RtsReceiver:
     """Handles RTS, DATA and ATP frames."""
 
     def __init__(self, engine: Engine) -> None:
@@ -117,7 +115,7 @@ class Announcements:
         if opcode not in self._families:
             raise ProtocolError(f"an RTS has opcode {opcode}, which this worker does not serve")
         link, rest = self._engine.links.find(link_id), frame[RTS.size :]
-        self._families[opcode](word, Announcement(link, send_id, size, address, peers_key(address, rest)), rest, origin)
+        self._families[opcode](word, Rts(link, send_id, size, address, peers_key(address, rest)), rest, origin)
 
     def _on_atp(self, frame: memoryview, origin: Origin) -> None:
         receive_id, status, *sized = (ATP if len(frame) > SHORT_ATP.size else SHORT_ATP).parse(frame)

@@ -27,7 +27,7 @@ class GetData(Bulk):
 
     def move(self, fetch: Fetch, lane: Lane, end: int) -> Status:
         assert fetch.key is not None
-        view, address = fetch.data[fetch.offset : end], fetch.announcement.address + fetch.offset
+        view, address = fetch.data[fetch.offset : end], fetch.rts.address + fetch.offset
         status = lane.channel.get(view, address, lane.config.key_in(fetch.key), partial(_on_got, fetch))
         fetch.reading += status is INPROGRESS
         return status

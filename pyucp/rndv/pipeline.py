@@ -13,7 +13,7 @@ import attrs
 
 from pyucp.base.errors import UcpError
 from pyucp.base.linear import Linear
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.dt.generic import PackFailed
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Cost, Factors, Segment
@@ -83,7 +83,7 @@ class StagedReceive(Staged):
                 whole.data[start:stop] = staging
             on_end(error)
 
-        announced = whole.announcement
+        announced = whole.rts
         part = attrs.evolve(announced, size=stop - start, address=announced.address + start, start=start)
         return Fetch(whole.link, part, staging, unstage)
 

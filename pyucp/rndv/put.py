@@ -14,7 +14,7 @@ from pyucp.proto.lane import Lane
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.rails import Rails
 from pyucp.rndv.bulk import Bulk, bulk_cost, bulk_rails, resume
-from pyucp.rndv.offer import Delivery
+from pyucp.rndv.rts import Delivery
 from pyucp.rndv.schemes import scheme_candidate
 from pyucp.rndv.wire import ATP
 from pyucp.transports.base import Capability

@@ -11,20 +11,20 @@ from pyucp.base.errors import UcpError
 from pyucp.proto.protocol import Operation
 from pyucp.proto.transfer import Transfer
 from pyucp.rndv.am import SendDataBcopy, SendDataZcopy
-from pyucp.rndv.offer import Delivery
 from pyucp.rndv.pipeline import OnEnd, Staged, StagedReceive
 from pyucp.rndv.put import PutData
-from pyucp.rndv.rtr import AskForData
+from pyucp.rndv.rtr import SendRtr
+from pyucp.rndv.rts import Delivery
 
 _BY_PUT = ("put_ppln", "put_zcopy")
 
 
-class AskThroughHost(StagedReceive):
+class SendRtrThroughHost(StagedReceive):
     name = "rndv/rtr/mtype"
-    fragment_protocols = (AskForData,)
+    fragment_protocols = (SendRtr,)
 
     def schemes(self) -> tuple[str, ...]:
-        assert isinstance(self.inner, AskForData)
+        assert isinstance(self.inner, SendRtr)
         return _BY_PUT if isinstance(self.inner.expected_answer, PutData) else ("am",)
 
 

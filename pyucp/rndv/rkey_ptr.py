@@ -36,7 +36,7 @@ class CopyFromMapping(Protocol):
             assert fetch.key is not None
             lane = fetch.link.lanes[self.lane]
             try:
-                source = lane.channel.map(fetch.announcement.address, fetch.length, lane.config.key_in(fetch.key))
+                source = lane.channel.map(fetch.rts.address, fetch.length, lane.config.key_in(fetch.key))
             except (Unreachable, Unsupported):
                 return go_round(fetch, self.lane)
             except UcpError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.proto.cost import control_cost
 from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol, Query
 from pyucp.rndv.exposure import NOT_EXPOSED, expected_reach, expose, is_unchecked, registration_time, writable_lanes
@@ -12,7 +12,7 @@ from pyucp.rndv.schemes import scheme_threshold
 from pyucp.rndv.wire import RTR
 
 
-class AskForData(Protocol):
+class SendRtr(Protocol):
     """Sends the RTR. There is one for each way in which the sender might answer, but the sender chooses."""
 
     name = "rndv/rtr"
@@ -43,7 +43,7 @@ class AskForData(Protocol):
             address, key = expose(fetch, fetch.data[: fetch.length], self._lanes, writable=True)
             fetch.open_to_puts, fetch.cannot_be_closed = bool(address), bool(address) and self._unchecked
         # Only a pipeline asks for less than the whole message, and never of libucp 1.13: it aborts on a second RTR.
-        announced = fetch.announcement
+        announced = fetch.rts
         rtr = RTR.pack(announced.send_id, fetch.expect_frames(), address, fetch.length, announced.start)
         fetch.link.send_control(RTR.am_id, rtr + key)
         return True

@@ -1,6 +1,6 @@
 """What the schemes share in selection."""
 
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.proto.cost import Cost
 from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Protocol, Query, Unfit
 

@@ -8,7 +8,6 @@ from collections import deque
 from typing import Final
 
 from pyucp.base.errors import Canceled, UcpError, interruption
-from pyucp.base.trace import StreamReceivePosted
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.engine import Engine
@@ -18,6 +17,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.request import Reclaim, Request
 from pyucp.proto.transfer import NO_DATA
 from pyucp.stream.wire import STREAM_DATA
+from pyucp.tracing.trace import StreamReceivePosted
 from pyucp.transports.base import Origin
 
 _PAYLOAD: Final = slice(STREAM_DATA.size, None)

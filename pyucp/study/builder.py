@@ -6,13 +6,13 @@ from typing import Final
 
 import attrs
 
-from pyucp.base.trace import Taken
 from pyucp.study.frames import Frames
 from pyucp.study.peers import Peers
 from pyucp.study.reading import Record
 from pyucp.study.timeline import Arrow, Kind, Lifeline, Message, Request, Row, Timeline, printable
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.why import why_unmatched
+from pyucp.tracing.trace import Taken
 
 _INTERNAL: Final = ("rndv_recv", "rndv_send", "get_reply")
 _FAREWELLS: Final = ("WIREUP EP_REMOVED", "CM disconnect")

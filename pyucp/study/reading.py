@@ -12,7 +12,7 @@ from typing import Any, Final
 import attrs
 
 from pyucp.base.errors import InvalidParam
-from pyucp.base.trace_file import FORMAT, SUFFIX, VERSION
+from pyucp.tracing.trace_file import FORMAT, SUFFIX, VERSION
 
 Record = dict[str, Any]
 

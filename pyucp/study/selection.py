@@ -13,12 +13,12 @@ import attrs
 
 from pyucp.base.errors import InvalidParam
 from pyucp.base.linear import Linear
-from pyucp.base.settings import Settings
-from pyucp.base.syntax import INF
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
 from pyucp.core.endpoint import Endpoint
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.tables import rows
-from pyucp.proto.lane import Reach
+from pyucp.proto.lane import RkeyConfig
 from pyucp.proto.protocol import Operation, Protocol, Query
 from pyucp.proto.select import Selector, Table, Verdict
 from pyucp.rma.operations import RemoteKey
@@ -111,7 +111,7 @@ def selection_for(endpoint: Endpoint, operation: str, rkey: RemoteKey | None = N
             raise InvalidParam("rkey goes with a put, get or atomic, and must come from this endpoint's unpack_rkey")
         reach = config.reach(rkey._key, link.refused)
     elif OPERATIONS[operation].names_memory:
-        reach = Reach(frozenset(range(len(config.lanes))).difference(link.refused))
+        reach = RkeyConfig(frozenset(range(len(config.lanes))).difference(link.refused))
     query = link.engine.selector.query(OPERATIONS[operation], memoryview, config, reach)
     return query, link.engine.selector.table(query)
 

@@ -6,10 +6,8 @@ import os
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
-from pyucp.base.driver import logger
 from pyucp.base.errors import InvalidParam
-from pyucp.base.trace import Event
-from pyucp.base.trace_file import as_record
+from pyucp.drivers.driver import logger
 from pyucp.study import reading
 from pyucp.study.builder import build
 from pyucp.study.page import as_frame, as_page
@@ -18,6 +16,8 @@ from pyucp.study.profile import profile
 from pyucp.study.steps import as_mermaid, as_text
 from pyucp.study.timeline import Row, Timeline, printable
 from pyucp.tag.receive import checked_tag
+from pyucp.tracing.trace import Event
+from pyucp.tracing.trace_file import as_record
 
 _LONGEST_MERMAID: Final = 50_000  # characters. A diagram cannot raise this limit for itself
 _NOTEBOOK_HEIGHT: Final = 600

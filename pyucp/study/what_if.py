@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from pyucp.base.errors import InvalidParam
-from pyucp.base.settings import VARIABLES, Assignment, Settings
+from pyucp.config.settings import VARIABLES, Assignment, Settings
 from pyucp.core.endpoint import Endpoint
 from pyucp.proto.lane import LinkConfig
 from pyucp.proto.link import Link

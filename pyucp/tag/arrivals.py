@@ -20,7 +20,7 @@ from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.link import Link
 from pyucp.proto.stash import OnEnd, Stash, allocate
-from pyucp.rndv.fetch import Announcement
+from pyucp.rndv.fetch import Rts
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_ONLY, SYNC_ACK
 from pyucp.transports.base import Origin, Placement
@@ -188,19 +188,19 @@ class Fragmented(Arrival):
             self._on_end(error)
 
 
-class Announced(Arrival):
-    __slots__ = ("_announcement", "_fetch")
+class RtsArrival(Arrival):
+    __slots__ = ("_fetch", "_rts")
 
-    def __init__(self, tag: int, announcement: Announcement, origin: Origin) -> None:
-        super().__init__(tag, announcement.size, origin)
-        self._announcement = announcement
+    def __init__(self, tag: int, rts: Rts, origin: Origin) -> None:
+        super().__init__(tag, rts.size, origin)
+        self._rts = rts
 
     def deliver(self, receive: TagReceive) -> None:
         destination = receive.accept(self.tag, self.length)
         if destination is None:
-            self._announcement.acknowledge()  # truncation is the receiver's failure alone
+            self._rts.acknowledge()  # truncation is the receiver's failure alone
         else:
-            self._fetch = self._announcement.fetch(destination, receive.end)
+            self._fetch = self._rts.fetch(destination, receive.end)
 
     def divert(self, copy: Callable[[], Stash]) -> Stash:
         assert self._fetch is not None
@@ -208,11 +208,11 @@ class Announced(Arrival):
         return stash
 
     def abandon(self, error: UcpError) -> None:
-        if self._announcement.link is not None:
-            self._announcement.link.fail(error)
+        if self._rts.link is not None:
+            self._rts.link.fail(error)
 
 
-class HeldBack(Announced):
+class HeldBack(RtsArrival):
     """An eager message that its sender only announced, because this worker had no room for it.
 
     Its sender does not expect to wait for a receive. So once there is room, it is fetched into a stash.
@@ -220,8 +220,8 @@ class HeldBack(Announced):
 
     __slots__ = ("_stash",)
 
-    def __init__(self, tag: int, announcement: Announcement, origin: Origin) -> None:
-        super().__init__(tag, announcement, origin)
+    def __init__(self, tag: int, rts: Rts, origin: Origin) -> None:
+        super().__init__(tag, rts, origin)
         self._stash: Stash | None = None
 
     def fetch_if_room(self) -> bool:
@@ -230,7 +230,7 @@ class HeldBack(Announced):
         self._stash = stash = Stash(allocate(self.length))
         self.account.allowed += self.length  # These bytes cost the sender no credit.
         self.account.add(self.length)
-        self._announcement.fetch(stash.view, stash.on_filled)
+        self._rts.fetch(stash.view, stash.on_filled)
         return True
 
     def deliver(self, receive: TagReceive) -> None:

@@ -16,13 +16,13 @@ from typing import cast
 import attrs
 
 from pyucp.base.errors import ProtocolError, interruption
-from pyucp.base.trace import Event, FrameReceived
 from pyucp.proto.engine import Engine
 from pyucp.tag.arrivals import SyncAck
 from pyucp.tag.match import TAG_MASK_FULL, PostedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.receiver import TagReceiver
 from pyucp.tag.wire import EAGER_ONLY, SYNC_ONLY
+from pyucp.tracing.trace import Event, FrameReceived
 from pyucp.transports.base import Interface, Origin
 from pyucp.transports.tag_list import TagList
 

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from pyucp.base.driver import this_thread
 from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError
 from pyucp.base.status import INPROGRESS, OK
-from pyucp.base.trace import MessageMatched
+from pyucp.drivers.driver import this_thread
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.request import Reclaim, Request
@@ -18,6 +17,7 @@ from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.why import describe_receive, why_unmatched
+from pyucp.tracing.trace import MessageMatched
 
 if TYPE_CHECKING:
     from pyucp.tag.receiver import TagReceiver

@@ -9,9 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import Final
 
-from pyucp.base.call_site import call_site
 from pyucp.base.errors import ProtocolError, UcpError, interruption
-from pyucp.base.trace import MessageDequeued, MessageQueued, ReceivePosted, Taken
 from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import Account, OverLimit
 from pyucp.proto.flow.wire import Family
@@ -19,12 +17,14 @@ from pyucp.proto.reassembly import Reassembler
 from pyucp.proto.request import Reclaim
 from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
-from pyucp.rndv.fetch import Announcement, Announcements
+from pyucp.rndv.fetch import Rts, RtsReceiver
 from pyucp.rndv.wire import Opcode
-from pyucp.tag.arrivals import Announced, Arrival, Fragmented, GivenBack, HeldBack, Landing, Refused, SyncAck, Whole
+from pyucp.tag.arrivals import Arrival, Fragmented, GivenBack, HeldBack, Landing, Refused, RtsArrival, SyncAck, Whole
 from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
+from pyucp.tracing.call_site import call_site
+from pyucp.tracing.trace import MessageDequeued, MessageQueued, ReceivePosted, Taken
 from pyucp.transports.base import Origin, Placement
 
 _unpack_only: Final = EAGER_ONLY.unpack_from
@@ -33,7 +33,7 @@ _MOST_REFUSED: Final = 1024  # a libucp that writes to our FIFO cannot be droppe
 
 
 class TagReceiver:
-    def __init__(self, engine: Engine, announcements: Announcements) -> None:
+    def __init__(self, engine: Engine, rts_receiver: RtsReceiver) -> None:
         self.engine = engine
         self.unwatched = engine.trace is None and engine.driver.thread is not None  # by a trace or by other threads
         self.posted: PostedQueue[TagReceive] = PostedQueue()
@@ -49,8 +49,8 @@ class TagReceiver:
         engine.handle(EAGER_MIDDLE, self._on_middle, self._place_middle)
         engine.handle(SYNC_ONLY, self._on_sync_only)
         engine.handle(SYNC_FIRST, self._on_sync_first)
-        announcements.route(Opcode.TAG, self._on_rts)
-        announcements.route(Opcode.TAG_HELD_BACK, self._on_held_back)
+        rts_receiver.route(Opcode.TAG, self._on_rts)
+        rts_receiver.route(Opcode.TAG_HELD_BACK, self._on_held_back)
 
     # From the user.
 
@@ -163,11 +163,11 @@ class TagReceiver:
         message_id, offset = EAGER_MIDDLE.parse(head)
         return self._reassembler.place(message_id, offset, length - EAGER_MIDDLE.size, EAGER_MIDDLE.size)
 
-    def _on_rts(self, tag: int, announcement: Announcement, rest: memoryview, origin: Origin) -> None:
-        self._arrive(Announced(tag, announcement, origin))
+    def _on_rts(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+        self._arrive(RtsArrival(tag, rts, origin))
 
-    def _on_held_back(self, tag: int, announcement: Announcement, rest: memoryview, origin: Origin) -> None:
-        message = HeldBack(tag, announcement, origin)
+    def _on_held_back(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+        message = HeldBack(tag, rts, origin)
         self._arrive(message)
         if message in self.unexpected.tags:
             message.account.fetches[message.fetch_if_room] = None

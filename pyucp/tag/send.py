@@ -3,7 +3,7 @@
 short, single     EAGER_ONLY(tag, payload) -->      between pyucp workers, in a long frame if need be
 multi             EAGER_FIRST(tag, total length, id, payload) -->   EAGER_MIDDLE(id, offset, payload) --> ...
 sync              SYNC_FIRST(..., send id) -->  EAGER_MIDDLE --> ...      <-- SYNC_ACK, once a receive has it
-rendezvous        RTS(tag, size) -->  and on as in `rndv/offer.py`
+rendezvous        RTS(tag, size) -->  and on as in `rndv/rts.py`
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
 from pyucp.proto.transfer import Transfer
-from pyucp.rndv.offer import Offer
+from pyucp.rndv.rts import SendRts
 from pyucp.rndv.wire import Opcode
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_ACK, SYNC_FIRST
 from pyucp.transports.base import Origin
@@ -129,7 +129,7 @@ class EagerSync(_EagerMulti):
         return "a sync send, waiting for the peer to post a matching receive"
 
 
-class TagRendezvous(Offer):
+class TagRendezvous(SendRts):
     """Serves sync sends too: its data moves only after a match, so it needs no ack."""
 
     name = "tag/rndv"

@@ -3,7 +3,7 @@
 import heapq
 from typing import Final, Protocol
 
-from pyucp.base.brief import Queue, to_examine
+from pyucp.drivers.brief import Queue, to_examine
 from pyucp.tag.match import TAG_MASK_FULL
 
 _MOST_NEAR: Final = 3

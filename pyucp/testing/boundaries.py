@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Final
 
-from pyucp.base.config import read_settings
 from pyucp.base.errors import InvalidParam
+from pyucp.config.reading import read_settings
 from pyucp.core.endpoint import Endpoint
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.proto.lane import LaneConfig, LinkConfig

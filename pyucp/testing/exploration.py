@@ -13,8 +13,8 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import attrs
 import numpy as np
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import InvalidParam
+from pyucp.drivers.driver import Driver
 from pyucp.testing.simulation import Simulation, counted
 from pyucp.transports.simulated.choices import Choices, Question, Schedule
 from pyucp.transports.simulated.devices import SimulatedDevice

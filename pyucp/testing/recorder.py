@@ -3,10 +3,10 @@
 import zlib
 from collections.abc import Callable
 
-from pyucp.base.trace import Event, FrameSent, RequestCompleted, TransferPosted
-from pyucp.base.trace_file import TraceFile
 from pyucp.proto.protocol import Operation
 from pyucp.proto.transfer import Transfer
+from pyucp.tracing.trace import Event, FrameSent, RequestCompleted, TransferPosted
+from pyucp.tracing.trace_file import TraceFile
 
 
 class Recorder:

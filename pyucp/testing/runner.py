@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Final
 
-from pyucp.base.driver import Callback, Driver, Goal, Timer
 from pyucp.base.errors import InvalidParam, Unsupported
+from pyucp.drivers.driver import Callback, Driver, Goal, Timer
 from pyucp.proto.wait import AllEnded
 from pyucp.transports.simulated.scheduler import Label, Scheduler, Track
 

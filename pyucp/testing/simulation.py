@@ -13,15 +13,14 @@ from typing import TYPE_CHECKING, Final, Self
 
 import attrs
 
-from pyucp.base.config import read_settings, warn_unknown
-from pyucp.base.driver import Callback, Timer
 from pyucp.base.errors import InvalidParam
-from pyucp.base.settings import Settings
-from pyucp.base.trace import Event
+from pyucp.config.reading import read_settings, warn_unknown
+from pyucp.config.settings import Settings
 from pyucp.core.memory import Memory
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers
 from pyucp.core.worker import Worker
+from pyucp.drivers.driver import Callback, Timer
 from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.flow.budget import DEFAULT_LIMIT
@@ -30,6 +29,7 @@ from pyucp.testing.device_memory import SimulatedMemory
 from pyucp.testing.faults import FaultStruck, Trigger, Triggers, frame_name, frames_named
 from pyucp.testing.recorder import Recorder
 from pyucp.testing.runner import Runner, SimulatedDriver
+from pyucp.tracing.trace import Event
 from pyucp.transports.base import Transport
 from pyucp.transports.loopback import SelfTransport
 from pyucp.transports.registry import choose_devices

@@ -1,8 +1,8 @@
 """The interface that a transport implements. Name its `Transport` class in the `pyucp.transports` entry-point group."""
 
-from pyucp.base.driver import Driver, Timer
 from pyucp.base.errors import PeerClosed
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.base import (
     AM_ID_COUNT,
     MAX_HEADER_SIZE,

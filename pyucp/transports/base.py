@@ -23,11 +23,11 @@ from typing import TYPE_CHECKING, ClassVar, Final, Protocol, runtime_checkable
 
 import attrs
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import UcpError, Unsupported
-from pyucp.base.settings import Settings
 from pyucp.base.status import Status
-from pyucp.base.syntax import INF
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
+from pyucp.drivers.driver import Driver
 
 if TYPE_CHECKING:
     from pyucp.transports.tag_list import TagList

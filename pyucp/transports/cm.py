@@ -12,8 +12,8 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import UcpError
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Channel, Interface, Receiver
 
 

@@ -20,9 +20,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Final
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ConnectionReset, NoMemory, ProtocolError, UcpError, Unsupported
 from pyucp.base.status import OK, Status
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import (
     Capability,
     Channel,

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Final
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import Canceled, ConnectionReset, InvalidParam, UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import (
     Capability,
     Channel,

@@ -9,10 +9,10 @@ from importlib.machinery import PathFinder
 from operator import attrgetter
 from typing import Final, NamedTuple
 
-from pyucp.base.config import warn_unknown
 from pyucp.base.errors import ConfigError, ConfigWarning, UcpError
-from pyucp.base.settings import Settings
-from pyucp.base.ucx_names import TRANSPORT_NAMES
+from pyucp.config.reading import warn_unknown
+from pyucp.config.settings import Settings
+from pyucp.config.ucx_names import TRANSPORT_NAMES
 from pyucp.transports.base import Device, DeviceKind, Transport
 
 GROUP: Final = "pyucp.transports"

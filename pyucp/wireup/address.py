@@ -16,7 +16,7 @@ from typing import NamedTuple
 import attrs
 
 from pyucp.base.errors import InvalidParam, ProtocolError
-from pyucp.base.ucx_names import TRANSPORT_NAMES
+from pyucp.config.ucx_names import TRANSPORT_NAMES
 from pyucp.wireup.attributes import LAYOUTS, Attributes
 
 _HAS_NAME, _HAS_UUID, _HAS_CLIENT_ID, _AM_LANE_ONLY = 0x1, 0x2, 0x4, 0x8

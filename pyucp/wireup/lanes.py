@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 import attrs
 
 from pyucp.base.errors import Unreachable
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
 from pyucp.proto.lane import LaneConfig, LaneType, Locality, PeerKind
 from pyucp.proto.profile import cost_profile
 from pyucp.transports.base import Capability, DeviceKind, Interface, MemoryAccess

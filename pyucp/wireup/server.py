@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from pyucp.base.errors import ProtocolError, UcpError, interruption
-from pyucp.base.trace import Handshake
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
+from pyucp.tracing.trace import Handshake
 from pyucp.transports.cm import Session
 from pyucp.wireup.address import WorkerAddress
 from pyucp.wireup.greeting import Greeting

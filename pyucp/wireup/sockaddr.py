@@ -18,14 +18,14 @@ from collections.abc import Callable
 
 import attrs
 
-from pyucp.base.driver import Timer
 from pyucp.base.errors import Canceled, ConnectionReset, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.status import NO_RESOURCE, OK
-from pyucp.base.trace import Handshake
+from pyucp.drivers.driver import Timer
 from pyucp.proto.engine import Engine
 from pyucp.proto.flush import Flush
 from pyucp.proto.lane import Lane
 from pyucp.proto.link import Link, State
+from pyucp.tracing.trace import Handshake
 from pyucp.transports.base import Channel, Completion, Interface
 from pyucp.transports.cm import HostPort, ReplaceableChannel, Session
 from pyucp.wireup.address import ChannelAddress, DeviceEntry, WorkerAddress, transport_name

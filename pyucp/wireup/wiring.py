@@ -24,9 +24,9 @@ from collections.abc import Callable
 
 import attrs
 
-from pyucp.base.driver import Timer
 from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.status import NO_RESOURCE
+from pyucp.drivers.driver import Timer
 from pyucp.proto.lane import Lane, PeerKind
 from pyucp.proto.link import Link, State
 from pyucp.transports.base import ChannelOwner, Completion, Interface, Origin

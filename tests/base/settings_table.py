@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 HEAD = "| Variable | Default | Meaning | Takes |\n|---|---|---|---|\n"

@@ -6,11 +6,11 @@ import warnings
 import attrs
 import pytest
 
-from pyucp.base import conf_file
-from pyucp.base.config import read_settings, warn_unknown
 from pyucp.base.errors import ConfigError, ConfigWarning
-from pyucp.base.settings import Settings
-from pyucp.base.syntax import ByLocality
+from pyucp.config import conf_file
+from pyucp.config.reading import read_settings, warn_unknown
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import ByLocality
 from tests.base import settings_table
 from tests.base.installs import each_install, output_of, require
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pyucp.base.selector_driver import SelectorDriver
+from pyucp.drivers.selector_driver import SelectorDriver
 from tests.field import programs
 from tests.support import TIMEOUT, Child
 
@@ -70,7 +70,7 @@ class SlowToWake:
 def test_peers_that_are_slow_to_wake_do_not_sleep_at_every_message_for_ever(driver, monkeypatch, in_company):
     peer, sleeps = SlowToWake(driver), []
     for module in "selector_driver", "waiting":
-        monkeypatch.setattr(f"pyucp.base.{module}.monotonic", lambda: peer.clock)
+        monkeypatch.setattr(f"pyucp.drivers.{module}.monotonic", lambda: peer.clock)
     for _ in range(40):
         peer.ask()
         assert driver.run_until(peer, TIMEOUT, [driver] * in_company)

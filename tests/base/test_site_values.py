@@ -8,8 +8,8 @@ import warnings
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
-from pyucp.base.syntax import INF, ByLocality
+from pyucp.config.reading import read_settings
+from pyucp.config.syntax import INF, ByLocality
 from tests.base.installs import each_install, require
 from tests.support import SIZES, assert_reaches
 

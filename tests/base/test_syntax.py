@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyucp.base import allowlist, syntax
-from pyucp.base.settings import DEFINITIONS
-from pyucp.base.syntax import INF, ByLocality
+from pyucp.config import allowlist, syntax
+from pyucp.config.settings import DEFINITIONS
+from pyucp.config.syntax import INF, ByLocality
 
 KEYED = syntax.by_locality(syntax.THRESHOLD)
 TIME = syntax.TIME.or_word("inf", math.inf)

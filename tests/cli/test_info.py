@@ -4,9 +4,9 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from pyucp.base.settings import VARIABLES
 from pyucp.base.version import __version__
 from pyucp.cli import main
+from pyucp.config.settings import VARIABLES
 
 
 def info(*flags, **variables):

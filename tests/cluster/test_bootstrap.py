@@ -9,7 +9,6 @@ import attrs
 import pytest
 
 import pyucp
-from pyucp.base.settings import Settings
 from pyucp.cluster import RecvInfo, join, network
 from pyucp.cluster.coordinator import Coordinator
 from pyucp.cluster.membership import Membership
@@ -18,6 +17,7 @@ from pyucp.cluster.muster import Application, Muster
 from pyucp.cluster.node import Node
 from pyucp.cluster.supervisor import Supervisor
 from pyucp.cluster.ticket import Ticket
+from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 
 KEY = b"the job's key"

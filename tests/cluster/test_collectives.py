@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.base.trace import LinkOpened, TransferPosted
 from pyucp.cluster import World, collectives
 from pyucp.testing import SimulatedDevice, Simulation
+from pyucp.tracing.trace import LinkOpened, TransferPosted
 
 seeds = st.integers(0, 2**32)
 REDUCTIONS = {"sum": np.sum, "prod": np.prod, "min": np.min, "max": np.max}

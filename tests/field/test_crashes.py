@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import pyucp
-from pyucp.base.trace import ProtocolChosen
 from pyucp.core.protocols import PROTOCOLS
+from pyucp.tracing.trace import ProtocolChosen
 from tests.field.scenes import Side, assert_survived
 from tests.field.simulated import SCENES, simulate
 from tests.field.test_kills import NEED_A_MAPPING

@@ -247,7 +247,7 @@ def test_an_exception_at_any_place(scene, stride, record_property):
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_exception_at_any_place_under_asyncio(route, stride):
     """Where the loop meets the driver. What lies below is the same as in a blocking wait."""
-    striker = Striker(1 + stride // 20, set(), only=("base", "proto/request.py"))
+    striker = Striker(1 + stride // 20, set(), only=("base", "drivers", "proto/request.py"))
 
     def strike(stage):
         with striker:

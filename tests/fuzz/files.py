@@ -11,9 +11,9 @@ from pathlib import Path
 from unittest import mock
 
 import pyucp
-from pyucp.base import conf_file
-from pyucp.base.config import read_settings, warn_unknown
-from pyucp.base.settings import Settings
+from pyucp.config import conf_file
+from pyucp.config.reading import read_settings, warn_unknown
+from pyucp.config.settings import Settings
 from pyucp.study import Trace
 from pyucp.study.capture import output
 from pyucp.study.capture.decoder import Decoder

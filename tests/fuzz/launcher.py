@@ -6,7 +6,6 @@ import socket
 import threading
 from unittest import mock
 
-from pyucp.base.settings import Settings
 from pyucp.cluster import diagnosis, network
 from pyucp.cluster.exchange import Exchange
 from pyucp.cluster.messages import Conversation
@@ -15,6 +14,7 @@ from pyucp.cluster.node import Node
 from pyucp.cluster.recordings import Recordings
 from pyucp.cluster.roster import Roster
 from pyucp.cluster.supervisor import Supervisor
+from pyucp.config.settings import Settings
 from tests.fuzz.target import Target, refusal
 from tests.support import TIMEOUT
 

@@ -5,8 +5,8 @@ import socket
 import struct
 
 import pyucp
-from pyucp.base.config import read_settings
-from pyucp.base.selector_driver import SelectorDriver
+from pyucp.config.reading import read_settings
+from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.transports.base import AM_ID_COUNT, Placement
 from pyucp.transports.cm import HostPort
 from pyucp.transports.posix import PosixTransport, wire

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
-from pyucp.base.selector_driver import SelectorDriver
+from pyucp.config.reading import read_settings
+from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.testing.conformance.rig import Rig
 from tests.support import TIMEOUT, Child, assert_reaches, hear, pattern, progress_until, say
 

@@ -2,7 +2,7 @@ import attrs
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyucp.base.config import read_settings
+from pyucp.config.reading import read_settings
 from pyucp.proto.lane import LaneConfig, LinkConfig
 from pyucp.proto.protocol import Operation
 from pyucp.proto.rails import Rails

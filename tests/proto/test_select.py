@@ -4,8 +4,8 @@ import attrs
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
-from pyucp.base.syntax import INF
+from pyucp.config.reading import read_settings
+from pyucp.config.syntax import INF
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.proto.lane import LaneConfig, LinkConfig
 from pyucp.proto.protocol import Operation

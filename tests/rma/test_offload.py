@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import pyucp
-from pyucp.base.trace import ProtocolChosen
 from pyucp.testing import SimulatedDevice, Simulation
+from pyucp.tracing.trace import ProtocolChosen
 from tests.support import pattern
 
 SIZE = 600_000

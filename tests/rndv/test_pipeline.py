@@ -3,9 +3,9 @@
 import pytest
 
 import pyucp
-from pyucp.base.trace import ProtocolChosen
 from pyucp.rndv.pipeline import WINDOW
 from pyucp.testing import SimulatedDevice, Simulation
+from pyucp.tracing.trace import ProtocolChosen
 from tests.support import TIMEOUT, connected, pattern
 
 FRAGMENT = 10_000

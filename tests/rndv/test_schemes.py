@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 import pyucp
-from pyucp.base.trace import FrameSent, LaneOpened, ProtocolChosen
 from pyucp.proto.am_id import AmId
 from pyucp.testing import SimulatedDevice, Simulation
+from pyucp.tracing.trace import FrameSent, LaneOpened, ProtocolChosen
 from pyucp.transports.simulated.channel import SimulatedChannel
 from pyucp.transports.simulated.interface import SimulatedInterface
 from tests.support import TIMEOUT, connected, pattern

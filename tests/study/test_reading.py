@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.base.trace import Event
 from pyucp.proto.am_id import AmId
 from pyucp.study import Trace
 from pyucp.study.headers import HEADERS
 from pyucp.study.reading import REQUIRED
+from pyucp.tracing.trace import Event
 from tests.study.programs import frame, write_trace
 from tests.support import ROOT
 

@@ -11,9 +11,9 @@ import tracemalloc
 import pytest
 
 import pyucp
-from pyucp.base import call_site, trace, trace_file
 from pyucp.study import Trace
 from pyucp.testing import Simulation
+from pyucp.tracing import call_site, trace, trace_file
 from tests.study import programs
 from tests.study.programs import SECRET, calm, every_family
 from tests.support import CONFIG, ROOT, TIMEOUT, Child, connected

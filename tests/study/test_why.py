@@ -7,12 +7,12 @@ import pytest
 from click.testing import CliRunner
 
 import pyucp
-from pyucp.base.trace import ProtocolChosen
 from pyucp.cli import main
 from pyucp.study import Trace, why_lanes, why_protocol
 from pyucp.study.plots import cost_figure
 from pyucp.study.selection import selection_for
 from pyucp.testing import SimulatedDevice, Simulation
+from pyucp.tracing.trace import ProtocolChosen
 
 RDMA = SimulatedDevice("fast", latency=1e-6, segment_size=8192, put=True, get=True)
 SLOW = SimulatedDevice("slow", latency=9e-6, segment_size=8192, put=True, get=True)

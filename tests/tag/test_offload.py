@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 
 import pyucp
-from pyucp.base.trace import ProtocolChosen
 from pyucp.tag.match import PostedQueue
 from pyucp.tag.offload import OffloadedQueue, OffloadMoved
 from pyucp.testing import MatchingError, SimulatedBackend, SimulatedDevice, Simulation, TagMatchingMachine, explore
+from pyucp.tracing.trace import ProtocolChosen
 from pyucp.transports.simulated.tag_list import SimulatedTagList
 
 CONFIG = {"TM_THRESH": "8", "TM_FORCE_THRESH": "500", "RNDV_THRESH": "3000"}

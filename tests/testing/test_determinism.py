@@ -11,8 +11,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.base.trace import FrameReceived
 from pyucp.testing import Simulation
+from pyucp.tracing.trace import FrameReceived
 
 
 def busy_program(sim):

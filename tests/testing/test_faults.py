@@ -7,8 +7,8 @@ import pytest
 
 import pyucp
 from pyucp.base.errors import PeerClosed
-from pyucp.base.trace import FrameReceived
 from pyucp.testing import Deadlock, FaultStruck, SimulatedDevice, Simulation
+from pyucp.tracing.trace import FrameReceived
 
 DIRECT = [SimulatedDevice(segment_size=256)]
 VERBS = [SimulatedDevice("eth", latency=1e-4), SimulatedDevice("ib", segment_size=256, connects_to_interface=False)]

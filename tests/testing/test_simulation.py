@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import pyucp
-from pyucp.base.trace import FrameReceived, LaneOpened, ProtocolChosen
 from pyucp.testing import Deadlock, SimulatedDevice, Simulation
+from pyucp.tracing.trace import FrameReceived, LaneOpened, ProtocolChosen
 
 ROOT = Path(__file__).parents[2]
 VERBS = [SimulatedDevice("eth", latency=1e-4), SimulatedDevice("ib", latency=1e-6, connects_to_interface=False)]

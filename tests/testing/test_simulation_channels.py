@@ -3,7 +3,7 @@
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
+from pyucp.config.reading import read_settings
 from pyucp.testing import SimulatedDevice, Simulation
 from pyucp.transports.base import AM_ID_COUNT
 

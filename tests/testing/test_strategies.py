@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.base.trace import FrameSent, ProtocolChosen
 from pyucp.testing import MatchingModel, SimulatedBackend, SimulatedDevice, Simulation, check_program, steps, strategies
 from pyucp.testing.boundaries import boundary_sizes
+from pyucp.tracing.trace import FrameSent, ProtocolChosen
 
 
 def examples(strategy, count=200):

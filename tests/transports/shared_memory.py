@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
+from pyucp.config.reading import read_settings
 from pyucp.proto.am_id import AmId
 from pyucp.proto.link import Link
 from pyucp.transports.posix import wire

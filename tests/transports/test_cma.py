@@ -7,7 +7,7 @@ import struct
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
+from pyucp.config.reading import read_settings
 from pyucp.testing import check_transport
 from pyucp.transports import cma
 from pyucp.transports.locality import Locality

@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 import pyucp
-from pyucp.base.config import read_settings
 from pyucp.cli import main
+from pyucp.config.reading import read_settings
 from pyucp.transports.tcp import challenge, wire
 from pyucp.transports.tcp.challenge import WrongKey
 from pyucp.transports.tcp.wire import SocketAddress

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
 from pyucp.base.errors import PeerClosed
+from pyucp.config.reading import read_settings
 from pyucp.testing import check_transport
 from pyucp.transports.posix import PosixTransport, wire
 from pyucp.transports.posix.channel import PosixChannel

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from pyucp.base.config import read_settings
-from pyucp.base.selector_driver import SelectorDriver
 from pyucp.base.status import NO_RESOURCE
+from pyucp.config.reading import read_settings
+from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.testing.conformance.frames import flood, numbered
 from pyucp.testing.conformance.rig import Rig
 from pyucp.transports.posix import PosixTransport

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
+from pyucp.config.reading import read_settings
 from pyucp.transports.registry import survey
 from tests.support import assert_reaches
 from tests.transports.shared_memory import needs

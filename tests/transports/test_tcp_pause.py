@@ -5,9 +5,9 @@ import struct
 
 import pytest
 
-from pyucp.base.config import read_settings
-from pyucp.base.selector_driver import SelectorDriver
 from pyucp.base.status import NO_RESOURCE
+from pyucp.config.reading import read_settings
+from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.transports.base import AM_ID_COUNT
 from pyucp.transports.tcp import TcpTransport
 from tests.support import progress_until, run_idle

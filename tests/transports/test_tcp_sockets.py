@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import pyucp
-from pyucp.base.config import read_settings
+from pyucp.config.reading import read_settings
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.wire import SocketAddress
 from tests.support import TIMEOUT

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pyucp import ConfigError, Unsupported
-from pyucp.base.config import read_settings
+from pyucp.config.reading import read_settings
 from pyucp.transports.registry import survey
 from pyucp.transports.verbs import transport
 from pyucp.transports.verbs.ports import usable_ports

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.base.trace import Handshake
 from pyucp.testing import SimulatedDevice, Simulation
+from pyucp.tracing.trace import Handshake
 from tests.support import pattern
 
 seeds = st.integers(0, 2**32)

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
 from pyucp import ConnectionReset, Context, Memory, Status
-from pyucp.base.config import read_settings
 from pyucp.cli.perftest.block import RELEASES, WARMUP_SECONDS, Refusal, Release, pack_plan, read_plan
 from pyucp.cli.perftest.catalog import Plan, WaitMode
 from pyucp.cli.perftest.channel import Channel, PeerSilent, PerftestError
@@ -27,6 +26,7 @@ from pyucp.cli.perftest.patterns import Tick
 from pyucp.cli.perftest.report import Report
 from pyucp.cli.perftest.traffic import Regions, Traffic
 from pyucp.cli.perftest.waiter import Waiter
+from pyucp.config.reading import read_settings
 from pyucp.transports.tcp.paths import device_name
 
 # Address length, length of the whole entry, (unused), key length, receive buffer. The address and key follow.

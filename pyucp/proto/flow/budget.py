@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Final
 
 from pyucp.base import capacity
-from pyucp.base.driver import Driver, logger, repeatable
 from pyucp.base.errors import NoMemory, ProtocolError
-from pyucp.base.settings import Settings
 from pyucp.base.status import Status
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver, logger, repeatable
 from pyucp.proto.flow.wire import Family
 from pyucp.transports.base import Origin
 

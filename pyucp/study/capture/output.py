@@ -8,10 +8,10 @@ from typing import Any, Final
 
 import attrs
 
-from pyucp.base.trace_file import as_line, first_line, last_line
 from pyucp.study.capture.decoder import Decoder, Summary
 from pyucp.study.capture.messages import Message
 from pyucp.study.fields import is_shown_in_hex
+from pyucp.tracing.trace_file import as_line, first_line, last_line
 
 FORMAT: Final = "pyucp-decode"
 VERSION: Final = 1

@@ -6,8 +6,8 @@ import time
 from collections import deque
 from typing import Final
 
-from pyucp.base.selector_driver import SelectorDriver
 from pyucp.base.status import NO_RESOURCE
+from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.testing.conformance.rig import Frame, NotApplicable, Rig, Sender, compare, noise, require, split
 from pyucp.transports.base import AM_ID_COUNT, MAX_HEADER_SIZE, Capability
 

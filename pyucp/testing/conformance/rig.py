@@ -15,9 +15,9 @@ from typing import Any, Final
 
 import attrs
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError, UcpError
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import (
     AM_ID_COUNT,
     MAX_HEADER_SIZE,

@@ -9,11 +9,11 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Final
 
-from pyucp.base.config import read_settings
-from pyucp.base.driver import Driver
 from pyucp.base.errors import InvalidParam
-from pyucp.base.selector_driver import SelectorDriver
-from pyucp.base.settings import Settings
+from pyucp.config.reading import read_settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
+from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.testing.conformance import frames, lifecycle, memory, tags
 from pyucp.testing.conformance.rig import ConformanceError, NotApplicable, Rig
 from pyucp.transports.base import Transport

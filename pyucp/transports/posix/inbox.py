@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final, Protocol
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin
 from pyucp.transports.posix import wire
 from pyucp.transports.posix.atomics import HeadSwap, fences

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Final
 
-from pyucp.base.driver import Driver, Timer
 from pyucp.base.errors import ConnectionReset, ProtocolError, UcpError, Unreachable
-from pyucp.base.settings import Settings
 from pyucp.base.status import NO_RESOURCE, Status
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.base import Channel, ChannelOwner, Completion, Device, Interface, Payload, Receiver
 from pyucp.transports.locality import Locality
 from pyucp.transports.posix import linux, wire

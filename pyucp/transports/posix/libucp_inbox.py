@@ -14,7 +14,7 @@ The head never moves back, because libucp would then send new frames ahead of th
 import socket
 from typing import Final
 
-from pyucp.base.driver import Driver, Timer
+from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.posix import wire
 from pyucp.transports.posix.inbox import Inbox, Writers, stir
 from pyucp.transports.posix.segments import Segment

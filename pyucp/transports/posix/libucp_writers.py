@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final
 
-from pyucp.base.driver import Timer
 from pyucp.base.errors import ConnectionReset
+from pyucp.drivers.driver import Timer
 from pyucp.transports.posix import wire
 from pyucp.transports.posix.libucp_inbox import LEAST_CAPACITY, LibucpInbox
 from pyucp.transports.posix.mappers import Mappers

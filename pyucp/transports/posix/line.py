@@ -7,8 +7,8 @@ frames flow. The writer's end is named after its stamp, which tells the reader w
 import socket
 from collections.abc import Callable
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ConnectionReset, PeerClosed, UcpError
+from pyucp.drivers.driver import Driver
 from pyucp.transports.posix import linux, wire
 
 

@@ -7,8 +7,8 @@ from typing import Final
 
 import attrs
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import NoMemory, UcpError, Unsupported
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import (
     Allocation,
     Capability,

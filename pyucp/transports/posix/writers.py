@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Final
 
-from pyucp.base.driver import Timer, logger
 from pyucp.base.errors import NoMemory, ProtocolError, UcpError, interruption
+from pyucp.drivers.driver import Timer, logger
 from pyucp.transports.base import AM_ID_COUNT, Channel, Handler
 from pyucp.transports.posix import wire
 from pyucp.transports.posix.alibis import status_of

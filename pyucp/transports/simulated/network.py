@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ConnectionReset
 from pyucp.base.status import Status
+from pyucp.drivers.driver import Driver
 from pyucp.transports.simulated.choices import Question
 from pyucp.transports.simulated.regions import Regions
 from pyucp.transports.simulated.scheduler import Scheduler

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from typing import Any, Final, NamedTuple
 
-from pyucp.base.driver import Callback, Driver, Timer
+from pyucp.drivers.driver import Callback, Driver, Timer
 from pyucp.transports.simulated.choices import Choices
 
 Label = str | int

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pyucp.base.driver import Driver
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Device, Interface, Receiver, Region, Transport
 from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.simulated.devices import TRANSPORT_NAME, SimulatedDevice

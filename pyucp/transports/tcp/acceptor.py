@@ -6,8 +6,8 @@ import socket
 from collections.abc import Callable
 from typing import Final
 
-from pyucp.base.driver import Driver
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.gate import Gatekeeper
 from pyucp.transports.tcp.lobby import GRACE, Lobby

@@ -20,8 +20,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple, cast
 
-from pyucp.base.driver import Timer
 from pyucp.base.errors import ConnectionReset, NoMemory, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
+from pyucp.drivers.driver import Timer
 from pyucp.transports.base import AM_ID_COUNT, Channel, Handler, Origin
 from pyucp.transports.tcp import wire
 from pyucp.transports.tcp.closing import close_gently

@@ -8,9 +8,9 @@ import os
 import socket
 from collections.abc import Callable
 
-from pyucp.base.driver import Driver, Timer
 from pyucp.base.errors import UcpError, interruption
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.lobby import shortest_stay
 from pyucp.transports.tcp.wire import SocketAddress

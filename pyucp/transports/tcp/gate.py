@@ -9,9 +9,9 @@ import socket
 from collections.abc import Callable
 from typing import Final
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import PeerClosed, Rejected, UcpError, Unreachable, interruption
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
 from pyucp.transports.tcp import challenge, sockets
 from pyucp.transports.tcp.dialler import Dialler
 from pyucp.transports.tcp.lobby import Lobby, shortest_stay

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import ProtocolError, UcpError, Unreachable, interruption
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Channel, ChannelOwner, Device, Receiver, Region
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
@@ -17,7 +17,7 @@ from pyucp.transports.tcp.connection import Connection, Name, handler_table
 from pyucp.transports.tcp.dialler import Dialler
 from pyucp.transports.tcp.gate import DiallingGate, Gate, Gatekeeper
 from pyucp.transports.tcp.paired import PairedChannel
-from pyucp.transports.tcp.paths import Offer, Paths
+from pyucp.transports.tcp.paths import Paths, SendRts
 from pyucp.transports.tcp.silence import SilenceWatch
 from pyucp.transports.tcp.targets import PutTargets
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
@@ -77,7 +77,7 @@ class TcpInterface(UuidChecking):
             )
         return None
 
-    def why_passed_over(self, offered: Offer, among: Sequence[Offer]) -> str | None:
+    def why_passed_over(self, offered: SendRts, among: Sequence[SendRts]) -> str | None:
         return None if self._own.host is not None else self._paths.why_not(self.device.name, offered, among)
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:

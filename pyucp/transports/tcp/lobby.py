@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Final
 
 from pyucp.base import capacity
-from pyucp.base.driver import Driver, Timer
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.tcp import sockets
 
 logger = logging.getLogger("pyucp")

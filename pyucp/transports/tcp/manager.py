@@ -14,8 +14,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import Busy, ConfigError, InvalidParam, UcpError, Unreachable
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Device, Interface, Receiver
 from pyucp.transports.cm import ConnectionManager, HostPort, OnClient, Port, Session, SessionOwner
 from pyucp.transports.tcp import sockets

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from pyucp.base.driver import Timer
 from pyucp.base.errors import ConnectionReset, ProtocolError, Rejected, UcpError, Unreachable, interruption
 from pyucp.base.status import Status
+from pyucp.drivers.driver import Timer
 from pyucp.transports.base import Interface
 from pyucp.transports.cm import HostPort, Session, SessionOwner
 from pyucp.transports.tcp import sockets

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Final, Generic, TypeVar
 
-from pyucp.base.driver import Driver, Timer
+from pyucp.drivers.driver import Driver, Timer
 
 T = TypeVar("T")
 

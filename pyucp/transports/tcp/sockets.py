@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from pyucp.base.errors import Busy, UcpError, Unreachable
-from pyucp.base.settings import Settings
-from pyucp.base.syntax import INF
+from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
 from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp.wire import SocketAddress
 

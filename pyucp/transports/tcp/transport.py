@@ -6,9 +6,9 @@ import socket
 from collections.abc import Sequence
 from typing import Final
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import Unsupported
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess, Receiver, Transport
 from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.locality import system_id

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any, Final, Protocol
 
-from pyucp.base.driver import Driver
 from pyucp.base.status import INPROGRESS, OK, Status
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Completion, Payload
 from pyucp.transports.tcp import wire
 from pyucp.transports.tcp.sockets import is_from_system, join_segments

@@ -10,8 +10,8 @@ import ctypes
 import threading
 from typing import Any, Final
 
-from pyucp.base.driver import logger
 from pyucp.base.errors import NoMemory, UcpError, Unsupported
+from pyucp.drivers.driver import logger
 from pyucp.transports.base import Region
 from pyucp.transports.pointers import address_of
 from pyucp.transports.verbs import library, wire

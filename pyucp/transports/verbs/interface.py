@@ -7,9 +7,9 @@ import weakref
 from collections import deque
 from typing import Any, Final
 
-from pyucp.base.driver import Driver, Timer
 from pyucp.base.errors import ProtocolError
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver, Region
 from pyucp.transports.verbs import wire
 from pyucp.transports.verbs.channel import VerbsChannel

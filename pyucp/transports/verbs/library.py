@@ -12,8 +12,8 @@ import types
 from collections.abc import Iterator
 from typing import Any, Final
 
-from pyucp.base.driver import logger
 from pyucp.base.errors import NoMemory, UcpError, Unsupported
+from pyucp.drivers.driver import logger
 from pyucp.transports.verbs.transport import HOW_TO_GET_PYVERBS
 
 _CLASSES: Final = {

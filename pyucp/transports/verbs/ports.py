@@ -10,7 +10,7 @@ from typing import Final
 import attrs
 
 from pyucp.base.errors import ConfigError, Unsupported
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
 from pyucp.transports.verbs import wire
 
 _CHANNEL_ADAPTER: Final = "1:"  # iWARP and EFA have other node types, and cannot connect by queue pair number

@@ -13,7 +13,7 @@ from typing import Any, Final
 import attrs
 
 from pyucp.base.errors import NoMemory, Unsupported
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
 from pyucp.transports.verbs import library, wire, work_requests
 from pyucp.transports.verbs.domain import Domain, Pin
 from pyucp.transports.verbs.ports import Gid

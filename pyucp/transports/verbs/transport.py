@@ -10,9 +10,9 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final
 
-from pyucp.base.driver import Driver
 from pyucp.base.errors import Unsupported
-from pyucp.base.settings import Settings
+from pyucp.config.settings import Settings
+from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess, Receiver, Region, Transport
 
 if TYPE_CHECKING:

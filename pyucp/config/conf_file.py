@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pyucp.base.errors import ConfigError
-from pyucp.base.settings import Assignment
+from pyucp.config.settings import Assignment
 
 _HARDWARE_FILTERS = ("CPU vendor", "CPU model", "Product name")
 _COMMENT = re.compile(r"(?:^|\s)[#;]")

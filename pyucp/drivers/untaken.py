@@ -16,10 +16,10 @@ import weakref
 from collections import Counter
 from typing import Final
 
-from pyucp.base.driver import Driver, log_callback_exception, logger
 from pyucp.base.errors import UcpError
-from pyucp.base.selector_driver import SelectorDriver
 from pyucp.base.status import Status
+from pyucp.drivers.driver import Driver, log_callback_exception, logger
+from pyucp.drivers.selector_driver import SelectorDriver
 
 _ALWAYS_REPORTED: Final = 3  # errors of one status on one worker; after those, only the 10th, the 100th and so on
 

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from itertools import islice
 from typing import Final, Protocol, TypeVar
 
-from pyucp.base.driver import Goal
+from pyucp.drivers.driver import Goal
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -12,10 +12,10 @@ from typing import Any, Final, NamedTuple, Self, TypeVar
 
 import attrs
 
-from pyucp.base import allowlist, syntax
-from pyucp.base.allowlist import AllowList
 from pyucp.base.errors import ConfigError
-from pyucp.base.syntax import INF, ByLocality, Syntax
+from pyucp.config import allowlist, syntax
+from pyucp.config.allowlist import AllowList
+from pyucp.config.syntax import INF, ByLocality, Syntax
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
-from pyucp.base import conf_file
-from pyucp.base.allowlist import AllowList
 from pyucp.base.errors import ConfigError, ConfigWarning
-from pyucp.base.settings import VARIABLES, Assignment, Settings
-from pyucp.base.ucx_names import SPELLINGS, TRANSPORT_ALIASES, TRANSPORT_NAMES, is_ucx_variable, ucx_variables
+from pyucp.config import conf_file
+from pyucp.config.allowlist import AllowList
+from pyucp.config.settings import VARIABLES, Assignment, Settings
+from pyucp.config.ucx_names import SPELLINGS, TRANSPORT_ALIASES, TRANSPORT_NAMES, is_ucx_variable, ucx_variables
 
 _PREFIXES = ("UCX_", "PYUCP_")
 _FIELDS = {name: field for field, variable in VARIABLES.items() for name in SPELLINGS.get(variable, [variable])}

@@ -24,18 +24,18 @@ from threading import RLock, get_ident
 from time import monotonic, perf_counter
 from typing import TYPE_CHECKING
 
-from pyucp.base.bell import Bell
-from pyucp.base.descriptors import Descriptors
-from pyucp.base.driver import Callback, Driver, Goal, Suspension, Timer, Watcher
 from pyucp.base.errors import InvalidParam, Unsupported
-from pyucp.base.poller import READABLE, WRITABLE, open_poller
-from pyucp.base.waiting import seconds_until, wait_together
-from pyucp.base.wakeup import Wakeup
+from pyucp.drivers.bell import Bell
+from pyucp.drivers.descriptors import Descriptors
+from pyucp.drivers.driver import Callback, Driver, Goal, Suspension, Timer, Watcher
+from pyucp.drivers.poller import READABLE, WRITABLE, open_poller
+from pyucp.drivers.waiting import seconds_until, wait_together
+from pyucp.drivers.wakeup import Wakeup
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from pyucp.base.event_loop import LoopService
+    from pyucp.drivers.event_loop import LoopService
 
 _EVENTS_PER_POLL = 32
 # How often a steady source is asked in one round. Either way that takes about ten microseconds.
@@ -448,7 +448,7 @@ class SelectorDriver(Driver):
         return service
 
     def _attach(self, loop: AbstractEventLoop) -> LoopService:
-        from pyucp.base.event_loop import LoopService  # only now, since it imports asyncio
+        from pyucp.drivers.event_loop import LoopService  # only now, since it imports asyncio
 
         with self.lock:
             for stale in [service for service in self._services.values() if service.loop.is_closed()]:

@@ -12,8 +12,8 @@ from typing import Concatenate, Final, ParamSpec
 
 import attrs
 
-from pyucp.base.call_site import call_site
 from pyucp.base.status import Status
+from pyucp.tracing.call_site import call_site
 
 Fields = ParamSpec("Fields")
 

@@ -7,8 +7,8 @@ from typing import Final
 
 import attrs
 
-from pyucp.base.syntax import Syntax
-from pyucp.base.ucx_names import TRANSPORT_ALIASES
+from pyucp.config.syntax import Syntax
+from pyucp.config.ucx_names import TRANSPORT_ALIASES
 
 Matcher = Callable[[str, str], bool]
 """Whether an item of a list stands for a name."""

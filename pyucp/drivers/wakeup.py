@@ -11,14 +11,14 @@ import threading
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from pyucp.base.bell import Bell
-from pyucp.base.driver import Watcher
 from pyucp.base.errors import Unsupported
-from pyucp.base.poller import READABLE, Poller, open_poller
-from pyucp.base.waiting import Sleeper, unlocked
+from pyucp.drivers.bell import Bell
+from pyucp.drivers.driver import Watcher
+from pyucp.drivers.poller import READABLE, Poller, open_poller
+from pyucp.drivers.waiting import Sleeper, unlocked
 
 if TYPE_CHECKING:
-    from pyucp.base.selector_driver import SelectorDriver
+    from pyucp.drivers.selector_driver import SelectorDriver
 
 
 class Wakeup(Watcher):

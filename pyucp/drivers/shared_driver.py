@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from threading import RLock, get_ident
 
-from pyucp.base.selector_driver import SelectorDriver
+from pyucp.drivers.selector_driver import SelectorDriver
 
 
 class SharedDriver(SelectorDriver):

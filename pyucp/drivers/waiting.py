@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from pyucp.base.bell import Bell
-from pyucp.base.driver import Goal, Watcher
-from pyucp.base.poller import LONGEST_SLEEP, READABLE, sleep_on
+from pyucp.drivers.bell import Bell
+from pyucp.drivers.driver import Goal, Watcher
+from pyucp.drivers.poller import LONGEST_SLEEP, READABLE, sleep_on
 
 if TYPE_CHECKING:
-    from pyucp.base.selector_driver import SelectorDriver
+    from pyucp.drivers.selector_driver import SelectorDriver
 
 
 class Sleeper(Watcher):

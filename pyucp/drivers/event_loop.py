@@ -16,12 +16,12 @@ from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Final
 
-from pyucp.base.driver import NEXT_TURN, Goal, Suspension, Watcher
 from pyucp.base.errors import Canceled, Unsupported
-from pyucp.base.poller import READABLE, WRITABLE
+from pyucp.drivers.driver import NEXT_TURN, Goal, Suspension, Watcher
+from pyucp.drivers.poller import READABLE, WRITABLE
 
 if TYPE_CHECKING:
-    from pyucp.base.selector_driver import SelectorDriver
+    from pyucp.drivers.selector_driver import SelectorDriver
 
 _LONGEST_TURN: Final = 500e-6  # seconds for which a task may go on polling, over all its awaits, before it yields
 _MOST_SKIPS: Final = 64

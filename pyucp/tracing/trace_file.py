@@ -19,8 +19,8 @@ from typing import Any, Final
 import attrs
 
 from pyucp.base.errors import ConfigError
-from pyucp.base.trace import Event, WorkerClosed
 from pyucp.base.version import __version__
+from pyucp.tracing.trace import Event, WorkerClosed
 
 logger = logging.getLogger("pyucp")
 

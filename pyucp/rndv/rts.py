@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from pyucp.base.errors import ProtocolError, UcpError, error_for
 from pyucp.base.status import NO_RESOURCE, Status
-from pyucp.base.syntax import INF
+from pyucp.config.syntax import INF
 from pyucp.dt.generic import PackFailed
 from pyucp.dt.iterator import DataIterator
 from pyucp.memory.rkey import PackedKey
@@ -26,7 +26,7 @@ from pyucp.rndv.wire import ATS, RTR, RTS, SHORT_ATS, Opcode
 from pyucp.transports.base import Origin
 
 
-class Offer(Protocol):
+class SendRts(Protocol):
     """Sends the RTS. A family subclasses it. There is one for each scheme that the receiver might choose.
 
     `transfer.offset` counts the bytes that the receiver has asked for or declined.
@@ -93,7 +93,7 @@ class Offer(Protocol):
         threshold = transfer.length
         for first, _, protocol in reversed(list(link.tables[transfer.operation, type(transfer.data)].ranges())):
             if first <= transfer.footprint:
-                if not isinstance(protocol, Offer):
+                if not isinstance(protocol, SendRts):
                     break
                 threshold = first
         settings = link.engine.settings
@@ -140,7 +140,7 @@ class Delivery(Transfer):
             self.settle()
 
 
-class Offers:
+class RtsAnswers:
     """Handles the answers to this worker's RTS frames."""
 
     def __init__(self, engine: Engine) -> None:
@@ -181,7 +181,7 @@ class Offers:
 
     def _find(self, send_id: int, frame_name: str) -> Transfer | None:
         send = self._engine.transfers.find(send_id)
-        if send is not None and not isinstance(send.protocol, Offer):
+        if send is not None and not isinstance(send.protocol, SendRts):
             raise ProtocolError(f"an {frame_name} names a request that is not a rendezvous send")
         return send
 

@@ -1,0 +1,1 @@
+"""Settings: what they are, how their values are spelt, and where they are read from."""

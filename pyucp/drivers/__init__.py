@@ -1,0 +1,1 @@
+"""Drivers: what gives a worker its time, its descriptors and its waits."""

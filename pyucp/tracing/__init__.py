@@ -1,0 +1,1 @@
+"""Tracing: the events that a worker emits, and the file that stores them."""
