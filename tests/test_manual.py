@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import wire_tables
+from tests import state_tables, wire_tables
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
@@ -61,3 +61,11 @@ def test_the_readme_lists_every_page():
 
 def test_the_wire_format_is_that_of_the_headers():
     assert wire_tables.PAGE.read_text(encoding="utf-8") == wire_tables.current_page(), "run python -m tests.wire_tables"
+
+
+def test_each_transition_table_is_drawn_as_it_is():
+    texts = {page: page.read_text(encoding="utf-8") for page in state_tables.PAGES}
+    assert [name_of(page) for page in texts if texts[page] != state_tables.current_page(page)] == []
+    sources = (path for path in (ROOT / "pyucp").rglob("*.py") if "\nTRANSITIONS" in path.read_text(encoding="utf-8"))
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts) for path in sources}
+    assert modules == {module for text in texts.values() for _, module, _ in state_tables.MARK.findall(text)}
