@@ -32,6 +32,6 @@ def simulation(request: pytest.FixtureRequest) -> Iterator[Simulation]:
     The test fails if it leaves a request pending or a message unmatched, or changes a send buffer in flight.
     `@pytest.mark.simulation(...)` gives Simulation's arguments.
     """
-    from pyucp.testing.pytest_plugin import simulation_for
+    from pyucp.testing.simulator.fixture import simulation_for
 
     yield from simulation_for(request)

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Final
 
 if TYPE_CHECKING:
     from pyucp.testing import steps, strategies
-    from pyucp.testing.backend_protocol import BackendError, MatchingBackend
-    from pyucp.testing.backends import PyucpBackend, SimulatedBackend
     from pyucp.testing.conformance import ConformanceError, check_transport
-    from pyucp.testing.exploration import Exploration, Outcome, explore
-    from pyucp.testing.faults import FaultStruck, Trigger
-    from pyucp.testing.machine import TagMatchingMachine
-    from pyucp.testing.model import MatchingModel
-    from pyucp.testing.referee import MatchingError, check_program
-    from pyucp.testing.runner import Deadlock
-    from pyucp.testing.simulation import Simulation, SimulationStep
+    from pyucp.testing.matching.backends import PyucpBackend, SimulatedBackend
+    from pyucp.testing.matching.checker import MatchingError, check_program
+    from pyucp.testing.matching.contract import BackendError, MatchingBackend
+    from pyucp.testing.matching.machine import TagMatchingMachine
+    from pyucp.testing.matching.model import MatchingModel
+    from pyucp.testing.simulator.exploration import Exploration, Outcome, explore
+    from pyucp.testing.simulator.faults import FaultStruck, Trigger
+    from pyucp.testing.simulator.runner import Deadlock
+    from pyucp.testing.simulator.simulation import Simulation, SimulationStep
     from pyucp.transports.simulated.devices import SimulatedDevice
 
 __all__ = [
@@ -45,25 +45,25 @@ __all__ = [
 ]
 
 _HOMES: Final = {
-    "BackendError": "pyucp.testing.backend_protocol",
+    "BackendError": "pyucp.testing.matching.contract",
     "ConformanceError": "pyucp.testing.conformance",
-    "Deadlock": "pyucp.testing.runner",
-    "Exploration": "pyucp.testing.exploration",
-    "FaultStruck": "pyucp.testing.faults",
-    "MatchingBackend": "pyucp.testing.backend_protocol",
-    "MatchingError": "pyucp.testing.referee",
-    "MatchingModel": "pyucp.testing.model",
-    "Outcome": "pyucp.testing.exploration",
-    "PyucpBackend": "pyucp.testing.backends",
-    "SimulatedBackend": "pyucp.testing.backends",
+    "Deadlock": "pyucp.testing.simulator.runner",
+    "Exploration": "pyucp.testing.simulator.exploration",
+    "FaultStruck": "pyucp.testing.simulator.faults",
+    "MatchingBackend": "pyucp.testing.matching.contract",
+    "MatchingError": "pyucp.testing.matching.checker",
+    "MatchingModel": "pyucp.testing.matching.model",
+    "Outcome": "pyucp.testing.simulator.exploration",
+    "PyucpBackend": "pyucp.testing.matching.backends",
+    "SimulatedBackend": "pyucp.testing.matching.backends",
     "SimulatedDevice": "pyucp.transports.simulated.devices",
-    "Simulation": "pyucp.testing.simulation",
-    "SimulationStep": "pyucp.testing.simulation",
-    "TagMatchingMachine": "pyucp.testing.machine",
-    "Trigger": "pyucp.testing.faults",
-    "check_program": "pyucp.testing.referee",
+    "Simulation": "pyucp.testing.simulator.simulation",
+    "SimulationStep": "pyucp.testing.simulator.simulation",
+    "TagMatchingMachine": "pyucp.testing.matching.machine",
+    "Trigger": "pyucp.testing.simulator.faults",
+    "check_program": "pyucp.testing.matching.checker",
     "check_transport": "pyucp.testing.conformance",
-    "explore": "pyucp.testing.exploration",
+    "explore": "pyucp.testing.simulator.exploration",
 }
 
 

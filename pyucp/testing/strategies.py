@@ -15,15 +15,17 @@ from pyucp.base.errors import InvalidParam
 from pyucp.core.endpoint import Endpoint
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.testing.boundaries import MAX_SIZE, boundary_sizes
-from pyucp.testing.drafts import drafts, resolve
-from pyucp.testing.extras import missing_hypothesis
-from pyucp.testing.model import MatchingModel
-from pyucp.testing.steps import Cancel, Probe, Recv, RecvMessage, Send, Step
+from pyucp.testing.matching.model import MatchingModel
+from pyucp.testing.steps import Cancel, Flush, Probe, Recv, RecvMessage, Send, Step
 
 try:
     from hypothesis import strategies as st
 except ModuleNotFoundError as error:
-    raise missing_hypothesis(error) from None
+    raise ModuleNotFoundError(
+        f"this part of pyucp.testing needs Hypothesis ({error}). Install the testing extra, from pyucp's"
+        " source tree: pip install '/path/to/pyucp[testing]'",
+        name=error.name,
+    ) from None
 
 __all__ = ["buffers", "masks", "mpi_masks", "mpi_tags", "payloads", "programs", "sizes", "tags"]
 
@@ -134,6 +136,38 @@ def _buffer(payload: bytes, kind: str) -> Any:
         return vector
     rows = next(rows for rows in (3, 2, 1) if len(vector) % rows == 0)
     return vector.reshape(rows, len(vector) // rows)
+
+
+_Numbers = st.SearchStrategy[int]
+
+# As many receives as sends, so that each queue fills and empties in turn.
+_KINDS: Final = st.sampled_from([Send] * 6 + [Recv] * 6 + [Probe] * 3 + [Flush] * 2 + [Cancel, RecvMessage] * 2)
+_ORDINALS: Final = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 7])
+_FLAGS: Final = st.booleans()
+
+
+@st.composite
+def drafts(draw: st.DrawFn, tags: _Numbers, masks: _Numbers, sizes: _Numbers, capacities: _Numbers) -> Step:
+    kind = draw(_KINDS)
+    if kind is Send:
+        return Send(draw(tags), draw(sizes), draw(_FLAGS))
+    if kind is Recv:
+        return Recv(draw(tags), draw(capacities), draw(masks))
+    if kind is Probe:
+        return Probe(draw(tags), draw(masks), draw(_FLAGS))
+    if kind is RecvMessage:
+        return RecvMessage(draw(_ORDINALS), draw(capacities))
+    return Cancel(draw(_ORDINALS)) if kind is Cancel else Flush()
+
+
+def resolve(draft: Step, receives: Sequence[int], handles: Sequence[int]) -> Step:
+    """The step itself, given the positions of the receives so far and of the probes that hold a message."""
+    match draft:
+        case Cancel(ordinal):
+            return Cancel(receives[~ordinal % len(receives)]) if receives else Flush()
+        case RecvMessage(ordinal, capacity):
+            return RecvMessage(handles[~ordinal % len(handles)], capacity) if handles else Flush()
+    return draft
 
 
 def programs(

@@ -10,7 +10,7 @@ import numpy as np
 
 import pyucp
 from pyucp import Status
-from pyucp.testing.device_memory import SimulatedMemory
+from pyucp.testing.simulator.device_memory import SimulatedMemory
 from tests import support
 
 SHORT, SINGLE, MULTI, RENDEZVOUS = 8, 3000, 70_000, 100_000

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pyucp
-from pyucp.testing.device_memory import SimulatedMemory
+from pyucp.testing.simulator.device_memory import SimulatedMemory
 from tests.support import MULTI, RENDEZVOUS, SIZES, TIMEOUT, assert_reaches, pattern
 
 

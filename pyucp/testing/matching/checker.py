@@ -17,8 +17,8 @@ import attrs
 
 from pyucp.base.errors import InvalidParam
 from pyucp.tag.match import TAG_MASK_FULL
-from pyucp.testing.backend_protocol import BackendError, GuardedBackend, MatchingBackend
-from pyucp.testing.model import MatchingModel
+from pyucp.testing.matching.contract import BackendError, GuardedBackend, MatchingBackend
+from pyucp.testing.matching.model import MatchingModel
 from pyucp.testing.steps import Cancel, Flush, Probe, Recv, RecvMessage, Send, Step
 
 BackendFactory = Callable[[], MatchingBackend]
@@ -56,7 +56,7 @@ class _Receive:
     message: _Message | None = None
 
 
-class Referee:
+class Checker:
     """One run of one backend."""
 
     def __init__(self, factory: BackendFactory, seed: int) -> None:
@@ -257,14 +257,14 @@ class Referee:
 
 def check_program(program: Iterable[Step], backend: BackendFactory, *, seed: int = 0) -> None:
     """Run one program on a fresh `backend()`. Raises `MatchingError` where it departs from the model."""
-    referee = Referee(backend, seed)
+    checker = Checker(backend, seed)
     try:
         for step in program:
-            referee.run(step)
+            checker.run(step)
     except BaseException:
-        referee.abandon()
+        checker.abandon()
         raise
-    referee.finish()
+    checker.finish()
 
 
 def _contents(step: int, size: int) -> bytes:

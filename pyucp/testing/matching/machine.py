@@ -4,21 +4,18 @@ import sys
 from typing import Any, ClassVar, Final, NoReturn, Self
 
 from pyucp.testing import strategies
-from pyucp.testing.backend_protocol import BackendError
-from pyucp.testing.backends import SimulatedBackend
-from pyucp.testing.drafts import drafts, resolve
-from pyucp.testing.extras import missing_hypothesis
-from pyucp.testing.referee import BackendFactory, MatchingError, Referee
-from pyucp.testing.shrinking import Failure, failure_of, shrink
+from pyucp.testing.matching.backends import SimulatedBackend
+from pyucp.testing.matching.checker import BackendFactory, Checker, MatchingError
+from pyucp.testing.matching.contract import BackendError
+from pyucp.testing.matching.shrinking import Failure, failure_of, shrink
 from pyucp.testing.steps import Step
 
-try:
-    import hypothesis
-    from hypothesis import Phase, Verbosity
-    from hypothesis import strategies as st
-    from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-except ModuleNotFoundError as error:
-    raise missing_hypothesis(error) from None
+# Hypothesis is imported after `strategies`, whose error says how to install it if it is missing.
+# isort: split
+import hypothesis
+from hypothesis import Phase, Verbosity
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 _OTHER_SEEDS: Final = 3  # tried on each shorter program, since a race that one seed loses another may win
 
@@ -26,7 +23,7 @@ _OTHER_SEEDS: Final = 3  # tried on each shorter program, since a race that one 
 @st.composite
 def _steps(draw: st.DrawFn) -> Step:
     machine = draw(st.runner())
-    return resolve(draw(machine._drafts), machine._referee.receives, machine._referee.handles)
+    return strategies.resolve(draw(machine._drafts), machine._checker.receives, machine._checker.handles)
 
 
 class TagMatchingMachine(RuleBasedStateMachine):
@@ -40,7 +37,7 @@ class TagMatchingMachine(RuleBasedStateMachine):
     tags: ClassVar[st.SearchStrategy[int]] = strategies.tags()
     masks: ClassVar[st.SearchStrategy[int]] = strategies.masks()
 
-    _referee: Referee
+    _checker: Checker
     _shortest: ClassVar[Failure | None] = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -74,13 +71,13 @@ class TagMatchingMachine(RuleBasedStateMachine):
 
     @initialize(seed=st.integers(0, 2**32 - 1))
     def start(self, seed: int) -> None:
-        self._referee = Referee(type(self).backend, seed)
+        self._checker = Checker(type(self).backend, seed)
         self._started = True
         self._seed = seed
-        sizes = self._referee.sizes
+        sizes = self._checker.sizes
         # Half the buffers fit any message, since one that is truncated has no contents to check.
         capacities = [sizes[-1]] * len(sizes) + sizes
-        self._drafts = drafts(self.tags, self.masks, st.sampled_from(sizes), st.sampled_from(capacities))
+        self._drafts = strategies.drafts(self.tags, self.masks, st.sampled_from(sizes), st.sampled_from(capacities))
 
     # One rule for all kinds of step. Of several, Hypothesis turns some off in each run, and most runs would then
     # lack sends or receives.
@@ -88,11 +85,11 @@ class TagMatchingMachine(RuleBasedStateMachine):
     def run(self, step: Step) -> None:
         __tracebackhide__ = True
         try:
-            return self._referee.run(step)
+            return self._checker.run(step)
         except (MatchingError, BackendError) as error:
             failure = Failure(error.program, self._seed, error)
         self._started = False
-        self._referee.abandon()  # before the next is made: backends may share a port or a process
+        self._checker.abandon()  # before the next is made: backends may share a port or a process
         self._report(failure)
 
     def teardown(self) -> None:
@@ -101,9 +98,9 @@ class TagMatchingMachine(RuleBasedStateMachine):
             return None
         # Hypothesis also calls this while an exception is on its way out, which a second one would hide.
         if sys.exception() is not self._outer_exception:
-            return self._referee.abandon()
+            return self._checker.abandon()
         try:
-            return self._referee.finish()
+            return self._checker.finish()
         except (MatchingError, BackendError) as error:
             failure = Failure(error.program, self._seed, error)
         self._report(failure)
@@ -114,9 +111,9 @@ class TagMatchingMachine(RuleBasedStateMachine):
         # Hypothesis runs a failure more than once. What was shrunk the first time serves again, if it still fails.
         shortest = cls._shortest and failure_of(cls._shortest.program, cls.backend, cls._shortest.seed)
         if shortest is None:
-            seeds = [self._seed, *range(_OTHER_SEEDS if self._referee.seeded else 0)]
-            shortest = cls._shortest = shrink(failure, cls.backend, self._referee.sizes, seeds)
-        seed = f", seed={shortest.seed}" if self._referee.seeded else ""
+            seeds = [self._seed, *range(_OTHER_SEEDS if self._checker.seeded else 0)]
+            shortest = cls._shortest = shrink(failure, cls.backend, self._checker.sizes, seeds)
+        seed = f", seed={shortest.seed}" if self._checker.seeded else ""
         shortest.error.add_note(f"Replay it with check_program({shortest.program}, backend{seed})")
         raise shortest.error.with_traceback(None)
 

@@ -8,7 +8,7 @@ import attrs
 from pyucp.base.errors import InvalidParam
 from pyucp.drivers.driver import Callback
 from pyucp.proto.am_id import AmId
-from pyucp.testing.runner import Runner
+from pyucp.testing.simulator.runner import Runner
 from pyucp.tracing.trace import Event
 from pyucp.transports.base import AM_ID_COUNT
 from pyucp.transports.simulated.network import Host

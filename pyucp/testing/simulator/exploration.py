@@ -15,7 +15,7 @@ import numpy as np
 
 from pyucp.base.errors import InvalidParam
 from pyucp.drivers.driver import Driver
-from pyucp.testing.simulation import Simulation, counted
+from pyucp.testing.simulator.simulation import Simulation, counted
 from pyucp.transports.simulated.choices import Choices, Question, Schedule
 from pyucp.transports.simulated.devices import SimulatedDevice
 from pyucp.transports.simulated.scheduler import Head, Track

@@ -7,7 +7,7 @@ from typing import Final
 
 import pytest
 
-from pyucp.testing.simulation import Simulation
+from pyucp.testing.simulator.simulation import Simulation
 
 _SIMULATION: Final = pytest.StashKey[Simulation]()
 

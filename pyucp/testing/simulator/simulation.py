@@ -25,15 +25,16 @@ from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.flow.budget import DEFAULT_LIMIT
 from pyucp.proto.request import check_timeout
-from pyucp.testing.device_memory import SimulatedMemory
-from pyucp.testing.faults import FaultStruck, Trigger, Triggers, frame_name, frames_named
-from pyucp.testing.recorder import Recorder
-from pyucp.testing.runner import Runner, SimulatedDriver
+from pyucp.testing.simulator.choices import choices_from
+from pyucp.testing.simulator.device_memory import SimulatedMemory
+from pyucp.testing.simulator.faults import FaultStruck, Trigger, Triggers, frame_name, frames_named
+from pyucp.testing.simulator.recorder import Recorder
+from pyucp.testing.simulator.runner import Runner, SimulatedDriver
 from pyucp.tracing.trace import Event
 from pyucp.transports.base import Transport
 from pyucp.transports.loopback import SelfTransport
 from pyucp.transports.registry import choose_devices
-from pyucp.transports.simulated.choices import Choices, Question, RecordedChoices, Schedule, SeededChoices
+from pyucp.transports.simulated.choices import Question, Schedule
 from pyucp.transports.simulated.devices import SEGMENT_SIZES, TRANSPORT_NAME, SimulatedDevice, checked_devices
 from pyucp.transports.simulated.network import Host, Network
 from pyucp.transports.simulated.scheduler import Scheduler
@@ -82,7 +83,7 @@ class Simulation:
         keep_events: bool = True,
         max_steps: int = 10_000_000,
     ) -> None:
-        self._seed, self._choices = _source(seed, data, schedule)
+        self._seed, self._choices = choices_from(seed, data, schedule)
         self._scheduler = Scheduler(self._choices)
         self._network = Network(self._scheduler, unkind=unkind)
         self._runner = Runner(self._scheduler, counted("max_steps", max_steps), self.explain, self._how_to_replay)
@@ -410,23 +411,6 @@ class Simulation:
         self._triggers.armed.append(trigger)
         self._network.watcher = self._triggers
         return trigger
-
-
-def _source(seed: int | None, data: "DataObject | None", schedule: Schedule | None) -> tuple[int | None, Choices]:
-    if sum(source is not None for source in (seed, data, schedule)) > 1:
-        raise InvalidParam("a simulation has one source of choices: give one of seed, data and schedule")
-    if isinstance(schedule, Choices):  # an explorer, which writes the schedule as it goes
-        return None, schedule
-    if schedule is not None:
-        return None, RecordedChoices(schedule)
-    if data is not None:
-        from pyucp.testing.drawn import DrawnChoices
-
-        return None, DrawnChoices(data)
-    if seed is not None and not hasattr(seed, "__index__"):
-        raise TypeError(f"seed must be an int, not {type(seed).__name__}")
-    seed = operator.index(seed or 0)
-    return seed, SeededChoices(seed)
 
 
 def counted(name: str, count: int) -> int:

@@ -13,8 +13,8 @@ import attrs
 
 from pyucp.base.errors import InvalidParam
 from pyucp.tag.match import TAG_MASK_FULL
-from pyucp.testing.backend_protocol import BackendError
-from pyucp.testing.referee import BackendFactory, MatchingError, check_program
+from pyucp.testing.matching.checker import BackendFactory, MatchingError, check_program
+from pyucp.testing.matching.contract import BackendError
 from pyucp.testing.steps import Cancel, Probe, Recv, RecvMessage, Send, Step
 
 _PATIENCE: Final = 60.0

@@ -12,7 +12,7 @@ from pyucp.core.worker import Worker
 from pyucp.proto.request import Request
 from pyucp.tag.receive import TagInfo
 from pyucp.testing.boundaries import boundary_sizes
-from pyucp.testing.simulation import Simulation
+from pyucp.testing.simulator.simulation import Simulation
 from pyucp.transports.simulated.devices import SimulatedDevice
 
 
