@@ -15,7 +15,7 @@ import click
 
 from pyucp.cli import main
 from pyucp.cluster import World
-from pyucp.cluster.bootstrap import JoinedWorld
+from pyucp.cluster.joining.bootstrap import JoinedWorld
 from pyucp.study.lane_choice import Pairing
 from pyucp.study.selection import Contender
 

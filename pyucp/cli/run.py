@@ -15,7 +15,7 @@ import click
 
 from pyucp.base.errors import ConfigWarning, UcpError
 from pyucp.cli.options import host_port
-from pyucp.cluster.processes import forking, undo_odd_inheritance
+from pyucp.cluster.launching.processes import reset_inherited_state, start_fork_server
 from pyucp.config.reading import read_settings
 from pyucp.config.settings import Settings
 
@@ -79,16 +79,16 @@ def run(
     nodes, node_rank = _check_nodes(nodes, node_rank, coordinator)
     settings, python_options = _check_settings()
     key = None if no_key else _choose_key(settings, nodes)
-    undo_odd_inheritance()
+    reset_inherited_state()
     with _ending_on_ctrl_c(ctx), contextlib.ExitStack() as stack:
         fork = settings.fork_ranks and ranks > 1
-        spares = stack.enter_context(forking(ranks, [script, *args], python_options)) if fork else None
+        fork_server = stack.enter_context(start_fork_server(ranks, [script, *args], python_options)) if fork else None
 
         # Only now, so that the launcher's imports and the ranks' go on side by side.
         import tempfile
 
-        from pyucp.cluster import network
-        from pyucp.cluster.launcher import Plan, launch
+        from pyucp.cluster.control import network
+        from pyucp.cluster.launching.launcher import Plan, launch
 
         folder = None if trace is None else stack.enter_context(tempfile.TemporaryDirectory(prefix="pyucp-trace-"))
         plan = Plan(
@@ -96,7 +96,7 @@ def run(
             arguments=args,
             python_options=python_options,
             ranks=ranks,
-            spares=spares,
+            fork_server=fork_server,
             nodes=nodes,
             node=node_rank,
             coordinator=coordinator or network.LOOPBACK,

@@ -54,13 +54,19 @@ from typing import TYPE_CHECKING
 from pyucp.base.exports import on_first_use
 
 if TYPE_CHECKING:
-    from pyucp.cluster.bootstrap import join
-    from pyucp.cluster.mailbox import ReceivedArray, RecvInfo
-    from pyucp.cluster.tags import ANY
+    from pyucp.cluster.joining.bootstrap import join
+    from pyucp.cluster.messages.receives import ReceivedArray, RecvInfo
+    from pyucp.cluster.messages.tags import ANY
     from pyucp.cluster.world import World
 else:
     __getattr__, __dir__ = on_first_use(
-        globals(), {"bootstrap": "join", "mailbox": "ReceivedArray RecvInfo", "tags": "ANY", "world": "World"}
+        globals(),
+        {
+            "joining.bootstrap": "join",
+            "messages.receives": "ReceivedArray RecvInfo",
+            "messages.tags": "ANY",
+            "world": "World",
+        },
     )
 
 __all__ = ["ANY", "ReceivedArray", "RecvInfo", "World", "join"]

@@ -19,15 +19,15 @@ from typing import Final, Self
 import attrs
 
 import pyucp
-from pyucp.cluster import messages, network
-from pyucp.cluster.messages import Conversation
+from pyucp.cluster.control import network, protocol
+from pyucp.cluster.control.protocol import ControlConnection
 from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp import TcpTransport, paths, sockets
 from pyucp.transports.tcp.challenge import NoChallenge, WrongKey
 from pyucp.transports.tcp.wire import SocketAddress
 
-PATIENCE: Final = 2.0
+PATH_TIMEOUT: Final = 2.0
 """Seconds for one path to answer."""
 
 _TRIPS: Final = 20
@@ -46,7 +46,7 @@ class Path:
 
     @classmethod
     def parse(cls, message: object) -> Self:
-        return cls(*(messages.words(message, field.name) for field in attrs.fields(cls)))
+        return cls(*(protocol.printable_text(message, field.name) for field in attrs.fields(cls)))
 
 
 @attrs.frozen
@@ -73,7 +73,7 @@ def local_devices(settings: Settings) -> dict[str, str]:
     }
 
 
-def await_other(address: HostPort, settings: Settings, notify: Callable[[str], object]) -> Conversation:
+def await_other(address: HostPort, settings: Settings, notify: Callable[[str], object]) -> ControlConnection:
     listener, _ = network.listen(address)
     with listener:
         notify(f"waiting; on the other host, run `pyucp doctor {address}`")
@@ -82,7 +82,7 @@ def await_other(address: HostPort, settings: Settings, notify: Callable[[str], o
         while time.monotonic() < deadline:
             try:
                 connection, caller = listener.accept()
-                return Conversation.open(connection, settings.key, dialling=False, timeout=PATIENCE)
+                return ControlConnection.open(connection, settings.key, dialling=False, timeout=PATH_TIMEOUT)
             except WrongKey as error:
                 notify(f"turned away {caller[0]}: {error}")
             except (NoChallenge, OSError):
@@ -90,9 +90,9 @@ def await_other(address: HostPort, settings: Settings, notify: Callable[[str], o
     raise pyucp.Unreachable(f"nobody came ({settings.describe('join_timeout')}); is the port open in this firewall?")
 
 
-def call_other(address: HostPort, settings: Settings) -> Conversation:
+def call_other(address: HostPort, settings: Settings) -> ControlConnection:
     try:
-        return Conversation.open(network.connect(address), settings.key, dialling=True)
+        return ControlConnection.open(network.connect(address), settings.key, dialling=True)
     except pyucp.Unreachable as error:
         raise pyucp.Unreachable(
             f"cannot reach {address}: {error}. First run `pyucp doctor --listen {address}` on that host. If it is"
@@ -102,26 +102,26 @@ def call_other(address: HostPort, settings: Settings) -> Conversation:
         raise pyucp.Rejected(f"cannot talk to {address}: {error}") from None
 
 
-def diagnose(conversation: Conversation, settings: Settings, *, leading: bool) -> Diagnosis:
+def diagnose(control: ControlConnection, settings: Settings, *, leading: bool) -> Diagnosis:
     """Both sides call this, one of them `leading`."""
-    ours, theirs = network.ends(conversation.connection)
-    outward = network.outward_ip(conversation.connection)
+    ours, theirs = network.ends(control.connection)
+    outward = network.outward_ip(control.connection)
     with contextlib.ExitStack() as stack:
         devices = [stack.enter_context(_answering(name, ip, settings)) for name, ip in _usable(settings, outward)]
-        conversation.say("devices", host=socket.gethostname(), devices=devices, you=theirs.host)
-        other = conversation.expect("devices")
-        offered = messages.field(other, "devices", list)[:_MOST_DEVICES]
+        control.send("devices", host=socket.gethostname(), devices=devices, you=theirs.host)
+        other = control.expect("devices")
+        offered = protocol.field(other, "devices", list)[:_MOST_DEVICES]
         with ThreadPoolExecutor(_MOST_DEVICES) as pool:
             outgoing = list(pool.map(lambda device: _try_path(device, elsewhere=outward is not None), offered))
-        conversation.say("paths", paths=[attrs.asdict(path) for path in outgoing])
-        incoming = [Path.parse(path) for path in messages.field(conversation.expect("paths"), "paths", list)]
+        control.send("paths", paths=[attrs.asdict(path) for path in outgoing])
+        incoming = [Path.parse(path) for path in protocol.field(control.expect("paths"), "paths", list)]
 
     config = network.settings_for([] if outward is None else [ours.host], settings)
-    round_trip, problem = _ping_pong(conversation, config, leading)
-    conversation.say("trip", problem=problem)
-    problem = problem or messages.words(conversation.expect("trip"), "problem")
-    here = Side(socket.gethostname(), messages.words(other, "you"), incoming)
-    return Diagnosis(here, Side(messages.words(other, "host"), theirs.host, outgoing), round_trip, problem)
+    round_trip, problem = _ping_pong(control, config, leading)
+    control.send("trip", problem=problem)
+    problem = problem or protocol.printable_text(control.expect("trip"), "problem")
+    here = Side(socket.gethostname(), protocol.printable_text(other, "you"), incoming)
+    return Diagnosis(here, Side(protocol.printable_text(other, "host"), theirs.host, outgoing), round_trip, problem)
 
 
 def _usable(settings: Settings, outward: str | None) -> Iterator[tuple[str, str]]:
@@ -132,7 +132,7 @@ def _usable(settings: Settings, outward: str | None) -> Iterator[tuple[str, str]
 
 
 @contextlib.contextmanager
-def _answering(name: str, ip: str, settings: Settings) -> Iterator[messages.Message]:
+def _answering(name: str, ip: str, settings: Settings) -> Iterator[protocol.Message]:
     """Listen where a worker would."""
     listener, address = sockets.listen(ipaddress.ip_address(ip).packed, settings)
     listener.settimeout(0.05)
@@ -154,29 +154,29 @@ def _answering(name: str, ip: str, settings: Settings) -> Iterator[messages.Mess
 
 
 def _try_path(device: object, *, elsewhere: bool) -> Path:
-    name, token = messages.words(device, "name"), messages.field(device, "token", str)
+    name, token = protocol.printable_text(device, "name"), protocol.field(device, "token", str)
     try:
-        ip = ipaddress.ip_address(messages.field(device, "ip", str))
+        ip = ipaddress.ip_address(protocol.field(device, "ip", str))
     except ValueError:
         raise pyucp.ProtocolError("the other side named a device with no IP address") from None
-    address = SocketAddress(ip.packed, messages.number(device, "port", 1, 65535))
+    address = SocketAddress(ip.packed, protocol.number(device, "port", 1, 65535))
     if elsewhere and sockets.is_local(address.ip):
         return Path(name, address.host, "", "both hosts have this address")
     by = ""
     try:
         by = paths.device_name(sockets.source_for(address)) or ""
-        with socket.create_connection((address.host, address.port), PATIENCE) as connection:
+        with socket.create_connection((address.host, address.port), PATH_TIMEOUT) as connection:
             problem = "" if connection.recv(len(token)) == token.encode() else "something else answers there"
     except OSError as error:
         problem = (error.strerror or "no answer").lower()
     return Path(name, address.host, by, problem)
 
 
-def _ping_pong(conversation: Conversation, config: dict[str, str], leading: bool) -> tuple[float | None, str]:
+def _ping_pong(control: ControlConnection, config: dict[str, str], leading: bool) -> tuple[float | None, str]:
     with contextlib.suppress(TimeoutError), pyucp.Context({**config, "TLS": "tcp"}) as context:
         worker = context.create_worker(name=socket.gethostname())
-        conversation.say("worker", address=worker.address.hex())
-        address = messages.parse_address(conversation.expect("worker").get("address"))
+        control.send("worker", address=worker.address.hex())
+        address = protocol.parse_address(control.expect("worker").get("address"))
         try:
             result: tuple[float | None, str] = _time_trips(worker, worker.connect(address), leading), ""
         except TimeoutError:
@@ -185,7 +185,7 @@ def _ping_pong(conversation: Conversation, config: dict[str, str], leading: bool
             result = None, str(error)
         for request in worker.pending_requests():
             request.cancel()
-        context.close(timeout=0 if result[1] else PATIENCE)
+        context.close(timeout=0 if result[1] else PATH_TIMEOUT)
     return result
 
 

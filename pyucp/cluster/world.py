@@ -10,17 +10,18 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import pyucp
-from pyucp.cluster import meeting, tags
-from pyucp.cluster.mailbox import Mailbox, ReceivedArray, RecvInfo
-from pyucp.cluster.peers import Peers, disregard
-from pyucp.cluster.rounds import Series
-from pyucp.cluster.sharing import Identity, SharedWorker
-from pyucp.cluster.tags import ANY
+from pyucp.cluster.collectives import agreement
+from pyucp.cluster.collectives.schedule import CollectiveSequence
+from pyucp.cluster.messages import tags
+from pyucp.cluster.messages.peers import Peers, disregard
+from pyucp.cluster.messages.receives import ReceivedArray, Receives, RecvInfo
+from pyucp.cluster.messages.shared_worker import SharedWorker, WorldId
+from pyucp.cluster.messages.tags import ANY
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from pyucp.cluster.arrays import Array
+    from pyucp.cluster.messages.arrays import Array
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,15 +36,17 @@ def _collective(method: Callable[Concatenate[World, P], T]) -> Callable[Concaten
     @functools.wraps(method)
     def call(world: World, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         world._check_open()
-        series = world._series
-        count = series.count
+        sequence = world._sequence
+        count = sequence.count
         try:
             return method(world, *arguments, **keywords)
         except BaseException as exception:
-            if series.count == count:
-                card = meeting.failed(exception, pyucp.Status.INVALID_PARAM)
+            if sequence.count == count:
+                record = agreement.failed(exception, pyucp.Status.INVALID_PARAM)
                 with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
-                    series.start(f"a refused {method.__name__}", meeting.refuse, card).add_done_callback(disregard)
+                    sequence.start(f"a refused {method.__name__}", agreement.refuse, record).add_done_callback(
+                        disregard
+                    )
             raise
 
     return call
@@ -66,14 +69,14 @@ class World:
         if addresses[rank] != worker.address:
             raise pyucp.InvalidParam(f"this is rank {rank}, but addresses[{rank}] is not its worker's address")
         shared = SharedWorker.of(worker)
-        self._open(shared, shared.identity_for(addresses), rank, addresses)
+        self._open(shared, shared.world_id_for(addresses), rank, addresses)
 
-    def _open(self, shared: SharedWorker, identity: Identity, rank: int, addresses: Sequence[bytes]) -> None:
+    def _open(self, shared: SharedWorker, world_id: WorldId, rank: int, addresses: Sequence[bytes]) -> None:
         self._worker = shared.worker
         self._rank, self._size = rank, len(addresses)
-        self._peers = Peers(shared, identity, rank, addresses)
-        self._mailbox = Mailbox(self._peers)
-        self._series = Series(self._peers)
+        self._peers = Peers(shared, world_id, rank, addresses)
+        self._receives = Receives(self._peers)
+        self._sequence = CollectiveSequence(self._peers)
         self._departure: pyucp.Promise[None] | None = None
         self._closed = False
         self._peers.open()
@@ -88,10 +91,10 @@ class World:
         if not workers:
             return []
         shared = [SharedWorker.of(worker) for worker in workers]
-        identity = SharedWorker.common_identity(shared)
+        world_id = SharedWorker.common_world_id(shared)
         worlds = [World.__new__(World) for _ in workers]
         for rank, world in enumerate(worlds):
-            world._open(shared[rank], identity, rank, addresses)
+            world._open(shared[rank], world_id, rank, addresses)
         return worlds
 
     @property
@@ -125,35 +128,36 @@ class World:
 
         It fails with a `ConnectionError` once `source`, or for `ANY` every other rank, has died or closed its World.
         """
-        return self._mailbox.recv(buffer, *self._check_pattern(source, tag))
+        return self._receives.recv(buffer, *self._check_pattern(source, tag))
 
     def send_array(self, array: ArrayLike, dest: int, tag: int = 0) -> pyucp.Request[None]:
         """`send`, with the array's shape and dtype, for `recv_array`."""
-        from pyucp.cluster import arrays, operands
+        from pyucp.cluster.collectives import operands
+        from pyucp.cluster.messages import arrays
 
         return self._send(arrays.pack(operands.checked(array)), dest, _check_tag(tag) | tags.ARRAY)
 
     def recv_array(self, source: int = ANY, tag: int = ANY) -> pyucp.Request[ReceivedArray]:
         """`recv`, into a new array of the sender's shape and dtype. What a plain `send` sent comes as uint8."""
-        return self._mailbox.recv_array(*self._check_pattern(source, tag))
+        return self._receives.recv_array(*self._check_pattern(source, tag))
 
     def probe(self, source: int = ANY, tag: int = ANY) -> RecvInfo | None:
         """The message that `recv` would take now, if any. It makes progress, but does not wait."""
-        return self._mailbox.probe(*self._check_pattern(source, tag))
+        return self._receives.probe(*self._check_pattern(source, tag))
 
     # Collectives
 
     @_collective
     def barrier(self) -> pyucp.Request[None]:
         """Done when every rank has entered it."""
-        return self._series.start("barrier", meeting.barrier)
+        return self._sequence.start("barrier", agreement.barrier)
 
     @_collective
     def broadcast(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Any]:
         """The root's array. Any other rank gives one like it, which is filled, or None to get a new one."""
-        from pyucp.cluster import collectives
+        from pyucp.cluster.collectives import operations
 
-        return collectives.broadcast(self._series, array, self._check_rank("root", root))
+        return operations.broadcast(self._sequence, array, self._check_rank("root", root))
 
     @_collective
     def allreduce(self, array: ArrayLike, op: str = "sum", *, out: Array | None = None) -> pyucp.Request[Any]:
@@ -162,44 +166,44 @@ class World:
         The result is a new array, or `out`, which may be `array` itself. It has the same bits on every rank.
         A number gives a number, and Python integers are exact at any size.
         """
-        from pyucp.cluster import collectives
+        from pyucp.cluster.collectives import operations
 
-        return collectives.reduce(self._series, array, op, None, out)
+        return operations.reduce(self._sequence, array, op, None, out)
 
     @_collective
     def reduce(self, array: ArrayLike, op: str = "sum", root: int = 0) -> pyucp.Request[Any]:
         """`allreduce` for the root alone. The others get None."""
-        from pyucp.cluster import collectives
+        from pyucp.cluster.collectives import operations
 
-        return collectives.reduce(self._series, array, op, self._check_rank("root", root), None)
+        return operations.reduce(self._sequence, array, op, self._check_rank("root", root), None)
 
     @_collective
     def allgather(self, array: ArrayLike) -> pyucp.Request[Array]:
         """The ranks' arrays, stacked: `result[r]` is rank r's."""
-        from pyucp.cluster import collectives
+        from pyucp.cluster.collectives import operations
 
-        return collectives.gather(self._series, array, None)
+        return operations.gather(self._sequence, array, None)
 
     @_collective
     def gather(self, array: ArrayLike, root: int = 0) -> pyucp.Request[Array | None]:
         """`allgather` for the root alone. The others get None."""
-        from pyucp.cluster import collectives
+        from pyucp.cluster.collectives import operations
 
-        return collectives.gather(self._series, array, self._check_rank("root", root))
+        return operations.gather(self._sequence, array, self._check_rank("root", root))
 
     @_collective
     def scatter(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Any]:
         """On rank r, a copy of the root's `array[r]`. What the other ranks give is not looked at."""
-        from pyucp.cluster import collectives
+        from pyucp.cluster.collectives import operations
 
-        return collectives.scatter(self._series, array, self._check_rank("root", root))
+        return operations.scatter(self._sequence, array, self._check_rank("root", root))
 
     @_collective
     def alltoall(self, array: ArrayLike) -> pyucp.Request[Array]:
         """On rank r, `result[s]` is rank s's `array[r]`."""
-        from pyucp.cluster import collectives
+        from pyucp.cluster.collectives import operations
 
-        return collectives.alltoall(self._series, array)
+        return operations.alltoall(self._sequence, array)
 
     # The end
 
@@ -211,11 +215,11 @@ class World:
         if self._departure is not None:
             return self._departure
         self._check_open()
-        series = self._series
+        sequence = self._sequence
         step: pyucp.Request[Any] = self._worker.flush()
 
         def explain() -> str:
-            return f"closing the World needs every rank: {next(iter(series.active), step).explain()}"
+            return f"closing the World needs every rank: {next(iter(sequence.active), step).explain()}"
 
         departure: pyucp.Promise[None] = pyucp.Promise(self._worker, explain)
 
@@ -233,24 +237,24 @@ class World:
             nonlocal step
             if departure.done:
                 return
-            if series.active:
-                series.on_idle = advance  # a callback on their requests would count as taking their errors
+            if sequence.active:
+                sequence.on_idle = advance  # a callback on their requests would count as taking their errors
             else:
-                step = series.start("close", meeting.leave)
-                step.add_done_callback(on_met)
+                step = sequence.start("close", agreement.leave)
+                step.add_done_callback(on_agreed)
 
-        def on_met(met: pyucp.Request[bool]) -> None:
+        def on_agreed(agreed: pyucp.Request[bool]) -> None:
             try:
-                everyone = met.result()
+                everyone = agreed.result()
             except pyucp.UcpError as error:
                 return departure.set_error(error)
             if not everyone:
                 return advance()
-            self._mailbox.note_all_left()
+            self._receives.note_all_left()
             return departure.set_result(None)
 
         self._departure = departure
-        self._mailbox.start_discarding()
+        self._receives.start_discarding()
         self._peers.announce_leaving()
         step.add_done_callback(on_flushed)
         return departure
@@ -283,14 +287,14 @@ class World:
         if self._closed:
             return
         self._closed = True
-        self._mailbox.close(quiet=failure is not None)
+        self._receives.close(quiet=failure is not None)
         self._release(failure)
         if failure is None:
             self._peers.close()
         else:
             with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
                 self._peers.announce_leaving()
-                self._series.abandon(pyucp.ConnectionReset(f"rank {self._rank} closed its World on {failure!r}"))
+                self._sequence.abandon(pyucp.ConnectionReset(f"rank {self._rank} closed its World on {failure!r}"))
 
     def _release(self, failure: BaseException | None) -> None:
         """Give up what this World owns. The worker is its caller's."""

@@ -105,16 +105,16 @@ def test_no_process_outlives_a_launcher_that_is_signalled(tmp_path, name):
 
 @posix_only
 @pytest.mark.parametrize("fork", "yn")
-def test_no_rank_outlives_a_launcher_that_is_killed_before_its_guardian_knows_of_the_rank(tmp_path, fork):
+def test_no_rank_outlives_a_launcher_that_is_killed_before_its_watchdog_knows_of_the_rank(tmp_path, fork):
     stalls = """
         import sys, time
-        from pyucp.cluster.processes import Guardian
-        def watch(self, pid, watch=Guardian.watch):
-            if sys._getframe(1).f_code.co_name != "taking":
+        from pyucp.cluster.launching.processes import Watchdog
+        def watch(self, pid, watch=Watchdog.watch):
+            if sys._getframe(1).f_code.co_name != "forking_from":
                 print("ready", flush=True)
                 time.sleep(1000)
             watch(self, pid)
-        Guardian.watch = watch
+        Watchdog.watch = watch
     """
     with started(tmp_path, 2, "time.sleep(1000)", launcher_after(stalls), {"PYUCP_FORK_RANKS": fork}) as launcher:
         family = family_once_ready(launcher, 1)
@@ -128,7 +128,7 @@ def test_ctrl_c_while_the_launcher_is_still_loading_ends_it_as_it_would_later(tm
         signal.signal(signal.SIGINT, signal.default_int_handler)
         class Slow:
             def find_spec(name, *_):
-                if name == "pyucp.cluster.launcher":
+                if name == "pyucp.cluster.launching.launcher":
                     print("ready", flush=True)
                     while True:
                         time.sleep(0.01)

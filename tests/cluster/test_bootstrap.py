@@ -9,19 +9,19 @@ import attrs
 import pytest
 
 import pyucp
-from pyucp.cluster import RecvInfo, join, network
-from pyucp.cluster.coordinator import Coordinator
-from pyucp.cluster.membership import Membership
-from pyucp.cluster.messages import MAX_MESSAGE, Conversation
-from pyucp.cluster.muster import Application, Muster
-from pyucp.cluster.node import Node
-from pyucp.cluster.supervisor import Supervisor
-from pyucp.cluster.ticket import Ticket
+from pyucp.cluster import RecvInfo, join
+from pyucp.cluster.control import network
+from pyucp.cluster.control.coordinator import Coordinator
+from pyucp.cluster.control.node_client import NodeClient
+from pyucp.cluster.control.protocol import MAX_MESSAGE, ControlConnection
+from pyucp.cluster.control.rank_assignment import RankAssignment
+from pyucp.cluster.control.rank_client import RankClient
+from pyucp.cluster.control.supervisor import NodeInfo, NodeTable, Supervisor
 from pyucp.config.settings import Settings
 from pyucp.transports.cm import HostPort
 
 KEY = b"the job's key"
-GOOD = Ticket(0, 2, HostPort("127.0.0.1", 1), "token", KEY).to_environment()
+GOOD = RankAssignment(0, 2, HostPort("127.0.0.1", 1), "token", KEY).to_environment()
 
 
 @pytest.fixture
@@ -30,23 +30,25 @@ def notices():
 
 
 @pytest.fixture
-def ticket(notices):
+def assignment(notices):
     """Rank 0's, in a job of two whose launcher has applied."""
-    supervisor = Supervisor(Muster(1, "node"), node_timeout=10)
-    application = Application(node=0, nodes=1, ranks=2, host="here")
+    supervisor = Supervisor(NodeTable(1, "node"), node_timeout=10)
+    info = NodeInfo(node=0, nodes=1, ranks=2, host="here")
     with (
         contextlib.closing(
             Coordinator(network.listen(network.LOOPBACK), KEY, supervisor, notices.append)
         ) as coordinator,
-        contextlib.closing(Node(application, lambda: (coordinator.address, KEY), Settings(), print)) as node,
+        contextlib.closing(NodeClient(info, lambda: (coordinator.address, KEY), Settings(), print)) as node,
     ):
-        start = node.gather(print)
-        yield Ticket(0, start.size, start.coordinator, start.job, KEY)
+        start = node.wait_for_start(print)
+        yield RankAssignment(0, start.size, start.coordinator, start.job, KEY)
 
 
-def gather(ticket):
+def gather(assignment):
     with ThreadPoolExecutor() as pool:
-        members = list(pool.map(lambda rank: Membership(attrs.evolve(ticket, rank=rank), bytes([rank, 255])), (0, 1)))
+        members = list(
+            pool.map(lambda rank: RankClient(attrs.evolve(assignment, rank=rank), bytes([rank, 255])), (0, 1))
+        )
     for member in members:
         member.leave(orderly=True)
     return [member.addresses for member in members]
@@ -77,14 +79,14 @@ def test_started_alone_a_script_is_a_world_of_one():
 )
 def test_a_bad_environment_is_named(variables, message):
     with pytest.raises(pyucp.ConfigError, match=message):
-        Ticket.from_environment(variables)
+        RankAssignment.from_environment(variables)
 
 
 def test_a_coordinator_that_has_gone_is_named():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(pyucp.Unreachable, match=r"rank 1 could not join the job at 127\.0\.0\.1:"):
-            Membership(Ticket(1, 2, HostPort(*unused.getsockname()), "token", KEY), b"address")
+            RankClient(RankAssignment(1, 2, HostPort(*unused.getsockname()), "token", KEY), b"address")
 
 
 @pytest.mark.parametrize(
@@ -95,18 +97,18 @@ def test_a_coordinator_that_has_gone_is_named():
         ({"key": None}, "same PYUCP_KEY"),
     ],
 )
-def test_a_wrong_ticket_is_refused_and_takes_no_ranks_place(ticket, change, message):
+def test_a_wrong_ticket_is_refused_and_takes_no_ranks_place(assignment, change, message):
     with pytest.raises(pyucp.Rejected, match=message):
-        Membership(attrs.evolve(ticket, **change), b"address")
-    assert gather(ticket) == [[b"\0\xff", b"\1\xff"]] * 2
+        RankClient(attrs.evolve(assignment, **change), b"address")
+    assert gather(assignment) == [[b"\0\xff", b"\1\xff"]] * 2
 
 
-def test_a_caller_that_skips_the_key_is_not_listened_to(ticket, notices):
-    message = {"kind": "join", "job": ticket.job, "rank": 0, "address": "00"}
-    with socket.create_connection(ticket.coordinator, 10) as stray, contextlib.suppress(ConnectionResetError):
+def test_a_caller_that_skips_the_key_is_not_listened_to(assignment, notices):
+    message = {"kind": "join", "job": assignment.job, "rank": 0, "address": "00"}
+    with socket.create_connection(assignment.coordinator, 10) as stray, contextlib.suppress(ConnectionResetError):
         stray.sendall(json.dumps(message).encode() + b"\n")
         assert stray.recv(100) == b""
-    assert gather(ticket) == [[b"\0\xff", b"\1\xff"]] * 2
+    assert gather(assignment) == [[b"\0\xff", b"\1\xff"]] * 2
     assert notices == []
 
 
@@ -127,13 +129,15 @@ def test_a_caller_that_skips_the_key_is_not_listened_to(ticket, notices):
         ({"kind": "apply", "nodes": 1, "node": 1}, "node is not from 0 to 0"),
     ],
 )
-def test_a_malformed_message_is_refused_and_the_job_goes_on(ticket, message, reason):
+def test_a_malformed_message_is_refused_and_the_job_goes_on(assignment, message, reason):
     if isinstance(message, dict):
-        message = json.dumps({"kind": "join", "job": ticket.job, "rank": 0, "address": "00"} | message).encode() + b"\n"
-    where = ticket.coordinator
+        message = (
+            json.dumps({"kind": "join", "job": assignment.job, "rank": 0, "address": "00"} | message).encode() + b"\n"
+        )
+    where = assignment.coordinator
     with socket.create_connection(where, 10), socket.create_connection(where, 10) as stray:  # the first says nothing
-        conversation = Conversation.open(stray, KEY, dialling=True)
+        control = ControlConnection.open(stray, KEY, dialling=True)
         stray.sendall(message)
         with pytest.raises(pyucp.Rejected, match=reason):
-            conversation.expect("welcome")
-        assert gather(ticket) == [[b"\0\xff", b"\1\xff"]] * 2
+            control.expect("welcome")
+        assert gather(assignment) == [[b"\0\xff", b"\1\xff"]] * 2

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.cluster import World, collectives
+from pyucp.cluster import World
+from pyucp.cluster.collectives import operations
 from pyucp.testing import SimulatedDevice, Simulation
 from pyucp.tracing.trace import LinkOpened, TransferPosted
 
@@ -27,8 +28,8 @@ def simulate(size, seed=1, **options):
 @pytest.fixture
 def all_large(monkeypatch):
     """Sends even a few bytes the way of large arrays, where some ranks' blocks are then empty."""
-    monkeypatch.setattr(collectives, "SMALL", 0)
-    monkeypatch.setattr(collectives, "LONG_BROADCAST", 0)
+    monkeypatch.setattr(operations, "SMALL", 0)
+    monkeypatch.setattr(operations, "LONG_BROADCAST", 0)
 
 
 def each(worlds, call):

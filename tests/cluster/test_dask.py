@@ -29,7 +29,7 @@ from distributed.comm.core import FatalCommClosedError
 from distributed.protocol import Serialized, deserialize, serialize, to_serialize
 
 import pyucp
-from pyucp.cluster.dask.hub import Hub
+from pyucp.cluster.dask.loop_worker import LoopWorker
 from tests.support import reserved_port
 
 ADDRESS = "pyucp://127.0.0.1"
@@ -183,7 +183,7 @@ async def test_a_peer_that_only_lists_large_frames_gets_few_receives(make_contex
         endpoint.am_send(0, b"\1" * 9, struct.pack("<Q", 5000) + struct.pack("<Q", 2**40) * 5000, reply=True)
         await endpoint.flush()
         await asyncio.sleep(0)
-        assert 64 <= len(Hub.current().worker.pending_requests()) < 100
+        assert 64 <= len(LoopWorker.current().worker.pending_requests()) < 100
 
 
 def _cut_short():
@@ -239,7 +239,7 @@ async def test_a_slow_reader_holds_little_and_gets_everything(monkeypatch, lengt
     for index in range(count):
         await a.write(to_serialize(bytes([index % 256]) * length))
     closing = asyncio.create_task(a.close())
-    budget = Hub.current().worker._engine.budget
+    budget = LoopWorker.current().worker._engine.budget
     while b._pipe._inbox_size < 2**20 or not b._pipe._untaken:
         await asyncio.sleep(0.001)
     assert not closing.done()

@@ -57,10 +57,10 @@ SELF_PORTRAIT = """
 
 
 def with_hook(folder, source):
-    """The variables under which every rank's interpreter, and the forker, starts by running `source`."""
+    """The variables under which every rank's interpreter, and the fork server, starts by running `source`."""
     (hooks := folder / "hooks").mkdir()
     (hooks / "sitecustomize.py").write_text(
-        f"import os, sys, threading, time\nif sys.flags.safe_path and 'guardian' not in sys.argv[0]:\n    {source}\n"
+        f"import os, sys, threading, time\nif sys.flags.safe_path and 'watchdog' not in sys.argv[0]:\n    {source}\n"
     )
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(hooks), os.environ.get("PYTHONPATH")]))}
 
@@ -159,34 +159,36 @@ def test_a_module_beside_the_script_wins_over_one_that_pyucp_imports(tmp_path):
     assert sorted(run(tmp_path, 2, "import attrs; print(attrs.VALUE)").stdout.splitlines()) == ["[0] mine", "[1] mine"]
 
 
-def test_ranks_are_new_interpreters_if_the_spares_die(tmp_path):
+def test_ranks_are_new_interpreters_if_the_forked_children_die(tmp_path):
     hook = "os.register_at_fork(after_in_child=lambda: os._exit(9))"
     result = run(tmp_path, 2, IS_FORKED, env=with_hook(tmp_path, hook))
     assert (result.returncode, sorted(result.stdout.splitlines())) == (0, ["[0] False", "[1] False"])
 
 
-def test_ranks_are_new_interpreters_if_the_forker_is_killed_between_two_forks(tmp_path):
+def test_ranks_are_new_interpreters_if_the_fork_server_is_killed_between_two_forks(tmp_path):
     hook = "os.register_at_fork(after_in_parent=lambda: os.kill(os.getpid(), 9))"
     result = run(tmp_path, 2, IS_FORKED, env=with_hook(tmp_path, hook))
     assert (result.returncode, sorted(result.stdout.splitlines())) == (0, ["[0] False", "[1] False"])
 
 
 def test_ranks_are_new_interpreters_if_the_system_only_says_that_it_lets_the_launcher_adopt(tmp_path):
-    launcher = launcher_after("from pyucp.cluster import spares; spares._adopt_orphans = bool")
+    launcher = launcher_after("from pyucp.cluster.launching import fork_server; fork_server._adopt_orphans = bool")
     with started(tmp_path, 2, IS_FORKED, launcher) as process:
         output, _ = process.communicate(timeout=LIMIT)
     assert (process.returncode, sorted(output.splitlines())) == (0, ["[0] False", "[1] False"])
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
-def test_no_spare_outlives_a_launcher_that_still_waits_for_other_machines(tmp_path, name):
+def test_no_forked_child_outlives_a_launcher_that_still_waits_for_other_machines(tmp_path, name):
     argv = [*PYUCP, "run", "-n", "2", "--nodes", "2", "--node-rank", "0", "--no-key"]
     with reserved_port() as port:
         argv += ["--coordinator", f"127.0.0.1:{port}", write_script(tmp_path, "")]
         with subprocess.Popen(argv, env=environment(), stderr=subprocess.DEVNULL) as launcher:
             try:
                 descendants = functools.partial(psutil.Process(launcher.pid).children, recursive=True)
-                family = until(lambda: len(found := descendants()) >= 4 and found)  # with the forker and the guardian
+                family = until(
+                    lambda: len(found := descendants()) >= 4 and found
+                )  # with the fork server and the watchdog
                 launcher.send_signal(signal.Signals[name])
                 launcher.wait(LIMIT)
             finally:
@@ -194,7 +196,7 @@ def test_no_spare_outlives_a_launcher_that_still_waits_for_other_machines(tmp_pa
     assert survivors(family) == []
 
 
-@pytest.mark.parametrize("hook", ["hang()", "os.register_at_fork(after_in_child=hang)"], ids=["forker", "spare"])
+@pytest.mark.parametrize("hook", ["hang()", "os.register_at_fork(after_in_child=hang)"], ids=["server", "child"])
 def test_ctrl_c_ends_a_job_that_hangs_before_it_has_ranks(tmp_path, hook):
     hang = f"hang = lambda: (open({str(tmp_path / 'hung')!r}, 'w').close(), time.sleep(1000))"
     with started(tmp_path, 2, "", env=with_hook(tmp_path, f"{hang}; {hook}")) as launcher:
@@ -206,7 +208,7 @@ def test_ctrl_c_ends_a_job_that_hangs_before_it_has_ranks(tmp_path, hook):
     assert (status, survivors(family)) == (130, [])
 
 
-def test_a_timeout_ends_a_job_whose_forker_hangs(tmp_path):
+def test_a_timeout_ends_a_job_whose_fork_server_hangs(tmp_path):
     hook = f"open(os.path.join({str(tmp_path)!r}, f'{{os.getpid()}}.pid'), 'w').close(); time.sleep(1000)"
     result = run(tmp_path, 2, "", launcher_options=["--timeout", 0.5], env=with_hook(tmp_path, hook))
     assert result.returncode == 124

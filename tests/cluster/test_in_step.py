@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import pyucp
-from pyucp.cluster import World, collectives
+from pyucp.cluster import World
+from pyucp.cluster.collectives import operations
 from tests.cluster.jobs import run
 from tests.cluster.test_collectives import check_all, each, simulate
 
@@ -111,7 +112,7 @@ def test_a_rank_with_no_memory_for_its_part_fails_only_that_collective(name):
 @pytest.mark.parametrize("name", ["broadcast", "scatter"])
 def test_so_does_a_rank_that_learns_at_the_meeting_how_much_it_needs(name, monkeypatch):
     _, worlds = simulate(3)
-    data, empty = np.ones((3, collectives.CONFIRMED_ALLOCATION), np.uint8), np.empty
+    data, empty = np.ones((3, operations.CONFIRMED_ALLOCATION), np.uint8), np.empty
 
     def fail_once(*arguments):
         monkeypatch.setattr(np, "empty", empty)

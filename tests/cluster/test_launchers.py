@@ -12,7 +12,7 @@ import pytest
 
 import pyucp
 from pyucp.cluster import join
-from pyucp.cluster.placement import Placement
+from pyucp.cluster.joining.placement import Placement
 from tests.cluster.jobs import LIMIT, ROOT, environment, write_script
 from tests.cluster.lan import Namespace, missing
 from tests.cluster.test_descent import CHILDREN, SHELL_WRAPPER

@@ -9,7 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import pyucp
-from pyucp.cluster import collectives
+from pyucp.cluster.collectives import operations
 from tests.cluster.test_collectives import check_all, each, simulate
 from tests.cluster.test_in_step import CALLS, assert_all_fail
 
@@ -19,9 +19,9 @@ def typed(values):
 
 
 @pytest.mark.parametrize("value", [True, 7, -(2**63), 2**63, -(10**40), 1.5, 2j, np.float32(1.5), np.int8(3)], ids=repr)
-@pytest.mark.parametrize("small", [0, collectives.SMALL])
+@pytest.mark.parametrize("small", [0, operations.SMALL])
 def test_a_number_comes_back_as_the_kind_of_number_that_it_was(value, small, monkeypatch):
-    monkeypatch.setattr(collectives, "SMALL", small)
+    monkeypatch.setattr(operations, "SMALL", small)
     _, worlds = simulate(3)
     total = value + value + value
     assert typed(each(worlds, lambda w: w.allreduce(value))) == typed([total] * 3)

@@ -3,7 +3,8 @@
 import pytest
 
 import pyucp
-from pyucp.cluster import RecvInfo, World, sharing
+from pyucp.cluster import RecvInfo, World
+from pyucp.cluster.messages import shared_worker
 from pyucp.testing import Simulation
 
 
@@ -103,11 +104,11 @@ def test_one_world_after_another_leaves_nothing_behind(make):
     sim.run()
     assert len(endpoints) == 1
     assert not any(worker.pending_requests() or worker.unexpected_messages() for worker in workers)
-    assert not any(shared._members or shared._early for shared in map(sharing.SharedWorker.of, workers))
+    assert not any(shared._members or shared._early for shared in map(shared_worker.SharedWorker.of, workers))
 
 
 def test_a_world_whose_tags_are_taken_is_refused(monkeypatch):
-    monkeypatch.setattr(sharing, "_HALF", 4)
+    monkeypatch.setattr(shared_worker, "_HALF", 4)
     _, workers = simulate(3)
     for make, message in (World.from_workers, "have taken all the tags"), (by_hand, "has the tags that this one"):
         first = make(workers)

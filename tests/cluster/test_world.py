@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyucp
-from pyucp.cluster import ANY, RecvInfo, World, sharing, tags
+from pyucp.cluster import ANY, RecvInfo, World
+from pyucp.cluster.messages import shared_worker, tags
 from pyucp.testing import Simulation
 
 seeds = st.integers(0, 2**32)
@@ -321,7 +322,7 @@ def test_a_large_send_to_a_rank_that_has_left_ends_and_that_rank_reports_it(capl
 
 def test_a_stray_active_message_is_reported_and_harms_nothing():
     sim, (a, b) = make_worlds(2)
-    b.endpoint(0).am_send(sharing.AM_ID, b"junk")
+    b.endpoint(0).am_send(shared_worker.AM_ID, b"junk")
     with pytest.raises(pyucp.ProtocolError, match="is for a World's notices"):
         sim.run()
     pyucp.wait_all([a.barrier(), b.barrier()])

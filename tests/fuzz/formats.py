@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pyucp.cluster import arrays
+from pyucp.cluster.messages import arrays
 from pyucp.core.targets import parse_target
 from pyucp.study.capture.addresses import address_facts, fact_lines, key_facts
 from pyucp.transports.posix.wire import FifoAddress, Mark

@@ -6,14 +6,14 @@ import socket
 import threading
 from unittest import mock
 
-from pyucp.cluster import diagnosis, network
-from pyucp.cluster.exchange import Exchange
-from pyucp.cluster.messages import Conversation
-from pyucp.cluster.muster import Application, Muster
-from pyucp.cluster.node import Node
-from pyucp.cluster.recordings import Recordings
-from pyucp.cluster.roster import Roster
-from pyucp.cluster.supervisor import Supervisor
+from pyucp.cluster import diagnosis
+from pyucp.cluster.control import network
+from pyucp.cluster.control.address_exchange import AddressExchange
+from pyucp.cluster.control.node_client import NodeClient
+from pyucp.cluster.control.protocol import ControlConnection
+from pyucp.cluster.control.rank_table import RankTable
+from pyucp.cluster.control.supervisor import NodeInfo, NodeTable, Supervisor
+from pyucp.cluster.launching.trace_collector import TraceCollector
 from pyucp.config.settings import Settings
 from tests.fuzz.target import Target, refusal
 from tests.support import TIMEOUT
@@ -26,47 +26,47 @@ def hearing(data):
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as other:
         other.sendall(data[:30_000])
         other.shutdown(socket.SHUT_WR)
-        with contextlib.closing(Conversation(listener.accept()[0])) as conversation:
+        with contextlib.closing(ControlConnection(listener.accept()[0])) as control:
 
             def on_fault(fault):
                 faults.append(fault.exc_value)
-                conversation.close()  # which ends the other threads
+                control.close()  # which ends the other threads
 
             with mock.patch.object(threading, "excepthook", on_fault), refusal():
-                yield conversation
+                yield control
     if faults:
         raise faults[0]
 
 
 def supervisor(data):
-    with hearing(data) as conversation, contextlib.closing(Supervisor(Muster(1, "node"), TIMEOUT)) as serving:
-        serving.serve(conversation, conversation.expect("apply"))
+    with hearing(data) as control, contextlib.closing(Supervisor(NodeTable(1, "node"), TIMEOUT)) as serving:
+        serving.serve(control, control.expect("apply"))
 
 
 def exchange(data):
-    with hearing(data) as conversation:
-        serving = Exchange(Roster(1), threading.Condition(), timed=True)
+    with hearing(data) as control:
+        serving = AddressExchange(RankTable(1), threading.Condition(), timed=True)
         serving.job = "job"
-        serving.serve(conversation, conversation.expect("join"))
+        serving.serve(control, control.expect("join"))
 
 
 def node(data):
     def on_news(message):
         if message["kind"] == "trace":
-            Recordings(None).take(message)
+            TraceCollector(None).take(message)
 
-    application = Application(node=1, nodes=2, ranks=1, host="here")
-    with mock.patch.object(Node, "_connect"):
-        joining = Node(application, None, Settings(), on_news)
-    with hearing(data) as conversation, contextlib.closing(joining):
-        joining._apply(conversation, None, "the coordinator")
-        if joining._line is not None:
-            joining._line.wait_closed()
+    info = NodeInfo(node=1, nodes=2, ranks=1, host="here")
+    with mock.patch.object(NodeClient, "_connect"):
+        joining = NodeClient(info, None, Settings(), on_news)
+    with hearing(data) as control, contextlib.closing(joining):
+        joining._register(control, None, "the coordinator")
+        if joining._monitored is not None:
+            joining._monitored.wait_closed()
 
 
 def doctor(data):
-    with hearing(data) as conversation:
-        diagnosis.Path.parse(conversation.expect())
+    with hearing(data) as control:
+        diagnosis.Path.parse(control.expect())
 
 
 def said(*conversations):

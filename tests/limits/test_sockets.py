@@ -9,10 +9,9 @@ import time
 import pytest
 
 import pyucp
-from pyucp.cluster import coordinator, network
-from pyucp.cluster.messages import Conversation
-from pyucp.cluster.muster import Muster
-from pyucp.cluster.supervisor import Supervisor
+from pyucp.cluster.control import coordinator, network
+from pyucp.cluster.control.protocol import ControlConnection
+from pyucp.cluster.control.supervisor import NodeTable, Supervisor
 from tests.support import TIMEOUT, Child, assert_reaches, progress_until, run_idle, tcp_port
 
 needs_ulimit = pytest.mark.skipif(sys.platform == "win32", reason="there is no ulimit")
@@ -44,10 +43,10 @@ def test_the_oldest_silent_sockets_make_way_for_a_peer(make_context, caplog, por
 def test_they_make_way_at_a_coordinator_too(monkeypatch):
     monkeypatch.setattr(coordinator, "GRACE", 0.05)
     serving = coordinator.Coordinator(
-        network.listen(network.LOOPBACK), b"key", Supervisor(Muster(1, "node"), 1), print, 5
+        network.listen(network.LOOPBACK), b"key", Supervisor(NodeTable(1, "node"), 1), print, 5
     )
     with contextlib.closing(serving), silent(serving.address.port, 8) as strangers:
-        Conversation.open(network.connect(serving.address), b"key", dialling=True).close()
+        ControlConnection.open(network.connect(serving.address), b"key", dialling=True).close()
         assert dropped(strangers) == strangers[:4]
 
 

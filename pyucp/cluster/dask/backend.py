@@ -15,7 +15,7 @@ from distributed.utils import ensure_ip, get_ip
 
 import pyucp
 from pyucp.cluster.dask.comm import PyucpComm, closed_error
-from pyucp.cluster.dask.hub import Hub
+from pyucp.cluster.dask.loop_worker import LoopWorker
 from pyucp.cluster.dask.pipe import Pipe
 from pyucp.wireup.client import ClientWiring
 
@@ -27,8 +27,8 @@ _SCHEME: Final = "pyucp://"
 class PyucpConnector(Connector):
     async def connect(self, address: str, deserialize: bool = True, **arguments: Any) -> Comm:
         _refuse_encryption(address, arguments)
-        target, hub = parse_host_port(address), Hub.current()
-        pipe = Pipe(hub, lambda on_error: hub.worker.connect(target, on_error=on_error))
+        target, loop_worker = parse_host_port(address), LoopWorker.current()
+        pipe = Pipe(loop_worker, lambda on_error: loop_worker.worker.connect(target, on_error=on_error))
         try:
             await _dialled(pipe.endpoint)
         except BaseException as exception:
@@ -85,23 +85,25 @@ class PyucpListener(BaseListener):
         self._serving: set[asyncio.Task[None]] = set()  # a loop does not keep its tasks alive
 
     async def start(self) -> None:
-        self._hub = Hub.current()
+        self._loop_worker = LoopWorker.current()
         try:
-            self._listener = self._hub.worker.listen(self._host or "0.0.0.0", self._port, on_request=self._on_request)
+            self._listener = self._loop_worker.worker.listen(
+                self._host or "0.0.0.0", self._port, on_request=self._on_request
+            )
         except pyucp.Busy as error:  # on this errno Dask tries the next port of a range
             raise OSError(errno.EADDRINUSE, str(error)) from None
         self._host, self._port = self._listener.host, self._listener.port
-        self._hub.hold(self)
+        self._loop_worker.hold(self)
 
     def stop(self) -> None:
         if self._listener is not None:
-            self._hub.call(self.drop)
+            self._loop_worker.call(self.drop)
 
     def drop(self) -> None:
         listener, self._listener = self._listener, None
         if listener is not None:
             listener.close()
-            self._hub.release(self)
+            self._loop_worker.release(self)
 
     def get_host_port(self) -> tuple[str, int]:
         return self._host, self._port
@@ -115,11 +117,11 @@ class PyucpListener(BaseListener):
         return _uri((ensure_concrete_host(self._host, self._default_host), self._port))
 
     def _on_request(self, request: pyucp.ConnectionRequest) -> None:
-        pipe = Pipe(self._hub, request.accept)
+        pipe = Pipe(self._loop_worker, request.accept)
         local_address = pipe.endpoint.local_address or (self._host, self._port)
         comm = PyucpComm(pipe, _uri(local_address), _uri(request.client_address), self._deserialize)
         comm.allow_offload = self._allow_offload
-        task = self._hub.loop.create_task(self._serve(comm))
+        task = self._loop_worker.loop.create_task(self._serve(comm))
         self._serving.add(task)
         task.add_done_callback(self._serving.discard)
 

@@ -26,7 +26,7 @@ class PyucpComm(Comm):
         self._local_addr = local_address  # Dask's `connect` reads these two by name
         self._peer_addr = peer_address
         # The collector can strike anywhere, so this leaves the work to the loop.
-        weakref.finalize(self, pipe.hub.call_soon, pipe.abort).atexit = False
+        weakref.finalize(self, pipe.loop_worker.call_soon, pipe.abort).atexit = False
 
     @property
     def local_address(self) -> str:

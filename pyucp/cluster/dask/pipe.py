@@ -16,25 +16,43 @@ import contextlib
 import secrets
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
 import pyucp
-from pyucp.cluster.dask import layout
-from pyucp.cluster.dask.hub import AM_ID, Hub
+from pyucp.cluster.dask.loop_worker import AM_ID, LoopWorker
 
 _HEADER: Final = struct.Struct("<Q?")
+_WORD: Final = struct.Struct("<Q")
+
+LARGE: Final = 32 * 1024
 _PART: Final = 512 * 1024
 _MOST_RECEIVES: Final = 64  # posted at once, however many frames the peer says will come
 
 _READ_AHEAD: Final = 32 * 2**20
 _MESSAGE_SIZE: Final = 512  # This is about what Python takes to keep a message, beside its frames.
 
-_PATIENCE: Final = 1.0
+_CLOSE_TIMEOUT: Final = 1.0
 """Seconds for which `close` waits for a busy peer's answer, and `abort` lets its sends go on."""
 
 Opener = Callable[[Callable[[pyucp.Endpoint, pyucp.UcpError], None]], pyucp.Endpoint]
 _Receive = pyucp.Request[pyucp.TagData]
+
+
+def pack_frames(frames: Sequence[bytes | memoryview]) -> bytes:
+    head = struct.pack(f"<{len(frames) + 1}Q", len(frames), *map(len, frames))
+    return b"".join([head, *(frame for frame in frames if len(frame) < LARGE)])
+
+
+def unpack_frames(data: memoryview) -> list[bytearray | int]:
+    """A copy of each small frame, and in the place of each large one its length."""
+    count = int.from_bytes(data[: _WORD.size], "little")
+    if (start := _WORD.size * (count + 1)) > len(data):
+        raise pyucp.ProtocolError(f"the peer sent no message of Dask's: {len(data)} bytes cannot list {count} frames")
+    lengths: tuple[int, ...] = struct.unpack_from(f"<{count}Q", data, _WORD.size)
+    if start + sum(length for length in lengths if length < LARGE) != len(data):
+        raise pyucp.ProtocolError("the peer sent no message of Dask's: its frames do not add up")
+    return [bytearray(data[start : (start := start + length)]) if length < LARGE else length for length in lengths]
 
 
 class _Message(NamedTuple):
@@ -52,8 +70,8 @@ class Pipe:
     Once it has ended, for whatever reason, `write` raises `BrokenPipeError`; so does `read`, when nothing is left.
     """
 
-    def __init__(self, hub: Hub, open_endpoint: Opener) -> None:
-        self.hub = hub
+    def __init__(self, loop_worker: LoopWorker, open_endpoint: Opener) -> None:
+        self.loop_worker = loop_worker
         self._tag = secrets.randbits(64)  # tags belong to the peer's whole worker, which other pipes lead to as well
         self._sending: set[pyucp.Request[None]] = set()
         self._peers_tag: int | None = None
@@ -71,8 +89,8 @@ class Pipe:
         self._sent = asyncio.Event()  # it is closing, and the writer's buffers are free
         self._released = asyncio.Event()
         self.endpoint = open_endpoint(lambda _, error: self._break(error))
-        hub.receivers[self.endpoint] = self._on_message
-        hub.hold(self)
+        loop_worker.receivers[self.endpoint] = self._on_message
+        loop_worker.hold(self)
 
     @property
     def closed(self) -> bool:
@@ -81,7 +99,7 @@ class Pipe:
     def write(self, frames: list[bytes | memoryview]) -> int:
         """Gives the number of bytes. Large frames are in use until they have gone."""
         self._check_open()
-        first, large = layout.pack(frames), [frame for frame in frames if len(frame) >= layout.LARGE]
+        first, large = pack_frames(frames), [frame for frame in frames if len(frame) >= LARGE]
         sends = [
             self.endpoint.am_send(
                 AM_ID,
@@ -114,13 +132,13 @@ class Pipe:
         self._begin_closing()
         await self._sent.wait()
         with contextlib.suppress(TimeoutError):  # the disconnect goes on unwatched
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_CLOSE_TIMEOUT):
                 await self._released.wait()
 
     def abort(self) -> None:
         """Close without waiting, from any thread. As on a socket, what was written has a chance to arrive."""
         self._why_ended = self._why_ended or "it was aborted"
-        self.hub.call(self._abort)
+        self.loop_worker.call(self._abort)
 
     def drop(self) -> None:
         self._end("its event loop has ended")
@@ -182,7 +200,7 @@ class Pipe:
         if not last:
             return None
         data, self._parts = self._parts, bytearray()
-        frames = layout.unpack(memoryview(data))
+        frames = unpack_frames(memoryview(data))
         missing = {place: frame for place, frame in enumerate(frames) if isinstance(frame, int)}
         return _Message(frames, dict.fromkeys(missing), _MESSAGE_SIZE + len(data) + sum(missing.values()))
 
@@ -192,8 +210,8 @@ class Pipe:
 
     def _post_receive(self) -> None:
         assert self._peers_tag is not None
-        received = self.hub.worker.tag_recv_alloc(self._peers_tag) if self._ahead is None else self._ahead
-        self._ahead = self.hub.worker.tag_recv_alloc(self._peers_tag)
+        received = self.loop_worker.worker.tag_recv_alloc(self._peers_tag) if self._ahead is None else self._ahead
+        self._ahead = self.loop_worker.worker.tag_recv_alloc(self._peers_tag)
         self._receiving[received] = self._unposted.popleft()
         if received.done:
             self._take(received)
@@ -226,7 +244,7 @@ class Pipe:
     def _abort(self) -> None:
         self._begin_closing()
         if self._sending:
-            self.hub.loop.call_later(_PATIENCE, self.drop)
+            self.loop_worker.loop.call_later(_CLOSE_TIMEOUT, self.drop)
 
     def _begin_closing(self) -> None:
         self._end("it was closed")
@@ -255,9 +273,9 @@ class Pipe:
             self._sent.set()
             self._released.set()
             self._stop_receiving()
-            self.hub.release(self)
+            self.loop_worker.release(self)
             # Not yet: the handler may still be due for a message of this round, whose large frames are queued.
-            self.hub.call_soon(lambda: self.hub.receivers.pop(self.endpoint))
+            self.loop_worker.call_soon(lambda: self.loop_worker.receivers.pop(self.endpoint))
 
     def _stop_receiving(self) -> None:
         """The frames that have come are taken all the same."""
@@ -271,4 +289,6 @@ class Pipe:
 
     def _has_frame_come(self) -> bool:
         assert self._peers_tag is not None
-        return (self._ahead is not None and self._ahead.done) or self.hub.worker.tag_probe(self._peers_tag) is not None
+        return (self._ahead is not None and self._ahead.done) or self.loop_worker.worker.tag_probe(
+            self._peers_tag
+        ) is not None

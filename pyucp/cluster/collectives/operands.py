@@ -1,0 +1,116 @@
+"""What a program may give a World as an array, and the form in which a number comes back.
+
+Everything travels as a numpy array. A rank's card says in its traits what the array was made from, so that a Python
+number comes back as a Python number, and a numpy scalar as a numpy scalar. A Python integer has the layout of an
+int64, but as many bytes on the card as it needs.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+import pyucp
+from pyucp.cluster.messages.arrays import Array
+from pyucp.dt.arrays import iterate_array
+from pyucp.dt.refusals import check_values_stand_alone
+
+# The traits on a card.
+PYTHON: Final = 1  # the array was made from a Python number, or from a list
+SCALAR: Final = 2  # it was made from a numpy scalar
+MAY_FAIL: Final = 4  # this rank's arithmetic may raise an exception, so the ranks must meet again after it
+NO_WRAP: Final = 8  # the array was made from Python integers so large that the result may not fit its dtype
+
+INTEGER: Final = np.dtype(np.int64)
+
+_NUMBERS: Final = frozenset({bool, int, float, complex})
+_DEEPEST_LIST: Final = 64  # numpy allows no more axes
+
+
+class Operand(NamedTuple):
+    """An argument of a collective."""
+
+    array: Array
+    flags: int = 0
+    long_integer: bytes = b""  # a Python integer that is too long for the array, which then holds zero
+
+
+def operand(value: Any) -> Operand:
+    if type(value) is np.ndarray:
+        return Operand(checked(value))
+    if isinstance(value, np.generic):  # before the others, since a float64 is a float too
+        return Operand(checked(value), SCALAR)
+    if isinstance(value, int) and not isinstance(value, bool):
+        if fits(value):
+            return Operand(np.array(value, INTEGER), PYTHON)
+        packed = value.to_bytes(value.bit_length() // 8 + 1, sys.byteorder, signed=True)
+        return Operand(np.zeros((), INTEGER), PYTHON, packed)
+    return Operand(checked(value), PYTHON if isinstance(value, bool | float | complex | list | tuple | range) else 0)
+
+
+def fits(integer: int) -> bool:
+    return -(2**63) <= integer < 2**63
+
+
+def parse_integer(data: bytes) -> int:
+    return int.from_bytes(data, sys.byteorder, signed=True)
+
+
+def in_form(result: Array, flags: int) -> Any:
+    """`result`, or its one element if it has no axes and a rank gave a number with these traits."""
+    if result.ndim or not flags & (PYTHON | SCALAR):
+        return result
+    return result.item() if flags & PYTHON and result.dtype.kind in "biufc" else result[()]
+
+
+def checked(value: Any) -> Array:
+    """`value` as a plain array that can be sent. It is copied only if it is no array."""
+    array = value if type(value) is np.ndarray else _converted(value)
+    if array.dtype.hasobject:
+        what = f"an array of dtype {array.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        raise pyucp.InvalidParam(f"{what} is not plain data, and a World pickles nothing; give an array of numbers")
+    return array
+
+
+def writable(noun: str, value: Any) -> Array:
+    """`value` as a plain array that a collective can fill. `noun` is what an error calls it."""
+    if not isinstance(value, np.ndarray | bytearray | memoryview):
+        raise TypeError(f"the {noun} must be a numpy array or None, not {type(value).__name__}")
+    array = checked(value)
+    iterate_array(array, True, noun)  # refuses what a receive would: a read-only array, or one that overlaps itself
+    return array
+
+
+def _converted(value: Any) -> Array:
+    leaves = _leaf_types(value) if _is_list(value) else {type(value)}
+    try:
+        array = np.asanyarray(memoryview(value) if isinstance(value, bytes) else value)
+    except ValueError as error:
+        raise pyucp.InvalidParam(f"numpy can make no array of this {type(value).__name__}: {error}") from None
+    check_values_stand_alone(array)
+    if int in leaves and leaves <= {int, bool} and array.size and array.dtype.kind not in "iu":
+        raise pyucp.InvalidParam("no dtype of 64 bits holds these integers, so an array of them would not be exact")
+    return np.asarray(array)
+
+
+def _is_list(value: Any) -> bool:
+    """Whether numpy makes an array of `value` by going through its items."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
+
+
+def _leaf_types(items: Sequence[Any], depth: int = 0) -> set[type]:
+    """The types of what a nested list holds. An array in it is refused if numpy would drop its mask or unit."""
+    if depth > _DEEPEST_LIST:
+        raise pyucp.InvalidParam("this list is nested more deeply than an array can be")
+    if (types := set(map(type, items))) <= _NUMBERS:
+        return types
+    leaves: set[type] = set()
+    for item in items:
+        if _is_list(item):
+            leaves |= _leaf_types(item, depth + 1)
+        else:
+            leaves.add(type(item))
+            if hasattr(item, "__array__") and not isinstance(item, np.generic):
+                check_values_stand_alone(np.asanyarray(item))
+    return leaves

@@ -1,0 +1,118 @@
+"""The operations of `allreduce` and `reduce`, and what becomes of an overflow in them.
+
+Each rank computes only a part of a large result, so an exception in the arithmetic strikes one rank alone. That rank
+notes it and goes on with the rounds, and all hear of it at a second meeting. A meeting takes time, so it is held only
+if some rank has said at the first that its arithmetic may fail.
+"""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Final
+
+import numpy as np
+
+import pyucp
+from pyucp.cluster.collectives.operands import MAY_FAIL, NO_WRAP, PYTHON, Operand
+from pyucp.cluster.messages.arrays import Array
+
+# Each operation for arrays, and for Python integers.
+OPERATIONS: Final[dict[str, tuple[np.ufunc, Callable[[int, int], int]]]] = {
+    "sum": (np.add, operator.add),
+    "prod": (np.multiply, operator.mul),
+    "min": (np.minimum, min),
+    "max": (np.maximum, max),
+    "and": (np.bitwise_and, operator.and_),
+    "or": (np.bitwise_or, operator.or_),
+    "xor": (np.bitwise_xor, operator.xor),
+}
+
+_HARMLESS: Final = frozenset({"ignore", "print", "warn"})  # the modes of `numpy.errstate` that raise nothing
+
+
+class Reduction:
+    """One rank's arithmetic in one collective. Making it checks `op` against the operand."""
+
+    def __init__(self, op: str, given: Operand, size: int) -> None:
+        if not isinstance(op, str) or op not in OPERATIONS:
+            raise pyucp.InvalidParam(f"op is one of {', '.join(OPERATIONS)}, not {op!r}")
+        array, flags = given.array, given.flags
+        if op == "sum" and array.dtype.kind == "b":
+            array = array.astype(np.int64)  # a count, as numpy.sum gives
+        if not _serves(op, array.dtype):
+            raise pyucp.InvalidParam(f"numpy has no {op} of arrays of dtype {array.dtype}")
+        self._op = op
+        self._ufunc = OPERATIONS[op][0]
+        self._errstate: Any = None  # numpy's, at the call, if it makes an exception of an overflow
+        if op in ("sum", "prod"):
+            if array.dtype.kind in "fc" and _may_raise(errstate := np.geterr()):
+                self._errstate, flags = errstate, flags | MAY_FAIL
+            elif array.dtype.kind in "iu" and flags & PYTHON and array.ndim and _may_wrap(op, array, size):
+                flags |= MAY_FAIL | NO_WRAP
+        unchanged = array is given.array and flags == given.flags
+        self.operand = given if unchanged else Operand(array, flags, given.long_integer)
+        self.refuses_to_wrap = False  # set after the meeting, if any rank asks for it
+        self.exception: Exception | None = None
+
+    def of_integers(self, integers: Iterable[int]) -> int:
+        return functools.reduce(OPERATIONS[self._op][1], integers)
+
+    def of_rows(self, rows: Array, out: Array) -> None:
+        self._compute(self._ufunc.reduce, (rows,), out)  # along the first axis
+
+    def of_two(self, first: Array, second: Array, out: Array) -> None:
+        self._compute(self._ufunc, (first, second), out)
+
+    def _compute(self, function: Callable[..., Any], arguments: tuple[Array, ...], out: Array) -> None:
+        if self._errstate is None and not self.refuses_to_wrap:
+            try:
+                function(*arguments, out=out)
+            except (FloatingPointError, RuntimeWarning):
+                return  # the code that happens to be waiting has asked for this, not the caller. `out` is complete
+            return
+        try:
+            if self.refuses_to_wrap:
+                self._compute_integers(function, arguments, out)
+            else:
+                with np.errstate(**self._errstate):
+                    function(*arguments, out=out)
+        except Exception as exception:
+            self.exception = self.exception or exception.with_traceback(None)
+
+    def _compute_integers(self, function: Callable[..., Any], arguments: tuple[Array, ...], out: Array) -> None:
+        # A result that wraps is off by a multiple of 2**64, which is far more than floating point is off by rounding.
+        with np.errstate(all="ignore"):
+            estimate = function(*(argument.astype(float) for argument in arguments))
+            function(*arguments, out=out)
+            if np.any(abs(estimate - out) > 2.0**63):
+                raise pyucp.InvalidParam(
+                    f"the {self._op} of these lists of integers does not fit {out.dtype}; reduce each integer by itself"
+                )
+
+
+def _may_raise(errstate: Any) -> bool:
+    """Whether numpy raises an exception at an overflow, itself or through a warning that is an error."""
+    if not _HARMLESS.issuperset(errstate.values()):
+        return True
+    for rule in warnings.filters:  # noqa: SIM110  # `any` takes twice as long, and every sum of floats comes here
+        if rule[0] == "error" and issubclass(RuntimeWarning, rule[2]):
+            return True
+    return False
+
+
+def _may_wrap(op: str, array: Array, size: int) -> bool:
+    """Whether the result could overflow if every rank had integers as large as these."""
+    largest = max(int(array.max(initial=0)), -int(array.min(initial=0)))
+    if array.itemsize < 8 or largest <= 1:
+        return False
+    return largest * size >= 2**63 if op == "sum" else largest.bit_length() * size > 63
+
+
+@functools.lru_cache(maxsize=256)
+def _serves(op: str, dtype: np.dtype[Any]) -> bool:
+    sample = np.zeros(0, dtype)
+    try:
+        return dtype.kind in "biufcmM" and OPERATIONS[op][0](sample, sample).dtype.kind == dtype.kind
+    except TypeError:
+        return False

@@ -1,0 +1,209 @@
+"""Runs collectives. Each is a generator that posts the sends and receives of one round, and yields until they are done.
+
+Ranks number their collectives in the order called, and the number is in the tag, so several may be under way. Within
+one, two ranks post their messages to each other in the same order, so the tag need not hold the round.
+
+Most errors are made known at a meeting (`meeting.py`), and fail one collective on every rank. What is handled here is
+a rank that cannot even go on with the rounds of collective n, because a peer is lost or Ctrl-C has cut a round short.
+It tells the others (`peers.py`), since they may be waiting for it. Some may have finished n by then, so the ranks can
+no longer be kept in step, and every collective from n on fails on every rank, with the first cause.
+"""
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import pyucp
+from pyucp.cluster.messages import tags
+from pyucp.cluster.messages.peers import Peers, restate
+
+T = TypeVar("T")
+
+Rounds: TypeAlias = Generator[None, None, T]
+
+
+class Disagreement(Exception):
+    """Every rank has found, at the same meeting, that this collective must fail. So the next one is unharmed."""
+
+    def __init__(self, error: pyucp.UcpError) -> None:
+        self.error = error
+
+
+class _Posted(NamedTuple):
+    peer: int
+    receiving: bool
+    length: int | None  # that a receive must get
+
+
+class Collective:
+    """One rank's part in one collective."""
+
+    def __init__(self, sequence: "CollectiveSequence", name: str, number: int) -> None:
+        self._sequence = sequence
+        self._peers = peers = sequence.peers
+        self.rank, self.size = peers.rank, peers.size
+        self.name, self.number = name, number
+        self.stage = ""
+        self.outcome: pyucp.Promise[Any] | None = pyucp.Promise(peers.worker, self.explain)
+        self._pending: dict[pyucp.Request[Any], _Posted] = {}
+        self._rounds: Rounds[Any] | None = None  # None while it is being run: a post can set off callbacks
+
+    def __str__(self) -> str:
+        return f"{self.name} (collective {self.number})"
+
+    def explain(self) -> str:
+        waits = dict.fromkeys(
+            f"{'receiving from' if posted.receiving else 'sending to'} rank {posted.peer}"
+            for posted in self._pending.values()
+        )
+        return f"rank {self.rank} of {self.size} is in {self}, {' and '.join(list(waits)[:4])}{self.stage}"
+
+    def send(self, buffer: Any, dest: int) -> None:
+        # It is waited for too: a rank that went back to computing with it unsent would hold up the rest.
+        dest %= self.size
+        self._peers.reach(dest)
+        if dest in self._peers.lost:
+            raise self._peers.lost[dest].with_traceback(None)
+        sent = self._peers.endpoint(dest).tag_send(buffer, tags.pack(tags.COLLECTIVE, self._peers.source, self.number))
+        self._follow(sent, _Posted(dest, False, None))
+
+    def recv(self, array: Any, source: int) -> None:
+        source %= self.size
+        posted = self._peers.worker.tag_recv(array, self._tag_from(source))
+        self._follow(posted, _Posted(source, True, array.nbytes))
+
+    def recv_alloc(self, source: int) -> pyucp.Request[pyucp.TagData]:
+        source %= self.size
+        posted = self._peers.worker.tag_recv_alloc(self._tag_from(source))
+        self._follow(posted, _Posted(source, True, None))
+        return posted
+
+    def run(self, rounds: Rounds[Any]) -> None:
+        try:
+            while not self._pending and self.outcome is not None and not self.outcome.done:
+                next(rounds)
+        except StopIteration as stop:
+            if (outcome := self._end()) is not None:
+                outcome.set_result(stop.value)
+            self._sequence.notify_if_idle()
+        except Disagreement as disagreement:
+            self.fail(disagreement.error)
+        except pyucp.UcpError as error:
+            self._sequence.break_from(self.number, error)
+        except BaseException as exception:
+            kind = pyucp.NoMemory if isinstance(exception, MemoryError) else pyucp.UcpError
+            self._sequence.break_from(self.number, kind(f"rank {self.rank} was stopped by {exception!r}"))
+            if not isinstance(exception, Exception):
+                raise
+        else:
+            self._rounds = rounds
+            if self.outcome is None or self.outcome.done:
+                self._cancel_pending()
+
+    def fail(self, error: pyucp.UcpError) -> None:
+        outcome = self._end()
+        self._cancel_pending()
+        if outcome is not None:
+            outcome.set_error(error)
+        self._sequence.notify_if_idle()
+
+    def cancel_requests_with(self, rank: int) -> None:
+        for request, posted in list(self._pending.items()):
+            if posted.peer == rank:
+                request.cancel()
+
+    def _tag_from(self, source: int) -> int:
+        return tags.pack(tags.COLLECTIVE, self._peers.tag_space.first + source, self.number)
+
+    def _end(self) -> pyucp.Promise[Any] | None:
+        """Give the request that is to be ended, unless it has been.
+
+        The request refers to this object for its explanation. If this went on referring to the request, then the two,
+        and the result, would outlive the program's last use of them until the garbage collector ran.
+        """
+        outcome, self.outcome = self.outcome, None
+        self._sequence.forget(self)
+        return outcome
+
+    def _cancel_pending(self) -> None:
+        self._rounds = None
+        pending, self._pending = self._pending, {}
+        for request in pending:
+            request.cancel()
+
+    def _follow(self, request: pyucp.Request[Any], posted: _Posted) -> None:
+        self._pending[request] = posted
+        if posted.receiving and not request.done:
+            self._peers.reach(posted.peer)
+            if posted.peer in self._peers.lost:
+                request.cancel()
+        request.add_done_callback(self._on_done)
+
+    def _on_done(self, request: pyucp.Request[Any]) -> None:
+        if (posted := self._pending.pop(request, None)) is None:
+            return
+        try:
+            info = request.result()
+            if posted.length is not None and info.length != posted.length:
+                raise pyucp.ProtocolError(f"it sent {info.length} bytes, not {posted.length}")
+        except pyucp.UcpError as error:
+            lost = self._peers.lost.get(posted.peer)
+            verb = "is lost" if isinstance(error, ConnectionError) else "failed"
+            self._sequence.break_from(self.number, lost or restate(error, f"rank {posted.peer} {verb}: {error}"))
+        else:
+            if not self._pending and self._rounds is not None:
+                rounds, self._rounds = self._rounds, None
+                self.run(rounds)
+
+
+class CollectiveSequence:
+    """A World's collectives, in the order called."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self.count = 0
+        self.active: dict[Collective, None] = {}
+        self.on_idle: Callable[[], object] | None = None  # called once, when the last active collective has ended
+        self._broken: tuple[int, pyucp.UcpError] | None = None
+        peers.on_gone.append(self._on_gone)
+        peers.on_broken = lambda number, why: self.break_from(number, pyucp.ConnectionReset(why))
+
+    def start(self, name: str, algorithm: Callable[..., Rounds[T]], *arguments: Any) -> pyucp.Request[T]:
+        collective = Collective(self, name, self.count + 1)
+        outcome = collective.outcome
+        assert outcome is not None
+        self.count += 1
+        self.active[collective] = None
+        if self._broken is not None and collective.number >= self._broken[0]:
+            self._fail(collective, self._broken[1])
+        else:
+            collective.run(algorithm(collective, *arguments))
+        return outcome
+
+    def forget(self, collective: Collective) -> None:
+        self.active.pop(collective, None)
+
+    def notify_if_idle(self) -> None:
+        if self.on_idle is not None and not self.active:
+            on_idle, self.on_idle = self.on_idle, None
+            on_idle()
+
+    def break_from(self, number: int, cause: pyucp.UcpError) -> None:
+        if self._broken is None or number < self._broken[0]:
+            self._broken = number, cause
+            with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
+                self.peers.announce_broken(number, str(cause))
+        for collective in [each for each in self.active if each.number >= number]:
+            self._fail(collective, self._broken[1])
+
+    def abandon(self, cause: pyucp.UcpError) -> None:
+        """This rank takes no further part."""
+        self.break_from(next((each.number for each in self.active), self.count + 1), cause)
+
+    def _fail(self, collective: Collective, cause: pyucp.UcpError) -> None:
+        collective.fail(restate(cause, f"rank {self.peers.rank} cannot finish {collective}: {cause}"))
+
+    def _on_gone(self, rank: int) -> None:
+        if rank in self.peers.lost:  # one that has only left still answers every collective, to say so
+            for collective in list(self.active):
+                collective.cancel_requests_with(rank)

@@ -1,0 +1,94 @@
+"""The meeting point of a job: one port, on node 0, for its launchers (`supervisor.py`) and ranks (`exchange.py`)."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from pyucp import Rejected, UcpError
+from pyucp.base import capacity
+from pyucp.cluster.control import network
+from pyucp.cluster.control.protocol import ControlConnection
+from pyucp.cluster.control.supervisor import Supervisor
+from pyucp.transports.cm import HostPort
+from pyucp.transports.tcp.challenge import WrongKey
+
+ACCEPT_RETRY = 0.1
+GRACE = 2.0
+"""Seconds that a caller has for the key challenge even though others wait for its place."""
+
+
+class Coordinator:
+    """Serves each connection in a thread. Only a holder of the key can affect the job, even by a mistake."""
+
+    def __init__(
+        self,
+        listener: tuple[socket.socket, HostPort],
+        key: bytes | None,
+        supervisor: Supervisor,
+        notify: Callable[[str], object],
+        max_half_open: int | None = None,
+    ) -> None:
+        self._listener, self.address = listener
+        self.supervisor = supervisor
+        self._key = key
+        self._notify = notify
+        self._max_half_open = capacity.half_open(max_half_open)
+        self._half_open: dict[socket.socket, float] = {}  # since when; oldest first
+        self._refused_hosts: set[str] = set()
+        self._closed = threading.Event()
+        threading.Thread(target=self._accept, name="coordinator", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # on Linux, closing alone does not end an accept
+        self._listener.close()
+        self.supervisor.close()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._listener.accept()
+                self._make_room()
+                self._half_open[connection] = time.monotonic()
+                threading.Thread(target=self._authenticate, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError):  # closed, or out of descriptors or threads until strangers time out
+                self._closed.wait(ACCEPT_RETRY)
+
+    def _make_room(self) -> None:
+        while len(waiting := self._half_open.copy()) >= self._max_half_open and not self._closed.is_set():
+            oldest, since = next(iter(waiting.items()))
+            if time.monotonic() < since + GRACE:
+                self._closed.wait(ACCEPT_RETRY / 10)
+            elif self._half_open.pop(oldest, None) is not None:
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)  # its thread then ends, and closes it
+
+    def _authenticate(self, connection: socket.socket) -> None:
+        # A broken connection needs no report here: a stranger's is of no account, and a member's end will be seen.
+        with connection, contextlib.suppress(OSError, Rejected):
+            try:
+                _, caller = network.ends(connection)
+                control = ControlConnection.open(connection, self._key, dialling=False)
+            except WrongKey as error:
+                if caller.host not in self._refused_hosts:
+                    self._refused_hosts.add(caller.host)
+                    self._notify(f"turned away {caller.host}: {error}")
+                return
+            finally:
+                self._half_open.pop(connection, None)
+            try:
+                self._serve(control)
+            except UcpError as error:
+                control.send("refused", reason=str(error))
+
+    def _serve(self, control: ControlConnection) -> None:
+        message = control.expect("join", "apply")
+        if message["kind"] == "apply":
+            self.supervisor.serve(control, message)
+        elif self.supervisor.exchange is None:
+            raise Rejected("that port serves another job")
+        else:
+            self.supervisor.exchange.serve(control, message)

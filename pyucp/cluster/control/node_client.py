@@ -1,0 +1,191 @@
+"""One machine's part in a job: its end of the exchange in `supervisor.py`."""
+
+import threading
+import time
+from collections.abc import Callable
+
+import attrs
+
+from pyucp import ProtocolError, Rejected, UcpError, Unreachable
+from pyucp.cluster.control import network, protocol
+from pyucp.cluster.control.protocol import ControlConnection, Message, MonitoredConnection
+from pyucp.cluster.control.rank_table import Failure
+from pyucp.cluster.control.supervisor import NodeInfo
+from pyucp.cluster.messages import tags
+from pyucp.config.settings import Settings
+from pyucp.transports.cm import HostPort
+from pyucp.transports.tcp.challenge import NoChallenge
+
+TICK = 0.1
+"""Seconds between looks at the clock and at signals, which do not end a wait for a lock on every system."""
+
+FIRST_RETRY, LONGEST_RETRY = 0.01, 0.5
+
+Locate = Callable[[], tuple[HostPort, bytes | None]]
+"""Gives the coordinator's address and the key, or raises `Unreachable` if they are not known yet."""
+
+
+@attrs.frozen
+class Start:
+    first: int  # this machine's lowest rank
+    size: int
+    job: str
+    coordinator: HostPort
+    key: bytes | None = attrs.field(repr=False)
+    ips: tuple[str, ...]  # of this machine, by which the others are known to reach it
+    traced: bool
+
+
+class NodeClient:
+    """Threads write what they hear in the attributes, and the main thread waits for them to change."""
+
+    def __init__(
+        self, info: NodeInfo, locate: Locate, settings: Settings, on_report: Callable[[Message], object]
+    ) -> None:
+        self.start: Start | None = None
+        self.job_result: Failure | None = None  # its status is 0 if the job succeeded
+        self.finished = False  # nothing more will come
+        self._info = info
+        self._settings = settings
+        self._on_report = on_report
+        self._changed = threading.Condition()
+        self._monitored: MonitoredConnection | None = None
+        self._awaited: str | None = None
+        self._own_cause: Failure | None = None
+        threading.Thread(target=self._connect, args=(locate,), name="node", daemon=True).start()
+
+    @property
+    def awaited(self) -> str:
+        return self._awaited or "the coordinator"
+
+    @property
+    def backlogged(self) -> bool:
+        return self._monitored is not None and self._monitored.backlogged and not self.finished
+
+    def wait_for_start(
+        self, notify: Callable[[str], object], give_up: Callable[[], object] = bool, quiet: float = 2.0
+    ) -> Start | None:
+        """Wait for the others, saying for whom after `quiet` seconds. None if the job fails, or once `give_up()`."""
+        began, told = time.monotonic(), None
+        while not self.wait(lambda: self.start or self.job_result) and not give_up():
+            waited = time.monotonic() - began
+            if waited >= self._settings.join_timeout:
+                self.fail(
+                    Failure(f"gave up after {waited:.0f} s (PYUCP_JOIN_TIMEOUT) of waiting for {self.awaited}", 1)
+                )
+                break
+            if waited >= quiet and self._awaited not in (None, told):
+                notify(f"waiting for {(told := self._awaited)}")
+        return self.start if self.job_result is None and self._own_cause is None else None
+
+    def wait(self, condition: Callable[[], object]) -> bool:
+        """For one tick at most."""
+        with self._changed:
+            return bool(self._changed.wait_for(condition, TICK))
+
+    def send(self, kind: str, **fields: object) -> None:
+        if self._monitored is not None:
+            self._monitored.send(kind, **fields)
+
+    def fail(self, cause: Failure) -> None:
+        """Tell the job why it must stop. The verdict names this cause, unless an earlier one was on its way."""
+        with self._changed:
+            self._own_cause = self._own_cause or cause
+            if self._monitored is None:
+                self._end(cause)
+            else:
+                self._monitored.send("fail", **attrs.asdict(cause))
+
+    def leave(self, stop_waiting: Callable[[], bool] = bool) -> None:
+        """Say that this machine is done, and wait until every other is done or lost."""
+        self.send("done")
+        while not self.wait(lambda: self.finished) and not stop_waiting():
+            pass
+
+    def outcome(self) -> Failure | None:
+        return self.job_result if self.job_result is not None and self.job_result.status else self._own_cause
+
+    def close(self) -> None:
+        with self._changed:
+            self.finished = True
+        if self._monitored is not None:
+            self._monitored.close()
+            self._monitored.wait_closed()
+
+    def _connect(self, locate: Locate) -> None:
+        pause, place = FIRST_RETRY, "the coordinator"
+        while not self.finished:
+            try:
+                address, key = locate()
+                place = f"the coordinator at {address}"
+                self._register(ControlConnection.open(network.connect(address), key, dialling=True), key, place)
+                return
+            except Unreachable as error:
+                self._awaited = f"{place} ({error})"
+            except (UcpError, OSError) as error:
+                hint = "; is that port another program's?" if isinstance(error, NoChallenge) else ""
+                self._end(Failure(f"cannot join {place}: {error}{hint}", 1))
+            time.sleep(pause)
+            pause = min(2 * pause, LONGEST_RETRY)
+
+    def _register(self, control: ControlConnection, key: bytes | None, place: str) -> None:
+        _, coordinator = network.ends(control.connection)
+        outward = network.outward_ip(control.connection)
+
+        def on_message(message: Message) -> None:
+            with self._changed:
+                if message["kind"] == "start":
+                    self.start = _parse_start(message, coordinator, key, outward)
+                else:
+                    self._handle(message)
+                self._changed.notify_all()
+
+        def on_lost(reason: str) -> None:
+            self._end(Failure(f"node 0, {place}, was lost: {reason}", 1))
+
+        try:
+            control.send("apply", **attrs.asdict(self._info))
+            first = control.expect()
+        except BaseException as error:
+            control.close()
+            if isinstance(error, Rejected):
+                return self._end(Failure(str(error), 1))
+            raise
+        with self._changed:
+            if self.finished:
+                return control.close()
+            timeout = self._settings.node_timeout if self._info.node else float("inf")
+            self._monitored = MonitoredConnection(control, timeout, on_message, on_lost)
+            on_message(first)
+
+    def _handle(self, message: Message) -> None:
+        match message["kind"]:
+            case "waiting":
+                self._awaited = protocol.printable_text(message, "missing")
+            case "end":
+                self.job_result = Failure(
+                    protocol.printable_text(message, "reason"), protocol.number(message, "status", 0, 2**32)
+                )
+            case "bye":
+                self.finished = True
+            case "report" | "trace":
+                self._on_report(message)
+            case "beat":
+                pass
+            case _:
+                raise ProtocolError("it sent a message out of turn")
+
+    def _end(self, cause: Failure) -> None:
+        """The coordinator is out of reach, so this side decides."""
+        with self._changed:
+            if not self.finished:
+                self.job_result = self.job_result or self._own_cause or cause
+                self.finished = True
+                self._changed.notify_all()
+
+
+def _parse_start(message: Message, coordinator: HostPort, key: bytes | None, outward: str | None) -> Start:
+    size = protocol.number(message, "size", 1, tags.MAX_SIZE)
+    ips = (outward,) if outward else tuple(map(str, protocol.field(message, "ips", list)))
+    first, job = protocol.number(message, "first", 0, size - 1), protocol.printable_text(message, "job")
+    return Start(first, size, job, coordinator, key, ips, protocol.field(message, "traced", bool))

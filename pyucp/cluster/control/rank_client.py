@@ -1,0 +1,86 @@
+"""A rank's connection to the coordinator, from joining to leaving."""
+
+import contextlib
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import pyucp
+from pyucp.cluster.control import protocol
+from pyucp.cluster.control.protocol import ANSWER_TIMEOUT, ControlConnection
+from pyucp.cluster.control.rank_assignment import RankAssignment
+
+_LONGEST_EXPLANATION = protocol.MAX_MESSAGE // 16  # JSON may need twelve bytes for a character
+_ATTEMPTS = 10
+
+
+class RankClient:
+    """Returns once every rank has joined. `explain()` says what this one waits for, should the job time out."""
+
+    def __init__(self, assignment: RankAssignment, address: bytes, explain: Callable[[], str] = str) -> None:
+        self._listener: threading.Thread | None = None
+        failure = f"rank {assignment.rank} could not join the job at {assignment.coordinator}"
+        try:
+            connection = socket.create_connection(assignment.coordinator, ANSWER_TIMEOUT)
+        except OSError as error:
+            raise pyucp.Unreachable(f"{failure}: {error}; is its `pyucp run` still running?") from None
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            try:
+                self._control = ControlConnection.open(connection, assignment.key, dialling=True)
+                self.addresses, timed = self._exchange(assignment, address)
+            except pyucp.UcpError as error:
+                raise type(error)(f"{failure}: {error}") from None
+            except OSError as error:
+                raise pyucp.ConnectionReset(f"{failure}: {error}") from None
+            on_failure.pop_all()
+        if timed:  # a thread, not a signal: Windows has none to spare, and the script may not return to Python soon
+            arguments = (explain, threading.get_ident())
+            self._listener = threading.Thread(target=self._listen, args=arguments, name="pyucp timeout", daemon=True)
+            self._listener.start()
+
+    def leave(self, *, orderly: bool) -> None:
+        # If the coordinator has gone, the job is being stopped and there is nobody to tell.
+        with contextlib.closing(self._control), contextlib.suppress(OSError, pyucp.UcpError):
+            self._control.send("leave", orderly=orderly)
+            if self._listener is not None:
+                self._listener.join(ANSWER_TIMEOUT)
+            else:
+                self._control.connection.settimeout(ANSWER_TIMEOUT)
+                self._control.expect("noted")
+
+    def _exchange(self, assignment: RankAssignment, address: bytes) -> tuple[list[bytes], bool]:
+        self._control.send("join", job=assignment.job, rank=assignment.rank, address=address.hex())
+        self._control.connection.settimeout(None)
+        welcome = self._control.expect("welcome", limit=assignment.size * protocol.MAX_MESSAGE)
+        addresses = [protocol.parse_address(text) for text in protocol.field(welcome, "addresses", list)]
+        if len(addresses) != assignment.size:
+            raise pyucp.ProtocolError(f"the job has {len(addresses)} ranks, but PYUCP_SIZE is {assignment.size}")
+        return addresses, protocol.field(welcome, "timed", bool)
+
+    def _listen(self, explain: Callable[[], str], thread: int) -> None:
+        with contextlib.suppress(OSError, pyucp.UcpError):
+            while self._control.expect("explain", "noted")["kind"] == "explain":
+                text = "\n".join(filter(None, [_user_line(thread), _snapshot(explain)]))
+                self._control.send("explained", text=text[:_LONGEST_EXPLANATION])
+
+
+def _snapshot(explain: Callable[[], str]) -> str:
+    """`explain` only reads, but a rank that is still making progress may change what it reads."""
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(Exception):
+            return explain()
+    return "its requests change too fast to be listed"
+
+
+def _user_line(thread: int) -> str | None:
+    """The innermost line of the user's own that the thread is running."""
+    frame = sys._current_frames().get(thread)
+    libraries = (str(Path(pyucp.__file__).parent), str(Path(threading.__file__).parent), "<frozen")
+    for entry in reversed(traceback.extract_stack(frame) if frame else []):
+        if not entry.filename.startswith(libraries):
+            return f"at {entry.filename}:{entry.lineno}: {entry.line}"
+    return None

@@ -1,0 +1,275 @@
+"""The coordinator's service to launchers: it starts the job when all have come, and decides when and why it ends.
+
+    launcher                                    supervisor
+    apply(node, nodes, ranks, ...)       -->
+                                         <--    waiting(missing); or refused(reason)
+                                         <--    start(first, size, job, ips, traced)
+    exit(rank, returncode)               -->
+    fail(reason, status), expire(reason) -->
+                                         <--    report(rank, text), for each rank, after an `expire`
+                                         <--    end(reason, status), once; status 0 is success
+    trace(file, data), then done         -->    it passes each `trace` on to those that asked for it
+                                         <--    bye, when all are done or lost
+
+Node 0's own launcher is one of these like any other. So a job on one machine takes the same way as a job on many.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Self
+
+import attrs
+
+from pyucp import ProtocolError, Rejected
+from pyucp.cluster.control import network, protocol
+from pyucp.cluster.control.address_exchange import AddressExchange
+from pyucp.cluster.control.protocol import ControlConnection, Message, MonitoredConnection
+from pyucp.cluster.control.rank_table import TIMED_OUT, Failure, RankTable
+from pyucp.cluster.messages import tags
+
+
+@attrs.frozen(kw_only=True)
+class NodeInfo:
+    """What a launcher says of itself. Under mpirun or srun, each rank applies as a node of one rank."""
+
+    node: int
+    nodes: int
+    ranks: int
+    host: str
+    timed: bool = False
+    traced: bool = False
+
+    @classmethod
+    def parse(cls, message: Message) -> Self:
+        nodes = protocol.number(message, "nodes", 1, tags.MAX_SIZE)
+        return cls(
+            node=protocol.number(message, "node", 0, nodes - 1),
+            nodes=nodes,
+            ranks=protocol.number(message, "ranks", 1, tags.MAX_SIZE // nodes),
+            host=protocol.printable_text(message, "host"),
+            timed=protocol.field(message, "timed", bool),
+            traced=protocol.field(message, "traced", bool),
+        )
+
+
+class NodeTable:
+    """Ranks are numbered through the nodes in order, so machines need not run equally many."""
+
+    def __init__(self, nodes: int, noun: str) -> None:
+        self.nodes = nodes
+        self.present: dict[int, NodeInfo] = {}
+        self._noun = noun
+
+    @property
+    def complete(self) -> bool:
+        return len(self.present) == self.nodes
+
+    @property
+    def missing(self) -> str:
+        absent = [node for node in range(self.nodes) if node not in self.present]
+        return f"{self._noun}{'s' * (len(absent) > 1)} {_some(absent)}"
+
+    def register(self, info: NodeInfo) -> None:
+        if info.nodes != self.nodes:
+            raise Rejected(
+                f"{self._name(info)} was started with --nodes {info.nodes}, but node 0 with"
+                f" --nodes {self.nodes}; give every machine the same"
+                if self._noun == "node"
+                else f"{self._name(info)} is one of {info.nodes}, but this job has {self.nodes}; is the"
+                " coordinator's port another job's?"
+            )
+        if (other := self.present.get(info.node)) is not None:
+            option = "--node-rank" if self._noun == "node" else self._noun
+            raise Rejected(f"{option} {info.node} was given twice, on {other.host} and on {info.host}")
+        self.present[info.node] = info
+
+    def assign(self) -> list[range]:
+        """Each node's ranks."""
+        shares = [range(0)]
+        for node in range(self.nodes):
+            shares.append(range(shares[-1].stop, shares[-1].stop + self.present[node].ranks))
+        return shares[1:]
+
+    def name(self, node: int) -> str:
+        return self._name(self.present[node])
+
+    def _name(self, info: NodeInfo) -> str:
+        return f"{self._noun} {info.node} ({info.host})"
+
+
+def _some(numbers: Sequence[int], most: int = 8) -> str:
+    shown = ", ".join(map(str, numbers[:most]))
+    return shown if len(numbers) <= most else f"{shown} and {len(numbers) - most} more"
+
+
+TICK = 0.1
+EXPLAIN_TIMEOUT = 3.0
+SUCCESS = Failure("", 0)
+
+
+class Supervisor:
+    """`changed` guards everything, the exchange included.
+
+    Without `stops_ranks`, no launcher will stop the ranks that wait in `join` if the job fails, so they are told.
+    """
+
+    def __init__(self, node_table: NodeTable, node_timeout: float, *, stops_ranks: bool = True) -> None:
+        self.changed = threading.Condition()
+        self.exchange: AddressExchange | None = None  # once every node has come
+        self._node_table = node_table
+        self._node_timeout = node_timeout
+        self._stops_ranks = stops_ranks
+        self._launchers: dict[int, MonitoredConnection] = {}
+        self._outward: dict[int, str | None] = {}  # our address on each node's connection; None on this machine
+        self._shares: list[range] = []
+        self._gone: set[int] = set()  # done, or lost
+        self._job_result: Failure | None = None
+        self._expired = False
+        self._closed = False
+        threading.Thread(target=self._supervise, name="supervisor", daemon=True).start()
+
+    def serve(self, control: ControlConnection, message: Message) -> None:
+        """From a launcher's `apply` until its connection ends."""
+        info = NodeInfo.parse(message)
+        node, outward = info.node, network.outward_ip(control.connection)
+        with self.changed:
+            if self._job_result is not None:
+                raise Rejected(self._job_result.reason or "that job has ended")
+            try:
+                self._node_table.register(info)
+            except Rejected as error:
+                if not self._node_table.complete:  # some machine has the wrong command, so the job would never start
+                    self._decide(Failure(str(error), 1))
+                raise
+            self._outward[node] = outward
+            launcher = self._launchers[node] = MonitoredConnection(
+                control,
+                self._node_timeout if node else math.inf,  # node 0 is this process, and is suspended with it
+                lambda message: self._on_message(node, message),
+                lambda reason: self._on_lost(node, reason),
+            )
+            if self._node_table.complete:
+                self._start()
+            else:
+                self._send_to_all("waiting", missing=self._node_table.missing)
+        launcher.wait_closed()
+
+    def close(self) -> None:
+        with self.changed:
+            # Each launcher closes its line when it has read `bye`. To close first could reset that away.
+            self.changed.wait_for(lambda: not self._launchers, timeout=1)
+            self._closed = True
+            for launcher in self._launchers.values():
+                launcher.close()
+            self._stop_exchange()
+
+    def _stop_exchange(self) -> None:
+        if self.exchange is not None:
+            self.exchange.stop(
+                (self._job_result or SUCCESS).reason or "the job was stopped before every rank had joined"
+            )
+        self.changed.notify_all()
+
+    def _start(self) -> None:
+        node_table, self._shares = self._node_table, self._node_table.assign()
+        rank_table = RankTable(self._shares[-1].stop, self._name_rank)
+        self.exchange = AddressExchange(
+            rank_table, self.changed, timed=any(each.timed for each in node_table.present.values())
+        )
+        traced = any(each.traced for each in node_table.present.values())
+        reached_at = sorted({ip for ip in self._outward.values() if ip is not None})
+        for node, launcher in self._launchers.items():
+            ips = reached_at if self._outward[node] is None else []  # another machine knows its own
+            launcher.send(
+                "start",
+                first=self._shares[node].start,
+                size=rank_table.size,
+                job=self.exchange.job,
+                ips=ips,
+                traced=traced,
+            )
+
+    def _name_rank(self, rank: int) -> str:
+        if self._node_table.nodes == 1:
+            return f"rank {rank}"
+        node = next(node for node, share in enumerate(self._shares) if rank in share)
+        return f"rank {rank} on {self._node_table.name(node)}"
+
+    def _on_message(self, node: int, message: Message) -> None:
+        with self.changed:
+            match message["kind"]:
+                case "exit" if self.exchange is not None:
+                    rank = protocol.number(message, "rank", self._shares[node].start, self._shares[node].stop - 1)
+                    self.exchange.rank_table.exit(rank, protocol.field(message, "returncode", int), time.monotonic())
+                    self._check_ranks()
+                case "fail":
+                    failure = Failure(
+                        protocol.printable_text(message, "reason"), protocol.number(message, "status", 1, 255)
+                    )
+                    self._decide(self._from(node, failure))
+                case "expire":
+                    self._decide(Failure(protocol.printable_text(message, "reason"), TIMED_OUT), expired=True)
+                case "trace":
+                    piece = {"file": protocol.field(message, "file", int), "data": protocol.field(message, "data", str)}
+                    for other, launcher in self._launchers.items():
+                        if other != node and self._node_table.present[other].traced:
+                            launcher.send("trace", node=node, **piece)
+                case "done":
+                    self._gone.add(node)
+                    self.changed.notify_all()
+                case _:
+                    raise ProtocolError("it sent a message out of turn")
+
+    def _from(self, node: int, failure: Failure) -> Failure:
+        if self._node_table.nodes == 1:
+            return failure
+        return attrs.evolve(failure, reason=f"{self._node_table.name(node)}: {failure.reason}")
+
+    def _on_lost(self, node: int, reason: str) -> None:
+        with self.changed:
+            del self._launchers[node]
+            if node not in self._gone:
+                self._decide(Failure(f"{self._node_table.name(node)} was lost: {reason}", 1))
+            self._gone.add(node)
+            self.changed.notify_all()
+
+    def _check_ranks(self) -> None:
+        if self.exchange is not None and self._job_result is None:
+            rank_table = self.exchange.rank_table
+            if (failure := rank_table.failure(time.monotonic())) is not None or rank_table.all_exited:
+                self._decide(failure or SUCCESS)
+
+    def _decide(self, job_result: Failure, *, expired: bool = False) -> None:
+        if self._job_result is None:
+            self._job_result, self._expired = job_result, expired
+            self.changed.notify_all()
+
+    def _supervise(self) -> None:
+        def all_gone() -> bool:
+            return self._closed or len(self._gone) == len(self._node_table.present) > 0
+
+        with self.changed:
+            while self._job_result is None and not all_gone():
+                self.changed.wait(TICK)
+                self._check_ranks()
+            if self._expired and self.exchange is not None:
+                self._report(self.exchange)
+            if not self._stops_ranks:
+                self._stop_exchange()
+            self._send_to_all("end", **attrs.asdict(self._job_result or SUCCESS))
+            self.changed.wait_for(all_gone)
+            self._send_to_all("bye")
+
+    def _report(self, exchange: AddressExchange) -> None:
+        exchange.ask_all()
+        self.changed.wait_for(lambda: exchange.all_explained, EXPLAIN_TIMEOUT)
+        for rank in range(exchange.rank_table.size):
+            self._send_to_all(
+                "report", rank=rank, text=exchange.explanations.get(rank) or exchange.rank_table.state(rank)
+            )
+
+    def _send_to_all(self, kind: str, **fields: object) -> None:
+        for launcher in self._launchers.values():
+            launcher.send(kind, **fields)

@@ -1,0 +1,93 @@
+"""From a launcher's environment variables to a World."""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping, Sequence
+
+import pyucp
+from pyucp.cluster.control.rank_assignment import RankAssignment
+from pyucp.cluster.control.rank_client import RankClient
+from pyucp.cluster.joining.placement import place_in_job
+from pyucp.cluster.messages.shared_worker import SharedWorker, WorldId
+from pyucp.cluster.world import World
+from pyucp.config.reading import read_settings
+
+
+def join(*, config: Mapping[str, str] | None = None) -> "JoinedWorld":
+    """Become a rank of the job that started this process, once all its ranks have joined; alone, a world of one.
+
+    The launcher may be `pyucp run`, `mpirun` or `srun`. `config` is as for `pyucp.Context`.
+    A rank's child process is no rank, so it too gets a world of one.
+    The World owns its worker, and is closed at exit if the program forgets.
+    """
+    place = place_in_job()
+    if isinstance(place, RankAssignment):
+        return _enter(place, config)
+    if place is None or place.size == 1:
+        return _enter(None, config)
+
+    from pyucp.cluster.joining.other_launchers import (
+        temporary_coordinator,  # a whole coordinator, which the ranks of `pyucp run` need not load
+    )
+
+    with temporary_coordinator(place, read_settings(config)) as (assignment, needed):
+        return _enter(assignment, {**(config or {}), **needed}, supervised=False)
+
+
+def _enter(
+    assignment: RankAssignment | None, config: Mapping[str, str] | None, *, supervised: bool = True
+) -> "JoinedWorld":
+    context = pyucp.Context(config)
+    try:
+        worker = context.create_worker(name=f"rank {assignment.rank if assignment else 0}")
+        if assignment is None:
+            return JoinedWorld(context, worker, 0, [worker.address], None)
+        client = RankClient(assignment, worker.address, worker.explain)
+        if not supervised:  # the other launcher watches the ranks, and the coordinator is about to close
+            client.leave(orderly=True)
+        return JoinedWorld(context, worker, assignment.rank, client.addresses, client if supervised else None)
+    except BaseException:
+        context.close()
+        raise
+
+
+class JoinedWorld(World):
+    """A World that owns its context, and tells the launcher how it ended."""
+
+    def __init__(
+        self,
+        context: pyucp.Context,
+        worker: pyucp.Worker,
+        rank: int,
+        addresses: Sequence[bytes],
+        client: RankClient | None,
+    ) -> None:
+        self._open(SharedWorker.of(worker), WorldId(0, 0), rank, addresses)  # the first World of every rank's worker
+        self._context = context
+        self._client = client
+        self._pid = os.getpid()
+        self._earlier_exception = _uncaught_exception()
+        atexit.register(self._close_at_exit)
+
+    @property
+    def context(self) -> pyucp.Context:
+        """For `mem_map`: peers reach only the memory that this worker's own context has mapped."""
+        return self._context
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:  # a forked child inherits the handler, but is not the rank
+            exception = _uncaught_exception()
+            self.__exit__(None, None if exception is self._earlier_exception else exception, None)
+
+    def _release(self, failure: BaseException | None) -> None:
+        atexit.unregister(self._close_at_exit)
+        if self._client is not None:
+            self._client.leave(orderly=failure is None)
+        # As if the context's own block had ended: a failure is neither held up nor hidden by what is left over.
+        self._context.__exit__(None if failure is None else type(failure), failure, None)
+
+
+def _uncaught_exception() -> BaseException | None:
+    """What ended the main program. Python records all but `SystemExit`, which `runner.py` adds."""
+    return getattr(sys, "last_value", None)

@@ -1,0 +1,181 @@
+"""`pyucp run` on one machine of a job: meets the other machines, runs its share of the ranks, and stops them."""
+
+import contextlib
+import math
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import attrs
+
+from pyucp import UcpError
+from pyucp.cluster.control import network, protocol
+from pyucp.cluster.control.coordinator import Coordinator
+from pyucp.cluster.control.node_client import NodeClient, Start
+from pyucp.cluster.control.rank_assignment import LOCAL_SIZE, RankAssignment
+from pyucp.cluster.control.rank_table import TIMED_OUT, Failure, signal_name
+from pyucp.cluster.control.supervisor import NodeInfo, NodeTable, Supervisor
+from pyucp.cluster.launching.fork_server import ForkServer
+from pyucp.cluster.launching.processes import Processes, Watchdog
+from pyucp.cluster.launching.trace_collector import TraceCollector
+from pyucp.config.settings import Settings
+from pyucp.transports.cm import HostPort
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    script: str
+    arguments: Sequence[str] = ()
+    python_options: Sequence[str] = ()
+    ranks: int  # on this machine
+    fork_server: ForkServer | None = None  # to make them of
+    nodes: int = 1
+    node: int = 0
+    coordinator: HostPort = network.LOOPBACK
+    key: bytes | None = attrs.field(repr=False)
+    timeout: float | None = None
+    traces: Path | None = None  # an empty folder, for the traces of every rank of the job
+
+
+@attrs.frozen
+class Outcome:
+    failure: Failure | None  # the first cause
+    reports: Sequence[str] = ()  # after a timeout, what each rank was doing, in labelled lines
+
+
+def launch(plan: Plan, settings: Settings, notify: Callable[[str], object]) -> Outcome:
+    """Run the job to its end, from the main thread. `notify` gets a line now and then about other machines."""
+    with contextlib.ExitStack() as stack:
+        address = plan.coordinator
+        try:
+            if plan.node == 0:
+                listener = network.listen(address)
+                supervisor = Supervisor(NodeTable(plan.nodes, "node"), settings.node_timeout)
+                coordinator = Coordinator(listener, plan.key, supervisor, notify, settings.max_half_open)
+                address = stack.enter_context(contextlib.closing(coordinator)).address
+            watchdog = stack.enter_context(contextlib.closing(Watchdog()))
+        except UcpError as error:
+            hint = ". Only the machine that --coordinator names takes --node-rank 0" if plan.nodes > 1 else ""
+            return Outcome(Failure(f"{error}{hint}", 1))
+        except OSError as error:
+            return Outcome(Failure(f"the job could not be started: {error}", 1))
+        job = stack.enter_context(contextlib.closing(Job(plan, address, settings, watchdog)))
+        with job.catching_signals():
+            return job.run(notify)
+
+
+class Job:
+    def __init__(self, plan: Plan, coordinator: HostPort, settings: Settings, watchdog: Watchdog) -> None:
+        self._plan = plan
+        self._settings = settings
+        self._deadline = time.monotonic() + (math.inf if plan.timeout is None else plan.timeout)
+        self._interruption: Failure | None = None  # a cause on this machine, outside the ranks
+        self._signals = 0
+        self._reports: list[str] = []
+        self._traces = TraceCollector(plan.traces)
+        program = [plan.script, *plan.arguments]
+        self._processes = Processes(program, plan.python_options, watchdog, self._on_exit, self._on_output_error)
+        info = NodeInfo(
+            node=plan.node,
+            nodes=plan.nodes,
+            ranks=plan.ranks,
+            host=socket.gethostname(),
+            timed=plan.timeout is not None,
+            traced=plan.traces is not None,
+        )
+        self._node = NodeClient(info, lambda: (coordinator, plan.key), settings, self._on_report)
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        for name in ("SIGHUP", "SIGBREAK"):
+            number = getattr(signal, name, None)
+            if number is not None and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                numbers.append(number)
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def run(self, notify: Callable[[str], object]) -> Outcome:
+        node = self._node
+        try:
+            start = node.wait_for_start(notify, self._should_stop)
+            if start is not None:
+                self._start_ranks(start)
+                self._watch()
+            elif time.monotonic() >= self._deadline:
+                self._interrupt(Failure(f"{self._timed_out()} of waiting for {node.awaited}", TIMED_OUT))
+            if self._interruption is not None:
+                node.fail(self._interruption)
+        finally:
+            self._processes.stop(self._second_signal)
+        if self._plan.nodes > 1:
+            self._traces.share(node, self._second_signal)
+        node.leave(self._second_signal)
+        self._processes.drain(lambda: self._signals > 0)
+        return Outcome(node.outcome() or self._interruption, self._reports)
+
+    def close(self) -> None:
+        self._node.close()
+        self._traces.close()
+
+    def _start_ranks(self, start: Start) -> None:
+        plan = self._plan
+        common = network.settings_for(start.ips, self._settings)
+        common[LOCAL_SIZE] = str(plan.ranks)
+        if start.traced:
+            common["PYUCP_TRACE"] = str(self._traces.begin())
+        with self._processes.forking_from(plan.fork_server, self._should_stop):
+            for rank in range(start.first, start.first + plan.ranks):
+                if self._interruption is None and self._node.job_result is None:
+                    assignment = RankAssignment(rank, start.size, start.coordinator, start.job, start.key)
+                    try:
+                        self._processes.start(
+                            rank, self._label(rank), common | assignment.to_environment(), self._should_stop
+                        )
+                    except OSError as error:
+                        self._interrupt(Failure(f"rank {rank} could not be started: {error}", 1))
+
+    def _should_stop(self) -> bool:
+        return bool(self._interruption or self._node.job_result) or time.monotonic() >= self._deadline
+
+    def _watch(self) -> None:
+        while not self._node.wait(lambda: self._node.job_result) and self._interruption is None:
+            if time.monotonic() >= self._deadline:
+                self._deadline = math.inf
+                self._node.send("expire", reason=self._timed_out())
+
+    def _timed_out(self) -> str:
+        return f"timed out after {self._plan.timeout:g} s"
+
+    def _label(self, rank: int) -> str:
+        size = 1 if self._node.start is None else self._node.start.size
+        return f"[{rank:>{len(str(size - 1))}}] "
+
+    def _second_signal(self) -> bool:
+        return self._signals > 1
+
+    def _interrupt(self, failure: Failure) -> None:
+        self._interruption = self._interruption or failure
+
+    def _on_report(self, message: protocol.Message) -> None:
+        if message["kind"] == "trace":
+            self._traces.take(message)
+        else:
+            label = self._label(protocol.field(message, "rank", int))
+            self._reports += (label + line for line in protocol.printable_text(message, "text").splitlines())
+
+    def _on_exit(self, rank: int, returncode: int) -> None:
+        self._node.send("exit", rank=rank, returncode=returncode)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._signals += 1
+        self._interrupt(Failure(f"interrupted by {signal_name(number)}", 128 + number))
+
+    def _on_output_error(self, error: OSError) -> None:
+        self._interrupt(Failure(f"the ranks' output could not be written: {error}", 1))

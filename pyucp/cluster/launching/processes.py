@@ -1,0 +1,200 @@
+"""The ranks on this machine, as processes: starts them, and sees that they all end.
+
+Each rank leads a session of its own, so Ctrl-C reaches the launcher alone, and stopping a rank stops what it started.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from pyucp.cluster.launching.fork_server import ForkedRank, ForkServer
+from pyucp.cluster.launching.output import STDERR, STDOUT, Forwarder
+from pyucp.cluster.launching.runner import NO_START_PIPE
+from pyucp.cluster.launching.watchdog import stop_tree
+
+GRACE = 2.0
+"""Seconds between asking the ranks to end and killing them."""
+
+TICK = 0.1
+
+if sys.platform == "win32":
+    _OWN_GROUP = subprocess.CREATE_NEW_PROCESS_GROUP  # which Ctrl-C does not reach
+else:
+    _OWN_GROUP = 0
+
+
+def python_command(program: str, options: Sequence[str] = ()) -> list[str]:
+    # -u: a pipe would make Python hold lines back. -P: this folder's modules must not shadow the script's.
+    return [sys.executable, "-u", "-P", *options, str(Path(__file__).with_name(program))]
+
+
+def reset_inherited_state() -> None:
+    """Mend what the launcher's own parent may have left to it, before it opens or starts anything."""
+    if sys.platform == "win32":
+        return
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # no exit status is kept, so all would seem to succeed
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:  # or a socket would take a closed stream's place
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+@contextlib.contextmanager
+def start_fork_server(count: int, program: Sequence[str], python_options: Sequence[str]) -> Iterator[ForkServer | None]:
+    """Set about making so many spares, where the system can."""
+    try:
+        fork_server = ForkServer(python_command("fork_server.py", python_options), count, program)
+    except OSError:
+        fork_server = None
+    with contextlib.nullcontext() if fork_server is None else contextlib.closing(fork_server):
+        yield fork_server
+
+
+class _StartPipe:
+    """The pipe at which `runner.py` waits. If it is closed without having been opened, the script never runs."""
+
+    def __init__(self) -> None:
+        self._ends: Sequence[int] = () if sys.platform == "win32" else os.pipe()  # Windows has no `pass_fds`
+        self.descriptor = self._ends[0] if self._ends else NO_START_PIPE
+
+    def release(self) -> None:
+        if self._ends:
+            os.write(self._ends[1], b"!")
+
+    def close(self) -> None:
+        for end in self._ends:
+            os.close(end)
+
+
+class Watchdog:
+    """The launcher's end of `guardian.py`."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            python_command("watchdog.py"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+            creationflags=_OWN_GROUP,
+        )
+
+    def watch(self, pid: int) -> None:
+        self._tell(f"+{pid}\n")
+
+    def forget(self, pid: int) -> None:
+        self._tell(f"-{pid}\n")
+
+    def _tell(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # the job can go on without it
+            self._process.stdin.write(line.encode())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+class Processes:
+    """`program` is a script and its arguments. `on_exit(rank, returncode)` and `on_output_error` run in threads."""
+
+    def __init__(
+        self,
+        program: Sequence[str],
+        python_options: Sequence[str],
+        watchdog: Watchdog,
+        on_exit: Callable[[int, int], object],
+        on_output_error: Callable[[OSError], object],
+    ) -> None:
+        self._program = program
+        self._python_options = python_options
+        self._fork_server: ForkServer | None = None
+        self._watchdog = watchdog
+        self._on_exit = on_exit
+        self._on_output_error = on_output_error
+        self._changed = threading.Condition()
+        self._running: set[int] = set()  # process ids
+        self._forwarders: list[Forwarder] = []
+
+    @contextlib.contextmanager
+    def forking_from(self, fork_server: ForkServer | None, give_up: Callable[[], object]) -> Iterator[None]:
+        """The ranks that start within this block are made of the spares, if they come. The rest of those then end."""
+        with contextlib.ExitStack() as stack:
+            if fork_server is not None:
+                self._watchdog.watch(fork_server.group)
+                stack.callback(self._watchdog.forget, fork_server.group)
+                stack.callback(fork_server.close)
+                if fork_server.wait(give_up):
+                    self._fork_server = fork_server
+                else:
+                    stack.close()
+            yield
+        self._fork_server = None
+
+    def start(self, rank: int, label: str, variables: Mapping[str, str], give_up: Callable[[], object]) -> None:
+        """`variables` are added to the launcher's environment."""
+        process = self._fork(rank, variables, give_up) or self._spawn(rank, variables)
+        with self._changed:
+            self._running.add(process.pid)
+        threading.Thread(target=self._reap, args=(rank, process), name=f"exit {label}", daemon=True).start()
+        for pipe, descriptor in ((process.stdout, STDOUT), (process.stderr, STDERR)):
+            assert pipe is not None
+            self._forwarders.append(Forwarder(pipe, label, descriptor, self._on_output_error))
+
+    def stop(self, stop_waiting: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + GRACE
+        with self._changed:
+            for pid in self._running:
+                stop_tree(pid, force=False)
+            while self._running:
+                if time.monotonic() >= deadline or stop_waiting():
+                    for pid in self._running:
+                        stop_tree(pid, force=True)
+                self._changed.wait(TICK)
+
+    def drain(self, interrupted: Callable[[], bool]) -> None:
+        """Wait for the last lines, however slowly they are read, unless the user has asked to stop."""
+        ended = time.monotonic()
+        for forwarder in self._forwarders:
+            while not forwarder.drained(ended, TICK):
+                if interrupted() and time.monotonic() >= ended + GRACE:
+                    return
+
+    def _fork(self, rank: int, variables: Mapping[str, str], give_up: Callable[[], object]) -> ForkedRank | None:
+        if self._fork_server is None:
+            return None
+        with contextlib.closing(_StartPipe()) as start_pipe:
+            if process := self._fork_server.take(variables, start_pipe.descriptor, give_up, with_input=rank == 0):
+                self._watchdog.watch(process.pid)
+                start_pipe.release()
+        return process
+
+    def _spawn(self, rank: int, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        with contextlib.closing(_StartPipe()) as start_pipe:
+            process = subprocess.Popen(
+                [*python_command("runner.py", self._python_options), str(start_pipe.descriptor), *self._program],
+                env={**os.environ, **variables},
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[] if start_pipe.descriptor == NO_START_PIPE else [start_pipe.descriptor],
+                start_new_session=True,
+                creationflags=_OWN_GROUP,
+            )
+            self._watchdog.watch(process.pid)
+            start_pipe.release()
+        return process
+
+    def _reap(self, rank: int, process: subprocess.Popen[bytes] | ForkedRank) -> None:
+        returncode = process.wait()
+        with self._changed:
+            stop_tree(process.pid, force=True)  # now, before the system gives the id to another process
+            self._watchdog.forget(process.pid)
+            self._running.remove(process.pid)
+            self._on_exit(rank, returncode)
+            self._changed.notify_all()

@@ -1,0 +1,209 @@
+"""Receiving from other ranks: UCP's tag receives, restated in ranks, and ended when no sender is left."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
+
+import pyucp
+from pyucp.cluster.messages import tags
+from pyucp.cluster.messages.peers import Peers, restate
+from pyucp.cluster.messages.tags import ANY
+
+if TYPE_CHECKING:
+    from pyucp.cluster.messages.arrays import Array
+
+logger = logging.getLogger("pyucp")
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class RecvInfo:
+    """What `World.recv` received, or `World.probe` found. The length is in bytes."""
+
+    source: int
+    tag: int
+    length: int
+
+
+@attrs.frozen(eq=False)
+class ReceivedArray:
+    """What `World.recv_array` received."""
+
+    source: int
+    tag: int
+    array: Array
+
+
+class Receives:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._worker = peers.worker
+        self._tags = peers.tag_space
+        self._waiting: defaultdict[int, dict[pyucp.Request[Any], None]] = defaultdict(dict)  # by source, or ANY
+        self._watched_for_any = (peers.rank + 1) % peers.size  # the first rank after this one that has not gone
+        self._discarding: pyucp.Request[pyucp.TagInfo] | None = None
+        self._discarded = 0  # how many messages
+        self._first_discarded: RecvInfo | None = None
+        self._all_left = False
+        peers.on_gone.append(self._on_gone)
+
+    def recv(self, buffer: Any, source: int, tag: int) -> pyucp.Request[RecvInfo]:
+        return self._follow(self._worker.tag_recv(buffer, *self._tags.pattern(source, tag)), source, tag, self._as_info)
+
+    def recv_array(self, source: int, tag: int) -> pyucp.Request[ReceivedArray]:
+        return self._follow(self._worker.tag_recv_alloc(*self._tags.pattern(source, tag)), source, tag, self._as_array)
+
+    def probe(self, source: int, tag: int) -> RecvInfo | None:
+        pattern = self._tags.pattern(source, tag)
+        if (message := self._worker.tag_probe(*pattern)) is None:
+            self._worker.progress()
+            message = self._worker.tag_probe(*pattern)
+        if message is not None:
+            return RecvInfo(*self._tags.unpack(message.sender_tag), message.length)
+        if source != ANY:
+            self._watch(source)
+            if (cause := self._why_no_sender(source)) is not None:
+                raise self._cannot_receive(source, tag, cause)
+        return None
+
+    def start_discarding(self) -> None:
+        """This rank posts no more receives. The sender of a large message would wait for one for ever."""
+        while (posted := self._worker.tag_recv(bytearray(), *self._tags.pattern(ANY, ANY))).done:
+            self._note_discarded(posted)
+        self._discarding = posted
+        posted.add_done_callback(self._on_discarded)
+
+    def note_all_left(self) -> None:
+        """Every rank has left, after its last message had arrived. So a receive that has matched nothing never will."""
+        self._all_left = True
+        self._cancel_waiting()
+
+    def close(self, *, quiet: bool) -> None:
+        discarding, self._discarding = self._discarding, None
+        if discarding is not None:
+            discarding.cancel()
+        self._cancel_waiting()
+        if (first := self._first_discarded) is not None and not quiet:
+            logger.warning(
+                "rank %d closed its World with %d of its messages never received; "
+                "the first had %d bytes, from rank %d with tag %d",
+                *(self._peers.rank, self._discarded, first.length, first.source, first.tag),
+            )
+
+    def _cancel_waiting(self) -> None:
+        for posted in [posted for waiting in self._waiting.values() for posted in waiting]:
+            posted.cancel()
+
+    def _on_discarded(self, posted: pyucp.Request[pyucp.TagInfo]) -> None:
+        self._note_discarded(posted)
+        if self._discarding is posted and posted.status is not pyucp.Status.CANCELED:
+            self.start_discarding()
+
+    def _note_discarded(self, posted: pyucp.Request[pyucp.TagInfo]) -> None:
+        try:
+            info = posted.result()
+        except pyucp.MessageTruncated as error:
+            info = pyucp.TagInfo(error.sender_tag or 0, error.length)
+        except pyucp.UcpError:
+            return
+        self._discarded += 1
+        if self._first_discarded is None:
+            self._first_discarded = RecvInfo(*self._tags.unpack(info.sender_tag), info.length)
+
+    def _follow(
+        self, posted: pyucp.Request[Any], source: int, tag: int, convert: Callable[[Any], T]
+    ) -> pyucp.Request[T]:
+        received: pyucp.Promise[T] = pyucp.Promise(
+            self._worker, lambda: f"rank {self._peers.rank} is receiving {_wanted(source, tag)}", posted.cancel
+        )
+        waiting = self._waiting[source]
+
+        def finish(_: object) -> None:
+            waiting.pop(posted, None)
+            try:
+                received.set_result(convert(posted.result()))
+            except pyucp.UcpError as error:
+                # The traceback would tie the request into a cycle, and put off the report of an untaken error.
+                received.set_error(self._restate(error, source, tag).with_traceback(None))
+
+        received.follow(posted, finish)  # so a task that is cancelled leaves the message for the next receive
+        if not posted.done:
+            waiting[posted] = None
+            self._cancel_if_no_sender(source, [posted])
+        return received
+
+    def _on_gone(self, rank: int) -> None:
+        for source in rank, ANY:
+            if any(not posted.done for posted in self._waiting.get(source, ())):
+                self._cancel_if_no_sender(source, self._waiting[source])
+
+    def _cancel_if_no_sender(self, source: int, receives: Iterable[pyucp.Request[Any]]) -> None:
+        self._watch(source)
+        if self._why_no_sender(source) is not None:
+            for posted in list(receives):
+                posted.cancel()  # one that has matched goes on, and ends with its data or its endpoint
+
+    def _watch(self, source: int) -> None:
+        peers = self._peers
+        if source == ANY:  # one rank that is still there is enough, so only one needs an endpoint
+            while self._watched_for_any != peers.rank and self._watched_for_any in peers.gone:
+                self._watched_for_any = (self._watched_for_any + 1) % peers.size
+            source = self._watched_for_any
+        if source != peers.rank:
+            peers.watch(source)
+
+    def _why_no_sender(self, source: int) -> pyucp.UcpError | None:
+        """Why no more messages can come from there, if that is so."""
+        peers = self._peers
+        if source != ANY and source in peers.gone:
+            return peers.gone[source]
+        if self._all_left:
+            return pyucp.ConnectionReset("every rank has closed its World")
+        if source != ANY:
+            return None
+        if peers.size == 1 or len(peers.gone) - (peers.rank in peers.gone) < peers.size - 1:
+            return None
+        return pyucp.ConnectionReset(f"every other rank has gone; {next(iter((peers.lost or peers.gone).values()))}")
+
+    def _cannot_receive(self, source: int, tag: int, cause: pyucp.UcpError) -> pyucp.UcpError:
+        return restate(cause, f"rank {self._peers.rank} cannot receive {_wanted(source, tag)}: {cause}")
+
+    def _restate(self, error: pyucp.UcpError, source: int, tag: int) -> pyucp.UcpError:
+        if isinstance(error, pyucp.MessageTruncated):
+            wire_tag = error.sender_tag or 0
+            source, tag = self._tags.unpack(wire_tag)
+            advice = "use recv_array" if wire_tag & tags.ARRAY else "receive into a larger buffer"
+            message = (
+                f"the message from rank {source} with tag {tag} has {error.length} bytes, more than the buffer holds, "
+                f"and was dropped; {advice}"
+            )
+            return pyucp.MessageTruncated(message, sender_tag=tag, length=error.length)
+        if isinstance(error, pyucp.Canceled | ConnectionError) and (cause := self._why_no_sender(source)) is not None:
+            return self._cannot_receive(source, tag, cause)
+        return self._cannot_receive(source, tag, error) if isinstance(error, ConnectionError) else error
+
+    def _as_info(self, info: pyucp.TagInfo) -> RecvInfo:
+        source, tag = self._tags.unpack(info.sender_tag)
+        if info.sender_tag & tags.ARRAY:
+            raise pyucp.InvalidParam(
+                f"the message from rank {source} with tag {tag} was sent by send_array, so the buffer now holds a "
+                "dtype and a shape before the data; use recv_array"
+            )
+        return RecvInfo(source, tag, info.length)
+
+    def _as_array(self, message: pyucp.TagData) -> ReceivedArray:
+        from pyucp.cluster.messages import arrays
+
+        unpack = arrays.unpack if message.sender_tag & tags.ARRAY else arrays.of_bytes
+        return ReceivedArray(*self._tags.unpack(message.sender_tag), unpack(message.data))
+
+
+def _wanted(source: int, tag: int) -> str:
+    sender = "any rank" if source == ANY else f"rank {source}"
+    return f"a message from {sender} with {'any tag' if tag == ANY else f'tag {tag}'}"
