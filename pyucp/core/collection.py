@@ -19,9 +19,10 @@ import time
 import weakref
 from typing import Final
 
-from pyucp.core.shutdown import CLOSE_TIMEOUT, networks_of
+from pyucp.core.shutdown import CLOSE_TIMEOUT, undelivered_in
 from pyucp.drivers.descriptors import Descriptors
 from pyucp.proto.engine import Engine
+from pyucp.transports.base import SentData
 
 if sys.platform == "linux":
     import fcntl
@@ -54,8 +55,9 @@ class CollectionGuard:
             return
         name, copies = self._engine.name, self._copies
         unconfirmed = [link for link in self._engine.links.values() if link.confirmed < link.posted]
-        over_tcp = [link.peer for link in unconfirmed if "tcp" in networks_of(link) and copies]
-        beyond_help = [link.peer for link in unconfirmed if networks_of(link) - ({"tcp"} if copies else set())]
+        over_tcp = [link.peer for link in unconfirmed if SentData.IN_SOCKET in undelivered_in(link) and copies]
+        saved = {SentData.IN_SOCKET} if copies else set()
+        beyond_help = [link.peer for link in unconfirmed if undelivered_in(link) - saved]
         if beyond_help:
             _report(name, beyond_help)
         if not over_tcp:

@@ -12,6 +12,7 @@ from pyucp.proto.flush import Flush
 from pyucp.proto.link import Link
 from pyucp.proto.request import check_timeout
 from pyucp.proto.wait import AllEnded
+from pyucp.transports.base import SentData
 
 if TYPE_CHECKING:
     from pyucp.core.worker import Worker
@@ -22,9 +23,6 @@ CLOSE_TIMEOUT: Final = 10.0
 # Seconds for a program that is failing, whose peers may never answer, and for one whose user wants it to stop.
 _FAILURE_TIMEOUT: Final = 2.0
 _CTRL_C_TIMEOUT: Final = 0.2
-
-# What these transports have sent is in the receiver's memory, and stays there when the sender has gone.
-_NO_NETWORK: Final = frozenset({"posix", "cma", "self"})
 
 
 def close_workers(workers: Sequence[Worker], timeout: float | None, *, quiet: bool = False) -> None:
@@ -107,12 +105,12 @@ def _owes_peer(link: Link) -> bool:
 def _needs_sender(link: Link) -> bool:
     """A process need not stay for what is in shared memory. Its peer may well be waiting for it to end."""
     unfinished = link.operations or link.inline_sends or link.control
-    return _owes_peer(link) and bool(unfinished or networks_of(link))
+    return _owes_peer(link) and bool(unfinished or undelivered_in(link))
 
 
-def networks_of(link: Link) -> set[str]:
-    """The transports of a link in which a send that has ended may still be on its way."""
-    return {lane.config.device.transport for lane in link.lanes} - _NO_NETWORK
+def undelivered_in(link: Link) -> set[SentData]:
+    """Return the places, short of the receiver's memory, in which a link's completed sends may still be."""
+    return {lane.config.device.sent_data for lane in link.lanes} - {SentData.WITH_RECEIVER}
 
 
 def _describe_unconfirmed(flush: Flush) -> str:

@@ -9,11 +9,7 @@ from typing import Final
 import attrs
 
 from pyucp.config.settings import Settings
-from pyucp.config.syntax import INF
 from pyucp.transports.base import Device
-
-_MEGABYTE: Final = 2**20
-_TCP_PUT_HEADER: Final = 25
 
 
 @attrs.frozen(kw_only=True)
@@ -35,28 +31,6 @@ class CostProfile:
     schemes_that_map: tuple[str, ...]  # the values of `UCX_RNDV_SCHEME` under which an rkey_ptr lane is chosen
 
 
-def _as_libucp_sees(device: Device) -> Device:
-    """A transport that libucp lacks keeps its own figures."""
-    plain = attrs.evolve(device, zcopy_overhead=0.0, max_long=0)
-    match device.transport:
-        case "self":
-            frame = min(device.max_bcopy, 8192)
-            plain = attrs.evolve(plain, max_short=frame, max_bcopy=frame, max_zcopy=0)
-            return attrs.evolve(plain, overhead=10e-9, latency=0.0, bandwidth=19360.0 * _MEGABYTE)
-        case "posix":
-            plain = attrs.evolve(plain, max_short=100, max_bcopy=min(device.max_bcopy, 8256), max_zcopy=0)
-            return attrs.evolve(plain, overhead=10e-9, latency=80e-9, bandwidth=15360.0 * _MEGABYTE)
-        case "cma":
-            return attrs.evolve(plain, overhead=500e-9, latency=80e-9, bandwidth=11145.0 * _MEGABYTE)
-        case "tcp":
-            # Loopback states no speed, and libucp then takes 100 Mbit/s. Elsewhere Ethernet's usual MTU is assumed.
-            speed, mtu, framing = (device.bandwidth * 8, 1500, 38) if device.exposed else (100e6, 65536, 0)
-            bandwidth = min(speed / 8 * (mtu - 40) / (mtu + framing), 2200.0 * _MEGABYTE)
-            plain = attrs.evolve(plain, max_access=INF - _TCP_PUT_HEADER)
-            return attrs.evolve(plain, overhead=50e-6, latency=576 / speed + 5.2e-6, bandwidth=bandwidth)
-    return device
-
-
 _LIBUCP: Final = CostProfile(
     single=5e-9,
     multi=10e-9,
@@ -69,7 +43,7 @@ _LIBUCP: Final = CostProfile(
     unexpected=0.0,
     long_frames=1.0,
     always_rendezvous=None,
-    figures=_as_libucp_sees,
+    figures=Device.as_libucp_sees,
     schemes_that_map=("auto",),
 )
 
@@ -100,4 +74,4 @@ def cost_profile(settings: Settings, am: Device | None = None) -> CostProfile:
     """The profile for a link whose `am` lane is on that device."""
     if settings.cost_profile == "libucp":
         return _LIBUCP
-    return _SIMULATED if am is not None and am.transport == "sim" else _PYUCP
+    return _SIMULATED if am is not None and am.virtual_time else _PYUCP

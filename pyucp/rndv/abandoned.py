@@ -21,8 +21,10 @@ def keep_while_writable(data: DataIterator, link: Link, error: UcpError) -> None
     """Keep `data` until the link's peer has ended, and let go of the buffers whose writers have ended since."""
     assert link.config is not None
     if not isinstance(error, PeerClosed):  # a worker that has closed writes nothing more
-        channels = [lane.channel for number, lane in enumerate(link.lanes) if is_unchecked(link.config, number)]
-        _kept[object()] = data, [getattr(channel, "peer_has_ended", lambda: False) for channel in channels]
+        channels = [
+            lane.transport_channel for number, lane in enumerate(link.lanes) if is_unchecked(link.config, number)
+        ]
+        _kept[object()] = data, [channel.peer_has_ended for channel in channels]
     for key, (_, tests) in list(_kept.items()):
         if all(has_ended() for has_ended in tests):
             _kept.pop(key, None)

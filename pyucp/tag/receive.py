@@ -18,6 +18,7 @@ from pyucp.proto.transfer import NO_DATA
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.why import describe_receive, why_unmatched
 from pyucp.tracing.trace import MessageMatched
+from pyucp.transports.base import OriginWithCaveat
 
 if TYPE_CHECKING:
     from pyucp.tag.receiver import TagReceiver
@@ -148,6 +149,6 @@ class TagReceive(Request[TagInfo]):
     def _stage(self) -> str:
         if (arrival := self.receiver.receiving.get(self)) is not None:
             stage = f"matched {arrival}, and waiting for its data, which moves only while the sender makes progress"
-            return stage + getattr(arrival.origin, "caveat", "")
+            return stage + (arrival.origin.caveat if isinstance(arrival.origin, OriginWithCaveat) else "")
         taken = () if self._engine.trace is None else self._engine.trace.taken
         return why_unmatched(self.tag, self.mask, self.receiver.unexpected.tags, taken)

@@ -83,6 +83,14 @@ class MemoryAccess(enum.Flag):
     UNCHECKED = enum.auto()  # the target cannot hold a peer to its regions, so it serves rendezvous only
 
 
+class SentData(enum.Enum):
+    """Where the bytes of a completed send wait for their receiver, and so what they survive."""
+
+    WITH_SENDER = enum.auto()  # They may need the sender's interface until a flush has completed.
+    IN_SOCKET = enum.auto()  # They are in the kernel's TCP buffer, and arrive if the socket is kept open.
+    WITH_RECEIVER = enum.auto()  # They are in the receiver's memory, and outlive the sending process.
+
+
 @attrs.frozen(kw_only=True)
 class Device:
     """One device of a transport, with its limits (bytes of header plus payload) and its costs."""
@@ -106,18 +114,34 @@ class Device:
     memory: MemoryAccess = MemoryAccess.NONE
     peer_failure: bool = True  # libucp, too, will use it in error mode peer
     unstated: Capability = _NO_CAPABILITY  # those that its address leaves out, and only pyucp peers know of
+    # If `peer_failure` is false, this is the assignment that makes it true, to be quoted in an error message.
+    peer_failure_setting: str = ""
+    # A closing worker waits for a flush, or not, according to where completed sends may still be.
+    sent_data: SentData = SentData.WITH_SENDER
+    # A peer can destroy its endpoint and leave the channel open, as libucp does, so wireup must send keepalives.
+    needs_keepalive: bool = False
+    # If this is false, the device serves as a link's `am` lane only, unless the user sets a number of rails.
+    extra_lanes: bool = True
+    # The device runs in virtual time, so selection charges nothing for the interpreter's work.
+    virtual_time: bool = False
+    # If libucp has the transport too, this gives the limits and costs that libucp assumes for the device.
+    libucp_figures: Callable[["Device"], "Device"] | None = attrs.field(default=None, repr=False)
+
+    def as_libucp_sees(self) -> "Device":
+        """Return the device as `PYUCP_COST_PROFILE=libucp` scores it. One that libucp lacks keeps its own figures."""
+        if self.libucp_figures is None:
+            return self
+        return self.libucp_figures(attrs.evolve(self, zcopy_overhead=0.0, max_long=0))
 
     def __str__(self) -> str:
         return f"{self.transport}/{self.name}"
 
 
 class Origin(Protocol):
-    """The connection on which a frame came. Compared by identity.
+    """The connection on which a frame came. Origins are compared by identity.
 
-    If only this user's own processes can write to it, it has `trusted = True`. A process or a shared-memory segment
-    that a wireup message names is touched only then.
-
-    If it can be dropped alone, it has `abandon(error)`, which is how a peer hears that its wireup will get no answer.
+    Any object with these two attributes will do. It gains a feature by having the members of `TrustedOrigin`,
+    `DroppableOrigin`, `PausableOrigin` or `OriginWithCaveat` as well, and need not inherit from them.
     """
 
     @property
@@ -127,6 +151,36 @@ class Origin(Protocol):
     @property
     def peer(self) -> str:
         """The sender, in words for an error message."""
+
+
+@runtime_checkable
+class TrustedOrigin(Origin, Protocol):
+    """An origin that says who can write to it.
+
+    A wireup message can name a process or a shared-memory segment. These are touched only if the message came from a
+    trusted origin.
+    """
+
+    @property
+    def trusted(self) -> bool:
+        """Whether only this user's own processes can write to the origin."""
+
+
+@runtime_checkable
+class DroppableOrigin(Origin, Protocol):
+    """An origin that can be disconnected without harm to the others."""
+
+    def abandon(self, error: UcpError) -> None:
+        """Drop the connection. This is how a peer learns that its wireup request will get no answer."""
+
+
+@runtime_checkable
+class OriginWithCaveat(Origin, Protocol):
+    """An origin that has something to add when `explain()` describes a receive that waits for its data."""
+
+    @property
+    def caveat(self) -> str:
+        """The words to append to the explanation, starting with their own punctuation. They may be empty."""
 
 
 @runtime_checkable
@@ -167,6 +221,10 @@ MAX_HEADER_SIZE = 48
 
 class Receiver(Protocol):
     """The layer above, as an interface sees it."""
+
+    @property
+    def uuid(self) -> int:
+        """The uuid of the worker, for an interface that checks it (`Interface.connect_to_worker`)."""
 
     @property
     def handlers(self) -> Sequence[Handler]:
@@ -266,6 +324,13 @@ class Channel(abc.ABC):
         Frames already taken still go out if they can, and after them the `farewell` (id, frame), room or not.
         """
 
+    def peer_has_ended(self) -> bool:
+        """With `MemoryAccess.UNCHECKED`: whether the peer is known to be unable ever to write to our memory again.
+
+        The buffer of a failed receive is kept alive until this is true. It may be called after `close`.
+        """
+        return False
+
     @property
     def address(self) -> bytes:
         """What the peer passes to `connect_to`. Only for channels from `Interface.create_channel`."""
@@ -299,6 +364,16 @@ class Interface(abc.ABC):
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
         """With `CONNECT_TO_IFACE`: a channel to a reachable interface. A failure goes to the owner, later."""
         raise Unsupported(f"{self.device} does not connect to an interface")
+
+    def connect_to_worker(
+        self, uuid: int, device_address: bytes, interface_address: bytes, owner: ChannelOwner, *, pyucp: bool
+    ) -> Channel:
+        """Connect as `connect` does, given also the peer's uuid and whether its address is marked as pyucp's.
+
+        An address can outlive its worker and pass to another, as a tcp port does, but a uuid cannot. A transport that
+        reuses addresses overrides this, and fails the channel with `Unreachable` if another worker answers.
+        """
+        return self.connect(device_address, interface_address, owner)
 
     def create_channel(self, owner: ChannelOwner) -> Channel:
         """A channel that refuses sends until `connect_to` has paired it with one of the peer's."""

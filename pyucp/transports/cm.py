@@ -10,11 +10,17 @@ own, in no order with the session. Like a transport, a manager calls up only fro
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Final, NamedTuple, Protocol, runtime_checkable
 
 from pyucp.base.errors import UcpError
 from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Channel, Interface, Receiver
+
+ADDRESS_SIZES: Final = {"tcp": (2, 10)}
+"""The sizes of an interface address and a channel address, for each transport that libucp's clients connect by.
+
+The private data of a session has two layouts and no flag to tell them apart, so its parser goes by these sizes.
+"""
 
 
 class HostPort(NamedTuple):

@@ -20,6 +20,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Final
 
+import attrs
+
 from pyucp.base.errors import ConnectionReset, NoMemory, ProtocolError, UcpError, Unsupported
 from pyucp.base.status import OK, Status
 from pyucp.drivers.driver import Driver
@@ -35,6 +37,7 @@ from pyucp.transports.base import (
     Payload,
     Receiver,
     Region,
+    SentData,
     Transport,
 )
 from pyucp.transports.locality import INODE, Locality
@@ -71,6 +74,8 @@ _DEVICE: Final = Device(
     bandwidth=10e9,
     memory=MemoryAccess.REGISTERS | MemoryAccess.UNCHECKED,
     peer_failure=False,
+    sent_data=SentData.WITH_RECEIVER,
+    libucp_figures=lambda device: attrs.evolve(device, overhead=500e-9, latency=80e-9, bandwidth=11145.0 * 2**20),
 )
 
 

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Final
 
+import attrs
+
 from pyucp.base.errors import Canceled, ConnectionReset, InvalidParam, UcpError, interruption
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.drivers.driver import Driver
@@ -24,11 +26,20 @@ from pyucp.transports.base import (
     Payload,
     Receiver,
     Region,
+    SentData,
     Transport,
 )
 
 _MOST_QUEUED: Final = 16  # frames; a large message is then never held twice over
 _MADE_UP_ADDRESS: Final = 0x1000  # the key finds a region, so a real address would only spoil a replay
+
+
+def _libucp_figures(device: Device) -> Device:
+    """Return the device with the limits and costs that libucp 1.22 assumes for self."""
+    frame = min(device.max_bcopy, 8192)
+    limited = attrs.evolve(device, max_short=frame, max_bcopy=frame, max_zcopy=0)
+    return attrs.evolve(limited, overhead=10e-9, latency=0.0, bandwidth=19360.0 * 2**20)
+
 
 _DEVICE: Final = Device(
     transport="self",
@@ -42,6 +53,8 @@ _DEVICE: Final = Device(
     latency=0.0,
     bandwidth=10e9,
     memory=MemoryAccess.REGISTERS | MemoryAccess.NEEDS_KEY | MemoryAccess.MAPS,
+    sent_data=SentData.WITH_RECEIVER,
+    libucp_figures=_libucp_figures,
 )
 
 

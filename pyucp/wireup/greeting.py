@@ -12,6 +12,7 @@ from typing import Final, Self
 import attrs
 
 from pyucp.base.errors import ProtocolError
+from pyucp.transports.cm import ADDRESS_SIZES
 from pyucp.wireup.address import WorkerAddress, transport_checksum
 from pyucp.wireup.wire import ErrorMode
 
@@ -29,7 +30,6 @@ _MODE_CODES: Final = {
     1: {mode: int(mode) for mode in ErrorMode},
     2: {ErrorMode.NONE: 0, ErrorMode.PEER: 1, ErrorMode.FAILOVER: 3},
 }
-_TCP_INTERFACE_SIZE, _TCP_CHANNEL_SIZE = 2, 10
 
 
 @attrs.frozen
@@ -61,12 +61,13 @@ class Greeting:
 
 
 def _parse_address(packed: bytes, indexed: bool) -> WorkerAddress:
-    """Read the wrong way, an address may still end in the right place. Then tcp's parts have the wrong sizes."""
+    """Read the wrong way, an address may still end in the right place. Then its parts have the wrong sizes."""
     address = WorkerAddress.parse(packed, in_wireup=indexed)
     for entry in (entry for device in address.devices for entry in device.interfaces):
-        sizes_fit = all(len(channel.address) == _TCP_CHANNEL_SIZE for channel in entry.channels)
-        if entry.checksum == transport_checksum("tcp") and not (
-            sizes_fit and len(entry.address) == _TCP_INTERFACE_SIZE
-        ):
-            raise ProtocolError("a greeting has a malformed tcp address")
+        for name, (interface_size, channel_size) in ADDRESS_SIZES.items():
+            channels_fit = all(len(channel.address) == channel_size for channel in entry.channels)
+            if entry.checksum == transport_checksum(name) and not (
+                channels_fit and len(entry.address) == interface_size
+            ):
+                raise ProtocolError(f"a greeting has a malformed {name} address")
     return address

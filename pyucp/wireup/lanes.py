@@ -5,7 +5,7 @@ Three rules are pyucp's own, since every lane costs interpreter time and a secon
 
 - The rails of one job are all of one transport.
 - A worker reaches itself by `self` alone, where it has that.
-- tcp is used beyond the `am` lane only if the user has set a number of rails.
+- A device without `extra_lanes` (tcp's) is used beyond the `am` lane only if the user has set a number of rails.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -108,7 +108,7 @@ class LaneChooser:
         if device.kind is DeviceKind.SHARED_MEMORY and not trusted:
             return "its address came over the network, and such an address is not trusted to name a process"
         if self._strict and not device.peer_failure:
-            unless = ", unless both ends have UCX_POSIX_ERROR_HANDLING=y" if device.transport == "posix" else ""
+            unless = f", unless both ends have {device.peer_failure_setting}" if device.peer_failure_setting else ""
             return f"libucp does not use it in error mode peer{unless}"
         if not pair.to_interface and (direct or (answering and not pair.entry.channels)):
             return "it connects channel to channel, and the peer has no channel for it"
@@ -137,7 +137,7 @@ class LaneChooser:
     def _may_join(self, candidate: Scored, am: Scored) -> bool:
         if candidate is am:
             return True
-        if candidate.local.transport == "tcp" and all(map(self._settings.is_default, _RAIL_SETTINGS)):
+        if not candidate.local.extra_lanes and all(map(self._settings.is_default, _RAIL_SETTINGS)):
             return False
         return am.local.kind is not DeviceKind.SELF or candidate.local.kind is DeviceKind.SELF
 

@@ -11,7 +11,7 @@ from pyucp.proto.engine import Engine
 from pyucp.proto.flush import Ready
 from pyucp.proto.lane import PeerKind
 from pyucp.proto.link import Link, State
-from pyucp.transports.base import Interface, Origin
+from pyucp.transports.base import Interface, Origin, TrustedOrigin
 from pyucp.wireup.address import WorkerAddress
 from pyucp.wireup.handle import Handle
 from pyucp.wireup.hints import memory_hint
@@ -76,7 +76,7 @@ class Wireup:
         engine, uuid = self._engine, address.uuid or 0
         name = engine.name if uuid == engine.uuid else peer_name(address)
         direct = uuid == engine.uuid or number is None
-        trusted = origin is None or getattr(origin, "trusted", False)
+        trusted = origin is None or (isinstance(origin, TrustedOrigin) and origin.trusted)
         chooser = LaneChooser(self.identity, engine.settings, address, error_mode)
         route = chooser.choose(name, direct=direct, answering=origin is not None, trusted=trusted)
         wiring = AddressWiring(self.identity, Link(engine, name), route, uuid, number, error_mode, self._forget)

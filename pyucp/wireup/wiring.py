@@ -29,8 +29,7 @@ from pyucp.base.status import NO_RESOURCE
 from pyucp.drivers.driver import Timer
 from pyucp.proto.lane import Lane, PeerKind
 from pyucp.proto.link import Link, State
-from pyucp.transports.base import ChannelOwner, Completion, Interface, Origin
-from pyucp.transports.uuids import UuidChecking
+from pyucp.transports.base import ChannelOwner, Completion, DroppableOrigin, Interface, Origin
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
 from pyucp.wireup.lanes import Choice, Route
@@ -41,11 +40,9 @@ from pyucp.wireup.wire import CONN_SN_COUNT, NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 def _connect(link: Link, choice: Choice, peer_uuid: int, owner: ChannelOwner) -> Lane:
     pair, interface = choice.pair, choice.pair.interface
-    if pair.to_interface and isinstance(interface, UuidChecking):
+    if pair.to_interface:
         entry = pair.entry
         channel = interface.connect_to_worker(peer_uuid, pair.device.address, entry.address, owner, pyucp=entry.pyucp)
-    elif pair.to_interface:
-        channel = interface.connect(pair.device.address, pair.entry.address, owner)
     else:
         channel = interface.create_channel(owner)
     return link.make_lane(choice.config, channel, interface)
@@ -203,7 +200,8 @@ class AddressWiring:
         """The peer waits for wireup, and has sent nothing since. With our lane gone, only this can tell it."""
         link = self.link
         unsent = {WIREUP.parse(frame)[0] for am_id, frame in link.control if am_id == WIREUP.am_id}
-        if link.state is State.FAILED and unsent & {Kind.REQUEST, Kind.REPLY} and hasattr(origin, "abandon"):
+        if link.state is State.FAILED and unsent & {Kind.REQUEST, Kind.REPLY} and isinstance(origin, DroppableOrigin):
+            assert link.error is not None
             origin.abandon(link.error)
 
     # For the release.
@@ -296,10 +294,10 @@ class AddressWiring:
     # To the peer.
 
     def _plan_check(self) -> None:
-        """In this mode only tcp leads to libucp. So no simulated worker has the timer, and a simulation falls idle."""
-        engine, over_tcp = self.link.engine, self._route.lanes[0].config.device.transport == "tcp"
+        """Set the keepalive timer. No simulated device needs one, so a simulation can fall idle."""
+        engine, needed = self.link.engine, self._route.lanes[0].config.device.needs_keepalive
         interval = engine.settings.keepalive_interval
-        if self._keepalive is None and over_tcp and self.error_mode is not ErrorMode.NONE and interval < math.inf:
+        if self._keepalive is None and needed and self.error_mode is not ErrorMode.NONE and interval < math.inf:
             self._keepalive = engine.driver.call_at(engine.driver.now() + interval, self._check)
 
     def _check(self) -> None:

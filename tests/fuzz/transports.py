@@ -23,6 +23,7 @@ REQUEST = frame(CM, struct.pack("<IBQH2s4s8x", 1, 0, 0, 2, b"\0\1", bytes([127, 
 
 class Sink:
     def __init__(self):
+        self.uuid = 0
         self.handlers = [lambda frame, origin: bytes(frame)] * AM_ID_COUNT
 
     def place(self, am_id, head, length, origin):

@@ -21,6 +21,7 @@ class Side:
     def __init__(self):
         self.driver = SelectorDriver([], 0)
         self.progress = self.driver.progress
+        self.uuid = 0
         self.handlers = [self._on_frame] * AM_ID_COUNT
         self.events = []
         self.origin = None

@@ -183,6 +183,8 @@ class Rig:
 class Node:
     """One interface, and its receiver."""
 
+    uuid = 0  # No worker stands behind it.
+
     def __init__(self, rig: Rig, driver: Driver) -> None:
         self.rig = rig
         self.driver = driver

@@ -17,6 +17,7 @@ from pyucp.transports.base import (
     Interface,
     MemoryAccess,
     Receiver,
+    SentData,
     Transport,
 )
 from pyucp.transports.locality import Locality
@@ -31,6 +32,14 @@ _ONE_SIDED: Final = (
 )
 
 # These are the costs of this implementation, in which a frame takes microseconds of interpreter time.
+
+
+def _libucp_figures(device: Device) -> Device:
+    """Return the device with the limits and costs that libucp 1.22 assumes for posix."""
+    limited = attrs.evolve(device, max_short=100, max_bcopy=min(device.max_bcopy, 8256), max_zcopy=0)
+    return attrs.evolve(limited, overhead=10e-9, latency=80e-9, bandwidth=15360.0 * 2**20)
+
+
 _DEVICE: Final = Device(
     transport="posix",
     name="memory",
@@ -45,6 +54,9 @@ _DEVICE: Final = Device(
     bandwidth=16e9,
     memory=MemoryAccess.ALLOCATES | MemoryAccess.NEEDS_KEY | MemoryAccess.MAPS,
     peer_failure=False,
+    peer_failure_setting="UCX_POSIX_ERROR_HANDLING=y",
+    sent_data=SentData.WITH_RECEIVER,
+    libucp_figures=_libucp_figures,
 )
 
 

@@ -88,6 +88,7 @@ class SimulatedDevice:
             latency=self.latency,
             bandwidth=self.bandwidth,
             priority=self.priority,
+            virtual_time=True,
             memory=MemoryAccess.REGISTERS | MemoryAccess.NEEDS_KEY if self.put or self.get else MemoryAccess.NONE,
         )
 

@@ -162,6 +162,10 @@ class SimulatedSession(Session):
         self._end(error)
         self.on_room()
 
+    @property
+    def uuid(self) -> int:
+        return 0  # A simulated address is never reused, so no interface checks it.
+
     def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> None:
         return None
 

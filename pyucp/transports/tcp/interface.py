@@ -8,7 +8,7 @@ from typing import Final
 from pyucp.base.errors import ProtocolError, UcpError, Unreachable, interruption
 from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver
-from pyucp.transports.base import Channel, ChannelOwner, Device, Receiver, Region
+from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver, Region
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
 from pyucp.transports.tcp.channel import TcpChannel
@@ -17,16 +17,15 @@ from pyucp.transports.tcp.connection import Connection, Name, handler_table
 from pyucp.transports.tcp.dialler import Dialler
 from pyucp.transports.tcp.gate import DiallingGate, Gate, Gatekeeper
 from pyucp.transports.tcp.paired import PairedChannel
-from pyucp.transports.tcp.paths import Paths, SendRts
+from pyucp.transports.tcp.paths import AddressPair, Paths
 from pyucp.transports.tcp.silence import SilenceWatch
 from pyucp.transports.tcp.targets import PutTargets
 from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
-from pyucp.transports.uuids import UuidChecking
 
 _RING_SIZE: Final = 2**18
 
 
-class TcpInterface(UuidChecking):
+class TcpInterface(Interface):
     def __init__(
         self,
         device: Device,
@@ -40,7 +39,7 @@ class TcpInterface(UuidChecking):
         self.settings = settings
         self.driver = driver
         self.receiver = receiver
-        self.uuid: int = getattr(receiver, "uuid", 0)
+        self.uuid = receiver.uuid
         self.targets = PutTargets(driver.random.getrandbits(61))
         self.handlers = handler_table(receiver.handlers)
         self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
@@ -77,7 +76,7 @@ class TcpInterface(UuidChecking):
             )
         return None
 
-    def why_passed_over(self, offered: SendRts, among: Sequence[SendRts]) -> str | None:
+    def why_passed_over(self, offered: AddressPair, among: Sequence[AddressPair]) -> str | None:
         return None if self._own.host is not None else self._paths.why_not(self.device.name, offered, among)
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:

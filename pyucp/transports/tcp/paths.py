@@ -18,7 +18,7 @@ from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.adapters import adapter_with
 from pyucp.transports.tcp.wire import DeviceAddress, Host, SocketAddress
 
-SendRts = tuple[bytes, bytes]
+AddressPair = tuple[bytes, bytes]
 """A device address and an interface address."""
 
 PROBE_TIMEOUT: Final = 3.0
@@ -36,7 +36,7 @@ class Paths:
         self.devices = devices
         self._probed: dict[tuple[SocketAddress, ...], tuple[float, dict[SocketAddress, str]]] = {}
 
-    def why_not(self, device: str, offered: SendRts, among: Sequence[SendRts]) -> str | None:
+    def why_not(self, device: str, offered: AddressPair, among: Sequence[AddressPair]) -> str | None:
         """For a pair of devices that are not loopback. The first call may block for a round trip to the peer."""
         (address,), theirs = _parse([offered]), _parse(among)
         hosts = {host for host in theirs.values() if host is not None}
@@ -117,7 +117,7 @@ def device_name(ip: bytes) -> str | None:
     return None if adapter is None else adapter.name
 
 
-def _parse(offers: Iterable[SendRts]) -> dict[SocketAddress, Host | None]:
+def _parse(offers: Iterable[AddressPair]) -> dict[SocketAddress, Host | None]:
     parsed = {}
     for device_address, port in offers:
         try:

@@ -6,17 +6,20 @@ import socket
 from collections.abc import Sequence
 from typing import Final
 
+import attrs
+
 from pyucp.base.errors import Unsupported
 from pyucp.config.settings import Settings
+from pyucp.config.syntax import INF
 from pyucp.drivers.driver import Driver
-from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess, Receiver, Transport
+from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess, Receiver, SentData, Transport
 from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.locality import system_id
 from pyucp.transports.tcp.adapters import Adapter, adapter_with, adapters
 from pyucp.transports.tcp.interface import TcpInterface
 from pyucp.transports.tcp.manager import TcpManager
 from pyucp.transports.tcp.paths import Paths
-from pyucp.transports.tcp.wire import LONG_FRAME, DeviceAddress, Host
+from pyucp.transports.tcp.wire import FRAME, LONG_FRAME, PUT_REQUEST, DeviceAddress, Host
 
 _DEFAULT_NAMESPACE: Final = 0xF0000080
 _IP_VERSIONS: Final = {"inet": 4, "inet6": 6}
@@ -91,7 +94,24 @@ class TcpTransport(Transport):
             bandwidth=_LOOPBACK_BANDWIDTH if loopback else (megabits if megabits > 0 else _UNKNOWN_SPEED) * 1e6 / 8,
             priority=1,
             exposed=not loopback,
+            sent_data=SentData.IN_SOCKET,
+            needs_keepalive=True,
+            extra_lanes=False,
+            libucp_figures=_libucp_figures,
         )
+
+
+def _libucp_figures(device: Device) -> Device:
+    """Return the device with the costs that libucp 1.22 assumes for tcp (`uct_tcp_iface_query`)."""
+    # Loopback states no speed, and libucp then takes 100 Mbit/s. Elsewhere Ethernet's usual MTU is assumed.
+    speed, mtu, framing = (device.bandwidth * 8, 1500, 38) if device.exposed else (100e6, 65536, 0)
+    return attrs.evolve(
+        device,
+        max_access=INF - FRAME.size - PUT_REQUEST.size,
+        overhead=50e-6,
+        latency=576 / speed + 5.2e-6,
+        bandwidth=min(speed / 8 * (mtu - 40) / (mtu + framing), 2200.0 * 2**20),
+    )
 
 
 def this_host() -> Host:
