@@ -107,6 +107,7 @@ class Driver(abc.ABC):
         self.in_callback = False  # or in a round, which is made of the stack's own callbacks
         self.on_exception: Callable[[Exception], object] = log_callback_exception
         self.thread: int | None = this_thread()  # that used the worker last; None if it serves them all
+        self.lock = threading.RLock()  # Holding this keeps other threads from running the driver.
         self.pollers: tuple[tuple[Callable[[], int], Callable[[], bool]], ...] = ()
         self._last_reports: dict[object, Callback] = {}
 
@@ -168,6 +169,9 @@ class Driver(abc.ABC):
     def claim(self, made: object = None) -> None:
         """The calling thread is about to use the worker. `made` is a new object that it may hand to the user."""
         self.thread = this_thread()
+
+    def announce_finished(self) -> None:  # noqa: B027
+        """Wake the threads that may wait for what this one has just finished. Only a shared driver has any."""
 
     def suspend(self, goal: Goal) -> Suspension | None:
         """Begin an `await`: give what the task must wait on, or None if the goal is done."""

@@ -20,7 +20,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from random import Random
-from threading import RLock, get_ident
+from threading import get_ident
 from time import monotonic, perf_counter
 from typing import TYPE_CHECKING
 
@@ -56,7 +56,6 @@ class SelectorDriver(Driver):
         super().__init__(Random())
         self.spin_time = spin_time
         self.closed = False
-        self.lock = RLock()
         self.watchers: tuple[Watcher, ...] = ()
         self.spare_bells: list[Bell] = []
         self._poller, self.poller_fd = open_poller()
