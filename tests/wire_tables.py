@@ -33,6 +33,8 @@ AFTER_THE_HEADER = {
     "AM_FIRST": "data, the user's header",
     "AM_MIDDLE": "data",
     "AM_SINGLE_REPLY": "data, the user's header",
+    "PROTOCOLS": "a u32 code for each plug-in protocol",
+    "PLUG_IN": "the rest of the header that `code` stands for, and data",
     "CONN_REQ": "the sender's listening address. This is the form of an `event` that is `REQUEST`",
     "PUT_REQ": "`length` bytes, outside the frame",
 }

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
-from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError, interruption
+from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError
 from pyucp.base.status import OK, Status
-from pyucp.drivers.driver import repeatable
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
@@ -32,7 +31,7 @@ class ActiveMessage:
     """
 
     __slots__ = (
-        *("__weakref__", "_rts", "_data", "_handled", "_origin", "_read", "_receiver", "_release"),
+        *("__weakref__", "_rts", "_data", "_origin", "_read", "_receiver", "_release"),
         *("_reply_ep", "_reply_link", "_stash", "_taken", "am_id", "header", "length"),
     )
 
@@ -57,7 +56,7 @@ class ActiveMessage:
         self._stash: Stash | None = None  # This has the data of a rendezvous whose receive gave it back.
         self._origin = origin
         self._release: Callable[[], None] | None = None
-        self._taken = self._handled = self._read = False
+        self._taken = self._read = False
 
     @property
     def data(self) -> bytes | bytearray | None:
@@ -68,10 +67,7 @@ class ActiveMessage:
                 self._stop_charging()
         return self._data
 
-    @repeatable
     def _dispatch(self) -> None:
-        if self._handled:
-            return
         receiver = self._receiver
         handler = receiver.handlers.get(self.am_id)
         if handler is None:
@@ -79,19 +75,18 @@ class ActiveMessage:
             return
         if receiver.engine.trace is not None:
             receiver.engine.trace.emit(HandlerCalled, self.am_id, len(self.header), self.length)
+        references, returned = getrefcount(self), False
         try:
-            self._handled = True
-            references = getrefcount(self)
             handler(self)
-            # Most handlers keep nothing, and the count of references shows that for far less than a weak reference.
-            if getrefcount(self) > references and not self._read:
-                self._release = receiver.keep(self, self._origin)
-                if self._read:  # Another thread has read it meanwhile.
-                    self._stop_charging()
-        except BaseException:
-            if self._data is None:  # the traceback holds it, so its sender would wait for as long as that lives
+            returned = True
+        finally:
+            if not returned and self._data is None:  # The traceback holds the message, so its sender would wait on.
                 self.decline()
-            raise
+        # Most handlers keep nothing, and the count of references shows that for far less than a weak reference.
+        if getrefcount(self) > references and not self._read:
+            self._release = receiver.keep(self, self._origin)
+            if self._read:  # Another thread has read it meanwhile.
+                self._stop_charging()
 
     @property
     def reply_ep(self) -> Any:
@@ -110,37 +105,29 @@ class ActiveMessage:
 
     def _start(self, receive: _AmReceive) -> None:
         destination = receive.data
-        try:
-            rts = self._take()
-            if self.length > len(destination):
-                if rts is not None:
-                    rts.acknowledge()
-                text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
-                receive.end(MessageTruncated(text, None, self.length))
-                return
-            self._receiver.engine.unattached[receive] = None
-            if self._stash is not None:
-                self._stash.empty_into(destination, receive.end)
-            elif rts is None:
-                destination[: self.length] = memoryview(self._data or b"")
-                receive.end(None)
-            else:
-                receive.fetch = rts.fetch(destination, receive.end)
-        except BaseException as exception:
-            receive.end(self._give_up(exception))
-            raise
+        rts = self._take()
+        if self.length > len(destination):
+            if rts is not None:
+                rts.acknowledge()
+            text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
+            receive.end(MessageTruncated(text, None, self.length))
+            return
+        self._receiver.engine.unattached[receive] = None
+        if self._stash is not None:
+            self._stash.empty_into(destination, receive.end)
+        elif rts is None:
+            destination[: self.length] = memoryview(self._data or b"")
+            receive.end(None)
+        else:
+            receive.fetch = rts.fetch(destination, receive.end)
 
     def decline(self, status: Status = OK) -> None:
         """Do without the data. The send of a rendezvous ends with `status`; an eager one has ended already."""
         status = Status(status)
         if status > OK:
             raise InvalidParam(f"a message is declined with OK or with an error, not {status.name}")
-        try:
-            if (rts := self._take()) is not None:
-                rts.acknowledge(status)
-        except BaseException as exception:
-            self._give_up(exception)
-            raise
+        if (rts := self._take()) is not None:
+            rts.acknowledge(status)
         self._receiver.engine.driver.settle()
 
     def __repr__(self) -> str:
@@ -156,13 +143,6 @@ class ActiveMessage:
         self._taken = self._read = True
         self._stop_charging()
         return None if self._rts is None else self._receiver.answer(self._rts)
-
-    def _give_up(self, exception: BaseException) -> UcpError:
-        """The sender may or may not have its answer, and only the link's end can release it for sure."""
-        error = interruption(exception)
-        if self._rts is not None and self._rts.link is not None:
-            self._rts.link.fail(error)
-        return error
 
 
 def rendezvous_message(
@@ -183,7 +163,7 @@ class _AmReceive(Request[int]):
         self.fetch: Fetch | None = None
 
     def end(self, error: UcpError | None) -> None:
-        if self.done:  # a fetch that Ctrl-C cut short reports again as its link fails
+        if self.done:
             return
         if not isinstance(self.data, memoryview):
             error = finish(self.data, error)

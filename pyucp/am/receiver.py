@@ -19,8 +19,7 @@ from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.flow.wire import Family
 from pyucp.proto.link import Link
 from pyucp.proto.reassembly import Reassembler
-from pyucp.rndv.fetch import Rts, RtsReceiver
-from pyucp.rndv.wire import Opcode
+from pyucp.rndv.fetch import Rts
 from pyucp.transports.base import Origin
 
 logger = logging.getLogger("pyucp")
@@ -43,11 +42,12 @@ def checked_am_id(am_id: int) -> int:
 
 
 class AmReceiver:
-    """`endpoint_for` gives the user's endpoint on a link, and makes one if there is none."""
+    """Has the user's handlers, and makes an `ActiveMessage` of the frames of each message."""
 
-    def __init__(self, engine: Engine, rts_receiver: RtsReceiver, endpoint_for: Callable[[Link], object]) -> None:
+    endpoint_for: Callable[[Link], object]  # The worker sets this. It gives the user's endpoint on a link.
+
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.endpoint_for = endpoint_for
         self.handlers: dict[int, AmHandler] = {}
         self._reassembler = Reassembler(engine)
         self._defer = engine.driver.deferred.append
@@ -55,11 +55,6 @@ class AmReceiver:
         self._warned: set[int] = set()
         self._accounts = engine.budget.accounts[Family.AM]
         self._kept: dict[weakref.ref[ActiveMessage], tuple[Account, int]] = {}  # Each has its account and its charge.
-        engine.handle(wire.SINGLE, self._on_single)
-        engine.handle(wire.SINGLE_REPLY, self._on_single_reply)
-        engine.handle(wire.FIRST, self._on_first)
-        engine.handle(wire.MIDDLE, self._on_middle)
-        rts_receiver.route(Opcode.AM, self._on_rts)
 
     def answer(self, rts: Rts) -> Rts | None:
         """The announcement, to the first that asks for it, who must then fetch or acknowledge it."""
@@ -87,7 +82,7 @@ class AmReceiver:
             account, size = entry
             account.release(size)
 
-    def _on_single(self, frame: memoryview, origin: Origin) -> None:
+    def on_single(self, frame: memoryview, origin: Origin) -> None:
         try:
             am_id, _, header_length = _unpack_word(frame)
         except struct.error:
@@ -98,14 +93,14 @@ class AmReceiver:
         else:
             self._defer(ActiveMessage(self, am_id, b"", frame[_AFTER_WORD].tobytes(), None, origin)._dispatch)
 
-    def _on_single_reply(self, frame: memoryview, origin: Origin) -> None:
+    def on_single_reply(self, frame: memoryview, origin: Origin) -> None:
         footer = wire.SINGLE_REPLY_FOOTER
         am_id, _, header, data = _split(frame, wire.SINGLE_REPLY, len(frame) - footer.size)
         (link_id,) = footer.parse(frame[-footer.size :])
         if (link := self.engine.links.find(link_id)) is not None:
             self._arrived(ActiveMessage(self, am_id, header, bytes(data), link, origin))
 
-    def _on_first(self, frame: memoryview, origin: Origin) -> None:
+    def on_first(self, frame: memoryview, origin: Origin) -> None:
         am_id, flags, header, data = _split(frame, wire.FIRST, len(frame) - wire.FIRST_FOOTER.size)
         message_id, link_id, length = wire.FIRST_FOOTER.parse(frame[-wire.FIRST_FOOTER.size :])
         link = self.engine.links.find(link_id)
@@ -122,14 +117,14 @@ class AmReceiver:
         assembly.aim(None if link is None else whole)
         self._reassembler.add((link_id, message_id), 0, data, origin)
 
-    def _on_middle(self, frame: memoryview, origin: Origin) -> None:
+    def on_middle(self, frame: memoryview, origin: Origin) -> None:
         footer = wire.MIDDLE_FOOTER
         (offset,) = wire.MIDDLE.parse(frame)
         message_id, link_id = footer.parse(frame[wire.MIDDLE.size :][-footer.size :])
         self.engine.links.find(link_id)
         self._reassembler.add((link_id, message_id), offset, frame[wire.MIDDLE.size : -footer.size], origin)
 
-    def _on_rts(self, word: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+    def on_rts(self, word: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
         am_id, flags, header_length = wire.SINGLE.parse(word.to_bytes(8, "little"))
         if header_length > len(rest):
             raise ProtocolError(f"an RTS has {len(rest)} bytes left for a header of {header_length}")

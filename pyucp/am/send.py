@@ -3,15 +3,21 @@
 from typing import ClassVar, Final
 
 from pyucp.am import wire
+from pyucp.am.receiver import AmReceiver
 from pyucp.base.errors import InvalidParam
+from pyucp.base.status import Status
 from pyucp.dt.iterator import DataIterator
+from pyucp.proto.engine import Engine
+from pyucp.proto.flow.window import MessageSend
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
-from pyucp.proto.transfer import Transfer
+from pyucp.rndv.fetch import RtsReceiver
 from pyucp.rndv.rts import SendRts
 from pyucp.rndv.wire import Opcode
-from pyucp.transports.base import Payload
+from pyucp.transports.base import Completion, Payload
+
+_pack_word: Final = wire.SINGLE.pack
 
 _PLAIN: Final = Operation.AM_SEND, Operation.AM_SEND_EAGER
 _WITH_REPLY: Final = Operation.AM_SEND_REPLY, Operation.AM_SEND_EAGER_REPLY
@@ -28,19 +34,21 @@ def am_operation(protocol: str | None, reply: bool) -> Operation:
     return _BY_PROTOCOL[protocol][bool(reply)]
 
 
-class AmSend(Transfer):
-    __slots__ = ("message_id", "user_header", "word")
+AmEnvelope = tuple[int, int, bytes]
+"""What an active message has beside its data: the id of its handler, its flags, and the user's header."""
 
-    message_id: int  # set with the first fragment
+
+class AmSend(MessageSend):
+    __slots__ = ("envelope", "user_header", "word")
 
     def __init__(
         self, link: Link, am_id: int, header: bytes, data: DataIterator, reply: bool, operation: Operation
     ) -> None:
-        Transfer.__init__(self, link, operation, data)
-        self.needs_credit = True
+        MessageSend.__init__(self, link, operation, data)
         self.footprint += len(header)
+        self.envelope: AmEnvelope = am_id, wire.REPLY_FLAG if reply else 0, header
         self.user_header = header
-        self.word = wire.SINGLE.pack(am_id, wire.REPLY_FLAG if reply else 0, len(header))
+        self.word = _pack_word(am_id, self.envelope[1], len(header))  # Each kind of first frame starts with this.
 
     def header_fits(self) -> bool:
         """The call has checked it against our own limit. A peer may state a lower one; then this ends the send."""
@@ -54,28 +62,42 @@ class AmSend(Transfer):
         return f"{super()._describe()}, for handler {wire.SINGLE.parse(self.word)[0]}"
 
 
-class _Single(SingleFragment):
+class _Single(SingleFragment[AmSend, AmEnvelope]):
     operations: ClassVar[tuple[Operation, ...]] = _PLAIN
+    headers = (wire.SINGLE,)
     am_id = wire.SINGLE.am_id
     header_size = wire.SINGLE.size
     may_inline = True
 
-    def header(self, send: AmSend) -> bytes:
-        return send.word
+    def envelope(self, send: AmSend) -> AmEnvelope:
+        return send.envelope
 
-    def payload(self, send: AmSend) -> Payload:
-        return b"".join((send.data[:], send.user_header)) if send.user_header else send.data[:]
+    def send_frame(self, link: Link, envelope: AmEnvelope, payload: Payload, completion: Completion) -> Status:
+        am_id, flags, header = envelope
+        if header:
+            payload = b"".join((payload, header))
+        if self.needs_remote_id:
+            payload = b"".join((payload, wire.SINGLE_REPLY_FOOTER.pack(link.remote_id)))
+        if self.zcopy:
+            return link.am.am_zcopy(self.am_id, _pack_word(am_id, flags, len(header)), payload, completion)
+        return link.am.am_send(self.am_id, _pack_word(am_id, flags, len(header)), payload, completion)
+
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        engine.handle(wire.SINGLE, engine.part(AmReceiver).on_single)
 
 
 class _SingleReply(_Single):
     operations = _WITH_REPLY
+    headers = (wire.SINGLE_REPLY,)
     am_id = wire.SINGLE_REPLY.am_id
     header_size = wire.SINGLE_REPLY.size + wire.SINGLE_REPLY_FOOTER.size
     needs_remote_id = True
     may_inline = False
 
-    def payload(self, send: AmSend) -> Payload:
-        return b"".join((send.data[:], send.user_header, wire.SINGLE_REPLY_FOOTER.pack(send.link.remote_id)))
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        engine.handle(wire.SINGLE_REPLY, engine.part(AmReceiver).on_single_reply)
 
 
 class Short(_Single):
@@ -114,13 +136,18 @@ class SingleZcopyReply(_SingleReply):
     copying = Copying.ZCOPY
 
 
-class _Multi(MultiFragment):
+class _Multi(MultiFragment[AmSend]):
     operations = _PLAIN + _WITH_REPLY
+    headers = (wire.FIRST, wire.MIDDLE)
     header_size = wire.FIRST.size
     needs_remote_id = True
 
-    def progress(self, send: Transfer) -> bool:
-        assert isinstance(send, AmSend)
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        engine.handle(wire.FIRST, engine.part(AmReceiver).on_first)
+        engine.handle(wire.MIDDLE, engine.part(AmReceiver).on_middle)
+
+    def progress(self, send: AmSend) -> bool:
         return not send.header_fits() or super().progress(send)
 
     def header(self, send: AmSend) -> tuple[int, bytes]:
@@ -147,16 +174,19 @@ class MultiZcopy(_Multi):
     copying = Copying.ZCOPY
 
 
-class AmRendezvous(SendRts):
+class AmRendezvous(SendRts[AmSend]):
     name = "am/rndv"
     operations = (Operation.AM_SEND, Operation.AM_SEND_REPLY, Operation.AM_SEND_RNDV)
     opcode = Opcode.AM
     awaited = "the peer's handler to fetch or decline it"
 
-    def progress(self, send: Transfer) -> bool:
-        assert isinstance(send, AmSend)
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        super().install(engine)
+        engine.part(RtsReceiver).route(Opcode.AM, engine.part(AmReceiver).on_rts)
+
+    def progress(self, send: AmSend) -> bool:
         return not send.header_fits() or super().progress(send)
 
-    def word_and_trailer(self, send: Transfer) -> tuple[int, bytes]:
-        assert isinstance(send, AmSend)
+    def word_and_trailer(self, send: AmSend) -> tuple[int, bytes]:
         return int.from_bytes(send.word, "little"), send.user_header

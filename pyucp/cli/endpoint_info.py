@@ -52,7 +52,7 @@ def describe_endpoint(
         link = endpoint._link
         if devices and placement == "inter":  # simulated workers share a process, and have no other way to be apart
             assert link.config is not None
-            link.config = attrs.evolve(link.config, locality=Locality.INTER_NODE)
+            link.configure(attrs.evolve(link.config, locality=Locality.INTER_NODE))
         config = _for_features(link, features)
         lanes, tables = list(_lanes(config)), list(_tables(link, config, features))
         operations = list(dict.fromkeys(query.operation for query, _ in tables))

@@ -54,10 +54,10 @@ class CollectionGuard:
         if not hasattr(self, "_copier"):  # Ctrl-C has cut `__init__` short
             return
         name, copies = self._engine.name, self._copies
-        unconfirmed = [link for link in self._engine.links.values() if link.confirmed < link.posted]
+        unconfirmed = [link for link in self._engine.links.values() if link.sends.unconfirmed]
         over_tcp = [link.peer for link in unconfirmed if SentData.IN_SOCKET in undelivered_in(link) and copies]
         saved = {SentData.IN_SOCKET} if copies else set()
-        beyond_help = [link.peer for link in unconfirmed if undelivered_in(link) - saved]
+        beyond_help = [link.peer for link in unconfirmed if undelivered_in(link) - saved or link.pending]
         if beyond_help:
             _report(name, beyond_help)
         if not over_tcp:

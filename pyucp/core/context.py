@@ -1,6 +1,6 @@
 """The context: the settings and devices that its workers share (`ucp_init`)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Self
 
@@ -10,22 +10,29 @@ from pyucp.core.collection import CollectionGuard
 from pyucp.core.exit import hook_multiprocessing_exit
 from pyucp.core.forks import keep_from_children
 from pyucp.core.memory import Memory
-from pyucp.core.protocols import PROTOCOLS
+from pyucp.core.protocols import PROTOCOLS, checked_plug_ins
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
 from pyucp.core.threads import shared_driver
 from pyucp.core.worker import Worker
 from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
+from pyucp.proto.protocol import SomeProtocol
 from pyucp.transports.registry import choose_devices, load_transports
 
 
 class Context:
-    """`config` has settings without their prefix, such as `{"TLS": "tcp"}`. They override variables and files."""
+    """`config` has settings without their prefix, such as `{"TLS": "tcp"}`. They override variables and files.
 
-    def __init__(self, config: Mapping[str, str] | None = None) -> None:
+    `protocols` are classes that its workers use beside the built-in ones, with each peer that has them too.
+    """
+
+    def __init__(
+        self, config: Mapping[str, str] | None = None, *, protocols: Iterable[type[SomeProtocol]] = ()
+    ) -> None:
+        self._plug_ins = checked_plug_ins(protocols)
         self._settings = read_settings(config)
-        warn_unknown(self._settings, "protos", [protocol.name for protocol in PROTOCOLS])
+        warn_unknown(self._settings, "protos", [protocol.name for protocol in (*self._plug_ins, *PROTOCOLS)])
         self._devices = choose_devices(self._settings, load_transports(self._settings))
         self._drivers: list[SelectorDriver] = []
         self._workers: list[Worker] = []
@@ -60,6 +67,7 @@ class Context:
                 driver=driver,
                 devices=self._devices,
                 regions=self._regions,
+                plug_ins=self._plug_ins,
                 on_close=self._forget,
             )
             driver.claim(worker)

@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.am.receiver import checked_am_id
-from pyucp.am.send import AmSend, am_operation
-from pyucp.am.wire import SINGLE as AM_SINGLE
+from pyucp.am.send import AmEnvelope, AmSend, am_operation
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import Status
 from pyucp.core.explain import explain_link
 from pyucp.drivers.driver import this_thread
 from pyucp.dt.buffers import Buffer, element_size, iterate, iterator_of, outgoing
+from pyucp.proto.flow.window import MessageSend
 from pyucp.proto.flush import Close, Flush, Ready
+from pyucp.proto.inline import InlineSender
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.request import Finished, Request
 from pyucp.proto.transfer import Transfer
 from pyucp.rma import direct
 from pyucp.rma.operations import Atomic, Get, Put, RemoteKey
-from pyucp.stream.wire import STREAM_DATA
 from pyucp.tag.receive import checked_tag
-from pyucp.tag.send import TagSend
-from pyucp.tag.wire import EAGER_ONLY
 
 if TYPE_CHECKING:
     from pyucp.core.worker import Worker
 
 ErrorHandler = Callable[["Endpoint", UcpError], object]
 
-_TAG_SEND: Final = Operation.TAG_SEND
-_TAG_SEND_SYNC: Final = Operation.TAG_SEND_SYNC
-_STREAM_SEND: Final = Operation.STREAM_SEND
-_EAGER_ONLY: Final = EAGER_ONLY.am_id
-_pack_tag: Final = EAGER_ONLY.pack
-_AM_SEND: Final = Operation.AM_SEND
-_NO_HEADER: Final = b""  # there is only one empty `bytes`
-_AM_SINGLE: Final = AM_SINGLE.am_id
-_pack_am_word: Final = AM_SINGLE.pack
-_STREAM_DATA: Final = STREAM_DATA.am_id
-_pack_stream_header: Final = STREAM_DATA.pack
+_NO_HEADER: Final = b""
 
 
 class Endpoint:
@@ -55,6 +42,9 @@ class Endpoint:
         self._link = link
         self._driver = link.engine.driver
         self._close_request: Request[None] | None = None
+        self._inline_tags: InlineSender[int] = InlineSender(link, Operation.TAG_SEND)
+        self._inline_am: InlineSender[AmEnvelope] = InlineSender(link, Operation.AM_SEND)
+        self._inline_stream: InlineSender[None] = InlineSender(link, Operation.STREAM_SEND)
 
     @property
     def closed(self) -> bool:
@@ -69,12 +59,12 @@ class Endpoint:
     @property
     def local_address(self) -> tuple[str, int] | None:
         """This side's (host, port), once an endpoint made by socket address is connected; else None."""
-        return getattr(self._link.wiring, "local_address", None)
+        return self._link.wiring.local_address
 
     @property
     def peer_address(self) -> tuple[str, int] | None:
         """The same for the other side."""
-        return getattr(self._link.wiring, "peer_address", None)
+        return self._link.wiring.peer_address
 
     def ready(self) -> Request[None]:
         """Ends when the endpoint is connected, or with the reason that it cannot be."""
@@ -88,16 +78,14 @@ class Endpoint:
         """
         if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()
-        try:
-            header = _pack_tag(tag)
-        except (struct.error, TypeError):
-            header = _pack_tag(checked_tag(tag))
+        if type(tag) is not int or tag >> 64:
+            tag = checked_tag(tag)
         data = outgoing(buffer)
-        if not sync and (send := self._link.send_inline(_TAG_SEND, _EAGER_ONLY, header, data, tag)) is not None:
+        if not sync and (send := self._inline_tags.send(tag, data, tag)) is not None:
             return send
         self._check_open()
-        operation = _TAG_SEND_SYNC if sync else _TAG_SEND
-        return self._submitted(TagSend(self._link, operation, iterator_of(data), checked_tag(tag)))
+        operation = Operation.TAG_SEND_SYNC if sync else Operation.TAG_SEND
+        return self._submitted(MessageSend(self._link, operation, iterator_of(data), tag))
 
     def am_send(
         self, am_id: int, header: Buffer = b"", data: Buffer = b"", *, reply: bool = False, protocol: str | None = None
@@ -109,41 +97,33 @@ class Endpoint:
         if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()
         data = outgoing(data)
-        payload: object = data
-        header_length = 0
         if header is not _NO_HEADER:
             header = self._checked_am_header(header)
-            header_length = len(header)
-            payload = b"".join((data, header)) if _is_within(data, self._link.inline_sizes[_AM_SEND]) else None
-        try:
-            word = _pack_am_word(am_id, 0, header_length)
-        except (struct.error, TypeError):
-            word = _pack_am_word(checked_am_id(am_id), 0, header_length)
+        if type(am_id) is not int or am_id >> 16:
+            am_id = checked_am_id(am_id)
         if protocol is None and not reply:
-            send = self._link.send_inline(_AM_SEND, _AM_SINGLE, word, payload)
+            send = self._inline_am.send((am_id, 0, header), data, None, len(header))
             if send is not None:
                 return send
         self._check_open()
         operation = am_operation(protocol, reply)
-        return self._submitted(AmSend(self._link, checked_am_id(am_id), header, iterator_of(data), reply, operation))
+        return self._submitted(AmSend(self._link, am_id, header, iterator_of(data), reply, operation))
 
     def stream_send(self, buffer: Buffer) -> Request[None]:
         """Add bytes to the stream that the peer's endpoint reads."""
         if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()
-        data, link = outgoing(buffer), self._link
-        if link.remote_id and len(data):
-            send = link.send_inline(_STREAM_SEND, _STREAM_DATA, _pack_stream_header(link.remote_id), data)
-            if send is not None:
-                return send
+        data = outgoing(buffer)
+        if (send := self._inline_stream.send(None, data)) is not None:
+            return send
         self._check_open()
-        return self._submitted(Transfer(link, _STREAM_SEND, iterator_of(data)))
+        return self._submitted(Transfer(self._link, Operation.STREAM_SEND, iterator_of(data)))
 
     def stream_recv(self, buffer: Buffer, *, waitall: bool = False) -> Request[int]:
         """Read at least one whole element of the buffer, or with `waitall` fill it. The result counts bytes."""
         if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
             self._check_open()
-        stream = self._link.stream or self._worker._streams.of(self._link)
+        stream = self._worker._streams.of(self._link)
         receive = stream.post(iterate(buffer, True), element_size(buffer), waitall)
         if self._driver.deferred:
             self._driver.settle()
@@ -204,13 +184,12 @@ class Endpoint:
         """Flush and disconnect; or with `force`, cancel what is unfinished. `on_error` is not called afterwards."""
         link, earlier = self._link, self._close_request
         what = f"close of the endpoint to {link.peer}"
-        link.on_failure = None
+        link.report_failure_to(None)
         if self._worker._closed or (earlier is not None and earlier.done and not force):
             return Finished(link.engine, what)
-        if earlier is None:
-            link.endpoint.on_close(self)
-        if link.stream is not None:
-            link.stream.close(Canceled(f"the endpoint to {link.peer} was closed"))
+        if earlier is None and link.handle is not None:
+            link.handle.on_close(self)
+        link.on_endpoint_closed(Canceled(f"the endpoint to {link.peer} was closed"))
         if force:
             if link.error is None:
                 link.wiring.abandon(Canceled(f"the endpoint to {link.peer} was closed by force"))
@@ -242,7 +221,7 @@ class Endpoint:
         return packed
 
     def _submitted(self, transfer: Transfer) -> Request[Any]:
-        self._link.submit(transfer)
+        transfer.submit()
         if self._driver.deferred:
             self._driver.settle()
         return transfer
@@ -262,7 +241,3 @@ class Endpoint:
         self._worker._check_open()
         if self._close_request is not None:
             raise UcpError(f"the endpoint to {self._link.peer} is closed; connect again", Status.NOT_CONNECTED)
-
-
-def _is_within(data: object, size: int) -> bool:
-    return isinstance(data, bytes | memoryview) and len(data) <= size

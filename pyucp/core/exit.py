@@ -103,7 +103,7 @@ def _take(worker: Worker) -> bool:
                 return True
             earlier = place
             time.sleep(_PAUSE)
-    if any(link.confirmed < link.posted for link in list(worker._engine.links.values())):
+    if any(link.sends.unconfirmed for link in list(worker._engine.links.values())):
         logger.warning("a thread was still busy with %s at exit, so what it sent may be lost", worker.name)
     return False
 

@@ -45,7 +45,7 @@ def explain_link(link: Link) -> str:
     for number, lane in enumerate(link.lanes):
         types = " ".join(str(each.name).lower() for each in lane.config.types)
         lines.append(f"  lane {number}: {lane.config.device} ({types})")
-    lines += (f"  not used: {reason}" for reason in getattr(link.wiring, "passed_over", ()))
+    lines += (f"  not used: {reason}" for reason in link.wiring.passed_over)
     if link.config is None:
         return f"{lines[0]}; {link.why_blocked()}"
     selector, everywhere = link.engine.selector, RkeyConfig(frozenset(range(len(link.lanes))))

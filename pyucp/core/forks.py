@@ -55,7 +55,7 @@ def _disown(worker: Worker) -> list[int]:
     driver.thread, driver.watchers = _NO_THREAD, ()
     driver.lock._at_fork_reinit()  # type: ignore[attr-defined]  # another thread may have held it
     for link in engine.links.values():
-        link.error = InvalidParam(complaint)
+        link.disown(InvalidParam(complaint))
     if worker._guard_at_collection is not None:
         worker._guard_at_collection.disarm()
     descriptors = [*driver.known.still_open(), *([] if driver.poller_fd is None else [driver.poller_fd])]

@@ -282,7 +282,8 @@ class _Accept(Request["Endpoint"]):
         listener, endpoint = self._listener, self._value
         if listener._closed or endpoint is None:
             return None
-        endpoint._link.on_failure = self._value = None
+        endpoint._link.report_failure_to(None)
+        self._value = None
         self._end_given_back()
         listener._given_back.append(endpoint)
         listener._match()

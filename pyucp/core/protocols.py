@@ -1,9 +1,11 @@
 """Every protocol. The order is libucp's, and breaks ties in selection."""
 
+from collections.abc import Iterable
 from typing import Final
 
 from pyucp.am import send as am
-from pyucp.proto.protocol import Protocol
+from pyucp.base.errors import InvalidParam
+from pyucp.proto.protocol import Protocol, SomeProtocol
 from pyucp.rma import emulation, offload, target
 from pyucp.rndv import am as rndv_am
 from pyucp.rndv import ats, get, get_ppln, put, put_ppln, rkey_ptr, rtr
@@ -11,7 +13,7 @@ from pyucp.stream import send as stream
 from pyucp.tag import offload_send
 from pyucp.tag import send as tag
 
-PROTOCOLS: Final[tuple[type[Protocol], ...]] = (
+PROTOCOLS: Final[tuple[type[SomeProtocol], ...]] = (
     offload_send.OffloadedShort,
     offload_send.OffloadedBcopy,
     offload_send.OffloadedZcopy,
@@ -61,3 +63,20 @@ PROTOCOLS: Final[tuple[type[Protocol], ...]] = (
     put_ppln.PutThroughHost,
     put_ppln.SendDataThroughHost,
 )
+
+
+def checked_plug_ins(protocols: Iterable[type[SomeProtocol]]) -> tuple[type[SomeProtocol], ...]:
+    """Check the protocols that a user adds, so that a mistake is named before any worker is made."""
+    if isinstance(protocols, type):
+        raise TypeError(f"protocols must be a list of classes, as in protocols=[{protocols.__name__}]")
+    plug_ins, names = tuple(protocols), {protocol.name for protocol in PROTOCOLS}
+    for protocol in plug_ins:
+        if not isinstance(protocol, type) or not issubclass(protocol, Protocol):
+            raise TypeError(f"each of protocols must be a subclass of pyucp.protocols.Protocol, not {protocol!r}")
+        missing = [name for name in ("name", "operations") if not hasattr(protocol, name)]
+        if missing := [*missing, *sorted(protocol.__abstractmethods__)]:
+            raise TypeError(f"the protocol {protocol.__name__} does not define {', '.join(missing)}")
+        if protocol.name in names:
+            raise InvalidParam(f"the protocol {protocol.__name__} needs a name of its own; {protocol.name!r} is taken")
+        names.add(protocol.name)
+    return plug_ins

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final
 
 from pyucp.core.explain import listing
-from pyucp.proto.confirmation import Confirmation
-from pyucp.proto.flush import Flush
+from pyucp.proto.flow.window import Credit
+from pyucp.proto.flush import Confirmation, Flush
 from pyucp.proto.link import Link
 from pyucp.proto.request import check_timeout
 from pyucp.proto.wait import AllEnded
@@ -71,12 +71,11 @@ def _close(
                 _report_losses(worker)
             if list_leftovers and not unconfirmed:
                 _report_leftovers(worker, [message for message in messages if message in worker._tags.unexpected.tags])
-            continue  # for Ctrl-C: see test_loop_jumps.py
     finally:
         for worker in workers:
             worker._driver.in_callback |= at_exit  # which keeps `settle` from running any
             for link in worker._engine.links.values():
-                link.on_failure = None
+                link.report_failure_to(None)
         for worker in workers:
             worker._release()
     if not unconfirmed:
@@ -92,19 +91,27 @@ def _confirm_sends(workers: Sequence[Worker], timeout: float | None, wanted: Cal
         flushes = [Confirmation(link) for link in links]
         for flush in flushes:
             flush.start()
-        remaining = None if timeout is None else max(0.0, started + timeout - now())
-        if not AllEnded(flushes).run(remaining):
-            return listing("unconfirmed", [flush for flush in flushes if not flush.done], _describe_unconfirmed)
+        grants = _count_grants(links)
+        while not AllEnded(flushes).run(None if timeout is None else max(0.0, started + timeout - now())):
+            # A peer that holds our sends back while its program takes them is not stuck, so its time starts anew.
+            grants, before = _count_grants(links), grants
+            if not timeout or grants == before:
+                return listing("unconfirmed", [flush for flush in flushes if not flush.done], _describe_unconfirmed)
+            started = now()
     return []
 
 
+def _count_grants(links: Sequence[Link]) -> int:
+    return sum(link.part(Credit).grants for link in links)
+
+
 def _owes_peer(link: Link) -> bool:
-    return link.confirmed < link.posted or (bool(link.control) and link.am.connected)
+    return bool(link.sends.unconfirmed) or (bool(link.control) and link.am.connected)
 
 
 def _needs_sender(link: Link) -> bool:
     """A process need not stay for what is in shared memory. Its peer may well be waiting for it to end."""
-    unfinished = link.operations or link.inline_sends or link.control
+    unfinished = link.operations or link.control
     return _owes_peer(link) and bool(unfinished or undelivered_in(link))
 
 
@@ -115,7 +122,7 @@ def undelivered_in(link: Link) -> set[SentData]:
 
 def _describe_unconfirmed(flush: Flush) -> str:
     link = flush.link
-    count = link.posted - link.confirmed
+    count = link.sends.unconfirmed
     return f"{count} sends from {link.engine.name} to {link.peer}: {link.why_blocked()}"
 
 
@@ -124,8 +131,8 @@ def _report_losses(worker: Worker) -> None:
     engine = worker._engine
     if (loss := engine.losses.take()) is not None:
         logger.warning("%s closed, and %s", worker.name, loss)
-    elif engine.lost_access is not None and not engine.lost_access._known:
-        logger.warning("%s closed with a put or atomic that may be lost: %s", worker.name, engine.lost_access)
+    elif engine.losses.lost_write is not None and not engine.losses.lost_write._known:
+        logger.warning("%s closed with a put or atomic that may be lost: %s", worker.name, engine.losses.lost_write)
 
 
 def _report_leftovers(worker: Worker, messages: Sequence[object]) -> None:

@@ -22,29 +22,25 @@ from pyucp.core.targets import Target as SocketTarget
 from pyucp.drivers.driver import Driver
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import RegionTable
-from pyucp.proto.engine import Engine
+from pyucp.proto.agreement import agree_on_protocols, handle_agreement
+from pyucp.proto.engine import Engine, Installs
 from pyucp.proto.flow.grants import handle_credit_frames
 from pyucp.proto.flush import WorkerFlush
 from pyucp.proto.link import Link
+from pyucp.proto.protocol import SomeProtocol
 from pyucp.proto.request import Request, check_timeout
 from pyucp.proto.select import Selector
-from pyucp.rma.emulation import handle_answers
 from pyucp.rma.fence import fence
 from pyucp.rma.operations import RemoteKey
-from pyucp.rma.target import Target
-from pyucp.rndv.fetch import RtsReceiver
-from pyucp.rndv.rts import RtsAnswers
 from pyucp.stream.receiver import Streams
 from pyucp.tag.allocating import AllocatingReceive, TagData
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.offload import offload_matching
 from pyucp.tag.receive import TagInfo, TagReceive, checked_tag
 from pyucp.tag.receiver import TagReceiver
-from pyucp.tag.send import handle_sync_acks
 from pyucp.tracing.trace import Event, Tracer, WorkerClosed, WorkerClosing, WorkerOpened
 from pyucp.tracing.trace_file import TraceFile
 from pyucp.transports.base import Device, Interface, Transport
-from pyucp.wireup.handle import Handle
 from pyucp.wireup.identity import default_name
 from pyucp.wireup.matching import Wireup
 from pyucp.wireup.wire import ErrorMode
@@ -64,6 +60,7 @@ class Worker:
         driver: Driver,
         devices: Sequence[tuple[Transport, Device]],
         regions: RegionTable | None = None,
+        plug_ins: Sequence[type[SomeProtocol]] = (),
         on_event: Callable[[Event], object] | None = None,
         on_close: Callable[["Worker"], object] | None = None,
     ) -> None:
@@ -82,20 +79,22 @@ class Worker:
             if on_event is None and settings.trace:
                 on_event = TraceFile(settings.trace, name).write_until_closed
             trace = None if on_event is None else Tracer(name, driver.trace_time, on_event, settings.trace_payload)
-            selector = Selector(PROTOCOLS, settings, table_printer(name, settings))
-            self._engine = engine = Engine(name, uuid, settings, driver, selector, trace)
+            selector = Selector(PROTOCOLS, settings, table_printer(name, settings), plug_ins)
+            self._engine = engine = Engine(name, uuid, settings, driver, selector, trace, regions)
+            self._regions = engine.regions
 
             self._wireup = Wireup(engine, self._interfaces)
             handle_credit_frames(engine)
-            RtsAnswers(engine)
-            announcements = RtsReceiver(engine)
-            self._tags = TagReceiver(engine, announcements)
-            handle_sync_acks(engine)
-            self._am = AmReceiver(engine, announcements, self._endpoint_for)
-            self._streams = Streams(engine)
-            self._regions = regions or RegionTable()
-            Target(engine, self._regions)
-            handle_answers(engine)
+            handle_agreement(engine)
+            for protocol in reversed(selector.protocols):
+                if issubclass(protocol, Installs):
+                    protocol.install(engine)
+            self._tags, self._am, self._streams = (
+                engine.part(TagReceiver),
+                engine.part(AmReceiver),
+                engine.part(Streams),
+            )
+            self._am.endpoint_for = self._endpoint_for
 
             for transport, device in devices:  # after the handlers, which an interface may copy
                 self._interfaces.append(transport.open(device, driver, engine))
@@ -271,8 +270,8 @@ class Worker:
         on_links = [
             operation
             for link in self._engine.links.values()
-            for operation in (*link.inline_sends, *link.operations)
-            if isinstance(operation, Request) and not getattr(operation, "internal", False)
+            for operation in link.operations
+            if isinstance(operation, Request) and not operation._internal
         ]
         return [*self._tags.posted, *self._tags.receiving, *on_links, *self._engine.unattached]
 
@@ -303,14 +302,15 @@ class Worker:
 
     def _endpoint_for(self, link: Link, on_error: ErrorHandler | None = None) -> Endpoint:
         """The one endpoint on a link. It is made when the user first meets the link, by any route."""
-        handle: Handle | None = link.endpoint
-        if handle is None:
-            handle = link.endpoint = Handle(self._driver.follows_collector)
-        endpoint: Endpoint | None = handle.get()
-        if endpoint is None or (handle.closed and link.error is None):
+        handle = link.meet_user(self._driver.follows_collector)
+        met = handle.get()
+        if isinstance(met, Endpoint) and not (handle.closed and link.error is None):
+            endpoint = met
+        else:
             handle.attach(endpoint := Endpoint(self, link))
+            agree_on_protocols(link)
         if on_error is not None:
-            link.on_failure = lambda error: self._driver.deferred.append(lambda: on_error(endpoint, error))
+            link.report_failure_to(lambda error: self._driver.deferred.append(lambda: on_error(endpoint, error)))
         return endpoint
 
     def _release_dropped(self) -> None:

@@ -28,6 +28,8 @@ class AmId(enum.IntEnum):
     AM_FIRST = 24
     AM_MIDDLE = 25
     AM_SINGLE_REPLY = 26
-    # The rest are pyucp's own, and are never sent to libucp. A gap is left for the ids that libucp may add.
+    # The rest are pyucp's own, and are never sent to libucp.
+    PROTOCOLS = 28
     CREDIT_REQUEST = 29
     CREDIT_GRANT = 30
+    PLUG_IN = 31

@@ -1,95 +1,98 @@
-"""What the operation families of one worker share: its driver, its ids and its table of frame handlers."""
+"""The engine: a worker as its transports and its protocols see it.
 
-from __future__ import annotations
+Each interface of the worker hands the frames that it receives to the engine's table of handlers. Each protocol puts
+its handlers there as the worker is made, by `Protocol.install`.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TypeVar
 
 from pyucp.base.errors import ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver
-from pyucp.proto.flow.budget import Budget
-from pyucp.proto.flow.pausing import Pauses
+from pyucp.memory.regions import RegionTable
+from pyucp.proto.am_id import AmId
 from pyucp.proto.ids import IdTable
-from pyucp.proto.losses import Losses
-from pyucp.proto.request import Request
+from pyucp.proto.link import Link
+from pyucp.proto.plug_in_header import PLUG_IN, PlugInHeader
 from pyucp.proto.select import Selector
+from pyucp.proto.worker_state import WorkerState
 from pyucp.tracing.trace import FrameReceived, OriginLost, Tracer
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, PausableOrigin, Placement
 
-if TYPE_CHECKING:
-    from pyucp.proto.link import Link
-    from pyucp.proto.transfer import Transfer
-
 Placer = Callable[[memoryview, int, Origin], Placement | None]
+"""Is shown the start of a long frame and its length, and may say where the rest of it should land."""
+
+Part = TypeVar("Part")
 
 
-class Abortable(Protocol):
-    """Unfinished work that depends on a peer."""
-
-    def abort(self, error: UcpError) -> None: ...
-
-
-class Engine:
-    """The receiver of every interface of a worker."""
+class Engine(WorkerState):
+    """Has the links of one worker, and routes each frame that arrives to the handler for its id."""
 
     def __init__(
-        self, name: str, uuid: int, settings: Settings, driver: Driver, selector: Selector, trace: Tracer | None
+        self,
+        name: str,
+        uuid: int,
+        settings: Settings,
+        driver: Driver,
+        selector: Selector,
+        trace: Tracer | None,
+        regions: RegionTable | None = None,
     ) -> None:
-        random_bits = driver.random.getrandbits
-        self.name = name
-        self.settings = settings
-        self.driver = driver
-        self.selector = selector
-        self.trace = trace
-        self.uuid = uuid
-        self.budget = Budget(name, settings, driver)
-        self.pauses = Pauses(self.budget, self._awaits_answer)
-        self.links: IdTable[Link] = IdTable("endpoint", random_bits(62))
-        self.transfers: IdTable[Transfer] = IdTable("request", random_bits(62))
-        self.unattached: dict[Request[Any], None] = {}  # pending requests that no link or queue holds
-        self.failures = 0  # requests that have ended badly; lets a wait for many notice one without a scan
-        self.lost_access: UcpError | None = None  # a put or atomic went down with its link, and no flush has said so
-        self.losses = Losses()
+        self.links: IdTable[Link] = IdTable("endpoint", driver.random.getrandbits(62))
+        super().__init__(name, uuid, settings, driver, selector, trace)
+        self.regions = regions or RegionTable()  # Peers may put to and get from this memory.
         self.handlers: list[Handler] = [functools.partial(_refuse, am_id) for am_id in range(AM_ID_COUNT)]
+        self.handlers[AmId.PLUG_IN] = self._on_plug_in_frame
+        self._plug_in_handlers: dict[int, Handler] = {}  # These are found by their header's code.
         self._placers: dict[int, Placer] = {}
-        self._inbound: dict[Origin, dict[Abortable, None]] = {}
-        # libucp reassembles on the message id alone, across all senders, so ours must not start at a fixed value.
-        self._message_id = random_bits(63)
+        self._parts: dict[object, object] = {}
+
+    def part(self, kind: Callable[["Engine"], Part]) -> Part:
+        """Give the worker's one instance of a class such as `TagReceiver`, and make it if there is none yet.
+
+        This is how protocols of one family share their queues, whichever of them is installed first.
+        """
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        return self._parts[kind]  # type: ignore[return-value]
+
+    def new_link(self, peer: str) -> Link:
+        return Link(self, self.links, peer)
 
     def handle(self, header: Header, handler: Handler, placer: Placer | None = None) -> None:
-        """Route the frames that start with `header`. A placer may name a destination for a large one."""
-        self.handlers[header.am_id] = handler if self.trace is None else self._traced(header, handler)
+        """Route the frames that start with `header` to `handler`. A placer may name a destination for a long one."""
+        if self.trace is not None:
+            self.trace.note_header(header)
+            handler = functools.partial(_trace_and_handle, self.trace, header.am_id, handler)
+        if isinstance(header, PlugInHeader):
+            self._plug_in_handlers[header.code] = handler
+            return
+        self.handlers[header.am_id] = handler
         if placer is not None:
             self._placers[header.am_id] = placer
 
-    def new_message_id(self) -> int:
-        self._message_id += 1
-        return self._message_id
-
-    def depend(self, work: Abortable, origin: Origin) -> None:
-        """Abort `work` if `origin` is lost. For half-received messages that name no endpoint."""
-        self._inbound.setdefault(origin, {})[work] = None
-
-    def undepend(self, work: Abortable, origin: Origin) -> None:
-        self._inbound.get(origin, {}).pop(work, None)
-
     def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> Placement | None:
+        """Tell a transport where the rest of a long frame should land, if a receive is ready for it."""
         if am_id not in self._placers:
             return None
+        trace = self.trace
+        if trace is not None:  # The frame's event must come before those of its match, and only if there is one.
+            trace.put_off(lambda: trace.emit_frame(FrameReceived, origin.name, am_id, length, head))
         placement = self._placers[am_id](head, length, origin)
-        if placement is not None and self.trace is not None:
-            self.trace.emit_frame(FrameReceived, origin.name, am_id, length, head)
+        if trace is not None:
+            trace.decide(placement is not None)
         return placement
 
     def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
+        """Abort all that was waiting for more frames from `origin`."""
         if self.trace is not None:
             self.trace.emit(OriginLost, origin.name, str(error))
-        for work in self._inbound.pop(origin, ()):
+        for work in self._dependents.pop(origin, ()):
             work.abort(error)
-        # The handlers of its last active messages have yet to run, and may still charge its account.
+        # The handlers of the origin's last active messages have yet to run, and may still charge its account.
         self.driver.deferred.append(functools.partial(self._forget, origin))
         if error._interrupted:
             # The frame that was lost may have been an answer to wireup, before which no link is known to need `origin`.
@@ -97,15 +100,21 @@ class Engine:
                 link.fail(error)
 
     def abort_all(self, error: UcpError) -> None:
-        """End all that waits on any peer."""
+        """End all that waits on any peer, because the worker is closing."""
         self.budget.close()
         for link in list(self.links.values()):
             link.close(error)
-        while self._inbound:
-            for work in self._inbound.popitem()[1]:
+        while self._dependents:
+            for work in self._dependents.popitem()[1]:
                 work.abort(error)
         while self.unattached:
             self.unattached.popitem()[0]._finish(None, error)
+
+    def _on_plug_in_frame(self, frame: memoryview, origin: Origin) -> None:
+        (code,) = PLUG_IN.parse(frame)
+        if code not in self._plug_in_handlers:
+            raise ProtocolError(f"a frame has code {code:#x}, which belongs to no protocol of this worker")
+        self._plug_in_handlers[code](frame, origin)
 
     def _forget(self, origin: Origin) -> None:
         self.pauses.forget(origin)
@@ -114,17 +123,22 @@ class Engine:
     def _awaits_answer(self, origin: PausableOrigin) -> bool:
         return any(link.awaits_answer_behind(origin) for link in self.links.values() if link.operations)
 
-    def _traced(self, header: Header, handler: Handler) -> Handler:
-        assert self.trace is not None
-        self.trace.header_sizes[header.am_id] = header.size
 
-        def trace_and_handle(frame: memoryview, origin: Origin) -> None:
-            assert self.trace is not None
-            self.trace.emit_frame(FrameReceived, origin.name, header.am_id, len(frame), frame)
-            handler(frame, origin)
-
-        return trace_and_handle
+def _trace_and_handle(trace: Tracer, am_id: int, handler: Handler, frame: memoryview, origin: Origin) -> None:
+    trace.emit_frame(FrameReceived, origin.name, am_id, len(frame), frame)
+    handler(frame, origin)
 
 
 def _refuse(am_id: int, frame: memoryview, origin: Origin) -> None:
     raise ProtocolError(f"a frame has id {am_id}, which this worker has no handler for")
+
+
+class Installs:
+    """The receiving half of a protocol. A protocol that has frames to handle inherits from this too."""
+
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        """Give `engine.handle` a handler for each frame that the protocol sends or is answered by.
+
+        Each worker calls it as it is made. Protocols that share a base class may each install the same handlers.
+        """

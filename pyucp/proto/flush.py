@@ -2,14 +2,13 @@
 
 from pyucp.base.errors import PeerClosed, UcpError
 from pyucp.base.status import INPROGRESS, NO_RESOURCE
-from pyucp.drivers.driver import repeatable
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.proto.request import Request
 from pyucp.tracing.trace import FlushPosted
 
 
-class _LinkRequest(Request[None]):
+class LinkRequest(Request[None]):
     __slots__ = ("link",)
 
     verb: str
@@ -33,13 +32,14 @@ class _LinkRequest(Request[None]):
         return self.link.why_blocked()
 
 
-class Ready(_LinkRequest):
+class Ready(LinkRequest):
     __slots__ = ()
 
     verb = "connect"
 
     def start(self) -> None:
-        if not self.advance():
+        # A worker with plug-ins is ready only once it has agreed on them, which stands first in the link's queue.
+        if self.link.engine.selector.plug_ins or not self.advance():
             self.link.enqueue(self)
 
     def advance(self) -> bool:
@@ -48,7 +48,7 @@ class Ready(_LinkRequest):
         return self.done
 
 
-class Flush(_LinkRequest):
+class Flush(LinkRequest):
     """Ends when the peer has handled all that was posted before it. An unmatched rendezvous is not waited for."""
 
     __slots__ = ("_covers", "_holds", "_next_lane", "_waited")
@@ -57,7 +57,7 @@ class Flush(_LinkRequest):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._covers = link.posted
+        self._covers = link.sends.posted
         self._next_lane = 0
         self._holds = 1
         self._waited = False  # It has had its turn in the link's queue, and waited for the messages held back then.
@@ -74,8 +74,8 @@ class Flush(_LinkRequest):
             return False
         if not self._waited:
             self._waited = True
-            if link.held_back.open:  # It leaves the queue meanwhile, so that later messages can be announced.
-                link.held_back.when_settled(self._resume)
+            if link.sends.held_back.open:  # It leaves the queue meanwhile, so that later messages can be announced.
+                link.sends.held_back.when_retired(self._resume)
                 return True
         while self._next_lane < len(link.lanes):
             status = link.lanes[self._next_lane].channel.flush(self._release)
@@ -83,16 +83,16 @@ class Flush(_LinkRequest):
                 return False
             self._holds += status is INPROGRESS
             self._next_lane += 1
-        for ledger in link.in_order, link.out_of_order, link.unannounced:
+        for ledger in link.ledgers():
             if ledger.open:
                 self._holds += 1
-                ledger.when_settled(self._release)
+                ledger.when_retired(self._release)
         self._release()
         return True
 
     def abort(self, error: UcpError) -> None:
-        if self._engine.lost_access is error:
-            self._engine.lost_access = None
+        if self.link.engine.losses.lost_write is error:
+            self.link.engine.losses.lost_write = None
         super().abort(error)
 
     def _resume(self) -> None:
@@ -102,10 +102,24 @@ class Flush(_LinkRequest):
     def _release(self) -> None:
         self._holds -= 1
         if not self._holds:
-            self.link.confirmed = max(self.link.confirmed, self._covers)
+            self.link.sends.confirm(self._covers)
             self._flushed()
 
     def _flushed(self) -> None:
+        self._end()
+
+
+class Confirmation(Flush):
+    """A flush that the stack makes for its own ends, before it gives up a link or a worker.
+
+    The user never sees it, so it takes no error from a link that fails. That error is left for the user to hear of.
+    """
+
+    __slots__ = ()
+
+    _internal = True
+
+    def abort(self, error: UcpError) -> None:
         self._end()
 
 
@@ -117,7 +131,7 @@ class Close(Flush):
     verb = "close"
 
     def advance(self) -> bool:
-        if self.link.confirmed < self._covers:
+        if self.link.sends.confirmed < self._covers:
             return super().advance()
         self._flushed()  # with nothing to confirm, the peer need not even be listening
         return True
@@ -125,7 +139,7 @@ class Close(Flush):
     def abort(self, error: UcpError) -> None:
         # A worker that chose to close has no more use for what we sent. Were that an error, peers that all
         # close at once would fail or not by the luck of who is first.
-        forgiven = isinstance(error, PeerClosed) and not self.link.cut_short
+        forgiven = isinstance(error, PeerClosed) and not self.link.sends.cut_short
         self._end(None if forgiven else error)
 
     def _flushed(self) -> None:
@@ -139,9 +153,12 @@ class WorkerFlush(Request[None]):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._first_error, engine.lost_access = engine.lost_access, None  # that link is no longer among these
+        self._first_error, engine.losses.lost_write = (
+            engine.losses.lost_write,
+            None,
+        )
         self._first_error = self._first_error or engine.losses.take()
-        self._flushes = {Flush(link): None for link in engine.links.values() if link.confirmed < link.posted}
+        self._flushes = {Flush(link): None for link in engine.links.values() if link.sends.unconfirmed}
         if not self._flushes:
             self._finish(None, self._first_error)
         for flush in list(self._flushes):
@@ -149,7 +166,6 @@ class WorkerFlush(Request[None]):
             flush.start()
         engine.driver.settle()
 
-    @repeatable
     def _on_flushed(self, flush: Flush) -> None:
         self._first_error = self._first_error or flush._error
         self._flushes.pop(flush, None)

@@ -33,7 +33,7 @@ class IdTable(Generic[T]):
             del self._on_removal[old_id]
 
     def on_removal(self, live_id: int, callback: Callable[[], object]) -> None:
-        """For what the peer may use only as long as it may name that id. After Ctrl-C it may be called again.
+        """For what the peer may use only as long as it may name that id.
 
         An id has one callback. To set a second calls the first.
         """

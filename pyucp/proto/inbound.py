@@ -31,7 +31,7 @@ class Inbound(Transfer):
             self.assembly.aim(None)
             self.assembly = None
         if self.origin is not None:
-            self._engine.undepend(self, self.origin)
+            self.link.engine.undepend(self, self.origin)
         super().end(error)
 
 

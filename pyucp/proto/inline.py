@@ -1,47 +1,45 @@
-"""A send so small that it left as one copied frame, before any request was made for it (`ucp_tag_send_inline`).
+"""Sends a small message in the very call that posts it, before any request is made (`ucp_tag_send_inline`).
 
-Selection still decides: a link sends inline only the sizes for which its table names a protocol that would
-put the very same frame on the lane.
+This is no second implementation. The link's table still chooses the protocol, and that protocol's own `send_frame`
+builds the frame, as it does for a transfer. What is skipped is the bookkeeping that only a send which has to wait
+needs. A traced or simulated worker does the same, and emits the same events as for a transfer.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections import deque
+from typing import Generic, TypeVar
 
 from pyucp.base.errors import UcpError
-from pyucp.base.status import OK, Status
+from pyucp.base.status import NO_RESOURCE, OK
+from pyucp.proto.flow.budget import ENTRY_SIZE
+from pyucp.proto.flow.window import Credit, Window
+from pyucp.proto.link import Link, Sending
 from pyucp.proto.protocol import Operation
-from pyucp.proto.request import Request
-from pyucp.proto.transfer import describe_send
+from pyucp.proto.request import Request, ended_at_once
+from pyucp.proto.senders import FrameSender
+from pyucp.proto.transfer import NO_DATA, describe_send, trace_posted
+from pyucp.tracing.trace import ProtocolChosen, Tracer
+from pyucp.transports.base import Payload
 
-if TYPE_CHECKING:
-    from pyucp.proto.engine import Engine
-    from pyucp.proto.link import Link
+Envelope = TypeVar("Envelope")
 
-    Subject = tuple[Link, Operation, int, int | None]  # the last two are the length and the tag
+Subject = tuple[Link, Operation, int, int | None]  # The last two are the message's length and its tag.
 
 
-class InlineSend(Request[None]):
-    """It is pending only while the transport has no room for its frame, or has yet to connect."""
+class InlineSend(Request[None], Sending):
+    """The request of an inline send. It is pending only while the transport has yet to get its frame out."""
 
-    __slots__ = ("subject",)
+    __slots__ = ("data", "subject")
 
     subject: Subject
+    data: Payload  # This is set only while the send is pending.
 
-    if not TYPE_CHECKING:
-        __init__ = object.__init__  # see `inline_send`
-
-    def result(self) -> None:
-        if self.status is not OK:
-            Request.result(self)
-
-    def wait(self, timeout: float | None = None) -> None:
-        if self.status is not OK or timeout is not None:
-            Request.wait(self, timeout)
-
-    def abort(self, error: UcpError) -> None:
+    def end(self, error: UcpError | None = None) -> None:
         if not self.done:
+            self.data = NO_DATA
             self._finish(None, error)
+            self.subject[0].operations.pop(self, None)
+
+    abort = end
 
     def _describe(self) -> str:
         return describe_send(*self.subject)
@@ -50,13 +48,97 @@ class InlineSend(Request[None]):
         return self.subject[0].why_blocked()
 
 
-def inline_send(engine: Engine, status: Status, subject: Subject) -> InlineSend:
-    """Costs a third of what `Request.__init__` would. The caller has claimed the worker for its thread."""
-    send = InlineSend()  # type: ignore[call-arg]
-    send.done = status is OK
-    send.status = status
-    send.subject = subject
-    send._engine = engine
-    send._taken = False
-    send._value = send._error = send._callbacks = send._on_taken = None
-    return send
+class InlineSender(Generic[Envelope]):
+    """Sends the small messages of one operation on one link. It remembers what the link's table says of them."""
+
+    __slots__ = ("_completion", "_link", "_operation", "_ranges", "_tables", "_unfinished", "_window")
+
+    _window: Window
+
+    def __init__(self, link: Link, operation: Operation) -> None:
+        self._link = link
+        self._operation = operation
+        self._tables: object = None  # `_ranges` was worked out from these tables.
+        self._ranges: list[tuple[int, FrameSender[Envelope]]] = []  # Each protocol serves up to that size.
+        self._unfinished: deque[InlineSend] | None = None  # A channel completes its frames in order.
+        self._completion = self._on_sent
+
+    def send(self, envelope: Envelope, data: object, tag: int | None = None, extra: int = 0) -> InlineSend | None:
+        """Send a message now if that takes only one copied frame. Otherwise answer None, and the caller submits it.
+
+        `envelope` is what the family needs beside the data, such as the tag. `extra` is the size of a user's header.
+        """
+        link = self._link
+        if link.pending or (type(data) is not bytes and type(data) is not memoryview):
+            return None
+        if link.tables is not self._tables:
+            self._read_table()
+        length = len(data)
+        size = length + extra
+        for last, protocol in self._ranges:  # noqa: B007
+            if size <= last:
+                break
+        else:
+            return None
+        if (free := self._window.free - size - ENTRY_SIZE) < 0:
+            return None
+        engine, subject, send = link.engine, (link, self._operation, length, tag), None
+        if engine.trace is not None:
+            send = self._begin_traced(engine.trace, subject, data, protocol.name)
+        link.sends.posted += 1
+        status = protocol.send_frame(link, envelope, data, self._completion)
+        if engine.trace is not None:
+            engine.trace.decide(status is not NO_RESOURCE)
+        if status is NO_RESOURCE:
+            link.sends.posted -= 1
+            return None
+        self._window.free = free
+        if status is not OK:
+            send = self._keep(self._pending(subject, data) if send is None else send)
+        elif send is None:
+            send = ended_at_once(InlineSend, engine)
+            send.subject = subject
+        else:
+            send.end()
+        if engine.driver.deferred:
+            engine.driver.settle()
+        return send
+
+    def _read_table(self) -> None:
+        """Note the protocols that serve sizes from 0 up, for as long as each can send inline."""
+        link = self._link
+        self._tables, self._ranges = link.tables, []
+        for first, last, protocol in link.tables[self._operation, memoryview].ranges():
+            if not isinstance(protocol, FrameSender) or protocol.inline_size < first:
+                break
+            self._ranges.append((min(last, protocol.inline_size), protocol))
+            self._window = link.part(Credit).window_for(self._operation)
+            if protocol.inline_size < last:
+                break
+
+    def _pending(self, subject: Subject, data: Payload) -> InlineSend:
+        send = InlineSend(self._link.engine)
+        send.subject, send.data = subject, data
+        return send
+
+    def _begin_traced(self, trace: Tracer, subject: Subject, data: Payload, protocol_name: str) -> InlineSend:
+        """A trace must show the send before its frame, and only if the channel takes that frame."""
+        send = self._pending(subject, data)
+
+        def emit() -> None:
+            trace_posted(trace, send, *subject)
+            trace.emit(ProtocolChosen, trace.number(send), protocol_name)
+
+        trace.put_off(emit)
+        return send
+
+    def _keep(self, send: InlineSend) -> InlineSend:
+        if self._unfinished is None:
+            self._unfinished = deque()
+        self._unfinished.append(send)
+        self._link.operations[send] = None
+        return send
+
+    def _on_sent(self) -> None:
+        if self._unfinished:
+            self._unfinished.popleft().end()

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-from collections.abc import Collection
 from typing import Final
 
 import attrs
@@ -100,6 +99,8 @@ class LinkConfig:
     others: tuple[LaneConfig, ...] = ()
     locality: Locality = Locality.INTRA_NODE
     peer: PeerKind = PeerKind.PYUCP
+    refused: frozenset[int] = frozenset()  # On these lanes the system has forbidden access to the peer's memory.
+    plug_ins: frozenset[str] | None = None  # Both sides have the plug-in protocols with these names, once they agree.
 
     @functools.cached_property
     def lanes(self) -> tuple[LaneConfig, ...]:
@@ -113,13 +114,13 @@ class LinkConfig:
         """The numbers of the lanes that have any of those types."""
         return [number for number, lane in enumerate(self.lanes) if lane.types & types]
 
-    def reach(self, key: PackedKey, refused: Collection[int] = ()) -> RkeyConfig:
-        if refused or key.memory_type != HOST_MEMORY:
-            return self._reach(key, refused)
+    def reach(self, key: PackedKey) -> RkeyConfig:
+        if key.memory_type != HOST_MEMORY:
+            return self._reach(key)
         # By the domains that the lanes have, so that a peer's keys cannot make the cache grow.
         domains = self._domains.intersection(key.keys)
         if domains not in self._reaches:
-            self._reaches[domains] = self._reach(key, ())
+            self._reaches[domains] = self._reach(key)
         return self._reaches[domains]
 
     @functools.cached_property
@@ -130,12 +131,12 @@ class LinkConfig:
     def _reaches(self) -> dict[frozenset[int], RkeyConfig]:
         return {}
 
-    def _reach(self, key: PackedKey, refused: Collection[int]) -> RkeyConfig:
+    def _reach(self, key: PackedKey) -> RkeyConfig:
         host = key.memory_type == HOST_MEMORY
         opened = (
             number
             for number, lane in enumerate(self.lanes)
-            if (lane.remote_md_index in key.keys if lane.needs_key else host) and number not in refused
+            if (lane.remote_md_index in key.keys if lane.needs_key else host) and number not in self.refused
         )
         return RkeyConfig(frozenset(opened), key.memory_type)
 

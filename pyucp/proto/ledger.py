@@ -17,15 +17,40 @@ class Ledger:
         self.open[self._issued] = None
         return self._issued
 
-    def settle(self, ticket: int) -> None:
+    def retire(self, ticket: int) -> None:
         del self.open[ticket]
         waiters = self._waiters
         while waiters and waiters[0][0] < next(iter(self.open), self._issued + 1):
             waiters.pop(0)[1]()
 
-    def when_settled(self, callback: Callable[[], object]) -> None:
-        """Call back once all that is open now has been settled. Something must be."""
+    def when_retired(self, callback: Callable[[], object]) -> None:
+        """Call back once all that is open now has been retired. Something must be."""
         self._waiters.append((self._issued, callback))
 
     def forget_waiters(self) -> None:
         self._waiters.clear()
+
+
+class Sends:
+    """What a flush needs to know of the data that has been sent on one link."""
+
+    __slots__ = ("confirmed", "cut_short", "held_back", "posted", "unfinished")
+
+    def __init__(self) -> None:
+        self.posted = 0  # So many sends have carried data to the peer.
+        self.confirmed = 0  # A flush has shown that the peer has so many of those.
+        self.held_back = Ledger()  # These eager messages went as a rendezvous, since the peer had no room for them.
+        self.unfinished = Ledger()  # These have begun and have more to do, such as a put that has yet to send its ATP.
+        self.cut_short = False  # The end of the link has aborted a send.
+
+    @property
+    def unconfirmed(self) -> int:
+        return self.posted - self.confirmed
+
+    def count(self) -> None:
+        """Note that something is sent which no earlier flush covers."""
+        self.posted += 1
+
+    def confirm(self, covered: int) -> None:
+        """Note that the peer has the first `covered` sends, or that nobody cares any more whether it has."""
+        self.confirmed = max(self.confirmed, covered)

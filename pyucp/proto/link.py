@@ -1,138 +1,216 @@
-"""The link: an endpoint as protocols see it.
+"""The link: all that a worker keeps for one connection to a peer (the inside of `ucp_ep_h`).
 
-A link exists as soon as either side needs it, with or without a user's `Endpoint` on top.
+A link exists as soon as either side needs it, with or without a user's `Endpoint` on top. It owns the lanes to the
+peer, and three queues for what those lanes have no room for:
 
-- Operations leave in the order posted. One that is blocked holds back those behind it.
-- Control frames, and then transfers that answer the peer, go ahead of them: they may be blocked on the peer,
-  and the peer on our answer.
-- Every unfinished operation is in `operations` or `inline_sends`, and the link's end aborts them all. No family
-  has a failure path of its own.
+- `control` has small frames that the peer is waiting for, such as an ack.
+- `answers` has the transfers that the peer has set off, such as the data of a rendezvous.
+- `pending` has our own operations, in the order posted. One that is blocked holds back those behind it.
+
+The queues are served in that order, because a pending operation may be waiting for the peer, and the peer for our
+answer. Every unfinished operation is also in `operations`, so that the end of the link can abort them all.
+
+The link knows nothing of tags, streams or RMA. A family that has state for each link keeps it in a `LinkPart`.
 """
 
 from __future__ import annotations
 
+import abc
 import enum
 import typing
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Final
+from typing import Final, TypeVar
+
+import attrs
 
 from pyucp.base.errors import PeerClosed, UcpError, interruption
-from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
+from pyucp.base.states import Transitions
+from pyucp.base.status import NO_RESOURCE
 from pyucp.drivers.driver import logger
-from pyucp.proto.engine import Abortable, Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, OverLimit
-from pyucp.proto.flow.window import Windows
-from pyucp.proto.inline import InlineSend, inline_send
+from pyucp.proto.handle import Handle
+from pyucp.proto.ids import IdTable
 from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, Locality, NoChannel, PeerKind, TracedChannel
-from pyucp.proto.ledger import Ledger
-from pyucp.proto.protocol import Operation, Protocol
-from pyucp.proto.reconfig import Reconfig
-from pyucp.proto.transfer import Transfer
-from pyucp.tracing.trace import LaneOpened, LinkMoved, LinkOpened, ProtocolChosen, RemoteIdLearnt, TransferPosted
+from pyucp.proto.ledger import Ledger, Sends
+from pyucp.proto.worker_state import Abortable, WorkerState
+from pyucp.tracing.trace import LaneOpened, LinkMoved, LinkOpened, RemoteIdLearnt
 from pyucp.transports.base import Channel, Completion, Interface, PausableOrigin
 
 _NO_CHANNEL: Final = NoChannel()
-_FEW_ANSWERS: Final = 4096
+_FEW_ANSWERS: Final = 4096  # So many unsent answers are always kept, however small the budget is.
 
 
 class State(enum.StrEnum):
-    WIRING = "wiring"  # no lane can be used yet
+    WIRING = "wiring"  # Wireup has yet to connect a lane, so whatever is posted waits.
     OPEN = "open"
-    FAILED = "failed"  # by the peer or the network
-    CLOSED = "closed"  # by this side
+    FAILED = "failed"  # The peer or the network has ended the link.
+    CLOSED = "closed"  # This side has ended it.
+
+
+class Event(enum.Enum):
+    WIRED = enum.auto()
+    FAIL = enum.auto()
+    CLOSE = enum.auto()
+
+
+TRANSITIONS: Final = Transitions(
+    "a link",
+    {
+        (State.WIRING, Event.WIRED): State.OPEN,
+        (State.WIRING, Event.FAIL): State.FAILED,
+        (State.WIRING, Event.CLOSE): State.CLOSED,
+        (State.OPEN, Event.FAIL): State.FAILED,
+        (State.OPEN, Event.CLOSE): State.CLOSED,
+    },
+)
 
 
 @typing.runtime_checkable
 class Queued(Abortable, typing.Protocol):
+    """An operation that can wait in one of a link's queues."""
+
     def advance(self) -> bool:
-        """Go as far as the link allows. True once it no longer needs its place in the queue."""
+        """Go as far as the link allows, and answer True if the operation no longer needs its place in the queue."""
 
 
-class Wiring(typing.Protocol):
-    """How a link finds and leaves its peer. Installed by wireup."""
+class Sending:
+    """Marks an operation that moves data, as a flush or a stream's receive does not."""
+
+    __slots__ = ()
+
+
+class Wiring(abc.ABC):
+    """The way in which a link finds its peer and leaves it. Wireup has one for each kind of address."""
 
     @property
     def awaits_answer(self) -> bool:
         """Whether a wireup message is due on a connection whose loss the link would not hear of."""
+        return False
 
+    @property
+    def local_address(self) -> tuple[str, int] | None:
+        """This side's host and port, if the link was made from a socket address."""
+        return None
+
+    @property
+    def peer_address(self) -> tuple[str, int] | None:
+        return None
+
+    @property
+    def passed_over(self) -> tuple[str, ...]:
+        """For each device that could have been a lane and is not, the reason in words."""
+        return ()
+
+    def why_blocked(self) -> str | None:
+        """Say what the handshake waits for, if there is more to say than the link itself knows."""
+        return None
+
+    @abc.abstractmethod
     def request_remote_id(self) -> None:
-        """Find out the peer's id for this link, if that is not under way."""
+        """Find out the peer's id for this link, unless that is already under way."""
 
+    @abc.abstractmethod
     def disconnect(self, completion: Completion) -> None:
-        """The user has closed the endpoint, and nothing is left unconfirmed. May complete at once."""
+        """Leave the peer, now that the user has closed the endpoint and all is confirmed. It may complete at once."""
 
+    @abc.abstractmethod
     def abandon(self, error: UcpError) -> None:
-        """The user has closed the endpoint by force. Whatever is unfinished ends with `error`."""
+        """Leave the peer, because the user has closed the endpoint by force. What is unfinished ends with `error`."""
 
+    @abc.abstractmethod
     def on_end(self) -> tuple[int, bytes] | None:
-        """The link has ended. Gives a last frame that tells the peer so, if there is one."""
+        """Clean up after the link has ended, and give a last frame that tells the peer so, if there is one."""
 
 
-class _Unwired:
-    """All that the worker asks of a link whose making Ctrl-C has cut short."""
+class LinkPart:
+    """What one family keeps for one link. `Link.part` makes it when the family first needs it.
 
-    awaits_answer = False
+    The link, a flush and wireup ask every part the questions below, so that they need not know the families.
+    """
 
-    def on_end(self) -> None:
-        pass
+    __slots__ = ("link",)
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def ledgers(self) -> Sequence[Ledger]:
+        """Give the ledgers of the operations that a flush must wait for, even after the lanes are flushed."""
+        return ()
+
+    def has_unread_data(self) -> bool:
+        """Say whether data has come that the user may still want, so that the link should be kept."""
+        return False
+
+    def has_unconfirmed_writes(self) -> bool:
+        """Say whether a put or an atomic has ended for its user and may not have reached the peer's memory."""
+        return False
+
+    def why_blocked(self) -> str | None:
+        """Say what this part keeps the link's operations waiting for, if anything."""
+        return None
+
+    def why_dropped(self) -> str | None:
+        """Give a likely cause for the peer to have dropped the link. The peer itself gives none."""
+        return None
+
+    def on_endpoint_closed(self, error: UcpError) -> None:
+        """Let go of what only the user could have taken."""
 
 
-_UNWIRED: Final = typing.cast(Wiring, _Unwired())
+Part = TypeVar("Part", bound=LinkPart)
 
 
 class Link:
-    # A large job has tens of thousands. Hence the slots, and lists for the short queues: an empty deque is 760 bytes.
+    """One connection to a peer. Other modules read its fields, and change them only through its methods."""
+
+    # A large job has tens of thousands of links, so they have slots, and lists for the queues that stay short.
     __slots__ = (
-        *("_inline_completion", "am", "answers", "completions_due", "config", "confirmed", "control", "cut_short"),
-        *("endpoint", "engine", "error", "fenced", "id", "in_order", "inline_sends", "inline_sizes", "lanes"),
-        *("held_back", "on_failure", "operations", "out_of_order", "peer", "pending", "posted", "refused"),
-        *("remote_id", "state", "stream", "tables", "unannounced", "unflushed", "windows", "wiring"),
+        *("_links", "am", "answers", "config", "control", "engine", "error", "handle", "id", "lanes"),
+        *("on_failure", "operations", "parts", "peer", "pending", "remote_id", "sends", "state", "tables", "wiring"),
     )
 
-    def __init__(self, engine: Engine, peer: str) -> None:
-        self.engine = engine
-        self.peer = peer  # in words, for messages
-        self.wiring: Wiring = _UNWIRED
-        self.remote_id = 0
-        self.state = State.WIRING
-        self.error: UcpError | None = None
-        self.on_failure: Callable[[UcpError], object] | None = None
-        self.endpoint: typing.Any = None  # a `wireup.handle.Handle`, once the user has met the link
-        self.stream: typing.Any = None  # the bytes received, once the stream family has any to keep
+    wiring: Wiring  # Wireup gives it to `set_wiring` as soon as the link is made.
 
-        self.lanes: Sequence[Lane] = ()  # numbered as in `config`
-        self.refused: set[int] = set()  # the lanes on which the system has forbidden access to the peer's memory
-        self.config: LinkConfig | None = None
-        self.am: Channel = _NO_CHANNEL
+    def __init__(self, engine: WorkerState, links: IdTable[Link], peer: str) -> None:
+        self.engine = engine
+        self.peer = peer  # This names the peer in messages.
+        self.remote_id = 0  # A frame that needs an answer names the peer's own link by this id, once wireup knows it.
+        self.state = State.WIRING
+        self.error: UcpError | None = None  # This is why the link ended.
+        self.handle: Handle | None = None  # This leads to the user's endpoint, once the user has met the link.
+        self.on_failure: Callable[[UcpError], object] | None = None
+        self.parts: dict[type[LinkPart], LinkPart] = {}
+
+        self.lanes: Sequence[Lane] = ()
+        self.config: LinkConfig | None = None  # This is all that protocol selection knows of the lanes.
+        self.am: Channel = _NO_CHANNEL  # This is the channel of lane 0, which carries frames in order.
         self.tables = engine.selector.tables(None)
-        self.inline_sizes = self.tables.inline_sizes
 
         self.operations: dict[Abortable, None] = {}
-        self.inline_sends: deque[InlineSend] = deque()  # unfinished, oldest first; too many and brief for `operations`
-        self._inline_completion = self._on_inline_sent
-        self.pending: deque[Queued] = deque()
-        self.answers: list[Queued] = []
         self.control: list[tuple[int, bytes]] = []
-        self.windows = Windows(self)
-        self.held_back = Ledger()  # These eager sends went as a rendezvous, since the peer had no room for them.
-        self.posted = 0  # transfers that carried data to the peer
-        self.confirmed = 0  # how many of them a flush has covered
-        self.in_order = Ledger()  # operations on the peer's memory, which it applies in the order sent
-        self.out_of_order = Ledger()  # those that a later one could overtake, were it not for a fence
-        self.unannounced = Ledger()  # A flush waits for these sends too, such as a put that has yet to send its ATP.
-        self.completions_due: deque[int] = deque()  # tickets of `in_order` that a bare count will settle
-        self.fenced = 0  # the last ticket of `in_order` that a fence has put before all later operations
-        self.unflushed: set[int] = set()  # the lanes with puts that a fence has yet to confirm
-        self.cut_short = False  # its end aborted a transfer
-        self.id = engine.links.add(self)  # last, so that Ctrl-C cannot leave half a link there
+        self.answers: list[Queued] = []
+        self.pending: deque[Queued] = deque()
+        self.sends = Sends()
+
+        self._links = links
+        self.id = links.add(self)
         if engine.trace is not None:
             engine.trace.emit(LinkOpened, self.id, peer)
 
-    # Set-up, by wireup.
+    def part(self, kind: type[Part]) -> Part:
+        """Give this link's part of that class, and make it if there is none yet."""
+        if kind not in self.parts:
+            self.parts[kind] = kind(self)
+        return self.parts[kind]  # type: ignore[return-value]
+
+    # Wireup sets the link up.
+
+    def set_wiring(self, wiring: Wiring) -> None:
+        self.wiring = wiring
 
     def make_lane(self, config: LaneConfig, channel: Channel, interface: Interface) -> Lane:
+        """Make a lane of a channel. In a traced worker the channel is wrapped, so that it reports each frame."""
         trace = self.engine.trace
         if trace is None:
             return Lane(config, channel, interface)
@@ -142,13 +220,23 @@ class Link:
     def open(self, lanes: Sequence[Lane], locality: Locality, peer: PeerKind) -> None:
         """Start using the lanes, of which the first is `am`. What was posted meanwhile selects its protocol now."""
         am, *others = self.lanes = tuple(lanes)
-        self.config = LinkConfig(am.config, tuple(lane.config for lane in others), locality, peer)
         self.am = am.channel
-        self.tables = self.engine.selector.tables(self.config)
-        if self.engine.trace is None:  # a trace shows every step
-            self.inline_sizes = self.tables.inline_sizes
-        self._move(State.OPEN, self.route)
+        self.configure(LinkConfig(am.config, tuple(lane.config for lane in others), locality, peer))
+        self._move(Event.WIRED, self.route)
         self.on_room()
+
+    def configure(self, config: LinkConfig) -> None:
+        """Select protocols by this configuration from now on."""
+        self.config, self.tables = config, self.engine.selector.tables(config)
+
+    def refuse_lane(self, lane: int) -> None:
+        """Stop reaching the peer's memory through a lane, because the system has forbidden it."""
+        assert self.config is not None
+        self.configure(attrs.evolve(self.config, refused=self.config.refused | {lane}))
+
+    def note_remote_id(self, remote_id: int) -> None:
+        """Take the peer's id for wireup's own answer to name. Operations that need it wait for `learn_remote_id`."""
+        self.remote_id = remote_id
 
     def learn_remote_id(self, remote_id: int) -> None:
         self.remote_id = remote_id
@@ -156,121 +244,90 @@ class Link:
             self.engine.trace.emit(RemoteIdLearnt, self.id, remote_id)
         self.on_room()
 
-    # Sending.
+    # The user's endpoint comes and goes.
+
+    def meet_user(self, can_be_dropped: bool) -> Handle:
+        """Give the link's handle, and make it if the user has not met the link before."""
+        if self.handle is None:
+            self.handle = Handle(can_be_dropped)
+        return self.handle
+
+    def report_failure_to(self, callback: Callable[[UcpError], object] | None) -> None:
+        self.on_failure = callback
+
+    def has_unread_data(self) -> bool:
+        return any(part.has_unread_data() for part in self.parts.values())
+
+    def on_endpoint_closed(self, error: UcpError) -> None:
+        for part in list(self.parts.values()):
+            part.on_endpoint_closed(error)
+
+    # Operations take their turns.
 
     def has_remote_id(self) -> bool:
-        """For a protocol that needs an answer. If not, the id is asked for, and the protocol is blocked."""
+        """Say whether the peer's id is known, and ask for it if not. A protocol that needs it is blocked meanwhile."""
         if not self.remote_id:
             self.wiring.request_remote_id()
         return bool(self.remote_id)
 
-    def select(self, transfer: Transfer) -> Protocol:
-        if transfer.key is None or self.config is None:
-            table = self.tables[transfer.operation, type(transfer.data)]
-        else:
-            table = self.tables[transfer.operation, type(transfer.data), self.config.reach(transfer.key, self.refused)]
-        transfer.protocol = protocol = table.protocols[bisect_left(table.ends, transfer.footprint)]
-        trace = self.engine.trace
-        if trace is not None and self.config is not None:
-            trace.emit(ProtocolChosen, trace.number(transfer), protocol.name)
-        return protocol
-
-    def send_inline(
-        self, operation: Operation, am_id: int, header: bytes, data: object, tag: int | None = None
-    ) -> InlineSend | None:
-        """Send a small message as one frame, if that can be done now. If not, `submit` it."""
-        if type(data) is not bytes and type(data) is not memoryview:
-            return None
-        if self.pending or (length := len(data)) > self.inline_sizes[operation]:
-            return None
-        window = self.windows[operation]
-        if (free := window.free - length - ENTRY_SIZE) < 0:
-            return None
-        try:
-            status = self.am.am_send(am_id, header, data, self._inline_completion)
-            if status is NO_RESOURCE:
-                return None
-            window.free = free
-            self.posted += 1
-            send = inline_send(self.engine, status, (self, operation, length, tag))
-            if status is INPROGRESS:
-                self.inline_sends.append(send)
-        except BaseException as exception:
-            self.fail(interruption(exception))
-            raise
-        if self.engine.driver.deferred:
-            self.engine.driver.settle()
-        return send
-
-    def _on_inline_sent(self) -> None:
-        send = self.inline_sends[0]
-        if send._callbacks is None:
-            send.status, send.done = OK, True
-        else:
-            send._finish(None, None)
-        del self.inline_sends[0]
-
-    def submit(self, transfer: Transfer) -> None:
-        """Send a transfer, after all that were posted before it."""
-        if self.engine.trace is not None:
-            self._trace_posted(transfer)
-        try:
-            self.posted += 1
-            self.operations[transfer] = None
-            self.select(transfer)
-            if self.pending or not transfer.advance():
-                self.pending.append(transfer)
-            self._review_pauses()
-        except BaseException as exception:
-            self.fail(interruption(exception))
-            raise
-
-    def admit(self, send: Transfer) -> bool:
-        """Spend the credit for a message whose turn has come. False means that it must wait for a grant."""
-        if self.config is None or self.error is not None:
-            return self.error is not None  # The protocol of a link that has ended refuses the message.
-        if isinstance(send.protocol, Reconfig):
-            self.select(send)
-        return self.windows[send.operation].admit(send)
-
-    def hold_back(self, send: Transfer, rendezvous: Protocol) -> None:
-        """Announce an eager message for which the peer has no room. A flush still waits until it has been fetched."""
-        send.protocol = rendezvous
-        if send.operation is not Operation.TAG_SEND_SYNC:  # That waits for its receive in any case.
-            send.held_back = self.held_back.add()
-        if (trace := self.engine.trace) is not None:
-            trace.emit(ProtocolChosen, trace.number(send), rendezvous.name)
-
-    def answer(self, transfer: Transfer, protocol: Protocol | None = None) -> None:
-        """Begin a transfer that the peer has set off, and that so has no place in the order of sends.
-
-        A fragment of a pipeline brings its `protocol`, which was selected with the pipeline's.
-        """
-        if self.engine.trace is not None:
-            self._trace_posted(transfer)
-        try:
-            self.operations[transfer] = None
-            transfer.protocol = protocol or self.select(transfer)
-            if not transfer.protocol.progress(transfer):
-                self.answers.append(transfer)
-            self._limit_answers()
-            self._review_pauses()
-        except BaseException as exception:  # a get may copy for a long time, so Ctrl-C is likely to strike here
-            self.fail(interruption(exception))
-            raise
-
     def enqueue(self, operation: Queued) -> None:
-        """Give its turn in the order of sends to an operation that carries no data, such as a flush."""
+        """Start an operation of ours now, or else after all those that were posted before it."""
         if self.error is not None:
             operation.abort(self.error)
             return
         self.operations[operation] = None
-        if self.pending or not operation.advance():
+        if self.pending or not self._advance(operation):
             self.pending.append(operation)
         self._review_pauses()
 
+    def answer(self, operation: Queued) -> None:
+        """Start or go on with an operation that has no place in the order of our sends."""
+        if self.error is not None:
+            operation.abort(self.error)
+            return
+        self.operations[operation] = None
+        if not self._advance(operation):
+            self.answers.append(operation)
+            self._limit_answers()
+        self._review_pauses()
+
+    def send_control(self, am_id: int, frame: bytes) -> None:
+        """Send a small frame ahead of every queued operation. Nothing waits for it to complete."""
+        if self.error is None and (self.control or self.am.am_send(am_id, frame, b"", None) is NO_RESOURCE):
+            self.control.append((am_id, frame))
+            self._limit_answers()
+
+    def on_room(self) -> None:
+        """Serve the queues, because something that blocked them has changed."""
+        while self.control:
+            if self.am.am_send(*self.control[0], b"", None) is NO_RESOURCE:
+                return
+            del self.control[0]
+        for queue in self.answers, self.pending:
+            while queue:
+                if not self._advance(queue[0]):
+                    return
+                if queue:  # The operation may have ended the link, which empties the queues.
+                    del queue[0]
+
+    def _advance(self, operation: Queued) -> bool:
+        """Run an operation's protocol. If that raises, nobody can tell how much the peer has got, so the link fails."""
+        try:
+            return operation.advance()
+        except BaseException as exception:
+            self.fail(interruption(exception))
+            raise
+
+    def _limit_answers(self) -> None:
+        """Drop a peer that goes on asking and never reads, since its answers would fill our memory."""
+        count = len(self.control) + len(self.answers)
+        if count > _FEW_ANSWERS and count * ENTRY_SIZE > self.engine.budget.limit:
+            error = OverLimit(f"{self.engine.name} holds {count} answers that {self.peer} does not read")
+            logger.warning("dropped an endpoint: %s", error)
+            self.fail(error)
+
     def awaits_answer_behind(self, origin: PausableOrigin) -> bool:
-        """Whether an unfinished send, fetch or flush may need a frame that the pause of `origin` would hold up."""
+        """Say whether an unfinished send, fetch or flush may need a frame that a pause of `origin` would hold up."""
         held_up = not self.lanes or any(origin.holds_up(lane.transport_channel) for lane in self.lanes)
         return held_up and any(isinstance(operation, Queued) for operation in self.operations)
 
@@ -278,107 +335,77 @@ class Link:
         if self.engine.pauses.paused and self.operations:
             self.engine.budget.review_soon()
 
-    def send_control(self, am_id: int, frame: bytes) -> None:
-        if self.error is None and (self.control or self.am.am_send(am_id, frame, b"", None) is NO_RESOURCE):
-            self.control.append((am_id, frame))
-            self._limit_answers()
-
-    def _limit_answers(self) -> None:
-        """A peer may go on asking, and never read."""
-        count = len(self.control) + len(self.answers)
-        if count > _FEW_ANSWERS and count * ENTRY_SIZE > self.engine.budget.limit:
-            error = OverLimit(f"{self.engine.name} holds {count} answers that {self.peer} does not read")
-            logger.warning("dropped an endpoint: %s", error)
-            self.fail(error)
-
-    def on_room(self) -> None:
-        control = self.control
-        try:
-            while True:
-                if not control:
-                    break
-                if self.am.am_send(*control[0], b"", None) is NO_RESOURCE:
-                    return
-                del control[0]
-            for queue in self.answers, self.pending:
-                while True:
-                    if not queue:
-                        break
-                    if not queue[0].advance():
-                        return
-                    if queue:  # else advancing has ended the link
-                        del queue[0]
-                    continue  # for Ctrl-C: see test_loop_jumps.py
-        except BaseException as exception:
-            self.fail(interruption(exception))
-            raise
-
-    # The end.
+    # The link ends.
 
     def fail(self, error: UcpError) -> None:
-        """The peer is lost, or can no longer be trusted to be in step with us."""
-        if self.error is None:
-            if self.on_failure is not None:
-                error._known = True  # The user's `on_error` gets it, so the requests that fail with it need no report.
-            try:
-                self._end(State.FAILED, error)
-            finally:
-                if self.error is not None and self.on_failure is not None:
-                    self.on_failure(error)
+        """End the link because the peer is lost, or can no longer be trusted to be in step with us."""
+        if self.error is not None:
+            return
+        if self.on_failure is not None:
+            error._known = True  # The user's `on_error` gets it, so the requests that fail with it need no report.
+        if self.sends.unconfirmed:
+            if any(part.has_unconfirmed_writes() for part in self.parts.values()):
+                self.engine.losses.note_lost_write(error)
+            if self.on_failure is None and not isinstance(error, PeerClosed):
+                self.engine.losses.add(self.id, self.peer, error)
+        self._end(Event.FAIL, error)
+        if self.on_failure is not None:
+            self.on_failure(error)
 
     def close(self, error: UcpError) -> None:
         """End the link from this side. Whatever is unfinished ends with `error`."""
         if self.error is None:
-            self._end(State.CLOSED, error)
+            self._end(Event.CLOSE, error)
 
-    def _end(self, state: State, error: UcpError) -> None:
-        try:
-            self._let_go(state, error)
-        except BaseException:  # Ctrl-C. Nothing else would end the operations
-            self._let_go(state, error)
-            raise
-
-    def _let_go(self, state: State, error: UcpError) -> None:
+    def disown(self, error: UcpError) -> None:
+        """Refuse all further use, and touch no lane. This is for a forked child, whose parent still has the link."""
         self.error = error
-        self.operations.update(dict.fromkeys(self.inline_sends))
-        self.inline_sends.clear()
-        self.cut_short = any(isinstance(operation, Transfer | InlineSend) for operation in self.operations)
-        if state is State.FAILED and self.confirmed < self.posted:
-            if self.in_order.open or self.unflushed:
-                self.engine.lost_access = self.engine.lost_access or error
-            if self.on_failure is None and not isinstance(error, PeerClosed):
-                self.engine.losses.add(self.id, self.peer, error)
-        self._move(state, str(error))
-        self.engine.links.remove(self.id)
+
+    def _end(self, event: Event, error: UcpError) -> None:
+        self.error = error
+        self._move(event, str(error))
+        self._links.remove(self.id)
         self.am, self.tables = _NO_CHANNEL, self.engine.selector.tables(None)
         self.pending.clear()
         self.answers.clear()
-        self.in_order.forget_waiters()
-        self.out_of_order.forget_waiters()
-        self.unannounced.forget_waiters()
-        self.held_back.forget_waiters()
-        # The channels go first: a request must not end while one of them still reads its buffer.
+        for ledger in self.sends.held_back, *self.ledgers():
+            ledger.forget_waiters()
+        # The channels are closed first, because a request must not end while one of them still reads its buffer.
         farewell = self.wiring.on_end()
         self.control.clear()
         for lane in self.lanes:
             lane.channel.close(farewell)
             farewell = None
+        self.sends.cut_short = any(isinstance(operation, Sending) for operation in self.operations)
         for operation in list(self.operations):
             operation.abort(error)
         self.operations.clear()
 
-    # For explanations and traces.
+    def _move(self, event: Event, reason: str) -> None:
+        before, self.state = self.state, TRANSITIONS.after(self.state, event)
+        if self.engine.trace is not None:
+            self.engine.trace.emit(LinkMoved, self.id, before.value, self.state.value, reason)
+
+    # A flush, an error and an explanation ask about the link.
+
+    def ledgers(self) -> list[Ledger]:
+        """Give every ledger that a flush waits for once it has flushed the lanes."""
+        return [self.sends.unfinished, *(ledger for part in self.parts.values() for ledger in part.ledgers())]
 
     @property
     def route(self) -> str:
+        """The devices of the lanes, in words."""
         return " and ".join(str(lane.config.device) for lane in self.lanes) or "no lane"
 
+    def why_dropped(self) -> str:
+        """Give what to add to the error which says that the peer has dropped the link."""
+        return "".join(f"; {cause}" for part in self.parts.values() if (cause := part.why_dropped()))
+
     def why_blocked(self) -> str:
-        if self.remote_id and (self.held_back.open or any(window.blocked for window in self.windows.values())):
-            return (
-                f"waiting for room at {self.peer}, which comes when its program takes what was sent before"
-                " and its worker makes progress (PYUCP_MAX_UNEXPECTED there sets how much it keeps)"
-            )
+        """Say what the operation at the head of the queues is waiting for."""
+        for reason in self.wiring.why_blocked(), *(part.why_blocked() for part in self.parts.values()):
+            if reason is not None:
+                return reason
         if self.state is State.WIRING:
             reason = "for wireup to connect a lane"
         elif not self.am.connected:
@@ -388,15 +415,3 @@ class Link:
         else:
             reason = "for the peer to read what was sent before"
         return f"waiting {reason}, which it does only while its worker makes progress"
-
-    def _move(self, state: State, reason: str) -> None:
-        before, self.state = self.state, state
-        if self.engine.trace is not None:
-            self.engine.trace.emit(LinkMoved, self.id, before.value, state.value, reason)
-
-    def _trace_posted(self, transfer: Transfer) -> None:
-        trace = self.engine.trace
-        assert trace is not None
-        trace.emit(
-            TransferPosted, trace.number(transfer), self.id, transfer.operation.value, transfer.length, transfer.tag
-        )

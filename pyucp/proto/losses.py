@@ -15,8 +15,13 @@ class Losses:
     """The losses of one worker that its next flush, or else its close, must report."""
 
     def __init__(self) -> None:
+        self.lost_write: UcpError | None = None
         self._by_link: dict[int, tuple[str, UcpError]] = {}
         self._earlier: UcpError | None = None  # stands for all those that there was no room to keep
+
+    def note_lost_write(self, error: UcpError) -> None:
+        """A put or an atomic has gone down with its link. The next flush fails, even if the program had the error."""
+        self.lost_write = self.lost_write or error
 
     def add(self, link_id: int, peer: str, error: UcpError) -> None:
         self._by_link[link_id] = peer, error

@@ -5,10 +5,11 @@ from __future__ import annotations
 import abc
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Final
+from typing import ClassVar, Final, Generic, Never, TypeVar
 
 import attrs
 
+from pyucp.base.header import Header
 from pyucp.base.linear import Linear
 from pyucp.config.settings import Settings
 from pyucp.config.syntax import INF
@@ -17,9 +18,6 @@ from pyucp.proto.cost import Cost, Goal
 from pyucp.proto.lane import LaneType, LinkConfig, RkeyConfig
 from pyucp.proto.profile import CostProfile, cost_profile
 from pyucp.transports.base import Capability
-
-if TYPE_CHECKING:
-    from pyucp.proto.transfer import Transfer
 
 # Among protocols that a threshold setting forces at some size, the highest priority wins.
 BCOPY_PRIORITY: Final = 20
@@ -120,7 +118,7 @@ class Candidate:
     One that competes on cost is forced all the same from `ceiling`, if it has one.
     """
 
-    protocol: Protocol
+    protocol: SomeProtocol
     cost: Cost
     threshold: int | None = None
     priority: int = 0
@@ -132,25 +130,36 @@ class Candidate:
         return None if start == INF else start
 
 
-class Protocol(abc.ABC):
-    """One way to carry out an operation. An instance is shared by every link of one configuration."""
+Served = TypeVar("Served", contravariant=True)
 
-    name: ClassVar[str]  # libucp's, as `UCX_PROTOS` matches it
+
+class Protocol(abc.ABC, Generic[Served]):
+    """One way to carry out an operation (`ucp_proto_t`). `Served` is the class of the transfers that it is given.
+
+    Selection calls `probe` on the class, which makes an instance for each offer. That instance is shared by every link
+    of one configuration, so it keeps nothing of any one transfer. A class that receives frames is an `Installs` too.
+    """
+
+    name: ClassVar[str]  # `UCX_PROTOS` matches this name, which for a built-in protocol is libucp's.
     operations: ClassVar[tuple[Operation, ...]]
-    description: str  # libucp's, as `UCX_PROTO_INFO` prints it
-    carrier: str | None = None  # the lanes that move the data, in words; None for the `am` lane
+    headers: ClassVar[tuple[Header, ...]] = ()  # These are the headers of the frames that it sends.
     eager: ClassVar[bool] = True  # It sends a message's data unasked, where a rendezvous only announces it.
-    inline_size = -1  # up to this size it sends one copied frame and is done, so `Link.send_inline` may stand in
+    description: str  # `UCX_PROTO_INFO` and `explain` print this.
+    carrier: str | None = None  # This names the lanes that move the data, or is None for the `am` lane.
 
     @classmethod
     @abc.abstractmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
-        """The offers for one of `operations`; if the lanes or the datatype do not suit, raises `Unfit`."""
+        """Give the offers for one of `operations`, or raise `Unfit` if the lanes or the datatype do not suit."""
 
     @abc.abstractmethod
-    def progress(self, transfer: Any) -> bool:
-        """Hand the link as much as it takes. False if blocked: it is then called again when that may have changed."""
+    def progress(self, transfer: Served) -> bool:
+        """Hand the link as much as it takes. Answer False if blocked, to be called again when that may have changed."""
 
-    def stage(self, transfer: Transfer) -> str:
-        """What a transfer that has been handed over in full still waits for."""
+    def stage(self, transfer: Served) -> str:
+        """Say what a transfer that has been handed over in full still waits for."""
         return f"{self.description}; waiting for the transport to send it"
+
+
+SomeProtocol = Protocol[Never]
+"""A protocol of any kind, for code that lists or compares protocols and runs none."""

@@ -10,7 +10,7 @@ from pyucp.proto.flow.budget import ENTRY_SIZE, Account, OverLimit
 from pyucp.transports.base import Origin, Payload, Placement
 
 OnEnd = Callable[[UcpError | None], object]
-"""Called when the message is whole or lost. If that call is interrupted, another follows with the error."""
+"""Called when the message is whole or lost."""
 
 _PARTIAL_SIZE: Final = 4 * ENTRY_SIZE
 _LEAST_LIMIT: Final = 32 * 2**20  # One lane can get this far ahead of another in the kernel's buffers alone.
@@ -40,7 +40,6 @@ class _Partial:
             raise OverLimit(f"{table.engine.name} holds {table.size} bytes for messages that stay unfinished")
 
     def end(self, error: UcpError | None = None) -> None:
-        # First, so that `abort` still comes if Ctrl-C strikes on the way.
         if self.on_end is not None:
             self.on_end(error)
         self.on_end = self.assembly = None

@@ -5,17 +5,14 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, NoReturn, Self, TypeVar, cast
+from typing import Any, ClassVar, Final, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import INPROGRESS, OK, Status
 from pyucp.drivers.brief import timed_out
-from pyucp.drivers.driver import Callback, Suspension, this_thread
+from pyucp.drivers.driver import Callback, Driver, Suspension, this_thread
 from pyucp.drivers.untaken import Failure, failure_for
-from pyucp.tracing.trace import RequestCompleted
-
-if TYPE_CHECKING:
-    from pyucp.proto.engine import Engine
+from pyucp.tracing.trace import RequestCompleted, Tracer
 
 T = TypeVar("T")
 R = TypeVar("R", bound="Request[Any]")
@@ -29,50 +26,68 @@ Its argument says that the caller cannot wait, so that a message whose data is s
 _NUMBERS = (int, float, numbers.Real)  # the abstract class is slow to test, so it comes last
 
 
+_NEVER_AWAITED: Final = object()
+_new: Final = object.__new__
+
+
+class RequestOwner:
+    """What a request needs of its worker."""
+
+    def __init__(self, name: str, driver: Driver, trace: Tracer | None) -> None:
+        self.name = name
+        self.driver = driver
+        self.trace = trace
+        self.unattached: dict[Request[Any], None] = {}  # No link or queue holds these, so the close must end them.
+        self.failures = 0  # This counts failed requests, so that a wait for many can notice one without a scan.
+
+
 class Request(Generic[T]):
     """An operation that may not have finished. It finishes, and keeps its buffer alive, even if it is dropped.
 
     If it fails and the program never looks at how it ended, the error goes to the worker's `on_exception`.
     """
 
-    __slots__ = (
-        *("__weakref__", "_awaited", "_callbacks", "_engine", "_error", "_on_taken"),
-        *("_reclaim", "_taken", "_value", "done", "status"),
-    )
+    __slots__ = ("__weakref__", "_awaited", "_callbacks", "_engine", "_error", "_on_taken", "_taken", "_value", "done")
 
-    # These two are set only under asyncio, so that other requests do not pay for them.
-    _awaited: object  # This is what `_prepare_to_give_back` gave, from a task's suspension until it has the result.
-    _reclaim: Reclaim | None
-
+    _internal: ClassVar[bool] = False  # An internal request is a step of some other one, and the user never sees it.
     _result_is_message: ClassVar[bool] = True  # a result other than None is a loss if nobody takes it
 
     done: bool
     """Whether the operation has ended, well or badly."""
-    status: Status
-    """How it ended, or `INPROGRESS`."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.done = False
-        self.status = INPROGRESS
+    def __init__(self, engine: RequestOwner) -> None:
         self._engine = engine
+        self.done = self._taken = False  # The result is taken once the program has seen it, or answers for it.
         self._value: T | None = None
         self._error: UcpError | None = None
         self._callbacks: list[Callable[[], object]] | None = None
-        self._taken = False
-        self._on_taken: Callback | None = None
+        self._on_taken: Callback | None = None  # This calls off the report of a result that nobody took.
+        # While a task sleeps on the request, this is its buffer. If it then gives its message back, it is `_GivenBack`.
+        self._awaited: object = _NEVER_AWAITED
         if engine.driver.thread != this_thread():
             engine.driver.claim(self)
+
+    @property
+    def status(self) -> Status:
+        """How it ended, or `INPROGRESS`. To read an error here counts as taking it."""
+        if self._error is None:
+            return OK if self.done else INPROGRESS
+        if self._on_taken is not None:
+            self._on_taken()
+        return self._error.status
 
     def result(self) -> T:
         """The operation's value. Raises its error if it failed, and `RuntimeError` while it is pending."""
         if self._error is not None:
             self._take_message_again(at_once=True)
-        self._taken, self._awaited = self.done, None
+        self._taken = self.done
+        if self.done and self._error is None:
+            self._awaited = None
         if self._on_taken is not None:
             self._on_taken()
-        if self.status is OK:
-            return self._value  # type: ignore[return-value]
         if self._error is None:
+            if self.done:
+                return self._value  # type: ignore[return-value]
             raise RuntimeError(f"the request has no result yet; wait for it first. It is {self.explain()}")
         # Every request of a lost peer holds the same error, which would otherwise collect all their tracebacks.
         raise self._error.with_traceback(None)
@@ -87,7 +102,7 @@ class Request(Generic[T]):
             check_timeout(timeout)
         if not self.done and not self._engine.driver.run_until(self, timeout):
             raise timed_out(self, timeout)
-        if self.status is OK and self._on_taken is None:  # the usual case of `result`, less a call
+        if self._error is None and self._on_taken is None:  # This is the usual case of `result`, less a call.
             self._taken = True
             return self._value  # type: ignore[return-value]
         return self.wait(timeout) if self._take_message_again() else self.result()
@@ -119,7 +134,7 @@ class Request(Generic[T]):
 
     def throw(self, exception: Any, value: Any = None, traceback: Any = None, /) -> Any:
         """For asyncio: the task is cancelled."""
-        if self._error is None and self.done and self._value is not None and not hasattr(self, "_awaited"):
+        if self._error is None and self.done and self._value is not None and self._awaited is _NEVER_AWAITED:
             # It ended before the task's first step, as under `wait_for(request, 0)`, and has let go of its buffer.
             raise StopIteration(self.result())
         self._stop_awaiting(exception() if isinstance(exception, type) else exception)
@@ -186,14 +201,18 @@ class Request(Generic[T]):
             self._callbacks = [
                 each for each in self._callbacks if not (isinstance(each, Suspension) and each.withdraw())
             ]
-        awaited, self._awaited = getattr(self, "_awaited", None), None
+        buffer, self._awaited = self._awaited, None
+        if isinstance(buffer, _GivenBack):  # Another task that awaited it was cancelled first.
+            self._awaited = buffer
+            return
         if self.cancel() or not self._result_is_message:
             return
         if self._error is None and not self._taken and not self._callbacks:  # Nobody else will see the result.
-            self._reclaim = self._give_back(awaited)
-            if self._reclaim is not None:
+            reclaim = self._give_back(None if buffer is _NEVER_AWAITED else buffer)
+            if reclaim is not None:
+                self._awaited = _GivenBack(reclaim)
                 return self._engine.driver.settle()
-        self._awaited = awaited
+        self._awaited = buffer
         if self.done:
             self._watch_for_loss()
         elif self._callbacks is None or self._watch_for_loss not in self._callbacks:
@@ -217,21 +236,20 @@ class Request(Generic[T]):
         self._finish(None, error)
 
     def _take_message_again(self, *, at_once: bool = False) -> bool:
-        reclaim = getattr(self, "_reclaim", None)
-        if reclaim is None or not reclaim(at_once):
+        if not isinstance(self._awaited, _GivenBack) or not self._awaited.reclaim(at_once):
             return False
-        self._reclaim = None
+        self._awaited = None
         self._engine.driver.settle()
         return True
 
     def _reopen(self) -> None:
-        self.done, self.status, self._error, self._taken = False, INPROGRESS, None, False
+        self.done, self._error, self._taken = False, None, False
 
     def _watch_for_loss(self) -> None:
         """The task that awaited this has gone. A message that it received must not go unseen with it."""
         if self._taken or self._on_taken is not None:
             return
-        if (self.status is OK and self._value is not None) or self.status is Status.MESSAGE_TRUNCATED:
+        if self._value is not None if self._error is None else self._error.status is Status.MESSAGE_TRUNCATED:
             loss = UcpError(
                 f"a task was cancelled too late to stop the {self._describe()}, and nobody took its result,"
                 f" {self._error or self._value!r}; keep the request, and await it again",
@@ -243,13 +261,11 @@ class Request(Generic[T]):
         engine = self._engine
         if error is None:
             self._value = value
-            self.status = OK
             self.done = True
         else:
             if not error._known:
                 self._watch_for_neglect(error)
             self._error = error
-            self.status = error.status
             self.done = True
             engine.failures += 1  # last, so that a thread that sees the count finds the request done
         if self._callbacks is not None:
@@ -262,7 +278,6 @@ class Request(Generic[T]):
     def _watch_for_neglect(self, error: UcpError) -> None:
         """See to it that `error`, with which this request is about to fail, is reported unless somebody takes it."""
         self._on_taken = failure = failure_for(self._engine.driver, error, self._describe())
-        self.__class__ = _failed_variant(type(self))
         # The user's callbacks are partials. Anything else there, such as a task that awaits, may never look.
         if any(isinstance(callback, functools.partial) for callback in self._callbacks or ()):
             self._taken = True
@@ -277,26 +292,21 @@ class Request(Generic[T]):
                 self._on_taken.unattended -= 1
 
 
-def _failed_variant(kind: type[R]) -> type[R]:
-    """The subclass that a request takes on as it fails, in which reading `status` counts as taking the error.
+class _GivenBack(NamedTuple):
+    reclaim: Reclaim
 
-    In any other request `status` stays a plain slot, since a property would slow down every small message.
+
+def ended_at_once(kind: type[R], engine: RequestOwner) -> R:
+    """Make a request that has already ended well, for a third of what it costs to make one and finish it.
+
+    The caller has claimed the worker for its thread, and has no trace to tell.
     """
-    if "_when_failed" not in vars(kind):
-        members = {"__slots__": (), "__module__": kind.__module__, "status": property(_read_status, _STATUS.__set__)}
-        variant: Any = type(kind.__name__, (kind,), members)
-        variant._when_failed = kind._when_failed = variant  # type: ignore[attr-defined]
-    return cast(type[R], vars(kind)["_when_failed"])
-
-
-def _read_status(request: Request[Any]) -> Status:
-    status: Status = _STATUS.__get__(request)
-    if status < 0 and request._on_taken is not None:
-        request._on_taken()
-    return status
-
-
-_STATUS: Final = vars(Request)["status"]  # the slot itself
+    request = _new(kind)
+    request._engine = engine
+    request.done = True
+    request._taken = False
+    request._value = request._error = request._callbacks = request._on_taken = request._awaited = None
+    return request
 
 
 class Finished(Request[None]):
@@ -304,7 +314,7 @@ class Finished(Request[None]):
 
     __slots__ = ("_what",)
 
-    def __init__(self, engine: Engine, what: str, error: UcpError | None = None) -> None:
+    def __init__(self, engine: RequestOwner, what: str, error: UcpError | None = None) -> None:
         super().__init__(engine)
         self._what = what
         self._finish(None, error)

@@ -6,6 +6,7 @@ those of lower priority; what is left competes on cost (`proto_select.c`).
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Final
 
 import attrs
 
@@ -14,8 +15,31 @@ from pyucp.config.settings import Settings
 from pyucp.config.syntax import INF
 from pyucp.proto.cost import Factors, Goal
 from pyucp.proto.lane import LinkConfig, RkeyConfig
-from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
-from pyucp.proto.reconfig import NoProtocol, Reconfig
+from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, SomeProtocol, Unfit
+
+
+class _Placeholder(Protocol[object]):
+    """Stands in a table where there is no protocol to run. `Transfer.advance` knows the two instances."""
+
+    name = "reconfig"
+    operations = ()
+
+    def __init__(self, description: str) -> None:
+        self.description = description
+
+    @classmethod
+    def probe(cls, query: Query) -> Iterator[Candidate]:
+        return iter(())
+
+    def progress(self, transfer: object) -> bool:
+        return False
+
+
+RECONFIG: Final = _Placeholder("stub protocol")
+"""The protocol of a transfer that has to select later, as when its link has no lanes yet (`proto_reconfig.c`)."""
+
+NO_PROTOCOL: Final = _Placeholder("no protocol")
+"""The protocol of the sizes that nothing serves, because `UCX_PROTOS` has left nothing."""
 
 
 @attrs.frozen
@@ -34,15 +58,15 @@ class Table:
     """`protocols[i]` serves the sizes above `ends[i - 1]`, up to and including `ends[i]`."""
 
     ends: list[int]
-    protocols: list[Protocol]
+    protocols: list[SomeProtocol]
     candidates: Sequence[Candidate] = ()
     unfit: Mapping[str, str] = attrs.field(factory=dict)  # by name, each protocol that made no offer, and why
     goal: Goal = Goal.LATENCY
 
-    def protocol_for(self, length: int) -> Protocol:
+    def protocol_for(self, length: int) -> SomeProtocol:
         return self.protocols[bisect_left(self.ends, length)]
 
-    def ranges(self) -> Iterator[tuple[int, int, Protocol]]:
+    def ranges(self) -> Iterator[tuple[int, int, SomeProtocol]]:
         first = 0
         for last, protocol in zip(self.ends, self.protocols, strict=True):
             yield first, last, protocol
@@ -69,7 +93,7 @@ _Pieces = Sequence[tuple[int, int, Linear]]
 def build_table(
     candidates: Sequence[Candidate], unfit: Mapping[str, str] | None = None, goal: Goal = Goal.LATENCY
 ) -> Table:
-    table, first, no_protocol = Table([], [], candidates, unfit or {}, goal), 0, NoProtocol()
+    table, first = Table([], [], candidates, unfit or {}, goal), 0
     costs = [list(candidate.cost.lines(goal)) for candidate in candidates]
     while first <= INF:
         lines, last = _lines_at(first, costs), _last_size_alike(candidates, costs, first)
@@ -79,7 +103,7 @@ def build_table(
             for end, winner in lower_envelope([lines[index] for index in rivals], first, last):
                 _extend(table, end, candidates[rivals[winner]].protocol)
         else:
-            _extend(table, last, no_protocol)
+            _extend(table, last, NO_PROTOCOL)
         first = last + 1
     return table
 
@@ -120,28 +144,12 @@ def _sizes_of(candidate: Candidate) -> str:
     return f"it serves only {first} bytes and up" if last == INF else f"it serves only {first} to {last} bytes"
 
 
-def _extend(table: Table, end: int, protocol: Protocol) -> None:
+def _extend(table: Table, end: int, protocol: SomeProtocol) -> None:
     if table.protocols and table.protocols[-1] is protocol:
         table.ends[-1] = end
     else:
         table.ends.append(end)
         table.protocols.append(protocol)
-
-
-class InlineSizes(dict[Operation, int]):
-    """For each operation, the most contiguous bytes that can be sent inline; -1 for none."""
-
-    def __init__(self, tables: "Tables") -> None:
-        self._tables = tables
-
-    def __missing__(self, operation: Operation) -> int:
-        size = -1
-        for _, last, protocol in self._tables[operation, memoryview].ranges():
-            size = max(size, min(last, protocol.inline_size))
-            if size < last:
-                break
-        self[operation] = size
-        return size
 
 
 class Tables(dict[tuple[Operation, type] | tuple[Operation, type, RkeyConfig], Table]):
@@ -153,12 +161,11 @@ class Tables(dict[tuple[Operation, type] | tuple[Operation, type, RkeyConfig], T
     def __init__(self, selector: "Selector", lanes: LinkConfig | None) -> None:
         self._selector = selector
         self._lanes = lanes
-        self.inline_sizes = InlineSizes(self)
 
     def __missing__(self, key: tuple[Operation, type] | tuple[Operation, type, RkeyConfig]) -> Table:
         selector = self._selector
         if self._lanes is None:
-            table = Table([INF], [Reconfig()])
+            table = Table([INF], [RECONFIG])
         else:
             query = selector.query(key[0], key[1], self._lanes, key[2] if len(key) == 3 else None)
             table = selector.table(query)
@@ -173,12 +180,14 @@ class Selector:
 
     def __init__(
         self,
-        protocols: Sequence[type[Protocol]],
+        protocols: Sequence[type[SomeProtocol]],
         settings: Settings,
         on_table: Callable[[Query, Table], object] | None = None,
+        plug_ins: Sequence[type[SomeProtocol]] = (),
     ) -> None:
         self.on_table = on_table
-        self._protocols = protocols
+        self.plug_ins = tuple(plug_ins)  # The user has added these. They win ties, and need the peer to have them.
+        self.protocols = (*plug_ins, *protocols)
         self._settings = settings
         self._tables: dict[LinkConfig | None, Tables] = {}
 
@@ -207,7 +216,7 @@ class Selector:
     def _probe(self, query: Query) -> tuple[list[Candidate], dict[str, str]]:
         found: list[Candidate] = []
         unfit: dict[str, str] = {}
-        for protocol in self._protocols:
+        for protocol in self.protocols:
             if query.operation in protocol.operations:
                 try:
                     found += self._offers(protocol, query)
@@ -215,7 +224,9 @@ class Selector:
                     unfit[protocol.name] = str(reason)
         return found, unfit
 
-    def _offers(self, protocol: type[Protocol], query: Query) -> list[Candidate]:
+    def _offers(self, protocol: type[SomeProtocol], query: Query) -> list[Candidate]:
+        if protocol in self.plug_ins and protocol.name not in (query.lanes.plug_ins or ()):
+            raise Unfit("the peer does not have it, or has yet to say so")
         allowed = self._settings.protos.allows(protocol.name)
         if not allowed and not query.operation.answers_peer:
             raise Unfit(f"{self._settings.describe('protos')}, leaves it out")

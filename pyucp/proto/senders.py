@@ -2,20 +2,24 @@
 
 import abc
 import enum
+import typing
 from collections.abc import Iterator
-from typing import Any, ClassVar, Final
+from typing import ClassVar, Final, TypeVar
 
 from pyucp.base.linear import Linear
-from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK
+from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.dt.generic import Generic, PackFailed
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Goal, data_cost
+from pyucp.proto.engine import Installs
 from pyucp.proto.flow.budget import ENTRY_SIZE
+from pyucp.proto.flow.window import Credit
 from pyucp.proto.lane import LaneConfig, LaneType
+from pyucp.proto.link import Link
 from pyucp.proto.protocol import BCOPY_PRIORITY, ZCOPY_PRIORITY, Candidate, Operation, Protocol, Query, Unfit
 from pyucp.proto.rails import Rails
 from pyucp.proto.transfer import Transfer
-from pyucp.transports.base import MAX_HEADER_SIZE, Payload
+from pyucp.transports.base import MAX_HEADER_SIZE, Completion, Payload
 
 # These name the message and the offset in every fragment, so the fragments need not arrive in order.
 _SPREAD: Final = (
@@ -28,6 +32,12 @@ _SPREAD: Final = (
 )
 
 
+_SKIPPED_INLINE: Final = frozenset({"progress", "envelope", "payload", "header", "trailer"})
+
+Served = TypeVar("Served", bound=Transfer)
+Envelope = TypeVar("Envelope")
+
+
 class Copying(enum.Enum):
     """How a payload gets from the user's buffer to the transport."""
 
@@ -36,22 +46,42 @@ class Copying(enum.Enum):
     ZCOPY = "zcopy"  # lent to the transport
 
 
-class Sender(Protocol):
+class FrameSender(abc.ABC, typing.Generic[Envelope]):
+    """A protocol that can build a whole message's frame without a transfer, so that small messages can go inline.
+
+    The inline send calls `send_frame` alone. So a subclass that overrides any other step of sending is not run inline,
+    unless it sets `may_inline` again to say that its change does not concern contiguous data.
+    """
+
+    name: ClassVar[str]
+    may_inline: ClassVar[bool] = False
+    inline_size: int  # This is the size of the longest message that it sends inline, or -1.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if vars(cls).keys() & _SKIPPED_INLINE and "may_inline" not in vars(cls):
+            cls.may_inline = False
+
+    @abc.abstractmethod
+    def send_frame(self, link: Link, envelope: Envelope, payload: Payload, completion: Completion) -> Status:
+        """Put one message on the link's `am` lane as one frame, and give the channel's answer."""
+
+
+class Sender(Protocol[Served], Installs):
     """Sends data in frames. The first goes on the `am` lane, and so in order; later ones may go on other rails."""
 
     copying: ClassVar[Copying]
     header_size: ClassVar[int]  # of its largest header
     multi: ClassVar[bool]
     needs_remote_id: ClassVar[bool] = False
-    may_inline: ClassVar[bool] = False  # its family has an inline send of the same frame
     expected: ClassVar[bool] = False  # the receiver is known to have a buffer ready
     rails: Rails | None = None  # if there are several
 
     def __init__(self, frame_size: int) -> None:
         self.frame_size = frame_size
         self.zcopy = self.copying is Copying.ZCOPY
-        if self.may_inline and not self.zcopy:
-            self.inline_size = frame_size - self.header_size
+        inline = isinstance(self, FrameSender) and self.may_inline and not self.zcopy
+        self.inline_size: int = frame_size - self.header_size if inline else -1
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
@@ -111,18 +141,20 @@ class Sender(Protocol):
         return cls.copying is Copying.BCOPY or query.contiguous
 
 
-class SingleFragment(Sender):
+class SingleFragment(Sender[Served], FrameSender[Envelope]):
+    """Sends a message in one frame. A subclass says what the message's envelope is, and builds the frame."""
+
     multi = False
-    am_id: ClassVar[int]
 
     @abc.abstractmethod
-    def header(self, transfer: Any) -> bytes: ...
+    def envelope(self, transfer: Served) -> Envelope:
+        """Give what `send_frame` needs to know of the transfer beside its data, such as its tag."""
 
-    def payload(self, transfer: Any) -> Payload:
-        packed: Payload = transfer.data[:]
-        return packed
+    def payload(self, transfer: Served) -> Payload:
+        """Pack the user's buffer into a run of bytes. An inline send has such a run already."""
+        return transfer.data[:]
 
-    def progress(self, transfer: Transfer) -> bool:
+    def progress(self, transfer: Served) -> bool:
         link = transfer.link
         if self.needs_remote_id and not link.has_remote_id():
             return False
@@ -131,35 +163,32 @@ class SingleFragment(Sender):
         except PackFailed as failure:
             transfer.give_up(failure.error)
             return True
-        if self.zcopy:
-            status = link.am.am_zcopy(self.am_id, self.header(transfer), payload, transfer.release)
-        else:
-            status = link.am.am_send(self.am_id, self.header(transfer), payload, transfer.release)
+        status = self.send_frame(link, self.envelope(transfer), payload, transfer.release)
         if status is OK:
             # The buffer is free, though the peer may have seen nothing yet.
             transfer.release()
         return status is not NO_RESOURCE
 
 
-class MultiFragment(Sender):
+class MultiFragment(Sender[Served]):
     multi = True
     pays_by_fragment: ClassVar[bool] = False  # It spends credit on each fragment, so a send may be of any length.
 
     @abc.abstractmethod
-    def header(self, transfer: Any) -> tuple[int, bytes]:
+    def header(self, transfer: Served) -> tuple[int, bytes]:
         """The frame id and header of the fragment at `transfer.offset`. Asked again if that is refused."""
 
-    def trailer(self, transfer: Any) -> bytes:
+    def trailer(self, transfer: Served) -> bytes:
         """What follows the payload in that fragment. Joining it on costs a copy."""
         return b""
 
-    def progress(self, transfer: Transfer) -> bool:
+    def progress(self, transfer: Served) -> bool:
         link, data, length, release = transfer.link, transfer.data, transfer.length, transfer.release
         if self.needs_remote_id and not link.has_remote_id():
             return False
         send = link.am.am_zcopy if self.zcopy else link.am.am_send
         rails, frame_size, turn_end = self.rails, self.frame_size, length
-        window = link.windows[transfer.operation] if self.pays_by_fragment else None
+        window = link.part(Credit).window_for(transfer.operation) if self.pays_by_fragment else None
         while True:
             if rails is not None:
                 rail, turn_end = rails.cut(transfer.offset, length, MAX_HEADER_SIZE)

@@ -1,37 +1,36 @@
-"""A transfer: a request whose data moves over one link, under the protocol that selection gave it."""
+"""The transfer: a request whose data moves over one link, under the protocol that selection gives it."""
 
-from __future__ import annotations
+from bisect import bisect_left
+from typing import Any, Final, cast
 
-from typing import TYPE_CHECKING, Any, Final
-
-from pyucp.base.errors import UcpError
+from pyucp.base.errors import UcpError, Unsupported
 from pyucp.drivers.brief import to_examine
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.memory.rkey import PackedKey, Registration
-from pyucp.proto.protocol import Operation, Protocol
+from pyucp.proto.link import Link, Sending
+from pyucp.proto.protocol import Operation, Protocol, SomeProtocol
 from pyucp.proto.request import Request
-
-if TYPE_CHECKING:
-    from pyucp.proto.link import Link
+from pyucp.proto.select import NO_PROTOCOL, RECONFIG
+from pyucp.tracing.trace import ProtocolChosen, Tracer, TransferPosted
 
 NO_DATA: Final = memoryview(b"")
 
 
-class Transfer(Request[Any]):
-    """It ends when its last hold is released.
+class Transfer(Request[Any], Sending):
+    """A send, a put, a get or one side of a rendezvous. It is UCX's send request.
 
-    It starts with one, which the protocol releases once it has handed everything over. Each frame that a
-    channel has yet to send, and each answer that is due, is one more.
+    A transfer ends once every frame has been sent and every answer has come, and `holds` counts those still due. It
+    starts with one hold, which its protocol releases when it has handed everything to the lanes. The protocol adds one
+    for each frame that a channel has taken and has yet to send, and for each answer that it expects.
     """
 
     __slots__ = (
-        *("data", "footprint", "held_back", "holds", "id", "length", "link"),
-        *("needs_credit", "offset", "operation", "protocol", "registration", "tag"),
+        *("data", "footprint", "holds", "id", "length", "link"),
+        *("offset", "operation", "protocol", "registration", "tag"),
     )
 
-    internal = False  # a step of some other request, which the user never sees
-    key: PackedKey | None = None  # to the peer's memory, if it names any; selection then depends on it
-    protocol: Protocol
+    key: PackedKey | None = None  # This opens the peer's memory, if the transfer names any. Selection depends on it.
+    protocol: "Protocol[Transfer]"
 
     def __init__(self, link: Link, operation: Operation, data: DataIterator, tag: int | None = None) -> None:
         Request.__init__(self, link.engine)
@@ -39,41 +38,92 @@ class Transfer(Request[Any]):
         self.operation = operation
         self.data = data
         self.tag = tag
-        self.length = self.footprint = len(data)  # selection goes by the footprint, which may count a header too
-        self.offset = 0  # bytes handed over so far
+        self.length = len(data)
+        self.footprint = self.length  # Selection goes by this size, which may count a user's header too.
+        self.offset = 0  # The protocol has dealt with the bytes before this one.
         self.holds = 1
-        self.id = 0  # by which the peer names it, once it needs to
-        self.registration: Registration | None = None  # This opens its buffer to the peer, in a rendezvous.
-        self.needs_credit = False  # A tagged or active message is paid for as a whole, before its first frame.
-        self.held_back = 0  # This is its ticket in the link's ledger of that name, if it has one.
+        self.id = 0  # The peer names the transfer by this id, once `expose` has made one.
+        self.registration: Registration | None = None  # This opens the buffer to the peer, in a rendezvous.
 
-    def expose(self) -> int:
-        """The id for the peer's answer to name."""
-        if not self.id:
-            self.id = self._engine.transfers.add(self)
-        return self.id
+    def submit(self) -> None:
+        """Post the transfer on its link, behind all that were posted before it."""
+        link = self.link
+        if link.engine.trace is not None:
+            trace_posted(link.engine.trace, self, link, self.operation, self.length, self.tag)
+        link.sends.count()
+        # While the link has no lanes, or may yet agree on plug-ins, the choice is left until the transfer's turn.
+        if link.config is None or link.error is not None or (link.pending and link.engine.selector.plug_ins):
+            self.protocol = RECONFIG
+        else:
+            self.select()
+        link.enqueue(self)
+
+    def answer(self, protocol: SomeProtocol | None = None) -> None:
+        """Begin a transfer that the peer has set off, and that so has no place in the order of our sends.
+
+        A fragment of a pipeline brings its `protocol`, which was selected together with the pipeline's.
+        """
+        link = self.link
+        if link.engine.trace is not None:
+            trace_posted(link.engine.trace, self, link, self.operation, self.length, self.tag)
+        self.protocol = RECONFIG if protocol is None else cast("Protocol[Transfer]", protocol)
+        link.answer(self)
+
+    def select(self) -> None:
+        """Look the protocol up in the link's table for this operation, datatype and size."""
+        link = self.link
+        assert link.config is not None
+        if self.key is None:
+            table = link.tables[self.operation, type(self.data)]
+        else:
+            table = link.tables[self.operation, type(self.data), link.config.reach(self.key)]
+        self.use(table.protocols[bisect_left(table.ends, self.footprint)])
+
+    def use(self, protocol: SomeProtocol) -> None:
+        """Go on under `protocol`, which must serve this transfer's operation."""
+        self.protocol = cast("Protocol[Transfer]", protocol)
+        if (trace := self._engine.trace) is not None:
+            trace.emit(ProtocolChosen, trace.number(self), protocol.name)
 
     def advance(self) -> bool:
-        if self.needs_credit and not self.done:
-            if not self.link.admit(self):
+        """Take a turn on the link. The answer is False if the transfer is blocked, and must keep its place."""
+        if self.done:
+            return True
+        if self.protocol is RECONFIG:
+            if self.link.config is None:
                 return False
-            self.needs_credit = False
-        return self.done or self.protocol.progress(self)
+            self.select()
+        if self.protocol is NO_PROTOCOL:
+            what = f"a {self.operation} of {self.length} bytes over {self.link.route}"
+            self.abort(Unsupported(f"no protocol can do {what} ({self.link.engine.settings.describe('protos')})"))
+            return True
+        return self._admit() and self.protocol.progress(self)
+
+    def _admit(self) -> bool:
+        """Say whether the protocol may start. A message overrides this, to wait for flow control."""
+        return True
+
+    def expose(self) -> int:
+        """Give the id by which the peer's answer is to name this transfer."""
+        if not self.id:
+            self.id = self.link.engine.transfers.add(self)
+        return self.id
 
     def hold_for_a_round(self) -> None:
         """Keep the transfer from ending until its worker has made progress once more. A flush waits for that too."""
-        ledger = self.link.unannounced
+        ledger = self.link.sends.unfinished
         ticket = ledger.add()
 
         def release() -> None:
-            if ticket in ledger.open:  # The driver repeats a callback that was interrupted.
+            if ticket in ledger.open:
                 self.release()
-                ledger.settle(ticket)
+                ledger.retire(ticket)
 
         self.holds += 1
         self._engine.driver.call_soon(release)
 
     def release(self) -> None:
+        """Take away one hold, and end the transfer if that was its last."""
         self.holds -= 1
         if not self.holds:
             self.end(None)
@@ -82,24 +132,23 @@ class Transfer(Request[Any]):
         self.end(error)
 
     def give_up(self, error: UcpError) -> None:
-        """It cannot go on. If the peer has part of it, or waits for it, only the link's end can tell the peer."""
-        if self.offset or self.internal:
+        """End a transfer that cannot go on. If the peer has part of it, or waits for it, the link must fail too."""
+        if self.offset or self._internal:
             self.link.fail(error)
         else:
             self.abort(error)
 
     def end(self, error: UcpError | None) -> None:
+        """Let go of the buffer and the id, and finish the request. Only the first call counts."""
         if self.done:
             return
-        if not isinstance(self.data, memoryview) and not self.internal:
+        if not isinstance(self.data, memoryview) and not self._internal:
             error = finish(self.data, error)
-        self.data = NO_DATA  # a bytearray cannot be resized while a view of it lives
+        self.data = NO_DATA  # The user could not resize a bytearray while this view of it lived.
         if self.id:
-            self._engine.transfers.remove(self.id)
+            self.link.engine.transfers.remove(self.id)
         self._finish(self._value, error)
         self.link.operations.pop(self, None)
-        if self.held_back:
-            self.link.held_back.settle(self.held_back)
 
     def _describe(self) -> str:
         return describe_send(self.link, self.operation, self.length, self.tag)
@@ -107,9 +156,9 @@ class Transfer(Request[Any]):
     def _stage(self) -> str:
         link = self.link
         examined = [*to_examine(link.pending), *to_examine(link.answers)]
-        if self in examined or not link.am.connected:
+        if self in examined or not (link.am.connected or link.pending):
             return f"{self.offset} bytes sent; {link.why_blocked()}"
-        if (queued := len(link.pending) + len(link.answers)) > len(examined):  # it may be among those not examined
+        if (queued := len(link.pending) + len(link.answers)) > len(examined):  # It may be among those not examined.
             return f"{self.offset} bytes sent; its endpoint has {queued} operations queued, {link.why_blocked()}"
         return self.protocol.stage(self)
 
@@ -117,3 +166,9 @@ class Transfer(Request[Any]):
 def describe_send(link: Link, operation: Operation, length: int, tag: int | None) -> str:
     with_tag = "" if tag is None else f" with tag {tag:#x}"
     return f"{operation} of {length} bytes{with_tag} from {link.engine.name} to {link.peer}"
+
+
+def trace_posted(
+    trace: Tracer, request: object, link: Link, operation: Operation, length: int, tag: int | None
+) -> None:
+    trace.emit(TransferPosted, trace.number(request), link.id, operation.value, length, tag)

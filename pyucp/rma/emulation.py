@@ -9,11 +9,12 @@ can overtake a get, and a fence must wait for it.
 """
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import attrs
 
 from pyucp.base.errors import ProtocolError
-from pyucp.base.status import NO_RESOURCE
+from pyucp.base.status import NO_RESOURCE, Status
 from pyucp.config.syntax import INF
 from pyucp.proto.engine import Engine
 from pyucp.proto.inbound import handle_data_frames
@@ -22,11 +23,15 @@ from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, Sender, SingleFragment
 from pyucp.proto.transfer import Transfer
 from pyucp.rma import wire
+from pyucp.rma.fence import Ordering
 from pyucp.rma.operations import Atomic, Get, Put
-from pyucp.transports.base import Origin
+from pyucp.rma.target import Target
+from pyucp.transports.base import Completion, Origin, Payload
+
+Served = TypeVar("Served", bound=Transfer)
 
 
-class _Emulated(Sender):
+class _Emulated(Sender[Served]):
     description = "software emulation"
     copying = Copying.BCOPY
     needs_remote_id = True
@@ -37,11 +42,16 @@ class _Emulated(Sender):
         """A last resort, since it needs the target's progress: chosen only where no other protocol can serve."""
         return (attrs.evolve(candidate, threshold=INF) for candidate in super().probe(query))
 
-    def stage(self, transfer: Transfer) -> str:
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        engine.part(Target)
+        engine.part(_handle_answers)
+
+    def stage(self, transfer: Served) -> str:
         return "waiting for the peer to carry it out, which it does only while its worker makes progress"
 
 
-class PutByFrames(_Emulated, MultiFragment):
+class PutByFrames(_Emulated[Put], MultiFragment[Put]):
     name = "put/am/bcopy"
     operations = (Operation.PUT,)
     header_size = wire.PUT.size
@@ -49,8 +59,7 @@ class PutByFrames(_Emulated, MultiFragment):
     def header(self, put: Put) -> tuple[int, bytes]:
         return wire.PUT.am_id, wire.PUT.pack(put.address + put.offset, put.link.remote_id, put.key.memory_type)
 
-    def progress(self, put: Transfer) -> bool:
-        assert isinstance(put, Put)
+    def progress(self, put: Put) -> bool:
         before, fragment = put.offset, self.frame_size - self.header_size
         if put.length > fragment and not put.end_announced and not _announce_end(put):
             return False
@@ -75,10 +84,10 @@ def _announce_end(put: Put) -> bool:
 
 
 def _expect_completion(link: Link) -> None:
-    link.completions_due.append(link.in_order.add())
+    link.part(Ordering).completions_due.append(link.part(Ordering).in_order.add())
 
 
-class GetByFrames(_Emulated):
+class GetByFrames(_Emulated[Get]):
     name = "get/am/bcopy"
     operations = (Operation.GET,)
     header_size = wire.GET_REQUEST.size
@@ -91,17 +100,21 @@ class GetByFrames(_Emulated):
         frame = wire.GET_REQUEST.pack(get.address, get.length, link.remote_id, get.expect_frames(), get.key.memory_type)
         if link.am.am_send(wire.GET_REQUEST.am_id, frame, b"", None) is NO_RESOURCE:
             return False
-        get.ticket = link.out_of_order.add()
+        get.ticket = link.part(Ordering).out_of_order.add()
         return True
 
 
-class _AtomicByFrame(_Emulated, SingleFragment):
-    am_id = wire.ATOMIC_REQUEST.am_id
+class _AtomicByFrame(_Emulated[Atomic], SingleFragment[Atomic, Atomic]):
     header_size = wire.ATOMIC_REQUEST.size
 
-    def header(self, atomic: Atomic) -> bytes:
-        opcode = wire.OPCODES[atomic.op]
-        return wire.ATOMIC_REQUEST.pack(atomic.address, atomic.link.remote_id, atomic.id, atomic.size, opcode)
+    def envelope(self, atomic: Atomic) -> Atomic:
+        return atomic
+
+    def send_frame(self, link: Link, atomic: Atomic, payload: Payload, completion: Completion) -> Status:
+        header = wire.ATOMIC_REQUEST.pack(
+            atomic.address, link.remote_id, atomic.id, atomic.size, wire.OPCODES[atomic.op]
+        )
+        return link.am.am_send(wire.ATOMIC_REQUEST.am_id, header, payload, completion)
 
     def payload(self, atomic: Atomic) -> bytes:
         value = atomic.value.to_bytes(atomic.size, "little")
@@ -112,7 +125,7 @@ class PostAtomicByFrame(_AtomicByFrame):
     name = "amo/post/sw"
     operations = (Operation.AMO_POST,)
 
-    def progress(self, atomic: Transfer) -> bool:
+    def progress(self, atomic: Atomic) -> bool:
         if sent := super().progress(atomic):
             _expect_completion(atomic.link)
         return sent
@@ -122,23 +135,22 @@ class FetchAtomicByFrame(_AtomicByFrame):
     name = "amo/fetch/sw"
     operations = (Operation.AMO_FETCH,)
 
-    def progress(self, atomic: Transfer) -> bool:
-        assert isinstance(atomic, Atomic)
+    def progress(self, atomic: Atomic) -> bool:
         if not atomic.id:
             atomic.expose()
             atomic.holds += 1  # for the reply
         if sent := super().progress(atomic):
-            atomic.ticket = atomic.link.in_order.add()
+            atomic.ticket = atomic.link.part(Ordering).in_order.add()
         return sent
 
 
-def handle_answers(engine: Engine) -> None:
+def _handle_answers(engine: Engine) -> None:
     def on_completion(frame: memoryview, origin: Origin) -> None:
         (link_id,) = wire.COMPLETION.parse(frame)
         if (link := engine.links.find(link_id)) is not None:
-            if not link.completions_due:
+            if not link.part(Ordering).completions_due:
                 raise ProtocolError("a CMPL came, but no put or atomic is waiting for one")
-            link.in_order.settle(link.completions_due.popleft())
+            link.part(Ordering).in_order.retire(link.part(Ordering).completions_due.popleft())
 
     def on_atomic_reply(frame: memoryview, origin: Origin) -> None:
         (request_id,) = wire.ATOMIC_REPLY.parse(frame)
@@ -149,7 +161,7 @@ def handle_answers(engine: Engine) -> None:
             raise ProtocolError(f"an ATOMIC_REP of {len(old)} bytes names a request that is not waiting for one")
         engine.transfers.remove(request_id)
         atomic.on_old_value(int.from_bytes(old, "little"))
-        atomic.link.in_order.settle(atomic.ticket)
+        atomic.link.part(Ordering).in_order.retire(atomic.ticket)
 
     engine.handle(wire.COMPLETION, on_completion)
     engine.handle(wire.ATOMIC_REPLY, on_atomic_reply)

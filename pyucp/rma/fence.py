@@ -8,22 +8,52 @@
 | a device's put         | after a flush of its lane             | all                                      |
 """
 
+from collections import deque
+from collections.abc import Sequence
 from functools import partial
 
 from pyucp.base.errors import UcpError
 from pyucp.base.status import INPROGRESS, NO_RESOURCE
-from pyucp.proto.link import Link
+from pyucp.proto.ledger import Ledger
+from pyucp.proto.link import Link, LinkPart
+
+
+class Ordering(LinkPart):
+    """The one-sided operations of a link that the peer may not have applied yet, as a fence and a flush need them."""
+
+    __slots__ = ("completions_due", "fenced", "in_order", "out_of_order", "unflushed")
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self.in_order = Ledger()  # The target applies these emulated puts and atomics in the order sent.
+        self.out_of_order = Ledger()  # A later operation could overtake these, unless a fence stands between.
+        self.completions_due: deque[int] = deque()  # A CMPL names no operation, so it retires the oldest of these.
+        self.fenced = 0  # A fence has put the tickets of `in_order` up to this one before all later operations.
+        self.unflushed: set[int] = set()  # These lanes have carried puts that no fence has confirmed.
+
+    def ledgers(self) -> Sequence[Ledger]:
+        return self.in_order, self.out_of_order
+
+    def has_unconfirmed_writes(self) -> bool:
+        return bool(self.in_order.open or self.unflushed)
+
+    def why_dropped(self) -> str | None:
+        if not (self.in_order.open or self.out_of_order.open):
+            return None
+        return "a peer does that when a put, get or atomic falls outside its mapped memory or the access that it allows"
 
 
 def fence(link: Link) -> None:
-    if link.pending or link.unflushed or link.in_order.open or link.out_of_order.open:
+    ordering = link.part(Ordering)
+    if link.pending or ordering.unflushed or ordering.in_order.open or ordering.out_of_order.open:
         link.enqueue(_Fence(link))
 
 
 def may_bypass_frames(link: Link) -> bool:
     """Whether an offloaded operation may start. If not, the link advances its queue once it may."""
-    if link.in_order.open and next(iter(link.in_order.open)) <= link.fenced:
-        link.in_order.when_settled(link.on_room)
+    ordering = link.part(Ordering)
+    if ordering.in_order.open and next(iter(ordering.in_order.open)) <= ordering.fenced:
+        ordering.in_order.when_retired(link.on_room)
         return False
     return True
 
@@ -36,21 +66,22 @@ class _Fence:
         self._waiting = False
 
     def advance(self) -> bool:
-        link, ledger = self._link, self._link.out_of_order
-        for lane in sorted(link.unflushed):
-            settle = partial(ledger.settle, ledger.add())
-            status = link.lanes[lane].channel.flush(settle)
+        link, ordering = self._link, self._link.part(Ordering)
+        ledger = ordering.out_of_order
+        for lane in sorted(ordering.unflushed):
+            retire = partial(ledger.retire, ledger.add())
+            status = link.lanes[lane].channel.flush(retire)
             if status is not INPROGRESS:
-                settle()
+                retire()
             if status is NO_RESOURCE:
                 return False
-            link.unflushed.remove(lane)
+            ordering.unflushed.remove(lane)
         if ledger.open:
             if not self._waiting:
                 self._waiting = True
-                ledger.when_settled(link.on_room)
+                ledger.when_retired(link.on_room)
             return False
-        link.fenced = next(reversed(link.in_order.open), 0)
+        ordering.fenced = next(reversed(ordering.in_order.open), 0)
         link.operations.pop(self, None)
         return True
 

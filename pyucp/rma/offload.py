@@ -7,7 +7,7 @@ what they can reach is not limited to what the peer's user has mapped.
 import abc
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar, Final
+from typing import ClassVar, Final, TypeVar
 
 from pyucp.base.errors import InvalidParam, Unreachable, Unsupported
 from pyucp.base.linear import Linear
@@ -18,9 +18,9 @@ from pyucp.proto.cost import access_cost, data_cost
 from pyucp.proto.lane import LaneConfig, LaneType
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
 from pyucp.proto.rails import Rails
-from pyucp.rma.fence import may_bypass_frames
+from pyucp.rma.fence import Ordering, may_bypass_frames
 from pyucp.rma.operations import Atomic, Get, Put
-from pyucp.transports.base import Capability, Channel, MemoryAccess
+from pyucp.transports.base import Capability, Channel, Completion, MemoryAccess
 
 _PIECE: Final = 256 * 1024  # of data that is not contiguous, packed or unpacked at a time
 
@@ -43,12 +43,23 @@ def _maps(lane: LaneConfig) -> bool:
     return MemoryAccess.MAPS in lane.device.memory
 
 
-class Offloaded(Protocol):
-    mapping_lane: int | None = None  # its one lane, if that works through a mapping and so ends each access at once
+Served = TypeVar("Served", bound=Put | Get | Atomic)
+Moved = TypeVar("Moved", bound=Put | Get)
 
-    def progress(self, access: Put | Get | Atomic) -> bool:
+
+class Offloaded(Protocol[Served]):
+    mapping_lane: int | None = None  # its one lane, if that works through a mapping and so ends each access at once
+    may_go_direct: ClassVar[bool] = False  # `direct.py` may call its `put`, `get` or `apply` with no transfer.
+
+    def __init_subclass__(cls) -> None:
+        """A subclass that changes a step which a direct access skips is always given a transfer."""
+        super().__init_subclass__()
+        if vars(cls).keys() & {"progress", "start", "move"} and "may_go_direct" not in vars(cls):
+            cls.may_go_direct = False
+
+    def progress(self, access: Served) -> bool:
         link = access.link
-        if link.in_order.open and not may_bypass_frames(link):
+        if not may_bypass_frames(link):
             return False
         try:
             return self.start(access)
@@ -60,11 +71,11 @@ class Offloaded(Protocol):
         return True
 
     @abc.abstractmethod
-    def start(self, access: Any) -> bool:
+    def start(self, access: Served) -> bool:
         """Hand the lanes as much as they take."""
 
 
-class _Bulk(Offloaded):
+class _Bulk(Offloaded[Moved]):
     """A put or a get, cut among the rails. `capabilities[0]` is what it takes to move contiguous data."""
 
     capabilities: ClassVar[tuple[Capability, ...]]
@@ -98,7 +109,7 @@ class _Bulk(Offloaded):
             )
             yield Candidate(cls(rails), cost.within((most - 1) * settings.min_rma_chunk_size))
 
-    def start(self, access: Put | Get) -> bool:
+    def start(self, access: Moved) -> bool:
         link, mapped = access.link, self.mapping_lane is not None
         while access.offset < access.length:
             rail, end = self.rails.cut(access.offset, access.length)
@@ -116,54 +127,62 @@ class _Bulk(Offloaded):
         return True
 
     @abc.abstractmethod
-    def move(self, access: Any, span: slice, channel: Channel, key: bytes) -> Status: ...
+    def move(self, access: Moved, span: slice, channel: Channel, key: bytes) -> Status: ...
 
     @abc.abstractmethod
-    def note_unfinished(self, access: Any, lane: int) -> None:
+    def note_unfinished(self, access: Moved, lane: int) -> None:
         """Leave word for a fence."""
 
 
-class _Put(_Bulk):
+class OffloadedPut(_Bulk[Put]):
+    may_go_direct = True
     operations = (Operation.PUT,)
     trips = 1
 
     def move(self, put: Put, span: slice, channel: Channel, key: bytes) -> Status:
-        return channel.put(put.data[span], put.address + span.start, key, put.release)
+        return self.put(channel, put.data[span], put.address + span.start, key, put.release)
+
+    def put(self, channel: Channel, data: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        return channel.put(data, address, key, completion)
 
     def note_unfinished(self, put: Put, lane: int) -> None:
-        put.link.unflushed.add(lane)
+        put.link.part(Ordering).unflushed.add(lane)
 
 
-class PutBcopy(_Put):
+class PutBcopy(OffloadedPut):
     name = "put/offload/bcopy"
     description = "copy-in"
     capabilities = (Capability.PUT_BCOPY, Capability.PUT_ZCOPY)
     zcopy = False
 
 
-class PutZcopy(_Put):
+class PutZcopy(OffloadedPut):
     name = "put/offload/zcopy"
     description = "zero-copy"
     capabilities = (Capability.PUT_ZCOPY,)
     zcopy = True
 
 
-class _Get(_Bulk):
+class OffloadedGet(_Bulk[Get]):
+    may_go_direct = True
     operations = (Operation.GET,)
     trips = 2
 
     def move(self, get: Get, span: slice, channel: Channel, key: bytes) -> Status:
         address = get.address + span.start
         if isinstance(get.data, memoryview):
-            return channel.get(get.data[span], address, key, get.release)
+            return self.get(channel, get.data[span], address, key, get.release)
         piece = memoryview(bytearray(span.stop - span.start))
-        status = channel.get(piece, address, key, partial(_unpack, get, span, piece))
+        status = self.get(channel, piece, address, key, partial(_unpack, get, span, piece))
         if status is OK:
             get.data[span] = piece
         return status
 
+    def get(self, channel: Channel, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        return channel.get(view, address, key, completion)
+
     def note_unfinished(self, get: Get, lane: int) -> None:
-        get.ticket = get.ticket or get.link.out_of_order.add()
+        get.ticket = get.ticket or get.link.part(Ordering).out_of_order.add()
 
 
 def _unpack(get: Get, span: slice, piece: memoryview) -> None:
@@ -171,24 +190,25 @@ def _unpack(get: Get, span: slice, piece: memoryview) -> None:
     get.release()
 
 
-class GetBcopy(_Get):
+class GetBcopy(OffloadedGet):
     name = "get/bcopy"
     description = "copy-out"
     capabilities = (Capability.GET_BCOPY, Capability.GET_ZCOPY)
     zcopy = False
 
 
-class GetZcopy(_Get):
+class GetZcopy(OffloadedGet):
     name = "get/zcopy"
     description = "zero-copy"
     capabilities = (Capability.GET_ZCOPY,)
     zcopy = True
 
 
-class _Atomic(Offloaded):
+class OffloadedAtomic(Offloaded[Atomic]):
     """The CPU's own instruction, on a mapping. It may race with the target's emulation, which uses the same."""
 
     size: ClassVar[int]
+    may_go_direct = True
 
     def __init__(self, lane: int, config: LaneConfig) -> None:
         self._lane = self.mapping_lane = lane
@@ -204,11 +224,14 @@ class _Atomic(Offloaded):
 
     def start(self, atomic: Atomic) -> bool:
         channel, key = atomic.link.lanes[self._lane].channel, self._config.key_in(atomic.key)
-        atomic.on_old_value(channel.atomic(atomic.op, atomic.size, atomic.value, atomic.compare, atomic.address, key))
+        atomic.on_old_value(self.apply(channel, atomic.op, atomic.value, atomic.compare, atomic.address, key))
         return True
 
+    def apply(self, channel: Channel, op: str, value: int, compare: int, address: int, key: bytes) -> int:
+        return channel.atomic(op, self.size, value, compare, address, key)
 
-class PostAtomic32(_Atomic):
+
+class PostAtomic32(OffloadedAtomic):
     name = "amo32/post"
     description = "atomic post"
     operations = (Operation.AMO_POST,)
@@ -220,7 +243,7 @@ class PostAtomic64(PostAtomic32):
     size = 8
 
 
-class FetchAtomic32(_Atomic):
+class FetchAtomic32(OffloadedAtomic):
     name = "amo32/fetch"
     description = "atomic fetch"
     operations = (Operation.AMO_FETCH,)

@@ -13,7 +13,9 @@ from pyucp.proto.inbound import Inbound
 from pyucp.proto.lane import Locality
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
+from pyucp.proto.select import Table
 from pyucp.proto.transfer import NO_DATA, Transfer
+from pyucp.rma.fence import Ordering
 from pyucp.rma.wire import ATOMIC_SIZES, OPCODES
 from pyucp.transports.base import Channel, MemoryAccess
 
@@ -25,7 +27,7 @@ class _KeyInUse(PackedKey):
     link: Link = attrs.field(kw_only=True, eq=False, repr=False)
 
     def __del__(self) -> None:
-        for lane in self.link.lanes if hasattr(self, "link") else ():  # Ctrl-C can cut `__init__` short
+        for lane in self.link.lanes:
             if entry := lane.config.key_in(self):
                 lane.channel.unmap(entry)
 
@@ -46,7 +48,7 @@ class RemoteKey:
         self._key: PackedKey = _KeyInUse(key.keys, key.memory_type, link=link) if key.keys else key
         self._link = link
         self._own_regions = own_regions
-        self._ways: dict[Operation, tuple[Channel, bytes] | None] = {}  # what `direct` has found out
+        self._ways: dict[Operation, tuple[Table, Channel, bytes] | None] = {}  # `direct.py` keeps its look-ups here.
 
     def view(self, remote_address: int, length: int) -> memoryview:
         """That range of the peer's memory, to read and write as local memory (`ucp_rkey_ptr`).
@@ -132,7 +134,7 @@ class Get(Inbound):
         super().end(error)
         if self.ticket:
             ticket, self.ticket = self.ticket, 0
-            self.link.out_of_order.settle(ticket)
+            self.link.part(Ordering).out_of_order.retire(ticket)
 
 
 class Atomic(Transfer):

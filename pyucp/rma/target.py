@@ -26,7 +26,7 @@ _NAMES = {opcode: name for name, opcode in wire.OPCODES.items()}
 class GetReply(Transfer):
     __slots__ = ("address", "regions", "request_id")
 
-    internal = True
+    _internal = True
 
     def __init__(self, link: Link, regions: RegionTable, address: int, length: int, request_id: int) -> None:
         data = regions.resolve(address, length, "r") if length else NO_DATA
@@ -45,7 +45,7 @@ class GetReply(Transfer):
         return super().advance()
 
 
-class _ReplyToGet(MultiFragment):
+class _ReplyToGet(MultiFragment[GetReply]):
     operations = (Operation.GET_REPLY,)
     header_size = wire.GET_REPLY.size
     expected = True
@@ -67,9 +67,9 @@ class ReplyToGetZcopy(_ReplyToGet):
 
 
 class Target:
-    def __init__(self, engine: Engine, regions: RegionTable) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._regions = regions
+        self._regions = engine.regions
         engine.handle(wire.PUT, self._on_put)
         engine.handle(wire.GET_REQUEST, self._on_get)
         engine.handle(wire.ATOMIC_REQUEST, self._on_atomic)
@@ -99,7 +99,7 @@ class Target:
         except AccessRefused as refusal:
             _refuse(link, f"get of {length} bytes at {address:#x}", refusal)
         else:
-            link.answer(reply)
+            reply.answer()
 
     def _on_atomic(self, frame: memoryview, origin: Origin) -> None:
         address, link_id, request_id, size, opcode = wire.ATOMIC_REQUEST.parse(frame)

@@ -9,7 +9,7 @@ from pyucp.rndv.schemes import scheme_candidate
 from pyucp.rndv.wire import DATA
 
 
-class _SendData(MultiFragment):
+class _SendData(MultiFragment[Delivery]):
     operations = (Operation.RNDV_SEND,)
     header_size = DATA.size
     expected = True

@@ -7,7 +7,7 @@ from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol
 from pyucp.rndv.fetch import Fetch
 
 
-class SendAts(Protocol):
+class SendAts(Protocol[Fetch]):
     name = "rndv/ats"
     description = "no data fetch"
     carrier = ""

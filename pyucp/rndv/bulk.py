@@ -1,7 +1,7 @@
 """What get and put share: one side moves the data by itself, over one or more rails, and then says so."""
 
 import abc
-from typing import Any
+from typing import TypeVar
 
 from pyucp.base.errors import UcpError, Unsupported
 from pyucp.base.status import NO_RESOURCE, Status
@@ -24,10 +24,11 @@ def bulk_cost(query: Query, rails: Rails) -> Cost:
     return access_cost(rails.device) + control_cost(query.lanes.am.device, query.profile.ack)
 
 
-def go_round(transfer: Transfer, lane: int) -> bool:
+def select_without(transfer: Transfer, lane: int) -> bool:
     """The system forbids access on that lane. Select again without it, for this transfer and for later ones."""
-    transfer.link.refused.add(lane)
-    return transfer.link.select(transfer).progress(transfer)
+    transfer.link.refuse_lane(lane)
+    transfer.select()
+    return transfer.advance()
 
 
 def resume(transfer: Transfer) -> None:
@@ -36,20 +37,23 @@ def resume(transfer: Transfer) -> None:
         transfer.link.answers.append(transfer)
 
 
-class Bulk(Protocol):
+Served = TypeVar("Served", bound=Transfer)
+
+
+class Bulk(Protocol[Served]):
     def __init__(self, rails: Rails) -> None:
         self.rails = rails
         self.carrier = str(rails)
 
     @abc.abstractmethod
-    def move(self, transfer: Any, lane: Lane, end: int) -> Status:
+    def move(self, transfer: Served, lane: Lane, end: int) -> Status:
         """Start on the bytes from `transfer.offset` to `end`."""
 
     @abc.abstractmethod
-    def conclude(self, transfer: Any) -> bool:
+    def conclude(self, transfer: Served) -> bool:
         """Every byte is on its way. Answers as `progress` does."""
 
-    def progress(self, transfer: Transfer) -> bool:
+    def progress(self, transfer: Served) -> bool:
         link = transfer.link
         while transfer.offset < transfer.length:
             rail, end = self.rails.cut(transfer.offset, transfer.length)
@@ -58,7 +62,7 @@ class Bulk(Protocol):
                     return False
             except UcpError as error:
                 if isinstance(error, Unsupported) and not transfer.offset:
-                    return go_round(transfer, rail.lane)
+                    return select_without(transfer, rail.lane)
                 link.fail(error)
                 return True
             transfer.offset = end

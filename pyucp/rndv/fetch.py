@@ -36,7 +36,8 @@ class Rts:
         if self.link is None:
             on_fetched(Canceled("the message came by rendezvous on an endpoint that has been closed or has failed"))
             return None
-        self.link.answer(fetch := Fetch(self.link, self, destination, on_fetched))
+        fetch = Fetch(self.link, self, destination, on_fetched)
+        fetch.answer()
         return fetch
 
     def acknowledge(self, status: Status = OK) -> None:
@@ -50,7 +51,7 @@ class Fetch(Inbound):
 
     __slots__ = ("cannot_be_closed", "key", "on_fetched", "open_to_puts", "reading", "rts")
 
-    internal = True
+    _internal = True
 
     def __init__(self, link: Link, rts: Rts, destination: DataIterator, on_fetched: OnFetched) -> None:
         super().__init__(link, Operation.RNDV_RECV, destination)
@@ -88,7 +89,6 @@ class Fetch(Inbound):
         if not self.done:
             if error is not None and self.cannot_be_closed:
                 keep_while_writable(self.data, self.link, error)
-            # First: if Ctrl-C strikes on the way, this is not done yet, so the link's end comes back here.
             self.on_fetched(error)
             super().end(error)
 

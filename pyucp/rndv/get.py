@@ -15,7 +15,7 @@ from pyucp.rndv.schemes import scheme_candidate
 from pyucp.transports.base import Capability
 
 
-class GetData(Bulk):
+class GetData(Bulk[Fetch]):
     name = "rndv/get/zcopy"
     description = "zero-copy read from remote"
     operations = (Operation.RNDV_RECV,)

@@ -7,7 +7,7 @@ memory in use does not grow with the message.
 
 import abc
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Final
+from typing import ClassVar, Final, Generic, TypeVar
 
 import attrs
 
@@ -18,7 +18,7 @@ from pyucp.dt.generic import PackFailed
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Cost, Factors, Segment
 from pyucp.proto.lane import PeerKind
-from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
+from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, SomeProtocol, Unfit
 from pyucp.proto.transfer import Transfer
 from pyucp.rndv.fetch import Fetch
 from pyucp.rndv.schemes import scheme_candidate
@@ -29,12 +29,15 @@ WINDOW: Final = 4
 OnEnd = Callable[[UcpError | None], object]
 
 
-class Staged(Protocol):
+Whole = TypeVar("Whole", bound=Transfer)
+
+
+class Staged(Protocol[Whole]):
     """There is one for each way in which a fragment might move."""
 
-    fragment_protocols: ClassVar[tuple[type[Protocol], ...]]
+    fragment_protocols: ClassVar[tuple[type[SomeProtocol], ...]]
 
-    def __init__(self, inner: Protocol, copier: str, fragment: int) -> None:
+    def __init__(self, inner: SomeProtocol, copier: str, fragment: int) -> None:
         self.inner = inner
         self.fragment = fragment
         self.description = f"pipeline {copier}, {inner.description}"
@@ -58,21 +61,21 @@ class Staged(Protocol):
         """The values of `UCX_RNDV_SCHEME`, beside auto, that allow it."""
 
     @abc.abstractmethod
-    def part(self, whole: Any, start: int, stop: int, on_end: OnEnd) -> Transfer:
+    def part(self, whole: Whole, start: int, stop: int, on_end: OnEnd) -> Transfer:
         """The transfer that moves one fragment. It calls `on_end` once the device has no more to do with it."""
 
-    def conclude(self, whole: Any) -> None:
+    def conclude(self, whole: Whole) -> None:
         whole.release()
 
-    def progress(self, whole: Transfer) -> bool:
+    def progress(self, whole: Whole) -> bool:
         _Pipeline(self, whole).fill()
         return True
 
-    def stage(self, transfer: Transfer) -> str:
+    def stage(self, transfer: Whole) -> str:
         return f"{self.description}; {transfer.offset} bytes have been started on"
 
 
-class StagedReceive(Staged):
+class StagedReceive(Staged[Fetch]):
     operations = (Operation.RNDV_RECV,)
 
     def part(self, whole: Fetch, start: int, stop: int, on_end: OnEnd) -> Transfer:
@@ -88,8 +91,8 @@ class StagedReceive(Staged):
         return Fetch(whole.link, part, staging, unstage)
 
 
-class _Pipeline:
-    def __init__(self, protocol: Staged, whole: Transfer) -> None:
+class _Pipeline(Generic[Whole]):
+    def __init__(self, protocol: Staged[Whole], whole: Whole) -> None:
         self._protocol = protocol
         self._whole = whole
         self._in_flight = 0
@@ -99,12 +102,10 @@ class _Pipeline:
         whole, protocol = self._whole, self._protocol
         self._filling = True
         try:
-            while True:
-                if self._in_flight >= WINDOW or whole.offset >= whole.length or whole.link.error is not None:
-                    break
+            while self._in_flight < WINDOW and whole.offset < whole.length and whole.link.error is None:
                 start, whole.offset = whole.offset, min(whole.offset + protocol.fragment, whole.length)
                 self._in_flight += 1
-                whole.link.answer(protocol.part(whole, start, whole.offset, self._on_end), protocol.inner)
+                protocol.part(whole, start, whole.offset, self._on_end).answer(protocol.inner)
         except PackFailed as failure:
             whole.link.fail(failure.error)
         finally:

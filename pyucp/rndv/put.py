@@ -20,7 +20,7 @@ from pyucp.rndv.wire import ATP
 from pyucp.transports.base import Capability
 
 
-class PutData(Bulk):
+class PutData(Bulk[Delivery]):
     name = "rndv/put/zcopy"
     operations = (Operation.RNDV_SEND,)
 
@@ -40,7 +40,7 @@ class PutData(Bulk):
         status = lane.channel.put(payload, address, lane.config.key_in(delivery.key), delivery.release)
         delivery.holds += status is INPROGRESS
         if not delivery.ticket and status is not NO_RESOURCE:
-            delivery.ticket = delivery.link.unannounced.add()
+            delivery.ticket = delivery.link.sends.unfinished.add()
         return status
 
     def conclude(self, delivery: Delivery) -> bool:
@@ -57,9 +57,9 @@ class PutData(Bulk):
         channel = link.lanes[lanes[0]].channel if self.fenced else link.am
         if channel.am_send(ATP.am_id, ATP.pack(delivery.receive_id, 0, delivery.length), b"", None) is NO_RESOURCE:
             return False
-        link.posted += 1  # a flush that has passed already did not cover the ATP
+        link.sends.count()  # a flush that has passed already did not cover the ATP
         delivery.release()
-        delivery.settle()
+        delivery.retire()
         return True
 
 

@@ -39,20 +39,20 @@ class _Part(Delivery):
             self.on_end(error)
 
 
-class _StagedSend(Staged):
+class _StagedSend(Staged[Delivery]):
     operations = (Operation.RNDV_SEND,)
 
     def part(self, whole: Delivery, start: int, stop: int, on_end: OnEnd) -> Transfer:
         if not start:
-            whole.ticket = whole.link.unannounced.add()  # a flush waits for the fragments yet to start, too
+            whole.ticket = whole.link.sends.unfinished.add()  # a flush waits for the fragments yet to start, too
         part = _Part(whole.parent, whole.data[start:stop], whole.receive_id, whole.address + start, whole.key)
         part.start, part.on_end = start, on_end
         return part
 
     def conclude(self, whole: Delivery) -> None:
-        whole.link.posted += 1  # a flush that has passed already did not cover the later fragments
+        whole.link.sends.count()  # a flush that has passed already did not cover the later fragments
         whole.release()
-        whole.settle()
+        whole.retire()
 
 
 class PutThroughHost(_StagedSend):

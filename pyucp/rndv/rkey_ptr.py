@@ -9,12 +9,12 @@ from pyucp.base.errors import UcpError, Unreachable, Unsupported
 from pyucp.proto.cost import access_cost, control_cost
 from pyucp.proto.lane import LaneType
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query
-from pyucp.rndv.bulk import go_round
+from pyucp.rndv.bulk import select_without
 from pyucp.rndv.fetch import Fetch
 from pyucp.rndv.schemes import require_contiguous, scheme_candidate
 
 
-class CopyFromMapping(Protocol):
+class CopyFromMapping(Protocol[Fetch]):
     name = "rndv/rkey_ptr"
     description = "copy from mapped remote memory"
     operations = (Operation.RNDV_RECV,)
@@ -38,7 +38,7 @@ class CopyFromMapping(Protocol):
             try:
                 source = lane.channel.map(fetch.rts.address, fetch.length, lane.config.key_in(fetch.key))
             except (Unreachable, Unsupported):
-                return go_round(fetch, self.lane)
+                return select_without(fetch, self.lane)
             except UcpError as error:
                 fetch.link.fail(error)
                 return True

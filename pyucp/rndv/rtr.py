@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pyucp.config.syntax import INF
 from pyucp.proto.cost import control_cost
-from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol, Query
+from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol, Query, SomeProtocol
 from pyucp.rndv.exposure import NOT_EXPOSED, expected_reach, expose, is_unchecked, registration_time, writable_lanes
 from pyucp.rndv.fetch import Fetch
 from pyucp.rndv.pipeline import Staged
@@ -12,13 +12,13 @@ from pyucp.rndv.schemes import scheme_threshold
 from pyucp.rndv.wire import RTR
 
 
-class SendRtr(Protocol):
+class SendRtr(Protocol[Fetch]):
     """Sends the RTR. There is one for each way in which the sender might answer, but the sender chooses."""
 
     name = "rndv/rtr"
     operations = (Operation.RNDV_RECV,)
 
-    def __init__(self, expected_answer: Protocol, lanes: Sequence[int], unchecked: bool) -> None:
+    def __init__(self, expected_answer: SomeProtocol, lanes: Sequence[int], unchecked: bool) -> None:
         self.expected_answer = expected_answer
         self.description = expected_answer.description
         self.carrier = expected_answer.carrier

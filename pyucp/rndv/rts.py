@@ -9,7 +9,7 @@ The send ends when deliveries and ATS frames have accounted for every byte.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from pyucp.base.errors import ProtocolError, UcpError, error_for
 from pyucp.base.status import NO_RESOURCE, Status
@@ -18,28 +18,38 @@ from pyucp.dt.generic import PackFailed
 from pyucp.dt.iterator import DataIterator
 from pyucp.memory.rkey import PackedKey
 from pyucp.proto.cost import Goal, control_cost
-from pyucp.proto.engine import Engine
-from pyucp.proto.protocol import RENDEZVOUS_PRIORITY, Candidate, Operation, Protocol, Query
+from pyucp.proto.engine import Engine, Installs
+from pyucp.proto.flow.window import MessageSend
+from pyucp.proto.protocol import RENDEZVOUS_PRIORITY, Candidate, Operation, Protocol, Query, SomeProtocol
 from pyucp.proto.transfer import Transfer
 from pyucp.rndv.exposure import NOT_EXPOSED, expected_reach, expose, peers_key, readable_lanes, registration_time
+from pyucp.rndv.fetch import RtsReceiver
 from pyucp.rndv.wire import ATS, RTR, RTS, SHORT_ATS, Opcode
 from pyucp.transports.base import Origin
 
+Served = TypeVar("Served", bound=MessageSend)
 
-class SendRts(Protocol):
+
+class SendRts(Protocol[Served], Installs):
     """Sends the RTS. A family subclasses it. There is one for each scheme that the receiver might choose.
 
     `transfer.offset` counts the bytes that the receiver has asked for or declined.
     """
 
     eager = False
+    headers = (RTS,)
     opcode: ClassVar[Opcode]
     awaited: ClassVar = "the peer to post a matching receive"
 
-    def __init__(self, expected_scheme: Protocol, lanes: Sequence[int] = ()) -> None:
+    def __init__(self, expected_scheme: SomeProtocol, lanes: Sequence[int] = ()) -> None:
         self._lanes = lanes  # on which the receiver may read the buffer
         self.carrier = expected_scheme.carrier
         self.description = f"(?) rendezvous {expected_scheme.description}"
+
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        engine.part(RtsAnswers)
+        engine.part(RtsReceiver)
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
@@ -60,12 +70,12 @@ class SendRts(Protocol):
         """The size from which it serves whatever it costs."""
         return query.profile.always_rendezvous
 
-    def word_and_trailer(self, transfer: Transfer) -> tuple[int, bytes]:
+    def word_and_trailer(self, transfer: Served) -> tuple[int, bytes]:
         """The family's part of the RTS: its first field, and what follows the key."""
         assert transfer.tag is not None
         return transfer.tag, b""
 
-    def progress(self, transfer: Transfer) -> bool:
+    def progress(self, transfer: Served) -> bool:
         link = transfer.link
         if not link.has_remote_id():
             return False
@@ -79,10 +89,10 @@ class SendRts(Protocol):
         rts = RTS.pack(word, link.remote_id, transfer.expose(), address, transfer.length, opcode)
         return self.send_rts(transfer, rts, key + trailer) is not NO_RESOURCE
 
-    def send_rts(self, send: Transfer, header: bytes, rest: bytes) -> Status:
+    def send_rts(self, send: Served, header: bytes, rest: bytes) -> Status:
         return send.link.am.am_send(RTS.am_id, header, rest, None)
 
-    def stage(self, transfer: Transfer) -> str:
+    def stage(self, transfer: Served) -> str:
         link = transfer.link
         if transfer.offset:
             return f"a rendezvous whose data is on its way; {link.why_blocked()}"
@@ -110,7 +120,7 @@ class Delivery(Transfer):
 
     __slots__ = ("address", "flushes_posted", "flushing", "key", "parent", "receive_id", "start", "ticket")
 
-    internal = True
+    _internal = True
 
     def __init__(
         self, send: Transfer, data: DataIterator, receive_id: int, address: int, key: PackedKey | None
@@ -123,11 +133,11 @@ class Delivery(Transfer):
         self.ticket = self.flushes_posted = self.flushing = 0
         send.holds += 1
 
-    def settle(self) -> None:
+    def retire(self) -> None:
         """A flush of the link need no longer wait for it."""
         if self.ticket:
             ticket, self.ticket = self.ticket, 0
-            self.link.unannounced.settle(ticket)
+            self.link.sends.unfinished.retire(ticket)
 
     def end(self, error: UcpError | None) -> None:
         if self.done:
@@ -137,7 +147,7 @@ class Delivery(Transfer):
             self.parent.release()
         else:
             self.parent.abort(error)
-            self.settle()
+            self.retire()
 
 
 class RtsAnswers:
@@ -162,8 +172,8 @@ class RtsAnswers:
             send.link.fail(failure.error)
             return
         key = peers_key(address, frame[RTR.size :])
-        send.link.posted += 1
-        send.link.answer(Delivery(send, data, receive_id, address, key))
+        send.link.sends.count()
+        Delivery(send, data, receive_id, address, key).answer()
         _claim(send, size)
 
     def _on_ats(self, frame: memoryview, origin: Origin) -> None:
@@ -181,7 +191,9 @@ class RtsAnswers:
 
     def _find(self, send_id: int, frame_name: str) -> Transfer | None:
         send = self._engine.transfers.find(send_id)
-        if send is not None and not isinstance(send.protocol, SendRts):
+        if send is None:
+            return None
+        if not isinstance(send, Transfer) or not isinstance(send.protocol, SendRts):
             raise ProtocolError(f"an {frame_name} names a request that is not a rendezvous send")
         return send
 

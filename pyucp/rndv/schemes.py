@@ -2,7 +2,7 @@
 
 from pyucp.config.syntax import INF
 from pyucp.proto.cost import Cost
-from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Protocol, Query, Unfit
+from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Query, SomeProtocol, Unfit
 
 
 def scheme_threshold(query: Query, *names: str) -> int | None:
@@ -10,7 +10,7 @@ def scheme_threshold(query: Query, *names: str) -> int | None:
     return None if query.settings.rndv_scheme in ("auto", *names) else INF
 
 
-def scheme_candidate(query: Query, protocol: Protocol, cost: Cost, *names: str) -> Candidate:
+def scheme_candidate(query: Query, protocol: SomeProtocol, cost: Cost, *names: str) -> Candidate:
     return Candidate(protocol, cost, scheme_threshold(query, *names), SCHEME_PRIORITY)
 
 

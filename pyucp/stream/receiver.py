@@ -13,8 +13,9 @@ from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, Account, OverLimit
 from pyucp.proto.flow.wire import Family
-from pyucp.proto.link import Link
+from pyucp.proto.link import Link, LinkPart
 from pyucp.proto.request import Reclaim, Request
+from pyucp.proto.stash import allocate
 from pyucp.proto.transfer import NO_DATA
 from pyucp.stream.wire import STREAM_DATA
 from pyucp.tracing.trace import StreamReceivePosted
@@ -26,7 +27,7 @@ _PAYLOAD: Final = slice(STREAM_DATA.size, None)
 class StreamReceive(Request[int]):
     """With `waitall` it takes bytes until it is full. Without, it takes whole elements, once, as many as are there."""
 
-    __slots__ = ("data", "element_size", "filled", "stream", "waitall")
+    __slots__ = ("buffer", "data", "element_size", "filled", "stream", "waitall")
 
     def __init__(self, stream: "Stream", data: DataIterator, element_size: int, waitall: bool) -> None:
         Request.__init__(self, stream.link.engine)
@@ -35,26 +36,20 @@ class StreamReceive(Request[int]):
         self.element_size = element_size
         self.waitall = waitall
         self.filled = 0
+        self.buffer: DataIterator | None = None  # This is the user's buffer while `data` is a stash in its place.
 
     def cancel(self) -> bool:
         if self.done or self.filled:
             return False
-        try:
-            self._withdraw()
-        except BaseException:  # Ctrl-C, which must not leave it in the way of the others
-            self._withdraw()
-            raise
+        self.abort(Canceled(f"the {self._describe()} was canceled"))
+        self.stream.serve()  # The next receive may be content with the bytes that were too few for this one.
         self._engine.driver.settle()
         return True
-
-    def _withdraw(self) -> None:
-        self.abort(Canceled(f"the {self._describe()} was canceled"))
-        self.stream.serve()  # the next receive may be content with less
 
     def abort(self, error: UcpError) -> None:
         if not self.done:
             if error is self.stream.link.error:
-                self._engine.losses.forget(self.stream.link.id)
+                self.stream.link.engine.losses.forget(self.stream.link.id)
             error = copy.copy(error)  # the link's error is shared, and this count is ours alone
             error.__dict__ = vars(error) | {"length": self.filled}  # once Dask is imported, copies share theirs
             self.waitall = False  # so that `serve` finds it content with nothing, and passes over it
@@ -62,29 +57,37 @@ class StreamReceive(Request[int]):
         self.stream.prune()
 
     def end(self, error: UcpError | None) -> None:
+        if self.buffer is not None:
+            self.buffer[: self.filled] = self.data[: self.filled]
+            self.data, self.buffer = self.buffer, None
         if not isinstance(self.data, memoryview):
             error = finish(self.data, error)
         self.data = NO_DATA
         self._finish(self.filled, error)
-        self.stream.link.operations.pop(self, None)  # last, so that `abort` still comes if Ctrl-C strikes on the way
+        self.stream.link.operations.pop(self, None)
 
     def _prepare_to_give_back(self) -> object:
-        return self.data
+        return self.data if self.buffer is None else self.buffer
 
     def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
         """Bytes can go back only to the very front of the stream, so no later receive may have taken any."""
         stream = self.stream
         if not self.done:
-            buffer = self.data
+            buffer = self.data if self.buffer is None else self.buffer
         if buffer is None or isinstance(buffer, Generic) or stream.last_filled is not self:
             return None
-        taken = bytes(buffer[: self.filled])
+        if self.buffer is None:
+            stash = allocate(self.filled if self.done else len(buffer))
+            stash[: self.filled] = buffer[: self.filled]
+        else:
+            stash = self.data[:]
+        filled, self.buffer = self.filled, None
         if not self.done:
             stream.receives.popleft()
             stream.link.operations.pop(self, None)
         self.data, self.filled = NO_DATA, 0
         self._end_given_back()
-        stream.put_back(taken)
+        stream.put_back(stash, filled)
 
         def reclaim(at_once: bool) -> bool:
             ready = not self.waitall or stream.size >= len(buffer)
@@ -107,15 +110,19 @@ class StreamReceive(Request[int]):
         return f"waiting for the peer to send; it has {self.filled + self.stream.size} of the {wanted} bytes it needs"
 
 
-class Stream:
-    def __init__(self, link: Link, unread: dict["Stream", None]) -> None:
-        self.link = link
+class Stream(LinkPart):
+    """The bytes that have come on one link and are unread, and the receives that wait for more."""
+
+    unread: dict["Stream", None]  # `Streams` sets this to its own list of those that have got bytes.
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
         self.size = 0
         self.receives: deque[StreamReceive] = deque()  # all but the last may have been aborted
         self.last_filled: StreamReceive | None = None  # This receive has the bytes that were taken last.
         self._aborted = 0  # since the queue was last rid of them all
         self._pieces: deque[memoryview] = deque()
-        self._unread = unread
+        self._stash: tuple[memoryview, memoryview] | None = None  # This is the last one put back, and its piece.
         self._account: Account | None = None  # This pays for the pieces, once any have had to be kept.
         self._charged = 0
 
@@ -130,6 +137,7 @@ class Stream:
         return receive
 
     def enqueue(self, receive: StreamReceive) -> None:
+        self._adopt_stash(receive)
         self.link.operations[receive] = None
         self.receives.append(receive)
         if self.size:
@@ -137,57 +145,74 @@ class Stream:
         if self.link.error is not None:
             receive.abort(self.link.error)
 
-    def put_back(self, taken: bytes) -> None:
-        self._pieces.appendleft(memoryview(taken))
-        self.size += len(taken)
-        self._unread[self] = None
+    def _adopt_stash(self, receive: StreamReceive) -> None:
+        """Let a receive go on filling the stash of one that was cancelled, and copy it only when it is full.
+
+        A loop of timeouts around one long receive would otherwise copy all that has come so far, twice, at each turn.
+        """
+        if self._stash is None:
+            return
+        (stash, piece), self._stash = self._stash, None
+        untouched = self._pieces and self._pieces[0] is piece and not self.receives
+        if untouched and receive.waitall and len(piece) < len(stash) == len(receive.data):
+            self._pieces.popleft()
+            self.size -= len(piece)
+            receive.buffer, receive.data, receive.filled, self.last_filled = receive.data, stash, len(piece), receive
+
+    def put_back(self, stash: memoryview, filled: int) -> None:
+        """Return the first `filled` bytes of a stash to the front of the stream."""
+        self._stash = stash, stash[:filled]
+        self._pieces.appendleft(self._stash[1])
+        self.size += filled
+        self.unread[self] = None
         self.serve()
 
     def add(self, payload: memoryview, origin: Origin) -> None:
+        """Give the payload of a frame to the waiting receives, and keep a copy of what they leave."""
         size = len(payload)
         if not size:
             return
         if self.receives and not self.size and size == len((receive := self.receives[0]).data) and not receive.filled:
-            try:  # the usual case: the two sides agree on the size, and nothing needs to be queued
-                receive.data[:size] = payload
-                receive.filled, self.last_filled = size, receive
-                self.receives.popleft().end(None)
-            except BaseException as exception:
-                self._lose_place(exception)
-                raise
+            # Most often the two sides agree on the size, and then nothing needs to be queued.
+            receive.data[:size] = payload
+            receive.filled, self.last_filled = size, receive
+            self.receives.popleft().end(None)
             return
-        pieces = self._pieces
-        pieces.append(payload)
-        self.size += size
-        try:
-            self.serve()
-        finally:
-            if pieces:
-                self._keep_rest(origin)
+        self.serve(payload, origin)
 
-    def serve(self) -> None:
+    def serve(self, payload: memoryview | None = None, origin: Origin | None = None) -> None:
+        """Move queued bytes into the waiting receives, after queueing the payload of a new frame if there is one."""
         try:
-            receives = self.receives
-            while True:
-                if not receives or not self.size:
-                    break
-                receive = receives[0]
-                count = min(len(receive.data) - receive.filled, self.size)
-                if not receive.waitall:
-                    count -= count % receive.element_size
-                    if not count:
-                        if not receive.done:
-                            return
-                        receives.popleft()
-                        continue
-                self._move(count, receive)
-                self._release_taken()
-                if receive.filled == len(receive.data) or not receive.waitall:
-                    receives.popleft().end(None)
-                continue  # for Ctrl-C: see test_loop_jumps.py
-        except BaseException as exception:
-            self._lose_place(exception)
+            if payload is not None:
+                self._pieces.append(payload)
+                self.size += len(payload)
+            self._fill_receives()
+            if origin is not None and self._pieces:
+                self._keep_rest(origin)
+        except OverLimit as error:
+            self.link.fail(error)  # No later bytes may follow the gap.
             raise
+        except BaseException as exception:  # Nobody can tell which bytes are missing now, so none may be read.
+            self._discard()
+            self.link.fail(interruption(exception))
+            raise
+
+    def _fill_receives(self) -> None:
+        receives = self.receives
+        while receives and self.size:
+            receive = receives[0]
+            count = min(len(receive.data) - receive.filled, self.size)
+            if not receive.waitall:
+                count -= count % receive.element_size
+                if not count:
+                    if not receive.done:
+                        return
+                    receives.popleft()
+                    continue
+            self._move(count, receive)
+            self._release_taken()
+            if receive.filled == len(receive.data) or not receive.waitall:
+                receives.popleft().end(None)
 
     def prune(self) -> None:
         """An aborted receive keeps its place until that is cheap to take away, since to find it would need a scan."""
@@ -215,43 +240,35 @@ class Stream:
         self._release_taken()
         return piece.obj if isinstance(piece.obj, bytes) and len(piece.obj) == len(piece) else bytes(piece)
 
-    def close(self, error: UcpError) -> None:
+    def has_unread_data(self) -> bool:
+        return self.size > 0
+
+    def on_endpoint_closed(self, error: UcpError) -> None:
         """The user has closed the endpoint, so nobody will read any more."""
         self._discard()
         while self.receives:
             self.receives[-1].abort(error)
 
-    def _lose_place(self, exception: BaseException) -> None:
-        self._discard()  # nobody can tell which bytes are missing now
-        self.link.fail(interruption(exception))
-
     def _keep_rest(self, origin: Origin) -> None:
         """The last piece is what no receive has taken of a frame, and that is only lent."""
-        endpoint = self.link.endpoint
+        endpoint = self.link.handle
         if endpoint is not None and endpoint.closed:  # a link can outlive its endpoint
             self._discard()
             return
         rest = self._pieces.pop()
         self.size -= len(rest)
-        try:
-            self._release_taken()
-            account = self._account = self._account or self.link.engine.budget.accounts[Family.STREAM][origin]
-            account.charge(ENTRY_SIZE + len(rest))
-            self._charged += ENTRY_SIZE + len(rest)
-            self._pieces.append(memoryview(bytes(rest)))
-            self.size += len(rest)
-            self._unread[self] = None
-        except OverLimit as error:
-            self.link.fail(error)  # so that no later bytes follow the gap
-            raise
-        except BaseException as exception:
-            self._lose_place(exception)
-            raise
+        self._release_taken()
+        account = self._account = self._account or self.link.engine.budget.accounts[Family.STREAM][origin]
+        account.charge(ENTRY_SIZE + len(rest))
+        self._charged += ENTRY_SIZE + len(rest)
+        self._pieces.append(memoryview(bytes(rest)))
+        self.size += len(rest)
+        self.unread[self] = None
 
     def _discard(self) -> None:
         self.size = 0
         self._pieces.clear()
-        self._unread.pop(self, None)
+        self.unread.pop(self, None)
         self._release_taken()
 
     def _release_taken(self) -> None:
@@ -281,22 +298,23 @@ class Streams:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._unread: dict[Stream, None] = {}  # those that got bytes since the last poll
-        engine.handle(STREAM_DATA, self._on_data)
 
     def of(self, link: Link) -> Stream:
-        stream: Stream | None = link.stream
+        """Give the link's stream, and make it if the link has none yet."""
+        stream = link.parts.get(Stream)
         if stream is None:
-            stream = link.stream = Stream(link, self._unread)
-        return stream
+            stream = link.part(Stream)
+            stream.unread = self._unread
+        return stream  # type: ignore[return-value]
 
     def poll(self) -> list[Link]:
         """The links with a user's endpoint that have got bytes since they were last named, and still hold some."""
-        named = [stream for stream in self._unread if stream.link.endpoint is not None]
+        named = [stream for stream in self._unread if stream.link.handle is not None]
         for stream in named:
             del self._unread[stream]
         return [stream.link for stream in named if stream.size]
 
-    def _on_data(self, frame: memoryview, origin: Origin) -> None:
+    def on_data(self, frame: memoryview, origin: Origin) -> None:
         (link_id,) = STREAM_DATA.parse(frame)
         if (link := self._engine.links.find(link_id)) is not None:
-            (link.stream or self.of(link)).add(frame[_PAYLOAD], origin)
+            self.of(link).add(frame[_PAYLOAD], origin)

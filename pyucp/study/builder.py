@@ -84,7 +84,7 @@ class _Builder:
     ) -> Row:
         rows, record = self.timeline.rows, self._record
         if request is not None:
-            detail, peer = detail or request.internal, request.peer
+            detail, peer = detail or request._internal, request.peer
         row = Row(len(rows), record["time"] - self._start, self._worker, kind, printable(label), record, detail, peer)
         row.request, row.own_message = request, message
         rows.append(row)
@@ -194,7 +194,7 @@ class _Builder:
         label = f"{operation} {length} B" if tag is None else f"{operation} tag {tag:#x}, {length} B"
         send = Request(self._worker, record["request"], operation, label, length, peer, tag)
         if operation in _INTERNAL:
-            send.internal, send.message = True, self._state.current
+            send._internal, send.message = True, self._state.current
         else:
             send.message = Message(self._worker, peer, tag, length)
             self.timeline.messages.append(send.message)
@@ -208,14 +208,14 @@ class _Builder:
             send.posted.label = f"{send.label} ({protocol})"
             if send.peer is not None and (way := next(filter(protocol.startswith, _ACCESSES), None)):
                 self._draw_access(send, send.peer, *_ACCESSES[way])
-            if send.message is not None and not send.internal:
+            if send.message is not None and not send._internal:
                 send.message.protocol = protocol
 
     def _draw_access(self, request: Request, peer: Lifeline, verb: str, outward: bool) -> None:
         """Data that moves without frames. Only its start is recorded, and only on this side."""
         worker = self._worker
         source, target = (worker, peer) if outward else (peer, worker)
-        family = "rendezvous" if request.internal else "rma"
+        family = "rendezvous" if request._internal else "rma"
         arrow = Arrow(verb, family, source, target, request.length, about=f"{request.length} B", is_frame=False)
         arrow.message, arrow.fields = request.message, {"by": worker.name, "length": request.length}
         self.timeline.arrows.append(arrow)
@@ -328,7 +328,7 @@ def _explain_pending(state: _State) -> None:
     queued = [_Queued(message.tag or 0, message) for message in state.unexpected.values()]
     for position, request in enumerate(state.pending.values()):
         message = request.message
-        if request.internal:
+        if request._internal:
             continue
         if message is not None and message.queued is not None and message.dequeued is None:
             request.stuck = (

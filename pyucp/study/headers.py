@@ -6,6 +6,7 @@ from typing import Any, Final
 from pyucp.am import wire as am
 from pyucp.base.header import Header
 from pyucp.base.status import Status
+from pyucp.proto import plug_in_header as plug_in
 from pyucp.proto.am_id import AmId
 from pyucp.proto.flow import wire as flow
 from pyucp.rma import wire as rma
@@ -21,7 +22,7 @@ HEADERS: Final[dict[int, Header]] = {
     for header in sorted(
         (
             definition
-            for family in (am, flow, rma, rndv, stream, tag, wireup)
+            for family in (am, flow, plug_in, rma, rndv, stream, tag, wireup)
             for definition in vars(family).values()
             if isinstance(definition, Header) and definition not in FOOTERS.values()
         ),

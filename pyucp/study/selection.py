@@ -19,7 +19,7 @@ from pyucp.core.endpoint import Endpoint
 from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.tables import rows
 from pyucp.proto.lane import RkeyConfig
-from pyucp.proto.protocol import Operation, Protocol, Query
+from pyucp.proto.protocol import Operation, Query, SomeProtocol
 from pyucp.proto.select import Selector, Table, Verdict
 from pyucp.rma.operations import RemoteKey
 from pyucp.rma.wire import ATOMIC_SIZES
@@ -109,14 +109,14 @@ def selection_for(endpoint: Endpoint, operation: str, rkey: RemoteKey | None = N
     if rkey is not None:
         if not isinstance(rkey, RemoteKey) or rkey._link is not link or not OPERATIONS[operation].names_memory:
             raise InvalidParam("rkey goes with a put, get or atomic, and must come from this endpoint's unpack_rkey")
-        reach = config.reach(rkey._key, link.refused)
+        reach = config.reach(rkey._key)
     elif OPERATIONS[operation].names_memory:
-        reach = RkeyConfig(frozenset(range(len(config.lanes))).difference(link.refused))
+        reach = RkeyConfig(frozenset(range(len(config.lanes))).difference(config.refused))
     query = link.engine.selector.query(OPERATIONS[operation], memoryview, config, reach)
     return query, link.engine.selector.table(query)
 
 
-def _identity(protocol: Protocol) -> _Identity:
+def _identity(protocol: SomeProtocol) -> _Identity:
     return protocol.name, protocol.description
 
 
@@ -142,7 +142,7 @@ def _contender(
     )
 
 
-def _wins_at(protocol: Protocol, table: Table) -> list[tuple[int, int | None]]:
+def _wins_at(protocol: SomeProtocol, table: Table) -> list[tuple[int, int | None]]:
     if protocol.operations[0] in ATOMICS:  # its table covers sizes that no atomic has
         return [(size, size) for size in ATOMIC_SIZES if table.protocol_for(size) is protocol]
     return [(first, None if last == INF else last) for first, last, each in table.ranges() if each is protocol]

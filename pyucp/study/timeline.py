@@ -59,7 +59,7 @@ class Request:
     mask: int | None = None  # of a tagged receive
     protocol: str = ""
     site: str = ""
-    internal: bool = False  # a step of another request
+    _internal: bool = False  # a step of another request
     message: Message | None = None
     posted: Row = attrs.field(init=False)
     matched: Row | None = None

@@ -34,13 +34,16 @@ class AllocatingReceive(TagReceive):
         self._max_length = max_length
         self._view = NO_DATA
 
+    def fits(self, length: int) -> bool:
+        return self._max_length is None or length <= self._max_length
+
     def accept(self, tag: int, length: int) -> DataIterator | None:
         if self._max_length is not None and length > self._max_length:
             self._limit = f"max_length={self._max_length}"
         else:
             try:
-                if length > self._engine.budget.longest_allowed:
-                    self._engine.budget.check_length(length)
+                if length > self.receiver.engine.budget.longest_allowed:
+                    self.receiver.engine.budget.check_length(length)
                 self.data = self._view = allocate(length)
             except OverLimit as limit:
                 self._limit = f"can be allocated: {limit}"

@@ -136,7 +136,7 @@ class Landing(Arrival):
     def _end(self, error: UcpError | None) -> None:
         self._let_go()
         self._on_end(error)
-        self._engine.undepend(self, self.origin)  # last, so that `abort` still comes if Ctrl-C strikes on the way
+        self._engine.undepend(self, self.origin)
 
     def _let_go(self) -> None:
         self.placement.view, self.placement.on_landed, self._scattered = None, _nothing, None
@@ -277,7 +277,8 @@ class GivenBack(Arrival):
         self.stash.forget_taker()
 
     def held(self) -> int:
-        return RTS_SIZE + self.length
+        """The data is not counted. The program had made room for it, and its sender must not be held back for it."""
+        return RTS_SIZE
 
 
 class _CancelledReceive:

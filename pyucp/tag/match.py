@@ -42,6 +42,10 @@ class PostedQueue(Generic[T]):
         entries += self._first.values()
         return (receive for receive, _ in sorted(entries, key=lambda entry: entry[1]))
 
+    @property
+    def empty(self) -> bool:
+        return not self._first and not self._masked
+
     def add(self, receive: T, tag: int, mask: int) -> None:
         self._sequence += 1
         if mask != TAG_MASK_FULL:
@@ -52,10 +56,7 @@ class PostedQueue(Generic[T]):
             self._first[tag] = receive, self._sequence
 
     def take(self, tag: int) -> T | None:
-        """Remove the earliest receive that a message with this tag matches.
-
-        Nothing is called once it is out, so no signal's exception can strike before the caller holds it.
-        """
+        """Remove the earliest receive that a message with this tag matches."""
         if self._masked and (mask := self._earliest_mask(tag)) is not None:
             return self._remove_masked(next(iter(self._masked[mask][tag & mask])), tag & mask, mask)
         first = self._first
@@ -85,10 +86,7 @@ class PostedQueue(Generic[T]):
     def _promote(self, tag: int) -> None:
         """The next receive with this exact tag takes the place of the first."""
         bucket = self._later[tag]
-        for successor in bucket:
-            self._first[tag] = successor, bucket[successor]
-            del bucket[successor]
-            break
+        self._first[tag] = bucket.popitem(last=False)
         if not bucket:
             del self._later[tag]
 
@@ -157,13 +155,9 @@ class UnexpectedQueue(Generic[T]):
         return size
 
     def add(self, message: T, tag: int) -> None:
-        try:
-            self.tags[message] = tag
-            for mask, index in self._indexes.items():
-                index.add(tag & mask, message)
-        except BaseException:
-            self._indexes.clear()  # after Ctrl-C they may disagree with `tags`, from which they can be built again
-            raise
+        self.tags[message] = tag
+        for mask, index in self._indexes.items():
+            index.add(tag & mask, message)
 
     def find(self, tag: int, mask: int) -> T | None:
         """The earliest message that a receive with this tag and mask matches."""
@@ -184,15 +178,11 @@ class UnexpectedQueue(Generic[T]):
         return index.first.get(key)
 
     def remove(self, message: T) -> None:
-        try:
-            tag = self.tags.pop(message)
-            if not self.tags:
-                self._indexes.clear()
-            for mask, index in self._indexes.items():
-                index.remove(tag & mask, message)
-        except BaseException:
+        tag = self.tags.pop(message)
+        if not self.tags:
             self._indexes.clear()
-            raise
+        for mask, index in self._indexes.items():
+            index.remove(tag & mask, message)
 
     def move_ahead(self, message: T, is_earlier: Callable[[T], bool]) -> None:
         """Put a message that was added late just behind those that arrived before it."""
@@ -216,7 +206,7 @@ def _delete(index: Index[T], key: int, entry: T) -> bool:
     bucket = index.get(key)
     if bucket is None or entry not in bucket:
         return False
-    del bucket[entry]  # not `pop`: Ctrl-C can strike as a call returns, and would leave the bucket empty
+    del bucket[entry]
     if not bucket:
         del index[key]
     return True

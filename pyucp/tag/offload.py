@@ -15,7 +15,7 @@ from typing import cast
 
 import attrs
 
-from pyucp.base.errors import ProtocolError, interruption
+from pyucp.base.errors import ProtocolError
 from pyucp.proto.engine import Engine
 from pyucp.tag.arrivals import SyncAck
 from pyucp.tag.match import TAG_MASK_FULL, PostedQueue
@@ -71,12 +71,8 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         return iter([*(receive for receive in self._entries if receive.matched), *super().__iter__()])
 
     def add(self, receive: TagReceive, tag: int, mask: int) -> None:
-        try:
-            super().add(receive, tag, mask)
-            self._place(receive, tag, mask)
-        except BaseException:  # Ctrl-C. A later receive could go to the device ahead of one that is half posted
-            self.remove(receive, tag, mask)
-            raise
+        super().add(receive, tag, mask)
+        self._place(receive, tag, mask)
 
     def _place(self, receive: TagReceive, tag: int, mask: int) -> None:
         if mask != TAG_MASK_FULL:
@@ -93,13 +89,8 @@ class OffloadedQueue(PostedQueue[TagReceive]):
             promised, self._promised = self._promised, None
             return promised
         while (receive := super().take(tag)) is not None:
-            try:
-                if self._reclaim(receive):
-                    return receive
-            except BaseException as exception:  # it has left the queue, so nothing else would end it
-                self._reclaim(receive)
-                receive.end(interruption(exception))
-                raise
+            if self._reclaim(receive):
+                return receive
         return None
 
     def remove(self, receive: TagReceive, tag: int, mask: int) -> bool:
@@ -108,19 +99,15 @@ class OffloadedQueue(PostedQueue[TagReceive]):
 
     def on_matched(self, receive: TagReceive, am_id: int, header: memoryview, length: int, origin: Origin) -> None:
         super().remove(receive, receive.tag, receive.mask)
-        if receive not in self._entries:  # this report is the repeat of one that Ctrl-C cut short
+        del self._entries[receive]
+        self._note(receive, "matched")
+        if am_id in (EAGER_ONLY.am_id, SYNC_ONLY.am_id):
+            self._finish_eager(receive, am_id, header, length, origin)
             return
         try:
-            del self._entries[receive]
-            if receive.done:  # Ctrl-C ended it while software was passing over it
-                return
-            self._note(receive, "matched")
-            if am_id in (EAGER_ONLY.am_id, SYNC_ONLY.am_id):
-                self._finish_eager(receive, am_id, header, length, origin)
-            else:
-                self._start_rendezvous(receive, am_id, header, origin)
-        except BaseException as exception:
-            receive.end(exception if isinstance(exception, ProtocolError) else interruption(exception))
+            self._start_rendezvous(receive, am_id, header, origin)
+        except ProtocolError as error:  # The receive has left its queue, so nothing else would end it.
+            receive.end(error)
             raise
 
     def _finish_eager(self, receive: TagReceive, am_id: int, header: memoryview, length: int, origin: Origin) -> None:

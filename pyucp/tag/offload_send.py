@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from pyucp.base.status import NO_RESOURCE, OK, Status
 from pyucp.dt.generic import PackFailed
+from pyucp.proto.flow.window import MessageSend
 from pyucp.proto.lane import LaneType
 from pyucp.proto.protocol import Candidate, Operation, Query, Unfit
 from pyucp.proto.senders import Copying, Sender
-from pyucp.proto.transfer import Transfer
 from pyucp.rndv.wire import RTS
 from pyucp.tag.send import EagerSync, TagRendezvous
 from pyucp.tag.wire import EAGER_ONLY, SYNC_ONLY
@@ -24,7 +24,7 @@ def _require_tag_lane(query: Query) -> None:
         raise Unfit("the am lane does not match tags")
 
 
-class _Offloaded(Sender):
+class _Offloaded(Sender[MessageSend]):
     multi = False
 
     @classmethod
@@ -33,9 +33,9 @@ class _Offloaded(Sender):
         return super().probe(query)
 
     @abc.abstractmethod
-    def header(self, send: Transfer) -> tuple[int, bytes]: ...
+    def header(self, send: MessageSend) -> tuple[int, bytes]: ...
 
-    def progress(self, send: Transfer) -> bool:
+    def progress(self, send: MessageSend) -> bool:
         assert send.tag is not None
         if self.needs_remote_id and not send.link.has_remote_id():
             return False
@@ -55,7 +55,7 @@ class _OffloadedEager(_Offloaded):
     operations = (Operation.TAG_SEND,)
     header_size = EAGER_ONLY.size
 
-    def header(self, send: Transfer) -> tuple[int, bytes]:
+    def header(self, send: MessageSend) -> tuple[int, bytes]:
         return EAGER_ONLY.am_id, EAGER_ONLY.pack(send.tag)
 
 
@@ -82,7 +82,7 @@ class OffloadedSync(_Offloaded, EagerSync):
     description = "eager offloaded copy-in"
     header_size = SYNC_ONLY.size
 
-    def header(self, send: Transfer) -> tuple[int, bytes]:
+    def header(self, send: MessageSend) -> tuple[int, bytes]:
         if not send.id:
             send.holds += 1  # for the ack
         return SYNC_ONLY.am_id, SYNC_ONLY.pack(send.tag, send.link.remote_id, send.expose())
@@ -98,6 +98,6 @@ class OffloadedRendezvous(TagRendezvous):
         _require_tag_lane(query)
         return super().probe(query)
 
-    def send_rts(self, send: Transfer, header: bytes, rest: bytes) -> Status:
+    def send_rts(self, send: MessageSend, header: bytes, rest: bytes) -> Status:
         assert send.tag is not None
         return send.link.am.tag_send(send.tag, RTS.am_id, header + rest, b"", None)

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 import attrs
 
 from pyucp.base.errors import Canceled, InvalidParam, MessageTruncated, UcpError
-from pyucp.base.status import INPROGRESS, OK
-from pyucp.drivers.driver import this_thread
 from pyucp.dt.generic import Generic
 from pyucp.dt.iterator import DataIterator, finish
 from pyucp.proto.request import Reclaim, Request
@@ -49,13 +47,7 @@ class TagReceive(Request[TagInfo]):
     number: int  # This is its message's place in the order of arrival, in case it has to give that back.
 
     def __init__(self, receiver: TagReceiver, data: DataIterator, tag: int, mask: int) -> None:
-        # `Request.__init__`, spelt out: the interpreter speeds up only code that always meets the same class.
-        self.done = self._taken = False
-        self.status = INPROGRESS
-        self._engine = engine = receiver.engine
-        self._error = self._callbacks = self._on_taken = None
-        if engine.driver.thread != this_thread():
-            engine.driver.claim(self)
+        Request.__init__(self, receiver.engine)
         self.receiver = receiver
         self.data = data
         self.tag = tag
@@ -63,7 +55,10 @@ class TagReceive(Request[TagInfo]):
         self.matched = False
         # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
         self._value = object.__new__(TagInfo)  # filled in at the match
-        self._plain_room = len(data) if receiver.unwatched and isinstance(data, memoryview) else -1
+        self._plain_room = len(data) if isinstance(data, memoryview) else -1
+
+    def fits(self, length: int) -> bool:
+        return length <= len(self.data)
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""
@@ -91,13 +86,11 @@ class TagReceive(Request[TagInfo]):
             info = self._value
             info.sender_tag = tag
             info.length = length
+            if (trace := self._engine.trace) is not None:
+                trace.emit(MessageMatched, trace.number(self), tag, length)
             self.data[:length] = payload
             self.data = NO_DATA
-            if self._callbacks is None:
-                self.status = OK
-                self.done = True
-            else:
-                self._finish(info, None)
+            self._finish(info, None)
         elif (data := self.accept(tag, length)) is not None:
             data[:length] = payload
             self.end(None)
@@ -111,21 +104,12 @@ class TagReceive(Request[TagInfo]):
     def cancel(self) -> bool:
         if self.done or self.matched:
             return False
-        error = Canceled(f"the {self._describe()} was canceled")
-        try:
-            self._withdraw(error)
-        except BaseException:  # Ctrl-C, which must not leave it pending and in no queue
-            self._withdraw(error)
-            raise
-        if self.matched:  # by a device, which had yet to say so
+        self.receiver.posted.remove(self, self.tag, self.mask)
+        if self.matched:  # A device has matched it, and had yet to say so.
             return False
+        self.end(Canceled(f"the {self._describe()} was canceled"))
         self._engine.driver.settle()
         return True
-
-    def _withdraw(self, error: UcpError) -> None:
-        self.receiver.posted.remove(self, self.tag, self.mask)
-        if not self.matched:
-            self.end(error)
 
     def _prepare_to_give_back(self) -> object:
         self._plain_room = -1  # So the match goes through `accept`, which notes the message's place.

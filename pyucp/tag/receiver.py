@@ -1,8 +1,4 @@
-"""The receiving side of tags: turns frames into arrivals, and brings arrivals and receives together.
-
-Ctrl-C can strike at any call. So a receive or a message leaves its queue only inside a `try` that ends the
-receive: once in no queue, nothing else would.
-"""
+"""The receiving side of tags: turns frames into arrivals, and brings arrivals and receives together."""
 
 import itertools
 import struct
@@ -17,8 +13,7 @@ from pyucp.proto.reassembly import Reassembler
 from pyucp.proto.request import Reclaim
 from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
-from pyucp.rndv.fetch import Rts, RtsReceiver
-from pyucp.rndv.wire import Opcode
+from pyucp.rndv.fetch import Rts
 from pyucp.tag.arrivals import Arrival, Fragmented, GivenBack, HeldBack, Landing, Refused, RtsArrival, SyncAck, Whole
 from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
@@ -33,9 +28,8 @@ _MOST_REFUSED: Final = 1024  # a libucp that writes to our FIFO cannot be droppe
 
 
 class TagReceiver:
-    def __init__(self, engine: Engine, rts_receiver: RtsReceiver) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.unwatched = engine.trace is None and engine.driver.thread is not None  # by a trace or by other threads
         self.posted: PostedQueue[TagReceive] = PostedQueue()
         self.unexpected: UnexpectedQueue[Arrival] = UnexpectedQueue(lambda size: size <= engine.budget.free)
         self.receiving: dict[TagReceive, Arrival] = {}  # matched, with data still to come
@@ -44,13 +38,8 @@ class TagReceiver:
         self._refusals = 0
         self.numbers = itertools.count(1)  # These number the messages in their order of arrival.
         engine.budget.index_size = lambda: self.unexpected.index_size
-        engine.handle(EAGER_ONLY, self._on_only, self._place_only if engine.trace is None else None)
-        engine.handle(EAGER_FIRST, self._on_first)
-        engine.handle(EAGER_MIDDLE, self._on_middle, self._place_middle)
-        engine.handle(SYNC_ONLY, self._on_sync_only)
-        engine.handle(SYNC_FIRST, self._on_sync_first)
-        rts_receiver.route(Opcode.TAG, self._on_rts)
-        rts_receiver.route(Opcode.TAG_HELD_BACK, self._on_held_back)
+        engine.budget.has_posted_receives = lambda: not self.posted.empty
+        self._paused = engine.pauses.paused
 
     # From the user.
 
@@ -63,6 +52,8 @@ class TagReceiver:
             arrival = self.unexpected.find(receive.tag, receive.mask)
         if arrival is None:
             self.posted.add(receive, receive.tag, receive.mask)
+            if self._paused:  # The message for this receive may be behind a pause.
+                self.engine.budget.review_soon()
         else:
             self._deliver(arrival, receive)
 
@@ -91,7 +82,9 @@ class TagReceiver:
         receive.data = NO_DATA
         receive._end_given_back()
         message = GivenBack(tag, stash, receive.number, repost)
-        if (other := self.posted.take(tag)) is not None:
+        # A receive that was posted for the message after this one may be too short, and must not destroy this one.
+        other = next((each for each in self.posted if not (each.tag ^ tag) & each.mask and not each.matched), None)
+        if other is not None and other.fits(message.length) and self.posted.remove(other, other.tag, other.mask):
             self._deliver(message, other)
         else:
             account = self._accounts[message.origin]
@@ -115,7 +108,11 @@ class TagReceiver:
 
     # From the transports.
 
-    def _on_only(self, frame: memoryview, origin: Origin) -> None:
+    def on_message(self, tag: int, payload: bytes, origin: Origin) -> None:
+        """Match or queue a whole message. A plug-in protocol's handler calls this, once it has decoded its frame."""
+        self._arrive(Whole(tag, payload, origin))
+
+    def on_only(self, frame: memoryview, origin: Origin) -> None:
         try:
             (tag,) = _unpack_only(frame)
         except struct.error:
@@ -126,47 +123,43 @@ class TagReceiver:
             return
         try:
             receive.take(tag, frame[_ONLY_PAYLOAD])
-        except BaseException as exception:
+        except BaseException as exception:  # The receive has left its queue, so nothing else would end it.
             receive.end(interruption(exception))
             raise
 
-    def _place_only(self, head: memoryview, length: int, origin: Origin) -> Placement | None:
+    def place_only(self, head: memoryview, length: int, origin: Origin) -> Placement | None:
         (tag,) = EAGER_ONLY.parse(head)
         receive = self.posted.take(tag)
         if receive is None:
             return None
-        try:
-            landing = Landing(self.engine, tag, length - EAGER_ONLY.size, origin)
-            self._deliver(landing, receive)
-        except BaseException as exception:
-            receive.end(interruption(exception))
-            raise
+        landing = Landing(self.engine, tag, length - EAGER_ONLY.size, origin)
+        self._deliver(landing, receive)
         return landing.placement
 
-    def _on_sync_only(self, frame: memoryview, origin: Origin) -> None:
+    def on_sync_only(self, frame: memoryview, origin: Origin) -> None:
         tag, link_id, send_id = SYNC_ONLY.parse(frame)
         self._arrive(Whole(tag, bytes(frame[SYNC_ONLY.size :]), origin, self._acknowledger(link_id, send_id)))
 
-    def _on_first(self, frame: memoryview, origin: Origin) -> None:
+    def on_first(self, frame: memoryview, origin: Origin) -> None:
         tag, length, message_id = EAGER_FIRST.parse(frame)
         self._begin(tag, length, message_id, frame[EAGER_FIRST.size :], origin, None)
 
-    def _on_sync_first(self, frame: memoryview, origin: Origin) -> None:
+    def on_sync_first(self, frame: memoryview, origin: Origin) -> None:
         tag, length, message_id, link_id, send_id = SYNC_FIRST.parse(frame)
         self._begin(tag, length, message_id, frame[SYNC_FIRST.size :], origin, self._acknowledger(link_id, send_id))
 
-    def _on_middle(self, frame: memoryview, origin: Origin) -> None:
+    def on_middle(self, frame: memoryview, origin: Origin) -> None:
         message_id, offset = EAGER_MIDDLE.parse(frame)
         self._reassembler.add(message_id, offset, frame[EAGER_MIDDLE.size :], origin)
 
-    def _place_middle(self, head: memoryview, length: int, origin: Origin) -> Placement | None:
+    def place_middle(self, head: memoryview, length: int, origin: Origin) -> Placement | None:
         message_id, offset = EAGER_MIDDLE.parse(head)
         return self._reassembler.place(message_id, offset, length - EAGER_MIDDLE.size, EAGER_MIDDLE.size)
 
-    def _on_rts(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+    def on_rts(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
         self._arrive(RtsArrival(tag, rts, origin))
 
-    def _on_held_back(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+    def on_held_back(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
         message = HeldBack(tag, rts, origin)
         self._arrive(message)
         if message in self.unexpected.tags:
@@ -194,12 +187,8 @@ class TagReceiver:
         receive = self.posted.take(arrival.tag)
         if receive is None:
             self._queue(arrival)
-            return
-        try:
+        else:
             self._deliver(arrival, receive)
-        except BaseException as exception:  # it may strike before `_deliver` has begun
-            receive.end(interruption(exception))
-            raise
 
     def _queue(self, arrival: Arrival) -> None:
         account = self._accounts[arrival.origin]

@@ -6,44 +6,55 @@ sync              SYNC_FIRST(..., send id) -->  EAGER_MIDDLE --> ...      <-- SY
 rendezvous        RTS(tag, size) -->  and on as in `rndv/rts.py`
 """
 
+import functools
 from collections.abc import Iterator
+from typing import ClassVar, Final
 
 import attrs
 
 from pyucp.base.errors import ProtocolError, error_for
+from pyucp.base.header import Header
 from pyucp.base.linear import Linear
-from pyucp.dt.iterator import DataIterator
+from pyucp.base.status import Status
 from pyucp.proto.cost import data_cost
 from pyucp.proto.engine import Engine
+from pyucp.proto.flow.window import MessageSend
 from pyucp.proto.lane import PeerKind
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
-from pyucp.proto.transfer import Transfer
+from pyucp.rndv.fetch import RtsReceiver
 from pyucp.rndv.rts import SendRts
 from pyucp.rndv.wire import Opcode
-from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_ACK, SYNC_FIRST
-from pyucp.transports.base import Origin
+from pyucp.tag.receiver import TagReceiver
+from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_ACK, SYNC_FIRST, SYNC_ONLY
+from pyucp.transports.base import Completion, Origin, Payload
+
+_ONLY_ID: Final = EAGER_ONLY.am_id
+_pack_only: Final = EAGER_ONLY.pack
 
 
-class TagSend(Transfer):
-    __slots__ = ("message_id",)
+class EagerSingle(SingleFragment[MessageSend, int]):
+    """Sends a tagged message as one EAGER_ONLY frame. Its subclasses differ in how the payload reaches the lane."""
 
-    message_id: int  # set with the first fragment
-
-    def __init__(self, link: Link, operation: Operation, data: DataIterator, tag: int) -> None:
-        Transfer.__init__(self, link, operation, data, tag)
-        self.needs_credit = True
-
-
-class _EagerSingle(SingleFragment):
     operations = (Operation.TAG_SEND,)
-    am_id = EAGER_ONLY.am_id
+    headers: ClassVar[tuple[Header, ...]] = (EAGER_ONLY,)
     header_size = EAGER_ONLY.size
     may_inline = True
 
-    def header(self, send: TagSend) -> bytes:
-        return EAGER_ONLY.pack(send.tag)
+    def envelope(self, send: MessageSend) -> int:
+        assert send.tag is not None
+        return send.tag
+
+    def send_frame(self, link: Link, tag: int, payload: Payload, completion: Completion) -> Status:
+        if self.zcopy:
+            return link.am.am_zcopy(_ONLY_ID, _pack_only(tag), payload, completion)
+        return link.am.am_send(_ONLY_ID, _pack_only(tag), payload, completion)
+
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        tags = engine.part(TagReceiver)
+        engine.handle(EAGER_ONLY, tags.on_only, tags.place_only)
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
@@ -59,19 +70,19 @@ class _EagerSingle(SingleFragment):
             yield attrs.evolve(offer, protocol=protocol, cost=cost.within(offer.cost.segments[-1].last + 1))
 
 
-class EagerShort(_EagerSingle):
+class EagerShort(EagerSingle):
     name = "egr/short"
     description = "eager short"
     copying = Copying.SHORT
 
 
-class EagerSingleBcopy(_EagerSingle):
+class EagerSingleBcopy(EagerSingle):
     name = "egr/single/bcopy"
     description = "eager copy-in copy-out"
     copying = Copying.BCOPY
 
 
-class EagerSingleZcopy(_EagerSingle):
+class EagerSingleZcopy(EagerSingle):
     name = "egr/single/zcopy"
     description = "eager zero-copy copy-out"
     copying = Copying.ZCOPY
@@ -85,17 +96,24 @@ def _longest_message(query: Query) -> int:
     return lane.device.max_long - EAGER_ONLY.size if lane.device.max_long > max(lane.max_bcopy, lane.max_zcopy) else 0
 
 
-class _EagerMulti(MultiFragment):
+class _EagerMulti(MultiFragment[MessageSend]):
     operations = (Operation.TAG_SEND,)
+    headers: ClassVar[tuple[Header, ...]] = (EAGER_FIRST, EAGER_MIDDLE)
     header_size = EAGER_FIRST.size
 
-    def header(self, send: TagSend) -> tuple[int, bytes]:
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        tags = engine.part(TagReceiver)
+        engine.handle(EAGER_FIRST, tags.on_first)
+        engine.handle(EAGER_MIDDLE, tags.on_middle, tags.place_middle)
+
+    def header(self, send: MessageSend) -> tuple[int, bytes]:
         if send.offset:
             return EAGER_MIDDLE.am_id, EAGER_MIDDLE.pack(send.message_id, send.offset)
         send.message_id = send.link.engine.new_message_id()
         return self.first_header(send)
 
-    def first_header(self, send: TagSend) -> tuple[int, bytes]:
+    def first_header(self, send: MessageSend) -> tuple[int, bytes]:
         return EAGER_FIRST.am_id, EAGER_FIRST.pack(send.tag, send.length, send.message_id)
 
 
@@ -118,23 +136,39 @@ class EagerSync(_EagerMulti):
     copying = Copying.BCOPY
     header_size = SYNC_FIRST.size
     needs_remote_id = True
+    headers = (SYNC_FIRST, EAGER_MIDDLE)
 
-    def first_header(self, send: TagSend) -> tuple[int, bytes]:
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        super().install(engine)
+        tags = engine.part(TagReceiver)
+        engine.handle(SYNC_ONLY, tags.on_sync_only)
+        engine.handle(SYNC_FIRST, tags.on_sync_first)
+        engine.handle(SYNC_ACK, functools.partial(_on_sync_ack, engine))
+
+    def first_header(self, send: MessageSend) -> tuple[int, bytes]:
         if not send.id:
             send.holds += 1  # for the ack
         header = SYNC_FIRST.pack(send.tag, send.length, send.message_id, send.link.remote_id, send.expose())
         return SYNC_FIRST.am_id, header
 
-    def stage(self, transfer: Transfer) -> str:
+    def stage(self, transfer: MessageSend) -> str:
         return "a sync send, waiting for the peer to post a matching receive"
 
 
-class TagRendezvous(SendRts):
+class TagRendezvous(SendRts[MessageSend]):
     """Serves sync sends too: its data moves only after a match, so it needs no ack."""
 
     name = "tag/rndv"
     operations = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC)
     opcode = Opcode.TAG
+
+    @classmethod
+    def install(cls, engine: Engine) -> None:
+        super().install(engine)
+        tags = engine.part(TagReceiver)
+        engine.part(RtsReceiver).route(Opcode.TAG, tags.on_rts)
+        engine.part(RtsReceiver).route(Opcode.TAG_HELD_BACK, tags.on_held_back)
 
     @classmethod
     def ceiling(cls, query: Query) -> int | None:
@@ -145,17 +179,14 @@ class TagRendezvous(SendRts):
         return max(ceiling, _longest_message(query) + 1)
 
 
-def handle_sync_acks(engine: Engine) -> None:
-    def on_sync_ack(frame: memoryview, origin: Origin) -> None:
-        send_id, status = SYNC_ACK.parse(frame)
-        if (send := engine.transfers.find(send_id)) is None:
-            return
-        if not isinstance(send.protocol, EagerSync):
-            raise ProtocolError("an EAGER_SYNC_ACK names a request that is not a sync send")
-        engine.transfers.remove(send_id)  # so that a second ack cannot release a fragment's hold
-        if status:
-            send.abort(error_for(status, f"{send.link.peer} refused the message"))
-        else:
-            send.release()
-
-    engine.handle(SYNC_ACK, on_sync_ack)
+def _on_sync_ack(engine: Engine, frame: memoryview, origin: Origin) -> None:
+    send_id, status = SYNC_ACK.parse(frame)
+    if (send := engine.transfers.find(send_id)) is None:
+        return
+    if not isinstance(send, MessageSend) or not isinstance(send.protocol, EagerSync):
+        raise ProtocolError("an EAGER_SYNC_ACK names a request that is not a sync send")
+    engine.transfers.remove(send_id)  # A second ack must not release the hold of a fragment.
+    if status:
+        send.abort(error_for(status, f"{send.link.peer} refused the message"))
+    else:
+        send.release()

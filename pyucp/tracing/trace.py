@@ -12,6 +12,7 @@ from typing import Concatenate, Final, ParamSpec
 
 import attrs
 
+from pyucp.base.header import Header
 from pyucp.base.status import Status
 from pyucp.tracing.call_site import call_site
 
@@ -229,13 +230,33 @@ class Tracer:
         self._counter = itertools.count(1)
         self._numbers: dict[object, int] = {}
         self.subjects: dict[int, object] = {}  # the unfinished requests and queued messages, by number
-        self.header_sizes: dict[int, int] = {}  # by frame id
+        self._header_sizes: dict[int, int] = {}  # These are found by frame id.
+        self._put_off: Callable[[], object] | None = None
         self.taken: deque[Taken] = deque(maxlen=_MATCHES_REMEMBERED)  # to tell a receive who has its message
         self._receives: dict[int, ReceivePosted] = {}
+
+    def note_header(self, header: Header) -> None:
+        """Learn how much of the frames with that id is header, since a trace keeps no payload unless it is asked to."""
+        self._header_sizes[header.am_id] = header.size
+
+    def put_off(self, emit: Callable[[], object]) -> None:
+        """Call `emit` just before the next event, if one comes before `decide`.
+
+        This is for a step that may turn out not to happen, and whose own events must follow its first.
+        """
+        self._put_off = emit
+
+    def decide(self, happened: bool) -> None:
+        """Emit what was put off, or drop it."""
+        emit, self._put_off = self._put_off, None
+        if happened and emit is not None:
+            emit()
 
     def emit(
         self, kind: Callable[Concatenate[float, str, Fields], Event], *fields: Fields.args, **named: Fields.kwargs
     ) -> None:
+        if self._put_off is not None:
+            self.decide(True)
         event = kind(self._now(), self._worker, *fields, **named)
         if type(event) is ReceivePosted:
             self._receives[event.request] = event
@@ -253,7 +274,9 @@ class Tracer:
         rest: bytes | bytearray | memoryview = b"",
     ) -> None:
         """Of a frame that starts with `head` and `rest`, only UCP's header is kept unless the user asked for more."""
-        size = self.header_sizes.get(am_id, len(head))
+        if self._put_off is not None:
+            self.decide(True)
+        size = self._header_sizes.get(am_id, len(head))
         wanted = size + self._payload_bytes
         kept = bytes(head[:wanted]) + bytes(rest[: max(0, wanted - len(head))])
         self._listener(kind(self._now(), self._worker, channel, am_id, kept[:size], length, kept[size:]))

@@ -105,7 +105,9 @@ class ClientWiring(SockaddrWiring):
     def fail(self, error: UcpError) -> None:
         if isinstance(error, ConnectionReset) and self._lane is None:
             error = Unreachable(f"the server took the request and gave no reply ({error}). {self._mode_hint()}")
-        elif isinstance(error, ConnectionReset) and self._expected is Kind.PRE_REQUEST and not self.link.confirmed:
+        elif (
+            isinstance(error, ConnectionReset) and self._expected is Kind.PRE_REQUEST and not self.link.sends.confirmed
+        ):
             error = type(error)(f"{error}, before wireup. {self._mode_hint()}", error.status)
         super().fail(error)
 

@@ -6,7 +6,7 @@ from typing import Final
 import attrs
 
 from pyucp.memory.rkey import memory_domains
-from pyucp.proto.engine import Engine
+from pyucp.proto.worker_state import WorkerState
 from pyucp.transports.base import Capability, Device, DeviceKind, Interface, MemoryAccess
 from pyucp.wireup.address import ChannelAddress, DeviceEntry, InterfaceEntry, WorkerAddress, transport_checksum
 
@@ -46,7 +46,7 @@ class Identity:
     So both come from here. No release is stated: that would promise the newer formats of that release.
     """
 
-    def __init__(self, engine: Engine, interfaces: Sequence[Interface]) -> None:
+    def __init__(self, engine: WorkerState, interfaces: Sequence[Interface]) -> None:
         self._engine = engine
         self.uuid = engine.uuid
         self.interfaces = interfaces

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from pyucp.base.errors import Canceled, ConnectionReset, InvalidParam, PeerClosed, ProtocolError, UcpError, Unreachable
 from pyucp.proto.engine import Engine
 from pyucp.proto.flush import Ready
+from pyucp.proto.handle import Handle
 from pyucp.proto.lane import PeerKind
 from pyucp.proto.link import Link, State
 from pyucp.transports.base import Interface, Origin, TrustedOrigin
 from pyucp.wireup.address import WorkerAddress
-from pyucp.wireup.handle import Handle
-from pyucp.wireup.hints import memory_hint
 from pyucp.wireup.identity import Identity, peer_name
 from pyucp.wireup.lanes import LaneChooser, peer_kind
 from pyucp.wireup.numbering import Numberings
@@ -64,10 +63,11 @@ class Wireup:
         """What ends the link once it is unused. One that was made from a socket address must have its handle."""
         if isinstance(link.wiring, AddressWiring):
             return link.wiring.release
-        handle: Handle = link.endpoint
-        if handle.release is None:
-            handle.release = Release(link, _SockaddrEnding(link, self.identity))
-        return handle.release
+        wiring = link.wiring
+        assert isinstance(wiring, SockaddrWiring)
+        if wiring.release is None:
+            wiring.release = Release(link, _SockaddrEnding(link, self.identity))
+        return wiring.release
 
     def _open(
         self, address: WorkerAddress, number: int | None, error_mode: ErrorMode, origin: Origin | None = None
@@ -79,13 +79,13 @@ class Wireup:
         trusted = origin is None or (isinstance(origin, TrustedOrigin) and origin.trusted)
         chooser = LaneChooser(self.identity, engine.settings, address, error_mode)
         route = chooser.choose(name, direct=direct, answering=origin is not None, trusted=trusted)
-        wiring = AddressWiring(self.identity, Link(engine, name), route, uuid, number, error_mode, self._forget)
+        wiring = AddressWiring(self.identity, engine.new_link(name), route, uuid, number, error_mode, self._forget)
         if number is not None:
             numbering = self._numberings.of(uuid)
             numbering.wirings[number] = wiring
             wiring.claimable = number >= numbering.made
             if numbering.was_dropped(number):
-                wiring.link.endpoint = Handle(can_be_dropped=True)
+                wiring.link.meet_user(can_be_dropped=True)
         return wiring
 
     def _match(
@@ -102,7 +102,7 @@ class Wireup:
             wiring = numbering.wirings.get(number)
             # A peer with a new id has ended the old link, and its word of that is still on the way.
             if wiring is None or wiring.link.error is not None or wiring.link.remote_id not in (0, source_id):
-                if wiring is not None and wiring.link.endpoint is not None and not wiring.claimable:
+                if wiring is not None and wiring.link.handle is not None and not wiring.claimable:
                     numbering.set_dropped(number, _is_dropped(wiring.link))
                 wiring = self._open(address, number, error_mode, origin)
             return wiring
@@ -118,7 +118,7 @@ class Wireup:
             return
         link, numbering = wiring.link, self._numberings.of(wiring.peer_uuid)
         numbering.gone |= isinstance(link.error, PeerClosed)
-        awaits_user = wiring.claimable and link.stream is not None and link.stream.size > 0
+        awaits_user = wiring.claimable and link.has_unread_data()
         if numbering.wirings.get(wiring.number) is wiring and not awaits_user:
             if not wiring.claimable:
                 numbering.set_dropped(wiring.number, _is_dropped(link))
@@ -153,7 +153,7 @@ class Wireup:
             raise ProtocolError(f"its wireup {kind.name} cannot be answered: {error}") from None
 
     def _on_unused(self, link: Link, numbers: int) -> None:
-        if isinstance(link.wiring, AddressWiring) or link.endpoint is not None:
+        if isinstance(link.wiring, AddressWiring) or link.handle is not None:
             self.release_of(link).on_peer_unused(numbers)
 
     def _report_removed(self, remote_id: int, error_mode: ErrorMode, address: WorkerAddress, origin: Origin) -> None:
@@ -178,17 +178,17 @@ class _SockaddrEnding:
     def say_unused(self, numbers: int) -> None:
         link = self._link
         assert isinstance(link.wiring, SockaddrWiring)
-        if not link.endpoint.closed:  # else it is disconnecting already
+        if link.handle is not None and not link.handle.closed:  # else it is disconnecting already
             header = WIREUP.pack(Kind.EP_UNUSED, link.wiring.error_mode, numbers, link.id, link.remote_id)
             link.send_control(WIREUP.am_id, header + self._identity.address(()).pack(in_wireup=True))
 
     def end_unused(self) -> None:
-        if not self._link.endpoint.closed:
+        if self._link.handle is not None and not self._link.handle.closed:
             self._link.wiring.disconnect(lambda: None)
 
 
 def _is_dropped(link: Link) -> bool:
-    handle: Handle | None = link.endpoint
+    handle: Handle | None = link.handle
     return handle is not None and handle.get() is None
 
 
@@ -197,12 +197,12 @@ def _pass_on(
 ) -> None:
     wiring = link.wiring
     if kind is Kind.EP_REMOVED:
-        given_up = link.endpoint is not None and (link.endpoint.closed or _is_dropped(link))
-        if given_up and link.confirmed >= link.posted and not link.operations:
+        given_up = link.handle is not None and (link.handle.closed or _is_dropped(link))
+        if given_up and not link.sends.unconfirmed and not link.operations:
             link.close(Canceled(f"the endpoint to {link.peer} was closed"))  # by both sides, and so no failure
             return
         dropped = f"{link.peer} has dropped its end of the endpoint, by force or after a failure"
-        link.fail(ConnectionReset(dropped + memory_hint(link)))
+        link.fail(ConnectionReset(dropped + link.why_dropped()))
         return
     if isinstance(wiring, SockaddrWiring):
         wiring.on_wireup(Kind.REPLY if kind is Kind.REPLY_RECONFIG else kind, source_id, address)

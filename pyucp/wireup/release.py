@@ -16,7 +16,7 @@ the link, and may end it. A side that hears anything else answers with an EP_UNU
 
 from typing import Final, Protocol
 
-from pyucp.proto.confirmation import Confirmation
+from pyucp.proto.flush import Confirmation
 from pyucp.proto.lane import PeerKind
 from pyucp.proto.link import Link, State
 from pyucp.proto.request import Request
@@ -53,8 +53,8 @@ class Release:
     @property
     def in_use(self) -> bool:
         """By the user, now or perhaps later: stream bytes may wait for a `connect` or a `stream_poll`."""
-        link, handle = self._link, self._link.endpoint
-        unread = link.stream is not None and link.stream.size > 0
+        link, handle = self._link, self._link.handle
+        unread = link.has_unread_data()
         if handle is None:
             return unread and self._ending.claimable
         return not handle.closed and (unread or handle.get() is not None)
@@ -78,7 +78,7 @@ class Release:
             self._check_after(next(reversed(link.operations)))
         elif link.config is not None and link.config.peer is not PeerKind.PYUCP and ending.is_known_to_peer:
             self._due = False
-        elif link.confirmed < link.posted or link.state is State.WIRING:
+        elif link.sends.unconfirmed or link.state is State.WIRING:
             confirmation = Confirmation(link)
             confirmation.start()
             self._check_after(confirmation)
@@ -90,9 +90,9 @@ class Release:
     def _end_or_tell(self, echo: int) -> None:
         link, ending = self._link, self._ending
         self._due = False
-        if link.posted != self._posted:
-            self._turn, self._posted = (self._turn + 1) % _NO_ECHO, link.posted
-        if echo == self._turn and not link.inline_sends and not link.control:
+        if link.sends.posted != self._posted:
+            self._turn, self._posted = (self._turn + 1) % _NO_ECHO, link.sends.posted
+        if echo == self._turn and not link.control:
             ending.end_unused()
         else:
             # Our user may claim the link at any moment, so the peer must leave it to this side to end it.
@@ -100,8 +100,8 @@ class Release:
 
     def _watch(self) -> None:
         self._due = True
-        if self._link.endpoint is not None:
-            self._link.endpoint.watch(self._on_dropped)
+        if self._link.handle is not None:
+            self._link.handle.watch(self._on_dropped)
 
     def _on_dropped(self, reference: object) -> None:
         """A collection can strike anywhere, so it only leaves a note."""

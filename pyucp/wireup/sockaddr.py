@@ -24,16 +24,16 @@ from pyucp.drivers.driver import Timer
 from pyucp.proto.engine import Engine
 from pyucp.proto.flush import Flush
 from pyucp.proto.lane import Lane
-from pyucp.proto.link import Link, State
+from pyucp.proto.link import Link, State, Wiring
 from pyucp.tracing.trace import Handshake
 from pyucp.transports.base import Channel, Completion, Interface
 from pyucp.transports.cm import HostPort, ReplaceableChannel, Session
 from pyucp.wireup.address import ChannelAddress, DeviceEntry, WorkerAddress, transport_name
 from pyucp.wireup.greeting import RESOURCE_INDEX, Greeting
-from pyucp.wireup.hints import memory_hint
 from pyucp.wireup.identity import Identity, interface_entry
 from pyucp.wireup.lanes import LaneChooser, Route
 from pyucp.wireup.pairs import Pair, pairs
+from pyucp.wireup.release import Release
 from pyucp.wireup.wire import NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 _FIRST_DATA_LANE = 1  # libucp's lane 0 is the session
@@ -49,12 +49,6 @@ def offered_pair(interface: Interface, address: WorkerAddress) -> Pair:
     return min(offered, key=lambda pair: pair.entry.channels[0].lane)
 
 
-class _SockaddrLink(Link):
-    def why_blocked(self) -> str:
-        assert isinstance(self.wiring, SockaddrWiring)
-        return self.wiring.why_blocked() or super().why_blocked()
-
-
 @attrs.define(eq=False)
 class _Step:
     """Takes its turn among a link's sends."""
@@ -65,18 +59,17 @@ class _Step:
         pass
 
 
-class SockaddrWiring(abc.ABC):
+class SockaddrWiring(Wiring):
     """It owns the session and the lane's channel."""
 
     _session: Session
     _interface: Interface
     _route: Route
 
-    awaits_answer = False  # they all come on its own lane
-
     def __init__(self, engine: Engine, identity: Identity, peer: str, error_mode: ErrorMode) -> None:
-        self.link: Link = _SockaddrLink(engine, peer)
-        self.link.wiring = self
+        self.link: Link = engine.new_link(peer)
+        self.link.set_wiring(self)
+        self.release: Release | None = None
         self.error_mode = error_mode
         self._identity = identity
         self._channel: Channel | None = None
@@ -185,7 +178,7 @@ class SockaddrWiring(abc.ABC):
 
     # For the link.
 
-    def request_remote_id(self) -> None:  # noqa: B027
+    def request_remote_id(self) -> None:
         """It comes in the greeting."""
 
     def disconnect(self, completion: Completion) -> None:
@@ -232,7 +225,7 @@ class SockaddrWiring(abc.ABC):
         self.link.fail(explained)
 
     def _explain(self, error: UcpError) -> str:
-        hint = memory_hint(self.link) if isinstance(error, ConnectionReset) else ""
+        hint = self.link.why_dropped() if isinstance(error, ConnectionReset) else ""
         return f"the connection with {self.link.peer} has ended: {error}{hint}"
 
     def _flush(self, then: Completion, when_open: bool) -> None:

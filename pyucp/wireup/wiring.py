@@ -28,7 +28,7 @@ from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unr
 from pyucp.base.status import NO_RESOURCE
 from pyucp.drivers.driver import Timer
 from pyucp.proto.lane import Lane, PeerKind
-from pyucp.proto.link import Link, State
+from pyucp.proto.link import Link, State, Wiring
 from pyucp.transports.base import ChannelOwner, Completion, DroppableOrigin, Interface, Origin
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
@@ -93,7 +93,7 @@ class _Auxiliary:
             frames.popleft()
 
 
-class AddressWiring:
+class AddressWiring(Wiring):
     def __init__(
         self,
         identity: Identity,
@@ -120,7 +120,7 @@ class AddressWiring:
         self._auxiliary: _Auxiliary | None = None
         self._keepalive: Timer | None = None
         self._origin: Origin | None = None
-        link.wiring = self
+        link.set_wiring(self)
         try:
             self._connect_lanes()
         except BaseException as exception:
@@ -169,7 +169,7 @@ class AddressWiring:
         self.release.when_unused()
 
     def abandon(self, error: UcpError) -> None:
-        self.link.confirmed = self.link.posted
+        self.link.sends.confirm(self.link.sends.posted)
         if self.link.operations or self.link.state is State.WIRING:
             self.link.close(error)
         else:
@@ -184,7 +184,7 @@ class AddressWiring:
             link.engine.undepend(self, self._origin)
             self._hang_up_if_unanswered(self._origin)
         farewell = None
-        link.remote_id = link.remote_id or self._crossed_id
+        link.note_remote_id(link.remote_id or self._crossed_id)
         if link.remote_id & 1 and link.remote_id != link.id:
             # libucp says this only when a keepalive asks. Said now, it ends the peer's half-done transfers at once.
             # An even id is a pointer of libucp's, which may have been freed by now.
@@ -216,8 +216,7 @@ class AddressWiring:
     def end_unused(self) -> None:
         link = self.link
         link.close(error := Canceled(f"the endpoint to {link.peer} was closed"))
-        if link.stream is not None:
-            link.stream.close(error)
+        link.on_endpoint_closed(error)
 
     # From the peer.
 
@@ -239,7 +238,7 @@ class AddressWiring:
         elif self.peer_uuid > link.engine.uuid and not link.remote_id:
             self._crossed_id = source_id
             return
-        link.remote_id = source_id
+        link.note_remote_id(source_id)
         if link.state is State.WIRING and self._pair_channels(address, is_reply=False):
             self._send(Kind.REPLY, self._own_address())
         else:
@@ -257,7 +256,7 @@ class AddressWiring:
         if address.uuid != self.peer_uuid:
             link.fail(Unreachable(f"the address of {link.peer} now leads to another worker, {peer_name(address)}"))
             return
-        link.remote_id = source_id
+        link.note_remote_id(source_id)
         paired = link.state is State.WIRING and self._pair_channels(address, is_reply=True)
         if paired or wants_ack:
             link.send_control(WIREUP.am_id, self._message(Kind.ACK, self._identity.address(())))

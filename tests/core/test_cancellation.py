@@ -142,6 +142,40 @@ def test_a_receive_that_was_posted_meanwhile_gets_the_message(make_context, as_t
     assert (second.result(), buffer) == (pyucp.TagInfo(1, 1), b"x")
 
 
+def test_a_receive_that_is_too_short_does_not_destroy_the_message(make_context, as_task):
+    scene = Scene(make_context, as_task)
+    payload, trailer = scene.b.tag_recv(bytearray(7), 1), scene.b.tag_recv(bytearray(1), 1)
+    scene.cancel_when(payload, lambda: scene.near.tag_send(b"payload", 1), lambda: payload.done)
+    assert trailer.cancel()
+    assert scene.b.tag_recv_alloc(1).result().data == b"payload"
+
+
+def test_a_message_that_was_given_back_holds_no_sender_back(make_context, as_task):
+    scene, buffer = Scene(make_context, as_task, MAX_UNEXPECTED="1M"), bytearray(LARGE)
+    scene.cancel_when(scene.b.tag_recv(buffer, 1), lambda: scene.near.tag_send(b"\1" * LARGE, 1), lambda: buffer[0])
+    scene.finish(scene.near.tag_send(b"unexpected", 2), scene.near.flush())
+    assert scene.finish(scene.b.tag_recv_alloc(3), scene.near.tag_send(b"next", 3)).data == b"next"
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_timeouts_around_a_long_stream_receive_copy_its_bytes_once(make_context, as_task, same):
+    scene, buffer = Scene(make_context, as_task), bytearray(10)
+    request = scene.far.stream_recv(buffer, waitall=True)
+
+    async def main():
+        nonlocal request
+        for digit in b"012345678":
+            scene.finish(scene.near.stream_send(bytes([digit])), scene.near.flush())
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(scene.wrap(request), 0.001)
+            assert not any(buffer[1:])  # All but the first byte have gone to a stash, and stayed there.
+            request = request if same else scene.far.stream_recv(buffer, waitall=True)
+        scene.finish(scene.near.stream_send(b"9"), scene.near.flush())
+        return await request
+
+    assert (asyncio.run(main()), buffer) == (10, b"0123456789")
+
+
 def test_the_result_of_the_same_request_takes_the_message_again(make_context, as_task):
     scene, buffer = Scene(make_context, as_task), bytearray(1)
     request = scene.b.tag_recv(buffer, 1)

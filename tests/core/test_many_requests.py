@@ -215,7 +215,7 @@ def test_a_timeout_finds_a_near_miss_at_either_end_of_a_deep_queue_and_explain_f
 def test_a_timeout_does_not_search_a_deep_queue_of_sends(make_context):
     silent = make_context().create_worker()
     endpoint = make_context().create_worker().connect(silent.address)
-    sends = [endpoint.tag_send(b"x", 1) for _ in range(1000)]
+    sends = [endpoint.tag_send(b"x", 1, sync=True) for _ in range(1000)]  # Each waits for wireup.
     assert "its endpoint has 1000 operations queued, waiting for" in timeout_text(sends[500])
     assert "0 bytes sent; waiting for" in timeout_text(sends[-1])
     assert "0 bytes sent; waiting for" in sends[500].explain()

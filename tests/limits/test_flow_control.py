@@ -238,6 +238,49 @@ def test_a_close_that_runs_out_of_time_says_that_the_peer_had_no_room(make_conte
         ends.a.close(0.05)
 
 
+def test_a_close_goes_on_waiting_for_a_receiver_that_is_slow_and_steady(make_context, monkeypatch):
+    monkeypatch.setattr("pyucp.proto.flow.budget._LOOK", 0.01)
+    ends, taken = connect(make_context, "address", MAX_UNEXPECTED=LIMIT), []
+    until_held_back(ends, [ends.near.tag_send(numbered(number), 1) for number in range(MANY)])
+
+    def take_one(left=MANY):
+        ends.b.tag_recv_alloc(1).add_done_callback(lambda received: taken.append(received.result().data))
+        if left > 1:
+            ends.b._driver.call_at(ends.b._driver.now() + 0.01, lambda: take_one(left - 1))
+
+    take_one()
+    ends.a.close(1)  # The receiver takes about three seconds to make room for it all.
+    progress_until(lambda: len(taken) == MANY, ends.b)
+    assert taken == [numbered(number) for number in range(MANY)]
+
+
+def test_an_active_message_that_only_garbage_holds_does_not_stall_its_sender(make_context):
+    ends = connect(make_context, "address", MAX_UNEXPECTED=LIMIT)
+
+    def leave_a_cycle(message):
+        cycle = [message]
+        cycle.append(cycle)
+
+    ends.b.set_am_handler(1, leave_a_cycle)
+    gc.disable()
+    try:
+        assert pyucp.wait_all([ends.near.am_send(1, data=PAYLOAD) for _ in range(200)], TIMEOUT) == [None] * 200
+    finally:
+        gc.enable()
+
+
+@needs_posix
+def test_a_posted_receive_is_served_while_many_endpoints_have_overrun_the_budget(make_context):
+    ends = connect(make_context, "posix", MAX_UNEXPECTED=LIMIT)
+    while "holds back" not in ends.b.explain():
+        endpoint = ends.a.connect(ends.b.address)
+        endpoint.tag_send(bytes(7000), 1)
+        closing = endpoint.close()
+        ends.until(lambda closing=closing: closing.done or "holds back" in ends.b.explain())
+    sent = ends.context.create_worker().connect(ends.b.address).tag_send(b"mine", 2)
+    assert pyucp.wait_all([ends.b.tag_recv_alloc(2), sent], TIMEOUT)[0].data == b"mine"
+
+
 def test_a_receiver_that_takes_nothing_for_long_says_whom_it_holds_back(make_context, caplog, skip_ahead):
     ends = connect(make_context, "address", MAX_UNEXPECTED=LIMIT)
     until_held_back(ends, [ends.near.tag_send(PAYLOAD, 1) for _ in range(150)])

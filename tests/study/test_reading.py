@@ -53,11 +53,11 @@ def test_every_frame_that_a_worker_handles_has_a_header():
 def test_what_a_later_release_adds_is_borne_with(tmp_path):
     records = [{**record, "colour": ["red"]} for record in RECORDS]
     records += [{"checkpoint": 1}, {"event": "Teleported", "time": 9, "worker": "a", "parsecs": 12}]
-    records += [{**frame("FrameSent", 9, "c", "new"), "am_id": 31}]
+    records += [{**frame("FrameSent", 9, "c", "new"), "am_id": 27}]
     trace = Trace.read(write_trace(tmp_path / "t.jsonl", *records, novelty=True))
     assert trace.notes == []
     assert "Teleported parsecs=12" in trace.text()
-    assert "frame 31" in trace.text()
+    assert "frame 27" in trace.text()
     assert trace.profile()["requests"] == Trace.read(SAMPLE).profile()["requests"]
 
 

@@ -6,6 +6,7 @@ credit, may go on to three times what is free.
 """
 
 import functools
+import gc
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Final
@@ -14,7 +15,7 @@ from pyucp.base import capacity
 from pyucp.base.errors import NoMemory, ProtocolError
 from pyucp.base.status import Status
 from pyucp.config.settings import Settings
-from pyucp.drivers.driver import Driver, logger, repeatable
+from pyucp.drivers.driver import Driver, logger
 from pyucp.proto.flow.wire import Family
 from pyucp.transports.base import Origin
 
@@ -31,6 +32,8 @@ DEFAULT_LIMIT: Final = 256 * 2**20
 
 _STEPS: Final = 64  # A sender starts with this fraction of the budget, and waiting senders are reviewed as often.
 _SMALL_MESSAGE: Final = 2**20  # A message up to this size is allowed without a look at the machine's memory.
+_LOOK: Final = 0.5  # While senders are held back, the worker looks at them this many seconds apart.
+_SHORT_LOOK: Final = 0.02  # It looks this often for active messages that other threads have taken.
 _PATIENCE: Final = 10.0  # Senders are held back for this many seconds, with nothing taken, before a warning.
 
 _CONTENTS: Final = {
@@ -49,7 +52,18 @@ class OverLimit(NoMemory, ProtocolError):
 class Account:
     """The bytes that one connection's data of one family takes in this worker."""
 
-    __slots__ = ("allowed", "budget", "family", "fetches", "held", "origin", "request", "window")
+    __slots__ = (
+        "allowed",
+        "budget",
+        "family",
+        "fetches",
+        "held",
+        "origin",
+        "reassure",
+        "reassured_at",
+        "request",
+        "window",
+    )
 
     def __init__(self, budget: "Budget", family: Family, origin: Origin) -> None:
         self.budget = budget
@@ -61,6 +75,8 @@ class Account:
         # Each of these waits for room. It is called when there may be some, and says whether it has been served.
         self.fetches: OrderedDict[Callable[[], bool], None] = OrderedDict()
         self.request: Callable[[], bool] | None = None
+        self.reassure: Callable[[], object] | None = None  # This tells the sender that its data is being taken.
+        self.reassured_at = 0.0
 
     @property
     def room_for_data(self) -> int:
@@ -119,6 +135,7 @@ class Budget:
         self.waiting: dict[Account, None] = {}  # These accounts have a sender that is held back.
         self.longest_allowed = _SMALL_MESSAGE if settings.max_message_size is None else settings.max_message_size
         self.index_size: Callable[[], int] = lambda: 0  # The matcher's indexes belong to no one sender.
+        self.has_posted_receives: Callable[[], bool] = lambda: False
         self.pause: Callable[[Account], object] = lambda account: None
         self.resume: Callable[[Account], bool] = lambda account: True
         self._settings = settings
@@ -127,7 +144,7 @@ class Budget:
         self._released = 0  # This counts the bytes taken while any sender was held back.
         self._reviewed_at = 0  # This is `_released` at the last review.
         self._review_due = False
-        self._watching = False
+        self._watching = self._warned = False
 
     # The limits are looked up when first needed, since `ulimit -v` leaves less once a program has done its imports.
 
@@ -196,6 +213,10 @@ class Budget:
             self.review_soon()
         elif not account.held and account in self.waiting:
             self.wait_for_room(account)
+        now = self._driver.now()
+        if account.reassure is not None and account in self.waiting and now >= account.reassured_at + _LOOK:
+            account.reassured_at = now
+            self._driver.deferred.append(account.reassure)
 
     def review_soon(self) -> None:
         """A review sends frames and starts fetches, so it is left until the stack is at rest."""
@@ -203,13 +224,11 @@ class Budget:
             self._driver.deferred.append(self._review)
             self._review_due = True
 
-    @repeatable
     def _review(self) -> None:
         self._review_due, self._reviewed_at = False, self._released
         for account in sorted(self.waiting, key=lambda each: each.held):
             self._serve(account)
 
-    @repeatable
     def _serve(self, account: Account) -> None:
         fetches = account.fetches
         while fetches and (fetch := next(iter(fetches)))():
@@ -223,18 +242,32 @@ class Budget:
             self._watch()
 
     def _watch(self) -> None:
-        """To hold a fast sender back is routine. Warn only if the program takes nothing, as it may be deadlocked."""
-        released = self._released
+        """Notice a program that takes nothing while senders wait. To hold a fast sender back is routine."""
+        released, since, collected = self._released, self._driver.now(), False
 
         def look() -> None:
-            if not self.waiting:
-                self._watching = False
-            elif self._released != released:
-                self._watch()
-            else:
-                logger.warning("%s, and has taken none of it for %g s. %s", self.summary(), _PATIENCE, self.holding())
+            nonlocal collected
+            idle = self._driver.now() - since
+            if self.waiting and self._released != released:
+                return self._watch()
+            # A kept active message is let go by the program's other threads or by the collector. Neither wakes a
+            # sleeping worker, and an idle process never collects.
+            kept = self._driver.follows_collector and any(account.family is Family.AM for account in self.waiting)
+            if kept and idle >= _LOOK and not collected:
+                collected = True
+                gc.collect()
+            if self.waiting and idle >= _PATIENCE:
+                self._warn_of_deadlock()
+            self._watching = kept or (bool(self.waiting) and idle < _PATIENCE)
+            if self._watching:
+                self._driver.call_at(self._driver.now() + (_SHORT_LOOK if kept else _LOOK), look)
 
-        self._driver.call_at(self._driver.now() + _PATIENCE, look)
+        self._driver.call_at(since + _SHORT_LOOK, look)
+
+    def _warn_of_deadlock(self) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("%s, and has taken none of it for %g s. %s", self.summary(), _PATIENCE, self.holding())
 
     # In words.
 

@@ -1,10 +1,12 @@
 """The receiver's half of flow control: a request for credit is answered as soon as the sender's account has room."""
 
+import functools
 from typing import Final
 
 from pyucp.base.errors import ProtocolError
 from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import CREDIT_MARGIN, ENTRY_SIZE, RTS_SIZE, Account
+from pyucp.proto.flow.window import Credit
 from pyucp.proto.flow.wire import CREDIT_GRANT, CREDIT_REQUEST, Family, checked_family
 from pyucp.proto.link import Link
 from pyucp.transports.base import Origin
@@ -52,22 +54,31 @@ class _CreditRequest:
         link.send_control(CREDIT_GRANT.am_id, CREDIT_GRANT.pack(link.remote_id, account.family, size, eager))
 
 
+def _reassure(link: Link, family: Family) -> None:
+    """Tell a sender that is held back that its data is being taken, so that its close goes on waiting."""
+    link.send_control(CREDIT_GRANT.am_id, CREDIT_GRANT.pack(link.remote_id, family, 0, True))
+
+
 def handle_credit_frames(engine: Engine) -> None:
     def on_request(frame: memoryview, origin: Origin) -> None:
         link_id, family, wanted, takes_rts = CREDIT_REQUEST.parse(frame)
         account = engine.budget.accounts[checked_family(family)][origin]
         if (link := engine.links.find(link_id)) is not None:
             account.request = _CreditRequest(link, account, wanted, bool(takes_rts))
+            account.reassure = functools.partial(_reassure, link, account.family)
             engine.budget.wait_for_room(account)
 
     def on_grant(frame: memoryview, origin: Origin) -> None:
         link_id, family, size, eager = CREDIT_GRANT.parse(frame)
         if (link := engine.links.find(link_id)) is None:
             return
-        if (window := link.windows.of(checked_family(family))) is None or not (eager or family == Family.TAG):
+        credit = link.part(Credit)
+        if (window := credit.windows.get(checked_family(family))) is None or not (eager or family == Family.TAG):
             raise ProtocolError("a CREDIT_GRANT came that no request had asked for")
-        window.on_grant(size, bool(eager))
-        link.on_room()
+        credit.grants += 1
+        if size:
+            window.on_grant(size, bool(eager))
+            link.on_room()
 
     engine.handle(CREDIT_REQUEST, on_request)
     engine.handle(CREDIT_GRANT, on_grant)

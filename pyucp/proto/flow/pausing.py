@@ -55,7 +55,11 @@ class Pauses:
         """A sender within its credit is paused only when the first credits of many senders have overrun the budget."""
         if account.held > account.allowed:
             return account.room_for_rts < 0
-        return account.held > 0 and self._budget.free < -self._budget.limit // 4
+        budget = self._budget
+        if account.held <= 0 or budget.free >= -budget.limit // 4:
+            return False
+        # Over shared memory the pause stops every sender, and so perhaps the one that a posted receive waits for.
+        return not budget.has_posted_receives() or budget.held >= budget.ceiling * 3 // 4
 
     def _must_read_on(self, origin: PausableOrigin) -> bool:
         """It stops short of the ceiling, since a paused sender can still be saved and a dropped one cannot."""

@@ -1,22 +1,20 @@
-"""The sender's half of flow control: the credit that a link has left for one family."""
+"""The sender's half of flow control: the credit that a link has left, and the messages that spend it."""
 
-from __future__ import annotations
+from typing import Final
 
-from typing import TYPE_CHECKING, Final
-
+from pyucp.base.errors import UcpError
+from pyucp.dt.iterator import DataIterator
 from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE
 from pyucp.proto.flow.wire import CREDIT_REQUEST, Family
 from pyucp.proto.lane import PeerKind
-from pyucp.proto.protocol import Operation, Protocol
-
-if TYPE_CHECKING:
-    from pyucp.proto.link import Link
-    from pyucp.proto.transfer import Transfer
+from pyucp.proto.link import Link, LinkPart
+from pyucp.proto.protocol import Operation, SomeProtocol
+from pyucp.proto.transfer import Transfer
 
 _UNLIMITED: Final = 2**62
 _CHECKS: Final = 8  # A window that is running low is checked each time this fraction of it is spent.
 
-FAMILIES: Final = {
+_FAMILIES: Final = {
     Operation.TAG_SEND: Family.TAG,
     Operation.TAG_SEND_SYNC: Family.TAG,
     Operation.AM_SEND: Family.AM,
@@ -35,29 +33,16 @@ class Window:
     One that needs the `_reserve` as well makes the window check whether it is time to ask for more.
     """
 
-    __slots__ = ("_credit_at_request", "_eager", "_family", "_link", "_reserve", "_size", "blocked", "free")
+    __slots__ = ("_credit_at_request", "_family", "_link", "_reserve", "_size", "blocked", "eager", "free")
 
     def __init__(self, link: Link, family: Family, size: int) -> None:
         self.blocked = False  # A send is waiting for a grant.
         self._link = link
         self._family = family
         self._size = size
-        self._eager = True  # If not, the peer has room only for RTS frames.
+        self.eager = True  # If not, the peer has room only for RTS frames.
         self._credit_at_request: int | None = None  # This is None unless a request is unanswered.
         self._set_credit(size)
-
-    def admit(self, send: Transfer) -> bool:
-        """Pay for a whole message, or say that it must wait. A tagged one may be turned into a rendezvous."""
-        rendezvous = None
-        if send.protocol.eager:
-            rendezvous = None if self._eager else _rendezvous(self._link, send.operation, type(send.data))
-            if rendezvous is None:
-                return self.spend(send, ENTRY_SIZE + send.footprint)
-        if not self.spend(send, RTS_SIZE + send.footprint - send.length):
-            return False
-        if rendezvous is not None:
-            self._link.hold_back(send, rendezvous)
-        return True
 
     def spend(self, send: Transfer, cost: int) -> bool:
         """Take `cost` from the credit. If there is too little, ask for more and answer False."""
@@ -84,11 +69,11 @@ class Window:
     def on_grant(self, size: int, eager: bool) -> None:
         """A grant replaces the credit. It also covers what was spent while the request was on its way."""
         spent = 0 if self._credit_at_request is None else self._credit_at_request - self.free - self._reserve
-        self._size, self._eager, self._credit_at_request, self.blocked = size, eager, None, False
+        self._size, self.eager, self._credit_at_request, self.blocked = size, eager, None, False
         self._set_credit(size - spent)
 
     def _set_credit(self, credit: int) -> None:
-        until_check = max(credit - self._size // 2, self._size // _CHECKS) if self._eager else 0
+        until_check = max(credit - self._size // 2, self._size // _CHECKS) if self.eager else 0
         self.free = max(0, min(credit, until_check))
         self._reserve = credit - self.free
 
@@ -101,28 +86,73 @@ class Window:
             link.send_control(CREDIT_REQUEST.am_id, CREDIT_REQUEST.pack(link.remote_id, self._family, wanted, rts))
 
 
-class Windows(dict[Operation, Window]):
-    """The windows of an open link, by operation, each made when it is first needed."""
+class Credit(LinkPart):
+    """The windows of an open link, one for each family, each made when it is first needed."""
 
-    __slots__ = ("_link",)
+    __slots__ = ("grants", "windows")
 
     def __init__(self, link: Link) -> None:
-        self._link = link
+        super().__init__(link)
+        self.windows: dict[Family, Window] = {}
+        self.grants = 0  # This counts the peer's grants, each of which shows that its program is taking data.
 
-    def of(self, family: Family) -> Window | None:
-        return next((window for operation, window in self.items() if FAMILIES[operation] is family), None)
+    def window_for(self, operation: Operation) -> Window:
+        link, family = self.link, _FAMILIES[operation]
+        if family not in self.windows:
+            assert link.config is not None
+            # The first credit is not granted but assumed, so that a short exchange needs no wireup. The peer's budget
+            # is taken to be like ours. If it is much smaller, the peer pauses the connection.
+            size = link.engine.budget.step if link.config.peer is PeerKind.PYUCP else _UNLIMITED
+            self.windows[family] = Window(link, family, size)
+        return self.windows[family]
 
-    def __missing__(self, operation: Operation) -> Window:
-        link, family = self._link, FAMILIES[operation]
-        assert link.config is not None
-        # The first credit is not granted but assumed, so that a short exchange needs no wireup. The peer's budget
-        # is taken to be like ours. If it is much smaller, the peer pauses the connection.
-        size = link.engine.budget.step if link.config.peer is PeerKind.PYUCP else _UNLIMITED
-        window = self[operation] = self.of(family) or Window(link, family, size)
-        return window
+    def why_blocked(self) -> str | None:
+        link = self.link
+        if link.remote_id and (link.sends.held_back.open or any(each.blocked for each in self.windows.values())):
+            return (
+                f"waiting for room at {link.peer}, which comes when its program takes what was sent before"
+                " and its worker makes progress (PYUCP_MAX_UNEXPECTED there sets how much it keeps)"
+            )
+        return None
 
 
-def _rendezvous(link: Link, operation: Operation, datatype: type) -> Protocol | None:
-    """The protocol that can announce a message in place of sending it, unless `UCX_PROTOS` has left none."""
+class MessageSend(Transfer):
+    """The send of a tagged or an active message. It is paid for as a whole, before its first frame."""
+
+    __slots__ = ("_paid", "held_back", "message_id")
+
+    message_id: int  # An eager protocol sets this with the first of several fragments.
+
+    def __init__(self, link: Link, operation: Operation, data: DataIterator, tag: int | None = None) -> None:
+        Transfer.__init__(self, link, operation, data, tag)
+        self._paid = False
+        self.held_back = 0  # If the message went as a rendezvous for lack of room, this is its ticket in that ledger.
+
+    def _admit(self) -> bool:
+        if self._paid:
+            return True
+        window = self.link.part(Credit).window_for(self.operation)
+        rendezvous = None
+        if self.protocol.eager and not window.eager:
+            rendezvous = _rendezvous(self.link, self.operation, type(self.data))
+        if self.protocol.eager and rendezvous is None:
+            self._paid = window.spend(self, ENTRY_SIZE + self.footprint)
+        else:
+            self._paid = window.spend(self, RTS_SIZE + self.footprint - self.length)
+        if self._paid and rendezvous is not None:
+            self.use(rendezvous)
+            if self.operation is not Operation.TAG_SEND_SYNC:  # A sync send waits for its receive in any case.
+                self.held_back = self.link.sends.held_back.add()  # A flush must wait until it has been fetched.
+        return self._paid
+
+    def end(self, error: UcpError | None) -> None:
+        super().end(error)
+        if self.held_back:
+            ticket, self.held_back = self.held_back, 0
+            self.link.sends.held_back.retire(ticket)
+
+
+def _rendezvous(link: Link, operation: Operation, datatype: type) -> SomeProtocol | None:
+    """Give the protocol that can announce a message in place of sending it, unless `UCX_PROTOS` has left none."""
     candidates = link.tables[operation, datatype].candidates
     return next((each.protocol for each in candidates if not each.protocol.eager), None)

@@ -20,6 +20,7 @@ class Family(enum.IntEnum):
 CREDIT_REQUEST = Header(AmId.CREDIT_REQUEST, "CREDIT_REQUEST", link_id="Q", family="B", wanted="Q", rts="B")
 
 # The sender may spend `size` bytes, counted from its request. If `eager` is 0, it may spend them only on RTS frames.
+# A size of 0 changes nothing. It says that the receiver's program is still taking what was sent before.
 CREDIT_GRANT = Header(AmId.CREDIT_GRANT, "CREDIT_GRANT", link_id="Q", family="B", size="Q", eager="B")
 
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 
+from pyucp.proto.inline import InlineSend
 from pyucp.proto.protocol import Operation
 from pyucp.proto.transfer import Transfer
 from pyucp.tracing.trace import Event, FrameSent, RequestCompleted, TransferPosted
@@ -18,7 +19,7 @@ class Recorder:
         self.changed_buffers: list[str] = []
         self.crashed: set[str] = set()
         self._find_request = find_request
-        self._lent: dict[tuple[str, int], tuple[Transfer, memoryview, int]] = {}
+        self._lent: dict[tuple[str, int], tuple[Transfer | InlineSend, memoryview, int]] = {}
 
     def on_event(self, event: Event) -> None:
         if type(event) is FrameSent and event.worker in self.crashed:
@@ -30,7 +31,7 @@ class Recorder:
         self.events.append(event)
         if type(event) is TransferPosted and event.operation != Operation.GET:
             send = self._find_request(event.worker, event.request)
-            if isinstance(send, Transfer) and not send.internal and isinstance(send.data, memoryview):
+            if isinstance(send, Transfer | InlineSend) and not send._internal and isinstance(send.data, memoryview):
                 self._lent[event.worker, event.request] = send, send.data, zlib.crc32(send.data)
         elif type(event) is RequestCompleted and (lent := self._lent.pop((event.worker, event.request), None)):
             send, view, checksum = lent

@@ -230,7 +230,7 @@ class Simulation:
             self._recorder.crashed.add(worker.name)
             self._network.crash(host, lose_all=self._triggers.firing)
             for link in worker._engine.links.values():
-                link.on_failure = None  # a dead process hears of no error
+                link.report_failure_to(None)  # a dead process hears of no error
             worker._release()
 
     def partition(self, one: Side, other: Side) -> None:

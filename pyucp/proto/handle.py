@@ -1,4 +1,4 @@
-"""What a link knows of the user's endpoint. It is kept in `Link.endpoint`.
+"""What a link knows of the user's endpoint. It is kept in `Link.handle`.
 
 A link must notice when its endpoint is dropped without a close, so it cannot simply hold on to it.
 """
@@ -7,10 +7,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from pyucp.wireup.release import Release
 
 
 class Handle:
@@ -20,17 +16,16 @@ class Handle:
     that is answered. Without `can_be_dropped` it always does: the collector must not steer a simulation.
     """
 
-    __slots__ = ("_can_be_dropped", "_kept", "_on_dropped", "_watched", "closed", "release")
+    __slots__ = ("_can_be_dropped", "_kept", "_on_dropped", "_watched", "closed")
 
     def __init__(self, can_be_dropped: bool) -> None:
         self.closed = False
-        self.release: Release | None = None
         self._can_be_dropped = can_be_dropped
-        self._kept: Any = None
-        self._watched: weakref.ref[Any] | None = None
+        self._kept: object = None
+        self._watched: weakref.ref[object] | None = None
         self._on_dropped: Callable[[object], object] | None = None
 
-    def get(self) -> Any:
+    def get(self) -> object:
         """The endpoint, or None if it has been dropped."""
         return self._kept if self._watched is None else self._watched()
 
