@@ -1,4 +1,4 @@
-"""One rendezvous: the README's diagram."""
+"""One rendezvous on the simulated device: the README's diagram."""
 
 from pyucp.study import Trace
 from pyucp.testing import Simulation

@@ -2,7 +2,9 @@ import re
 
 import pytest
 
+import pyucp
 from tests.study.tour import DIAGRAM, PAGES, ROOT, current, trace_of
+from tests.support import TIMEOUT
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -15,6 +17,20 @@ def test_a_script_runs_and_its_diagram_has_no_ids_times_or_paths(script):
     diagram = trace_of(script).mermaid()
     assert "->>" in diagram
     assert not re.search(r"\d{9}|0x\w{8}| us\b|\.py", diagram)
+
+
+@pytest.mark.parametrize(("size", "is_eager"), [(1_000_000, True), (4 << 20, False)])
+def test_over_tcp_sending_before_receiving_works_at_a_megabyte_and_hangs_at_4_mib(size, is_eager):
+    with pyucp.Context({"TLS": "tcp"}) as context:
+        a, b = context.create_worker(), context.create_worker()
+        sends = [source.connect(target.address).tag_send(bytes(size), 1) for source, target in ((a, b), (b, a))]
+        if is_eager:
+            pyucp.wait_all(sends, TIMEOUT)
+        else:
+            with pytest.raises(TimeoutError):
+                pyucp.wait_all(sends, 0.2)
+        assert [send.done for send in sends] == [is_eager] * 2
+        pyucp.wait_all([*sends, *(worker.tag_recv(bytearray(size), 1) for worker in (a, b))], TIMEOUT)
 
 
 def test_every_chapter_has_a_diagram_and_links_that_lead_somewhere():
