@@ -1,15 +1,22 @@
 """The `pyucp` command. Each subcommand is a module here, holding a click command of the same name."""
 
-import importlib
+import pkgutil
 import warnings
-from typing import Any, TextIO
+from typing import Any, Final, TextIO
 
 import click
 
 from pyucp.base.errors import ConfigWarning, UcpError
 from pyucp.base.version import __version__
 
-COMMANDS = ("decode", "doctor", "info", "perftest", "run", "trace")
+COMMANDS: Final = {
+    "decode": "pyucp.cli.decode:decode",
+    "doctor": "pyucp.cli.doctor:doctor",
+    "info": "pyucp.cli.info:info",
+    "perftest": "pyucp.cli.perftest:perftest",
+    "run": "pyucp.cli.run:run",
+    "trace": "pyucp.cli.trace:trace",
+}
 
 
 class Commands(click.Group):
@@ -21,7 +28,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        command: click.Command = pkgutil.resolve_name(COMMANDS[cmd_name])
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

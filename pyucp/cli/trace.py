@@ -13,6 +13,7 @@ from pyucp.tag.receive import checked_tag
 
 _paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True))
 _FILE = click.Path(dir_okay=False, allow_dash=True)
+_EXPORTS = {"text": Trace.text, "mermaid": Trace.mermaid, "perfetto": Trace.perfetto}
 
 
 def _tag(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
@@ -40,16 +41,14 @@ def view(paths: Sequence[str], output: str) -> None:
 
 @trace.command()
 @_paths
-@click.option(
-    "-f", "--format", "form", type=click.Choice(["text", "mermaid", "perfetto"]), default="text", show_default=True
-)
+@click.option("-f", "--format", "form", type=click.Choice(list(_EXPORTS)), default="text", show_default=True)
 @click.option("-o", "--output", type=_FILE, default="-", help="The file to write, in place of standard output.")
 @click.option("--tag", callback=_tag, metavar="TAG", help="Keep only what concerns this tag.")
 @click.option("--peer", metavar="NAME", help="Keep only what concerns this worker.")
 @click.option("--details", is_flag=True, help="Add links, lanes and the steps inside a rendezvous.")
 def export(paths: Sequence[str], form: str, output: str, tag: int | None, peer: str | None, details: bool) -> None:
     """Write a trace as text, as a Mermaid diagram, or as JSON for Perfetto."""
-    _write(output, getattr(_read(paths), form)(tag=tag, peer=peer, details=details))
+    _write(output, _EXPORTS[form](_read(paths), tag=tag, peer=peer, details=details))
 
 
 @trace.command()

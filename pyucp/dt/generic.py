@@ -4,6 +4,7 @@ import operator
 from typing import Final, Protocol, runtime_checkable
 
 from pyucp.base.errors import InvalidParam, UcpError
+from pyucp.dt.iterator import FallibleIterator
 
 _SMALLEST_PACK: Final = 8192  # so that a packer which writes whole records is never left too little room for one
 
@@ -33,13 +34,12 @@ class PackFailed(Exception):
         self.error = error
 
 
-class Generic:
+class Generic(FallibleIterator):
     def __init__(self, buffer: GenericBuffer) -> None:
         self._buffer = buffer
         self._size = operator.index(buffer.packed_size())
         if self._size < 0:
             raise InvalidParam(f"{type(buffer).__name__}.packed_size() gave {self._size}")
-        self._error: UcpError | None = None
         self._packed = bytearray()  # kept, so that a fragment which a lane refuses is not packed twice
         self._packed_from = 0
 
@@ -61,11 +61,11 @@ class Generic:
 
     def __setitem__(self, span: slice, payload: bytes | memoryview) -> None:
         """After a failure the rest of the message is consumed unseen, so the sender is not affected."""
-        if self._error is None and len(payload):
+        if self._failure is None and len(payload):
             try:
                 self._buffer.unpack(span.start or 0, memoryview(payload).toreadonly())
             except Exception as exception:
-                self._error = self._as_error("unpack", exception)
+                self._failure = self._as_error("unpack", exception)
 
     def finish(self, error: UcpError | None) -> UcpError | None:
         """The operation ends, with `error` so far. Gives the error that it should report."""
@@ -73,8 +73,8 @@ class Generic:
             if (finish := getattr(self._buffer, "finish", None)) is not None:
                 finish()
         except Exception as exception:
-            self._error = self._error or self._as_error("finish", exception)
-        return error or self._error
+            self._failure = self._failure or self._as_error("finish", exception)
+        return error or self._failure
 
     def _pack(self, offset: int, room: int) -> memoryview:
         view = memoryview(bytearray(room))

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from pyucp.base.errors import UcpError
-from pyucp.dt.iterator import DataIterator, finish
+from pyucp.dt.iterator import DataIterator, FallibleIterator, finish
 
 
-class Iov:
+class Iov(FallibleIterator):
     def __init__(self, parts: Sequence[DataIterator]) -> None:
         self.parts = [part for part in parts if len(part)]
         self._starts = [0, *accumulate(map(len, self.parts))]

@@ -20,9 +20,17 @@ class DataIterator(Protocol):
         """Unpack `payload` into the bytes of `span`."""
 
 
+class FallibleIterator:
+    _failure: UcpError | None = None
+
+    def finish(self, error: UcpError | None) -> UcpError | None:
+        failure, self._failure = self._failure, None
+        return error or failure
+
+
 def finish(data: DataIterator, error: UcpError | None) -> UcpError | None:
     """An operation on `data` ends, with `error` so far. Gives the error that it should report.
 
     A write to an iterator never raises. One that can fail, as a user's `unpack` or a device's copy can, says so here.
     """
-    return data.finish(error) if hasattr(data, "finish") else error
+    return data.finish(error) if isinstance(data, FallibleIterator) else error

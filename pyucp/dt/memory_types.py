@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 from pyucp.base.errors import UcpError
 from pyucp.base.linear import Linear
 from pyucp.dt.generic import PackFailed
+from pyucp.dt.iterator import FallibleIterator
 
 
 class MemoryType(enum.IntEnum):
@@ -21,12 +22,11 @@ class MemoryType(enum.IntEnum):
     CUDA = 1
 
 
-class DeviceMemory(abc.ABC):
+class DeviceMemory(FallibleIterator, abc.ABC):
     """A contiguous range of a device's memory."""
 
     memory_type: ClassVar[MemoryType]
     copy_cost: ClassVar[Linear]  # of one copy to or from the host: far dearer to start than a memcpy
-    _failure: UcpError | None = None
 
     def __init__(self, address: int, length: int, *, readonly: bool = False) -> None:
         self.address = address
@@ -63,11 +63,6 @@ class DeviceMemory(abc.ABC):
                 self.copy_from_host(self.address + start, payload)
             except UcpError as error:
                 self._failure = error  # the rest of the message is consumed unseen, so the sender is not affected
-
-    def finish(self, error: UcpError | None) -> UcpError | None:
-        """An operation on this memory ends, with `error` so far. Gives the error that it should report."""
-        failure, self._failure = self._failure, None
-        return error or failure
 
     def part(self, start: int, stop: int) -> Self:
         """Some of the same memory, with no copy."""

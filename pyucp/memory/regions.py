@@ -17,9 +17,9 @@ from pyucp.base.ranges import RangeIndex
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.transports.base import Capability, Interface, MemoryAccess
 
-_LOOKS_FOR_EACH_MAPPING: Final = 4  # more than one, so that unused regions are found faster than new ones come
+_RECHECKS_PER_MAPPING: Final = 4  # more than one, so that unused regions are found faster than new ones come
 
-_RULES: Final[dict[str, Callable[[int, int], int]]] = {
+_ATOMIC_OPERATIONS: Final[dict[str, Callable[[int, int], int]]] = {
     "add": operator.add,
     "and": operator.and_,
     "or": operator.or_,
@@ -32,7 +32,7 @@ _RULES: Final[dict[str, Callable[[int, int], int]]] = {
 def _apply_plainly(cell: memoryview, operation: str, value: int, compare: int) -> int:
     old = int.from_bytes(cell, "little")
     if operation != "cswap" or old == compare:
-        cell[:] = (_RULES[operation](old, value) % (1 << 8 * len(cell))).to_bytes(len(cell), "little")
+        cell[:] = (_ATOMIC_OPERATIONS[operation](old, value) % (1 << 8 * len(cell))).to_bytes(len(cell), "little")
     return old
 
 
@@ -125,7 +125,7 @@ class RegionTable:
                 self._shared.add(region, region.address, len(region.view))
             for interface in self._interfaces:
                 region.open_on(interface)
-            self._remove_unused(_LOOKS_FOR_EACH_MAPPING)
+            self._remove_unused(_RECHECKS_PER_MAPPING)
 
     def remove(self, region: MappedRegion) -> None:
         with self._lock:
@@ -187,9 +187,9 @@ class RegionTable:
             region.release()
             del self._regions[region]
 
-    def _remove_unused(self, second_looks: int) -> None:
+    def _remove_unused(self, rechecks: int) -> None:
         """Look at each region that was newly dropped, and again at a few that were kept for their buffers."""
-        for _ in range(min(second_looks, len(self._kept))):
+        for _ in range(min(rechecks, len(self._kept))):
             self._dropped.append(self._kept.popleft())
         while self._dropped:
             region = self._dropped.popleft()

@@ -15,7 +15,7 @@ from pyucp.tag.why import why_unmatched
 from pyucp.tracing.trace import Taken
 
 _INTERNAL: Final = ("rndv_recv", "rndv_send", "get_reply")
-_FAREWELLS: Final = ("WIREUP EP_REMOVED", "CM disconnect")
+_DISCONNECTS: Final = ("WIREUP EP_REMOVED", "CM disconnect")
 _ACCESSES: Final = {  # by the start of a protocol's name: what to call it, and whether the data leaves this side
     **dict.fromkeys(("rndv/put/", "put/offload/"), ("direct write", True)),
     **dict.fromkeys(("rndv/get/", "get/bcopy", "get/zcopy"), ("direct read", False)),
@@ -33,7 +33,7 @@ _LONGEST_NOTE: Final = 120
 
 
 @attrs.define
-class _State:
+class _WorkerState:
     """What one worker holds at the moment reached."""
 
     pending: dict[int, Request] = attrs.Factory(dict)
@@ -42,7 +42,7 @@ class _State:
     taken: deque[Taken] = attrs.Factory(lambda: deque(maxlen=_MOST_TAKEN))
     current: Message | None = None  # the one being handled
     posting: Request | None = None  # the last receive posted, until it matches or a frame comes
-    farewell_from: Lifeline | None = None  # if the last arrival was one
+    disconnect_from: Lifeline | None = None  # if the last arrival was one
     closing: bool = False
     crashed: bool = False
 
@@ -54,7 +54,7 @@ def build(records: Sequence[Record]) -> Timeline:
 class _Builder:
     _record: Record
     _worker: Lifeline
-    _state: _State
+    _state: _WorkerState
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.timeline = Timeline()
@@ -62,7 +62,7 @@ class _Builder:
         self._frames = Frames(self.timeline, self._peers)
         self._handshakes: defaultdict[tuple[Lifeline, str], deque[Arrow]] = defaultdict(deque)
         self._start = records[0]["time"] if records else 0.0
-        self._states: defaultdict[Lifeline, _State] = defaultdict(_State)
+        self._states: defaultdict[Lifeline, _WorkerState] = defaultdict(_WorkerState)
         for record in records:
             self._record, self._worker = record, self._peers.workers[record["worker"]]
             self._state = self._states[self._worker]
@@ -95,7 +95,7 @@ class _Builder:
     def _link_peer(self, record: Record) -> Lifeline:
         return self._peers.of_link(record["worker"], record["link"])
 
-    def _left_in_order(self, peer: Lifeline) -> bool:
+    def _closed_cleanly(self, peer: Lifeline) -> bool:
         return peer in self._states and self._states[peer].closing and not self._states[peer].crashed
 
     def _post(self, request: Request) -> None:
@@ -132,7 +132,7 @@ class _Builder:
 
     def link_moved(self, record: Record) -> None:
         peer = self._link_peer(record)
-        if record["after"] == "failed" and (peer is self._state.farewell_from or self._left_in_order(peer)):
+        if record["after"] == "failed" and (peer is self._state.disconnect_from or self._closed_cleanly(peer)):
             self._row(Kind.NOTE, f"link is closed by {peer.name}", peer=peer)
         elif record["after"] == "failed":
             self._row(Kind.ERROR, f"link to {peer.name} fails", peer=peer)
@@ -176,7 +176,7 @@ class _Builder:
             self._arrive(arrow)
 
     def _depart(self, arrow: Arrow) -> None:
-        detail = self._state.closing or (arrow.label in _FAREWELLS and self._left_in_order(arrow.target))
+        detail = self._state.closing or (arrow.label in _DISCONNECTS and self._closed_cleanly(arrow.target))
         arrow.sent = self._row(Kind.SEND, arrow.label, detail=detail, peer=arrow.target, message=arrow.message)
         arrow.sent.arrow = arrow
 
@@ -184,7 +184,7 @@ class _Builder:
         detail = arrow.sent is not None and arrow.sent.detail
         arrow.received = self._row(Kind.ARRIVE, arrow.label, detail=detail, peer=arrow.source, message=arrow.message)
         arrow.received.arrow = arrow
-        self._state.farewell_from = arrow.source if arrow.label in _FAREWELLS else None
+        self._state.disconnect_from = arrow.source if arrow.label in _DISCONNECTS else None
 
     # Requests.
 
@@ -305,13 +305,36 @@ class _Builder:
     def _unknown(self, record: Record) -> None:
         number = record.get("request")
         request = self._state.pending.get(number) if type(number) is int else None
-        facts = (f"{name}={value}" for name, value in record.items() if name not in _UNSAID and value != "")
+        facts = (f"{name}={value}" for name, value in record.items() if name not in _LEFT_OUT_OF_NOTES and value != "")
         self._row(Kind.NOTE, " ".join([record["event"], *facts])[:_LONGEST_NOTE], request=request)
 
 
-_UNSAID: Final = ("event", "time", "worker", "request", "link", "site", "channel", "address")
+_LEFT_OUT_OF_NOTES: Final = ("event", "time", "worker", "request", "link", "site", "channel", "address")
 _REPLAY: Final[dict[str, Callable[[_Builder, Record], None]]] = {
-    name.title().replace("_", ""): method for name, method in vars(_Builder).items() if not name.startswith("_")
+    "WorkerOpened": _Builder.worker_opened,
+    "WorkerClosing": _Builder.worker_closing,
+    "WorkerClosed": _Builder.worker_closed,
+    "LinkOpened": _Builder.link_opened,
+    "LaneOpened": _Builder.lane_opened,
+    "RemoteIdLearnt": _Builder.remote_id_learnt,
+    "LinkMoved": _Builder.link_moved,
+    "OriginLost": _Builder.origin_lost,
+    "FaultStruck": _Builder.fault_struck,
+    "FrameSent": _Builder.frame_sent,
+    "FrameReceived": _Builder.frame_received,
+    "Handshake": _Builder.handshake,
+    "TransferPosted": _Builder.transfer_posted,
+    "ProtocolChosen": _Builder.protocol_chosen,
+    "FlushPosted": _Builder.flush_posted,
+    "ReceivePosted": _Builder.receive_posted,
+    "StreamReceivePosted": _Builder.stream_receive_posted,
+    "RequestCompleted": _Builder.request_completed,
+    "MessageQueued": _Builder.message_queued,
+    "MessageDequeued": _Builder.message_dequeued,
+    "MessageMatched": _Builder.message_matched,
+    "OffloadMoved": _Builder.offload_moved,
+    "HandlerCalled": _Builder.handler_called,
+    "MemoryAccessed": _Builder.memory_accessed,
 }
 
 
@@ -324,7 +347,7 @@ class _Queued:
         return str(self.message)
 
 
-def _explain_pending(state: _State) -> None:
+def _explain_pending(state: _WorkerState) -> None:
     queued = [_Queued(message.tag or 0, message) for message in state.unexpected.values()]
     for position, request in enumerate(state.pending.values()):
         message = request.message

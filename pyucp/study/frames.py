@@ -10,8 +10,16 @@ from pyucp.study.reading import Record
 from pyucp.study.timeline import Arrow, Lifeline, Message, Request, Timeline, printable
 from pyucp.transports.tcp.wire import CONNECTION_EVENT, PUT_REQUEST
 
-_FAMILIES: Final = {"EAGER": "eager", "RNDV": "rendezvous", "AM": "am", "STREAM": "stream", "WIREUP": "wireup"}
-_FAMILY: Final = {am_id.value: _FAMILIES.get(am_id.name.partition("_")[0], "rma") for am_id in AmId}
+_FAMILY_BY_PREFIX: Final = {
+    **dict.fromkeys(("EAGER", "OFFLOAD"), "eager"),
+    **dict.fromkeys(("PUT", "GET", "ATOMIC", "CMPL"), "rma"),
+    "RNDV": "rendezvous",
+    "AM": "am",
+    "STREAM": "stream",
+    "WIREUP": "wireup",
+    "CREDIT": "flow",
+}
+_FAMILY: Final = {am_id.value: _FAMILY_BY_PREFIX.get(am_id.name.partition("_")[0], "other") for am_id in AmId}
 
 # The frames that begin a message, and the first word of the operations that send each.
 _OPENERS: Final[dict[int, str]] = {
@@ -140,6 +148,11 @@ def _about(am_id: int, arrow: Arrow, data_length: int) -> str:
         return "" if fields["status"] == "OK" else str(fields["status"])
     if am_id in (AmId.CMPL, AmId.ATOMIC_REP):
         return ""
+    if am_id == AmId.CREDIT_REQUEST:
+        need = f"blocked on {fields['wanted']} B" if fields["wanted"] else "running low"
+        return f"for {fields['family']}, {need}"
+    if am_id == AmId.CREDIT_GRANT:
+        return f"for {fields['family']}, {fields['size']} B{'' if fields['eager'] else ', RTS only'}"
     size = f"{fields.get('size', fields.get('length', data_length))} B"
     if "total_length" in fields:
         size = f"{data_length} of {fields['total_length']} B"

@@ -23,7 +23,7 @@ from pyucp.wireup.scores import Scored
 from pyucp.wireup.wiring import AddressWiring
 
 _TIMES: Final = {"am": Scored.am_time, "rma": Scored.rma_time, "amo": Scored.amo_time, "rma_bw": Scored.rma_bw_time}
-_BYPRODUCTS: Final = LaneType.WIREUP | LaneType.KEEPALIVE
+_UNLISTED_TYPES: Final = LaneType.WIREUP | LaneType.KEEPALIVE
 
 
 @attrs.frozen
@@ -73,7 +73,7 @@ def why_lanes(endpoint: Endpoint) -> LaneChoice:
 
 
 def _jobs(types: LaneType) -> list[str]:
-    return [str(each.name).lower() for each in types & ~_BYPRODUCTS]
+    return [str(each.name).lower() for each in types & ~_UNLISTED_TYPES]
 
 
 def _lane_of(pair: Pair, route: Route) -> tuple[int | None, list[str]]:

@@ -14,9 +14,9 @@ class Peers:
     def __init__(self, records: Sequence[Record]) -> None:
         self.workers: dict[str, Lifeline] = {}
         self.unnamed: Lifeline | None = None  # libucp's frames in a shared FIFO do not say whose they are
-        self._strangers: dict[str, Lifeline] = {}
+        self._untraced: dict[str, Lifeline] = {}
         self._aliases: dict[str, str] = {}
-        self._called: dict[_LinkKey, str] = {}
+        self._peer_names: dict[_LinkKey, str] = {}
         self._remote_ids: dict[_LinkKey, int] = {}
         self._link_owners: dict[int, str] = {}
         self._links: dict[str, _LinkKey] = {}  # by channel, as are the next two
@@ -28,7 +28,7 @@ class Peers:
 
     def lifelines(self) -> list[Lifeline]:
         """With "rank 2" before "rank 10"."""
-        return [*sorted(self.workers.values(), key=_naturally), *self._strangers.values()]
+        return [*sorted(self.workers.values(), key=_naturally), *self._untraced.values()]
 
     def link_of(self, channel: str) -> int:
         return self._links.get(channel, ("", 0))[1]
@@ -38,7 +38,7 @@ class Peers:
         known = self._reached.get(key)
         if known is None and key in self._remote_ids:
             known = self._link_owners.get(self._remote_ids[key])
-        return self.named(self._called.get(key, "a peer")) if known is None else self.workers[known]
+        return self.named(self._peer_names.get(key, "a peer")) if known is None else self.workers[known]
 
     def receiver(self, channel: str) -> Lifeline:
         if channel in self._receivers:
@@ -59,7 +59,7 @@ class Peers:
 
     def named(self, name: str) -> Lifeline:
         known = self.workers.get(self._aliases.get(name, name))
-        return known or self._strangers.setdefault(name, Lifeline(printable(name), traced=False))
+        return known or self._untraced.setdefault(name, Lifeline(printable(name), traced=False))
 
     def _learn(self, event: str, worker: str, record: Record) -> None:
         if worker not in self.workers:
@@ -72,7 +72,7 @@ class Peers:
         elif event == "WorkerOpened":
             self._aliases[default_name(record["uuid"])] = worker
         elif event == "LinkOpened":
-            self._called[worker, record["link"]] = record["peer"]
+            self._peer_names[worker, record["link"]] = record["peer"]
             self._link_owners[record["link"]] = worker
         elif event == "LaneOpened":
             self._links[record["channel"]] = worker, record["link"]

@@ -73,7 +73,7 @@ def read(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Record], list[st
         raise InvalidParam("a simulation has a clock and a network of its own, so its trace must be read alone")
     notes += (note for recording in chosen for note in recording.notes)
     _align_clocks(chosen)
-    notes += _tell_namesakes_apart(chosen)
+    notes += _number_duplicate_names(chosen)
     return list(_merge([recording.records for recording in chosen])), notes
 
 
@@ -133,7 +133,7 @@ def _read_lines(recording: Recording, lines: Iterable[bytes]) -> None:
         record = _parse(line)
         if record is not None and "event" not in record:  # the end mark, or something of a later release's
             ended = ended or "end" in record
-        elif record is not None and _is_sound(record):
+        elif record is not None and _is_well_formed(record):
             recording.records.append(record)
         elif line.strip():
             unreadable.append(number)
@@ -163,7 +163,7 @@ def _is_time(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < _LATEST
 
 
-def _is_sound(record: Record) -> bool:
+def _is_well_formed(record: Record) -> bool:
     if type(record["event"]) is not str or type(record.get("worker")) is not str or not _is_time(record.get("time")):
         return False
     for name, kind in REQUIRED.get(record["event"], {}).items():
@@ -185,7 +185,7 @@ def _align_clocks(recordings: Sequence[Recording]) -> None:
                 record["time"] += offset
 
 
-def _tell_namesakes_apart(recordings: Sequence[Recording]) -> list[str]:
+def _number_duplicate_names(recordings: Sequence[Recording]) -> list[str]:
     taken: set[str] = set()
     repeated: list[str] = []
     for recording in recordings:

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from pyucp.cli.perftest import meter, perftest, session
 from pyucp.cli.perftest.block import FIELDS, MAX_WINDOW, NEWEST, RELEASES, pack_plan, read_plan
 from pyucp.cli.perftest.catalog import TESTS, Plan, WaitMode
-from pyucp.cli.perftest.channel import PerftestError
+from pyucp.cli.perftest.control import PerftestError
 
 COMMAND = [sys.executable, "-m", "pyucp", "perftest"]
 SHORT = ["-n", "50", "-w", "3"]

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from pyucp.proto.flow.wire import CREDIT_GRANT, CREDIT_REQUEST, Family
 from pyucp.rndv.wire import RTR, RTS
 from pyucp.study import Trace
 from pyucp.transports.tcp import wire as tcp
@@ -92,6 +93,17 @@ def test_text_names_a_side_by_its_worker_and_shows_no_payload(save):
     assert "192.0.2.1:6000 > 192.0.2.2:5000  EAGER_ONLY tag=0x2 data=3000\n" in text
     assert "#         3 EAGER_ONLY\n" in text
     assert "sss" not in text
+
+
+@pytest.mark.parametrize("header", [CREDIT_REQUEST, CREDIT_GRANT], ids=lambda header: header.name)
+def test_a_credit_frame_names_its_family_and_has_no_data(save, header):
+    body = header.pack(5, Family.STREAM, 4096, 1)
+    pieces = [HELLO, frame(header.am_id, body), frame(header.am_id, body + b"odd")]
+    (_, whole, too_long), summary = decoded(save(pcap(conversation(pieces))))
+    assert whole["message"] == header.name
+    assert whole["fields"] == dict(zip(header.fields, (5, "STREAM", 4096, 1), strict=True))
+    assert too_long["fields"]["problem"] == "nothing should follow its header"
+    assert summary["unknown_bytes"] == 3
 
 
 def test_ports_that_are_used_again_are_a_new_connection(save):

@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 import pyucp
 from pyucp.cli import main
-from pyucp.study import Trace
+from pyucp.proto.am_id import AmId
+from pyucp.study import Trace, builder, frames, reading
 from pyucp.testing import SimulatedDevice, Simulation
 from tests.study.programs import MARKUP, calm, deadlock
 from tests.study.tour import trace_of
@@ -42,6 +43,30 @@ def test_each_receive_is_joined_to_the_send_whose_bytes_it_got(seed):
     for message in timeline.messages:
         if message.length >= 4000:
             assert sum(each.data_length or 0 for each in timeline.arrows if each.message is message) == message.length
+
+
+def test_every_known_event_has_a_handler_and_every_frame_a_family():
+    assert builder._REPLAY.keys() == reading.REQUIRED.keys()
+    assert [am_id for am_id in AmId if frames._FAMILY[am_id] == "other"] == []
+
+
+def test_credit_frames_are_drawn_as_flow_control(make_context, tmp_path):
+    a, b, endpoint = connected(make_context, TRACE=str(tmp_path), MAX_UNEXPECTED="1M")
+    sends = [endpoint.tag_send(bytes(4096), 1) for _ in range(300)]
+    pyucp.wait_all([endpoint.tag_send(b"", 2), b.tag_recv(bytearray(), 2)], TIMEOUT)
+    pyucp.wait_all([*sends, *(b.tag_recv(bytearray(4096), 1) for _ in sends)], TIMEOUT)
+
+    trace = Trace.read(tmp_path)
+    assert "rma" not in {arrow.family for arrow in trace._timeline.arrows}
+    credit = [arrow for arrow in trace._timeline.arrows if arrow.family == "flow"]
+    assert {(arrow.name, arrow.source.name, arrow.message) for arrow in credit} == {
+        ("CREDIT_REQUEST", a.name, None),
+        ("CREDIT_GRANT", b.name, None),
+    }
+    form = r"CREDIT_REQUEST for TAG, (running low|blocked on [1-9]\d* B)|CREDIT_GRANT for TAG, \d+ B(, RTS only)?"
+    assert [arrow.label for arrow in credit if not re.fullmatch(form, arrow.label)] == []
+    assert re.search(r"w\d->>w\d: CREDIT_GRANT for TAG, \d+ B, RTS only\n", trace.mermaid())
+    assert ".flow {" in trace.html()
 
 
 def test_a_match_by_a_device_is_joined_too():

@@ -14,7 +14,7 @@ import attrs
 import psutil
 
 from pyucp.cli.perftest.catalog import TESTS, Plan, Test, WaitMode
-from pyucp.cli.perftest.channel import PerftestError
+from pyucp.cli.perftest.control import PerftestError
 
 WARMUP_SECONDS: Final = 0.1
 REPORT_SECONDS: Final = 1.0

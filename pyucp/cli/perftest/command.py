@@ -9,7 +9,7 @@ import click
 from pyucp.cli.perftest import sweep
 from pyucp.cli.perftest.block import MAX_WINDOW, NEWEST, RELEASES, check_plan
 from pyucp.cli.perftest.catalog import TESTS, Plan, WaitMode
-from pyucp.cli.perftest.channel import Channel, answer, dial
+from pyucp.cli.perftest.control import ControlSocket, accept_client, dial
 from pyucp.cli.perftest.local import local_server, pin
 from pyucp.cli.perftest.one_sided import Atomics
 from pyucp.cli.perftest.plot import check_plot
@@ -143,8 +143,8 @@ def perftest(
         if plot is not None:
             raise click.UsageError("--plot is for the client: give HOST, --local or -l")
         pin(cpus)
-        with answer(bind or ("::1" if ipv6 else "127.0.0.1"), port, timeout) as channel:
-            run_server(channel, Json() if as_json else Banner())
+        with accept_client(bind or ("::1" if ipv6 else "127.0.0.1"), port, timeout) as control:
+            run_server(control, Json() if as_json else Banner())
         return
 
     plan, release = make_plan(sweeping=plot is not None, **test_flags), RELEASES[peer_release]
@@ -153,14 +153,14 @@ def perftest(
         check_plot(plot)
     if local:
         pin(cpus[1:])  # the server inherits this
-        meeting: AbstractContextManager[Channel] = local_server(timeout)
+        connection: AbstractContextManager[ControlSocket] = local_server(timeout)
     else:
         pin(cpus)
-        meeting = Channel.to_self(timeout) if host is None else dial(host, port, ipv6, timeout)
-    with meeting as channel:
+        connection = ControlSocket.to_self(timeout) if host is None else dial(host, port, ipv6, timeout)
+    with connection as control:
         if local:
             pin(cpus[:1])
-        run = functools.partial(run_alone if alone else run_client, channel, release=release, report=report)
+        run = functools.partial(run_alone if alone else run_client, control, release=release, report=report)
         if plot is None:
             run(plan)
         else:

@@ -11,7 +11,7 @@ import click
 import psutil
 
 from pyucp import UcpError
-from pyucp.cli.perftest.channel import Channel, PeerSilent, PerftestError
+from pyucp.cli.perftest.control import ControlSocket, PeerSilent, PerftestError
 from pyucp.cli.perftest.report import Report
 from pyucp.cli.perftest.session import run_server
 
@@ -32,15 +32,15 @@ def pin(cpus: Sequence[int]) -> None:
 
 
 @contextlib.contextmanager
-def local_server(timeout: float) -> Iterator[Channel]:
-    """Start a server, and yield the channel to it. It ends when the channel closes, so it cannot outlive us."""
+def local_server(timeout: float) -> Iterator[ControlSocket]:
+    """Start a server, and yield the control to it. It ends when the control closes, so it cannot outlive us."""
     ours, theirs = socket.socketpair()
     server = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, timeout))
     with theirs:
         server.start()
     try:
-        with Channel(ours, "the local server", timeout) as channel:
-            yield channel
+        with ControlSocket(ours, "the local server", timeout) as control:
+            yield control
     except BaseException:
         server.kill()  # before it can add a complaint about us to our own
         raise
@@ -51,9 +51,9 @@ def local_server(timeout: float) -> Iterator[Channel]:
 
 def _serve(sock: socket.socket, timeout: float) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the client's to handle
-    with Channel(sock, "the local client", timeout) as channel:
+    with ControlSocket(sock, "the local client", timeout) as control:
         try:
-            run_server(channel, Report(bar=False))
+            run_server(control, Report(bar=False))
         except PeerSilent:
             sys.exit(1)
         except (PerftestError, UcpError) as error:

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 RECENT: Final = 2048  # the percentile is that of the last so many iterations
-PULSE: Final = 0.1  # seconds between calls of the listener
+UPDATE_INTERVAL: Final = 0.1  # seconds between calls of the listener
 MIB: Final = 1 << 20
 
 
@@ -40,7 +40,7 @@ class Meter:
         self.iterations = 0
         self.started = self.now = self.row_time = perf_counter()
         self._row_iterations = 0
-        self._next_pulse = self.started + PULSE
+        self._next_update = self.started + UPDATE_INTERVAL
         self._recent: deque[float] = deque(maxlen=RECENT)
 
     def tick(self, iterations: int = 1, /) -> None:
@@ -49,8 +49,8 @@ class Meter:
         self._recent.append((now - self.now) / iterations)
         self.now = now
         self.iterations += iterations
-        if now >= self._next_pulse and self.listener is not None:
-            self._next_pulse = now + PULSE
+        if now >= self._next_update and self.listener is not None:
+            self._next_update = now + UPDATE_INTERVAL
             self.listener(self)
 
     def stop(self) -> None:

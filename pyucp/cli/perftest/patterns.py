@@ -100,7 +100,7 @@ class OneSidedStream(Pattern):
     traffic: OneSided
 
     def server(self, count: int, tick: Tick) -> None:
-        self.traffic.waiter.serve_until_peer_speaks()
+        self.traffic.waiter.progress_until_control_input()
         tick(count)
 
     def client(self, count: int, tick: Tick) -> None:

@@ -62,7 +62,7 @@ class Report:
             yield
         self._bar.remove_task(self._task)
 
-    def pulse(self, meter: Meter) -> None:
+    def update(self, meter: Meter) -> None:
         due = meter.now - meter.row_time >= REPORT_SECONDS and meter.iterations != self.plan.iterations
         if self.rows and due:
             self._bar.live.stop()  # the row may go to the same terminal

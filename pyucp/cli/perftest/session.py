@@ -19,7 +19,7 @@ from typing import Final, NamedTuple
 from pyucp import ConnectionReset, Context, Memory, Status
 from pyucp.cli.perftest.block import RELEASES, WARMUP_SECONDS, Refusal, Release, pack_plan, read_plan
 from pyucp.cli.perftest.catalog import Plan, WaitMode
-from pyucp.cli.perftest.channel import Channel, PeerSilent, PerftestError
+from pyucp.cli.perftest.control import ControlSocket, PeerSilent, PerftestError
 from pyucp.cli.perftest.meter import Meter
 from pyucp.cli.perftest.one_sided import OneSided
 from pyucp.cli.perftest.patterns import Tick
@@ -40,7 +40,7 @@ class NoAnswer(PerftestError):
     """The server has not taken up a test."""
 
 
-class Card(NamedTuple):
+class EndpointInfo(NamedTuple):
     """How to reach one side."""
 
     worker_address: bytes
@@ -48,81 +48,81 @@ class Card(NamedTuple):
     memory_address: int = 0
 
 
-def run_client(channel: Channel, plan: Plan, release: Release, report: Report) -> None:
-    with _open_side(channel) as side:
+def run_client(control: ControlSocket, plan: Plan, release: Release, report: Report) -> None:
+    with _open_side(control) as side:
         try:
-            channel.write(pack_plan(plan, release))
+            control.write(pack_plan(plan, release))
             # The server speaks first, so one that expects a longer block cannot take our address for the rest.
-            theirs = _read_card(channel)
+            theirs = _read_info(control)
         except PeerSilent as silence:
             others = " or ".join(name for name in RELEASES if name != release.name)
             raise NoAnswer(
                 f"{silence.message}, after test parameters in the layout of UCX {release.name}. "
                 f"If it is the ucx_perftest of UCX {others}, start it again and pass --peer-release {others}"
             ) from None
-        _write_card(channel, side.prepare(plan))
+        _write_info(control, side.prepare(plan))
         with side.connect(theirs, plan, release) as session:
             session.measure(session.pattern.client, report)
 
 
-def run_server(channel: Channel, report: Report) -> None:
-    while _serve_one(channel, report).more_follow:
+def run_server(control: ControlSocket, report: Report) -> None:
+    while _serve_one(control, report).more_follow:
         pass
 
 
-def _serve_one(channel: Channel, report: Report) -> Plan:
-    with _open_side(channel) as side:
+def _serve_one(control: ControlSocket, report: Report) -> Plan:
+    with _open_side(control) as side:
         try:
-            plan, release = read_plan(channel.read)
+            plan, release = read_plan(control.read)
         except Refusal:
             with contextlib.suppress(PerftestError):  # our reason matters more than how the client took it
-                _write_card(channel, Card(side.worker.address))
-                channel.read_record()
-                channel.swap_status(Status.UNSUPPORTED)
-                channel.swap_status(Status.UNSUPPORTED)  # the stock client asks again as it gives up
+                _write_info(control, EndpointInfo(side.worker.address))
+                control.read_record()
+                control.swap_status(Status.UNSUPPORTED)
+                control.swap_status(Status.UNSUPPORTED)  # the stock client asks again as it gives up
             raise
         except PeerSilent as silence:
             raise PerftestError(
                 f"{silence.message} before its test parameters were complete; "
                 f"a client must be pyucp perftest, or ucx_perftest of UCX {' or '.join(RELEASES)}"
             ) from None
-        _write_card(channel, side.prepare(plan))
-        with side.connect(_read_card(channel), plan, release) as session:
+        _write_info(control, side.prepare(plan))
+        with side.connect(_read_info(control), plan, release) as session:
             session.measure(session.pattern.server, report)
     return plan
 
 
-def run_alone(channel: Channel, plan: Plan, release: Release, report: Report) -> None:
-    with _open_side(channel) as side, side.connect(side.prepare(plan), plan, release) as session:
+def run_alone(control: ControlSocket, plan: Plan, release: Release, report: Report) -> None:
+    with _open_side(control) as side, side.connect(side.prepare(plan), plan, release) as session:
         session.measure(session.pattern.alone, report)
 
 
 class Side:
     """Our worker, and the memory that it opens to the peer."""
 
-    def __init__(self, context: Context, channel: Channel) -> None:
+    def __init__(self, context: Context, control: ControlSocket) -> None:
         self.context = context
-        self.channel = channel
+        self.control = control
         self.worker = context.create_worker(name="perftest")
         self.memory: Memory | None = None
 
-    def prepare(self, plan: Plan) -> Card:
+    def prepare(self, plan: Plan) -> EndpointInfo:
         if not issubclass(plan.test.traffic, OneSided):
-            return Card(self.worker.address)
+            return EndpointInfo(self.worker.address)
         self.memory = self.context.mem_map(plan.size)
-        return Card(self.worker.address, self.memory.pack_rkey(), self.memory.address)
+        return EndpointInfo(self.worker.address, self.memory.pack_rkey(), self.memory.address)
 
     @contextlib.contextmanager
-    def connect(self, theirs: Card, plan: Plan, release: Release) -> Iterator["Session"]:
-        waiter = Waiter(self.worker, self.channel, poll=plan.wait_mode is WaitMode.POLL)
+    def connect(self, theirs: EndpointInfo, plan: Plan, release: Release) -> Iterator["Session"]:
+        waiter = Waiter(self.worker, self.control, poll=plan.wait_mode is WaitMode.POLL)
         mode = "peer" if plan.peer_errors else "none"
         endpoint = self.worker.connect(theirs.worker_address, error_mode=mode, on_error=waiter.on_error)
         try:
             regions = None
             if self.memory is not None:
                 if not theirs.key:  # how a server that refuses the test answers
-                    self.channel.swap_status(Status.UNSUPPORTED)
-                    raise PerftestError(f"{self.channel.peer} has mapped no memory for this test; its output says why")
+                    self.control.swap_status(Status.UNSUPPORTED)
+                    raise PerftestError(f"{self.control.peer} has mapped no memory for this test; its output says why")
                 regions = Regions(self.memory, theirs.memory_address, endpoint.unpack_rkey(theirs.key))
             yield Session(plan, release, plan.test.traffic(plan, endpoint, waiter, regions))
         except BaseException:
@@ -138,23 +138,23 @@ class Session:
         self.traffic = traffic
         self.endpoint = traffic.endpoint
         self.waiter = traffic.waiter
-        self.channel = traffic.waiter.channel
+        self.control = traffic.waiter.control
         self.pattern = plan.test.pattern(self.traffic, release.acknowledges_streams)
 
     def measure(self, loop: Loop, report: Report) -> None:
-        def pulse(meter: Meter) -> None:
-            self.channel.check_alive(time.monotonic())  # an operation on shared memory outlives the peer unawares
-            report.pulse(meter)
+        def update(meter: Meter) -> None:
+            self.control.check_alive(time.monotonic())  # an operation on shared memory outlives the peer unawares
+            report.update(meter)
 
         self._agree(Status.OK)
         with report.running(self.plan):
             self._warm_up(loop)
-            meter = self._run(loop, self.plan.iterations or UNLIMITED, pulse)
+            meter = self._run(loop, self.plan.iterations or UNLIMITED, update)
         report.finish(meter.take_row(), self.endpoint.transports)
-        self.channel.barrier()
+        self.control.barrier()
         with contextlib.suppress(ConnectionReset):  # the peer is closing too, and may be first
             self.waiter.finish(self.endpoint.close())
-        self.channel.barrier()
+        self.control.barrier()
 
     def _warm_up(self, loop: Loop) -> None:
         deadline = time.monotonic() + WARMUP_SECONDS
@@ -168,30 +168,30 @@ class Session:
 
     def _run(self, loop: Loop, count: int, listener: Callable[[Meter], None] | None = None) -> Meter:
         self.traffic.reset()
-        self.channel.barrier()
+        self.control.barrier()
         meter = Meter(self.plan.size, self.pattern.legs, self.plan.percentile, listener)
         loop(count, meter.tick)
         self.traffic.finish_receives()
         self.traffic.finish_sends()
         self.waiter.finish(self.waiter.worker.flush())
         meter.stop()
-        self.channel.barrier()
-        self.channel.barrier()
+        self.control.barrier()
+        self.control.barrier()
         return meter
 
     def _agree(self, ours: Status) -> bool:
         """Swap statuses; true if both are OK."""
-        theirs = self.channel.swap_status(ours)
+        theirs = self.control.swap_status(ours)
         if theirs < 0:
-            raise PerftestError(f"{self.channel.peer} cannot run this test (status {theirs}); its output says why")
+            raise PerftestError(f"{self.control.peer} cannot run this test (status {theirs}); its output says why")
         return theirs == ours == Status.OK
 
 
 @contextlib.contextmanager
-def _open_side(channel: Channel) -> Iterator[Side]:
-    with Context(_settings_to_reach(channel.local_host)) as context:
-        side = Side(context, channel)
-        channel.progress = side.worker.progress
+def _open_side(control: ControlSocket) -> Iterator[Side]:
+    with Context(_settings_to_reach(control.local_host)) as context:
+        side = Side(context, control)
+        control.progress = side.worker.progress
         yield side
 
 
@@ -203,17 +203,17 @@ def _settings_to_reach(local_host: str | None) -> dict[str, str]:
     return {} if device is None else {"NET_DEVICES": device}
 
 
-def _write_card(channel: Channel, card: Card) -> None:
-    address, key = card.worker_address, card.key
-    head = ENDPOINT_INFO.pack(len(address), ENDPOINT_INFO.size + len(address + key), len(key), card.memory_address)
-    channel.write_record(head + address + key)
+def _write_info(control: ControlSocket, info: EndpointInfo) -> None:
+    address, key = info.worker_address, info.key
+    head = ENDPOINT_INFO.pack(len(address), ENDPOINT_INFO.size + len(address + key), len(key), info.memory_address)
+    control.write_record(head + address + key)
 
 
-def _read_card(channel: Channel) -> Card:
-    record = channel.read_record()
+def _read_info(control: ControlSocket) -> EndpointInfo:
+    record = control.read_record()
     if len(record) >= ENDPOINT_INFO.size:
         address_length, _, key_length, memory_address = ENDPOINT_INFO.unpack_from(record)
         rest = record[ENDPOINT_INFO.size :]
         if address_length + key_length <= len(rest):
-            return Card(rest[:address_length], rest[address_length:][:key_length], memory_address)
-    raise PerftestError(f"{channel.peer} sent a record of {len(record)} bytes that holds no whole worker address")
+            return EndpointInfo(rest[:address_length], rest[address_length:][:key_length], memory_address)
+    raise PerftestError(f"{control.peer} sent a record of {len(record)} bytes that holds no whole worker address")

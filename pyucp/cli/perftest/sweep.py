@@ -6,7 +6,7 @@ from typing import Final
 import attrs
 
 from pyucp.cli.perftest.catalog import Plan
-from pyucp.cli.perftest.channel import PerftestError
+from pyucp.cli.perftest.control import PerftestError
 from pyucp.cli.perftest.meter import Figures
 from pyucp.cli.perftest.plot import draw_sweep
 from pyucp.cli.perftest.report import Report

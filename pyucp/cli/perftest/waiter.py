@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from pyucp import Endpoint, Request, UcpError, Worker
-from pyucp.cli.perftest.channel import NAP, Channel
+from pyucp.cli.perftest.control import POLL_INTERVAL, ControlSocket
 
-LOOK_UP_EVERY: Final = 0.25  # seconds of waiting between checks that the peer is still there
+PEER_CHECK_INTERVAL: Final = 0.25  # seconds of waiting between checks that the peer is still there
 
 
 class Waiter:
-    def __init__(self, worker: Worker, channel: Channel, poll: bool) -> None:
+    def __init__(self, worker: Worker, control: ControlSocket, poll: bool) -> None:
         self.worker = worker
-        self.channel = channel
+        self.control = control
         self.poll = poll
         self.failure: UcpError | None = None
 
@@ -27,7 +27,7 @@ class Waiter:
             since = time.monotonic()
             while not request.done:
                 try:
-                    request.wait(LOOK_UP_EVERY)
+                    request.wait(PEER_CHECK_INTERVAL)
                 except TimeoutError:
                     self._check_peer(since)
         request.result()
@@ -35,21 +35,21 @@ class Waiter:
     def spin_until(self, condition: Callable[[], object]) -> None:
         since = checked = time.monotonic()
         while not condition():
-            if not self.worker.progress() and (now := time.monotonic()) - checked > LOOK_UP_EVERY:
+            if not self.worker.progress() and (now := time.monotonic()) - checked > PEER_CHECK_INTERVAL:
                 checked = now
                 self._check_peer(since)
 
-    def serve_until_peer_speaks(self) -> None:
+    def progress_until_control_input(self) -> None:
         """No timeout applies, since a peer that reaches our memory directly gives no sign of life."""
         checked = time.monotonic()
         while self.failure is None:
-            if not self.worker.progress() and (now := time.monotonic()) - checked > NAP:
+            if not self.worker.progress() and (now := time.monotonic()) - checked > POLL_INTERVAL:
                 checked = now
-                if self.channel.has_news():
+                if self.control.has_input():
                     return
         raise self.failure
 
     def _check_peer(self, since: float) -> None:
         if self.failure is not None:
             raise self.failure
-        self.channel.check_alive(since)
+        self.control.check_alive(since)

@@ -40,8 +40,8 @@ class Decoder:
         self._ready: list[Message] = []
         self._framers: dict[bytes, Framer] = {}  # by the addresses in a segment, as are the streams
         self._streams: dict[bytes, Stream] = {}
-        self._opened = self._held = self._unread = self._unsaid = 0
-        self._strange_links: Counter[int] = Counter()
+        self._opened = self._held = self._unidentified = self._notes_left_out = 0
+        self._unknown_link_types: Counter[int] = Counter()
 
     def __iter__(self) -> Iterator[Message]:
         for time, link_type, packet in self._packets:
@@ -50,7 +50,7 @@ class Decoder:
             if link_type in PKTAP and (inner := inside_pktap(packet)) is not None:
                 link_type, packet = inner
             if link_type not in LINK_TYPES:
-                self._strange_links[link_type] += 1
+                self._unknown_link_types[link_type] += 1
             elif (segment := tcp_segment(link_type, packet)) is not None:
                 self._add(time, *segment)
                 if self._ready:
@@ -119,24 +119,26 @@ class Decoder:
             summary.missing_bytes += sum(framer.missing for framer in framers)
         else:
             summary.other_connections += 1
-            beheaded = not connection.seen_from_start or any(framer.missing for framer in framers)
-            self._unread += connection.kind is Kind.UNDECIDED and beheaded and any(each.total for each in framers)
+            start_missing = not connection.seen_from_start or any(framer.missing for framer in framers)
+            self._unidentified += (
+                connection.kind is Kind.UNDECIDED and start_missing and any(each.total for each in framers)
+            )
 
     def _note(self, words: str) -> None:
         if len(self.summary.notes) < _MOST_NOTES:
             self.summary.notes.append(words)
         else:
-            self._unsaid += 1
+            self._notes_left_out += 1
 
     def _sum_up(self) -> None:
         self.summary.packets, notes = self._packets.count, self.summary.notes
-        if self._unsaid:
-            notes.append(f"{self._unsaid} more warnings are left out")
-        for link_type, count in self._strange_links.items():
+        if self._notes_left_out:
+            notes.append(f"{self._notes_left_out} more warnings are left out")
+        for link_type, count in self._unknown_link_types.items():
             notes.append(f"{count} packets have link type {link_type}, which is not Ethernet, Linux cooked or raw IP")
-        if self._unread:
+        if self._unidentified:
             notes.append(
-                f"{self._unread} of the connections start mid-stream, and no frame was found in them;"
+                f"{self._unidentified} of the connections start mid-stream, and no frame was found in them;"
                 " start the capture before the programs"
             )
 

@@ -88,11 +88,11 @@ class Framer:
     def finish(self) -> None:
         if self.connection.kind in (Kind.LANE, Kind.SESSION):
             if self._put is not None:
-                self._say(f"ends {self._put_left} bytes before the end of a PUT of {self._put.fields['length']}")
+                self._warn(f"ends {self._put_left} bytes before the end of a PUT of {self._put.fields['length']}")
             elif self._buffered:
-                self._say(f"ends inside a message, {self._buffered} bytes into it")
+                self._warn(f"ends inside a message, {self._buffered} bytes into it")
             if self.missing:
-                self._say(f"lacks {self.missing} bytes: packets were dropped, or cut by the snapshot length")
+                self._warn(f"lacks {self.missing} bytes: packets were dropped, or cut by the snapshot length")
         self._drop_unfinished()
 
     def _can_bridge(self, count: int) -> bool:
@@ -126,7 +126,7 @@ class Framer:
     def _message(self, name: str, **fields: object) -> Message:
         return Message(self._time, self._source, self._target, self.connection.number, name, fields=fields)
 
-    def _say(self, words: str) -> None:
+    def _warn(self, words: str) -> None:
         self.connection.note(f"connection {self.connection.number}, {self._source.name} > {self._target.name}, {words}")
 
     # The states.
@@ -156,9 +156,9 @@ class Framer:
         if self.connection.kind is Kind.OTHER or not (has_magic or _is_whole_frames(data, offset)):
             return self._other(data, offset)
         if self.unknown:
-            self._say(f"is read again from its byte {self.total + self.missing - len(data) + offset}")
+            self._warn(f"is read again from its byte {self.total + self.missing - len(data) + offset}")
         if self.connection.kind is Kind.UNDECIDED and not (has_magic or self.connection.seen_from_start):
-            self._say("starts mid-stream: it was open before the capture began")
+            self._warn("starts mid-stream: it was open before the capture began")
         self.connection.kind, self._state = Kind.LANE, self._frames
         return offset + has_magic * len(MAGIC)
 
@@ -171,7 +171,7 @@ class Framer:
         while size - offset >= _FRAME_SIZE:
             am_id, length = _unpack_frame(data, offset)
             if am_id > LAST_ID or length > _LONGEST_FRAME:
-                self._say(f"has no frame where one should start: it reads as id {am_id} and length {length}")
+                self._warn(f"has no frame where one should start: it reads as id {am_id} and length {length}")
                 self._state = self._searching
                 return self._other(data, offset)
             start = offset + _FRAME_SIZE
@@ -213,7 +213,7 @@ class Framer:
             message = self._session_step(length, status, data[start : start + length])
         except ProtocolError as error:
             if self.connection.kind is Kind.SESSION:
-                self._say(f"cannot be read further: {error}")
+                self._warn(f"cannot be read further: {error}")
             else:
                 self.connection.kind = Kind.OTHER
             self._state = self._other

@@ -20,7 +20,15 @@ _EVENTS: Final[dict[int, str]] = {
     tcp.Event.ACK_AND_REQUEST: "CONN_ACK_AND_REQ",
     tcp.Event.FIN: "CONN_FIN",
 }
-_HEADER_ONLY: Final = {AmId.EAGER_SYNC_ACK, AmId.RNDV_ATS, AmId.RNDV_ATP, AmId.GET_REQ, AmId.CMPL}
+_HEADER_ONLY: Final = {
+    AmId.EAGER_SYNC_ACK,
+    AmId.RNDV_ATS,
+    AmId.RNDV_ATP,
+    AmId.GET_REQ,
+    AmId.CMPL,
+    AmId.CREDIT_REQUEST,
+    AmId.CREDIT_GRANT,
+}
 _HEADER_ONLY_TCP: Final = {tcp.PUT_REQUEST.am_id, tcp.PUT_ACK.am_id}
 
 LAST_ID: Final = tcp.KEEPALIVE.am_id

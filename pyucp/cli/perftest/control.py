@@ -23,7 +23,7 @@ LENGTH: Final = struct.Struct("<Q")
 BARRIER: Final = struct.pack("<I", 0xDEADBEEF)
 MAX_RECORD: Final = 4096  # what the stock program has room for
 MAX_UNREAD: Final = 1 << 20  # far above the longest thing a peer says, its parameter block
-NAP: Final = 0.001
+POLL_INTERVAL: Final = 0.001
 
 
 class PerftestError(click.ClickException):
@@ -34,7 +34,7 @@ class PeerSilent(PerftestError):
     """The peer hung up, or has said nothing for too long."""
 
 
-class Channel:
+class ControlSocket:
     """One side's end of the socket. Waiting on it never starves the worker."""
 
     def __init__(self, sock: socket.socket, peer: str, timeout: float, outgoing: socket.socket | None = None) -> None:
@@ -52,7 +52,7 @@ class Channel:
 
     @classmethod
     def to_self(cls, timeout: float) -> Self:
-        """A channel that hears what it says, for a process that is its own peer."""
+        """A control that hears what it says, for a process that is its own peer."""
         incoming, outgoing = socket.socketpair()
         return cls(incoming, "this process", timeout, outgoing)
 
@@ -83,7 +83,7 @@ class Channel:
         since = time.monotonic()
         while len(self._unread) < length:
             self.expect_more(since)
-            self._take_in(0 if self.progress() else NAP)
+            self._receive(0 if self.progress() else POLL_INTERVAL)
         data = bytes(self._unread[:length])
         del self._unread[:length]
         return data
@@ -110,14 +110,14 @@ class Channel:
         if (word := self.read(len(BARRIER))) != BARRIER:
             raise PerftestError(f"{self.peer} is out of step: it sent {word.hex()} where a barrier was due")
 
-    def has_news(self) -> bool:
+    def has_input(self) -> bool:
         """Whether the peer has said something that is unread, or has hung up."""
-        self._take_in(0)
+        self._receive(0)
         return bool(self._unread) or self._hung_up
 
     def check_alive(self, since: float) -> None:
         """For a caller that has been waiting on the peer by other means: raise if that is hopeless."""
-        self._take_in(0)
+        self._receive(0)
         self.expect_more(since)
 
     def expect_more(self, since: float) -> None:
@@ -130,8 +130,8 @@ class Channel:
         self._hung_up = True
         return PeerSilent(f"{self.peer} closed the connection")
 
-    def _take_in(self, patience: float) -> None:
-        if not select.select([self.sock], [], [], patience)[0]:
+    def _receive(self, timeout: float) -> None:
+        if not select.select([self.sock], [], [], timeout)[0]:
             return
         try:
             data = self.sock.recv(65536)
@@ -143,7 +143,7 @@ class Channel:
             raise PerftestError(f"{self.peer} is flooding the set-up socket")
 
 
-def dial(host: str, port: int, ipv6: bool, timeout: float) -> Channel:
+def dial(host: str, port: int, ipv6: bool, timeout: float) -> ControlSocket:
     """Connect to a server."""
     try:
         address = str(socket.getaddrinfo(host, port, socket.AF_INET6)[0][4][0]) if ipv6 else host
@@ -153,10 +153,10 @@ def dial(host: str, port: int, ipv6: bool, timeout: float) -> Channel:
             f"cannot connect to {host} port {port}: {error}. Start `pyucp perftest` or `ucx_perftest` there first; "
             "the former takes clients from other hosts only with --bind"
         ) from None
-    return Channel(sock, f"the server at {host} port {port}", timeout)
+    return ControlSocket(sock, f"the server at {host} port {port}", timeout)
 
 
-def answer(host: str, port: int, timeout: float) -> Channel:
+def accept_client(host: str, port: int, timeout: float) -> ControlSocket:
     """Wait for one client."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -166,4 +166,4 @@ def answer(host: str, port: int, timeout: float) -> Channel:
         click.echo(f"Waiting for connection on {host} port {listener.getsockname()[1]}", err=True)
         sock, address = listener.accept()
     click.echo(f"Accepted connection from {address[0]} port {address[1]}", err=True)
-    return Channel(sock, f"the client at {address[0]}", timeout)
+    return ControlSocket(sock, f"the client at {address[0]}", timeout)
