@@ -13,7 +13,10 @@ from pyucp.dt.strided import Strided
 
 
 def iterate_array(buffer: Any, writing: bool, kind: str) -> DataIterator:
-    """The iterator over an array or a numpy scalar. `kind` is what an error calls it."""
+    """Return the iterator over a numpy array or scalar, or refuse it. `kind` is its name in an error message.
+
+    `writing` is true for a receive buffer, which must be writable and must not overlap itself.
+    """
     if type(buffer) is not np.ndarray:
         check_values_stand_alone(buffer)
     if buffer.dtype.hasobject:
@@ -32,12 +35,17 @@ def iterate_array(buffer: Any, writing: bool, kind: str) -> DataIterator:
     if array.dtype.names is not None and must_skip_gaps(buffer, writing):
         return Fields(np.atleast_1d(array))
     if array.flags.c_contiguous:
-        return array.reshape(-1).view(np.uint8).data  # numpy exports no buffer for some dtypes, such as dates
+        # The array is viewed as bytes first, because numpy exports no buffer for some dtypes, such as dates.
+        return array.reshape(-1).view(np.uint8).data
     return Strided(array)
 
 
 def iterate_view(view: memoryview, writing: bool) -> DataIterator:
-    """The iterator over a memoryview that is not contiguous, or whose elements are the records of an array."""
+    """Return the iterator over a memoryview that is not contiguous, or whose elements are numpy records.
+
+    Only the exporting array knows whether the gaps in its records are padding. So a view of a whole record array is
+    handled as that array, and a view of a part is refused if the gaps would have to be skipped.
+    """
     exporter = view.obj
     if isinstance(exporter, np.ndarray | np.void) and view.format.startswith("T"):
         if (view.shape, view.strides) == (exporter.shape, exporter.strides):

@@ -1,4 +1,9 @@
-"""Checks a user's buffer and gives its datatype iterator. numpy is imported only for what needs it."""
+"""Checks a user's buffer and chooses its datatype iterator.
+
+Every send and receive passes through here, so the common buffers (bytes, bytearrays and contiguous arrays of numbers)
+are recognised first and with few calls. This module does not import numpy: a buffer can be an array only if the program
+has imported numpy already.
+"""
 
 import functools
 import mmap
@@ -15,21 +20,27 @@ from pyucp.dt.refusals import check_no_pointers, check_unmasked, check_values_st
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, DLPack or the CUDA array interface; a list of those; or a `GenericBuffer`."""
 
-_DLPACK_HOST: Final = (1, 3)  # the second is pinned by CUDA
-_DLPACK_CUDA: Final = (2, 13)  # the second is managed memory
+# These are DLPack's device types: CPU and CUDA-pinned host memory, then CUDA device and managed memory.
+_DLPACK_HOST: Final = (1, 3)
+_DLPACK_CUDA: Final = (2, 13)
 _DLPACK_DEVICES: Final = {4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
-_MOST_COPIED: Final = 2048  # up to here, a copy of an array costs less than a view of it
+# Up to this many bytes, copying an array is quicker than making a byte view of it.
+_MOST_COPIED: Final = 2048
 
 _PLAIN_BYTES: Final = frozenset([bytes, bytearray, mmap.mmap])
 
-_ndarray: Any = None  # once the program has imported numpy
+# This becomes `numpy.ndarray` once the program has imported numpy.
+_ndarray: Any = None
 
 
 def outgoing(buffer: Buffer) -> bytes | DataIterator:
-    """What a send may put in a frame at once: `bytes`, or else the buffer's iterator."""
+    """Check a send buffer. Return `bytes` if it is `bytes` or a small array, and otherwise its iterator.
+
+    A small send can put `bytes` straight into a frame, and so avoid the cost of making a view.
+    """
     global _ndarray
     if type(buffer) is _ndarray:
-        # Records and objects have flags in their dtype, and numbers have none.
+        # A dtype of plain numbers has no flags. Only records and objects need the slower check.
         if buffer.nbytes <= _MOST_COPIED and (not buffer.dtype.flags or _is_all_data(buffer.dtype)):
             return buffer.tobytes()  # type: ignore[no-any-return]
     elif type(buffer) is bytes:
@@ -40,12 +51,12 @@ def outgoing(buffer: Buffer) -> bytes | DataIterator:
 
 
 def iterator_of(data: bytes | DataIterator) -> DataIterator:
-    """For what `outgoing` gave, if it could not be sent at once."""
+    """Turn a result of `outgoing` into an iterator, for a send that could not leave at once."""
     return memoryview(data) if isinstance(data, bytes) else data
 
 
 def iterate(buffer: Buffer, writing: bool) -> DataIterator:
-    """The iterator over a buffer to send, or with `writing` to receive into."""
+    """Check a buffer and return its iterator. `writing` is true for a buffer that is to be received into."""
     try:
         view = memoryview(buffer)
     except (TypeError, ValueError, BufferError):
@@ -60,13 +71,14 @@ def iterate(buffer: Buffer, writing: bool) -> DataIterator:
     ):
         try:
             return view.cast("B")
-        except TypeError:  # it is not contiguous, or it is empty
+        # The cast fails for a view that is empty or not contiguous, which the general path handles.
+        except TypeError:
             pass
     return _iterate_exported(buffer, view, writing)
 
 
 def element_size(buffer: Buffer) -> int:
-    """The bytes in one element of an array; 1 for anything else."""
+    """Return the size in bytes of one element of an array, or 1 for a buffer that has no elements of its own."""
     if type(buffer) is bytearray:
         return 1
     try:
@@ -76,20 +88,24 @@ def element_size(buffer: Buffer) -> int:
 
 
 def _is_all_data(dtype: Any) -> bool:
-    """Whether every byte of an element is data. numpy's copy of a record with gaps has stray memory in them."""
+    """Say whether every byte of an element is data, so that the array's memory can be sent as it is.
+
+    That is false of object pointers, and of records with gaps: numpy's copy of such a record leaves uninitialised
+    memory in the gaps.
+    """
     return not dtype.hasobject and not _has_gaps(dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def _has_gaps(dtype: Any) -> bool:
-    """Cached here, so that a small send does not pay for the import statement."""
+    """Call `records.has_gaps` through a second cache, so that a small send does not run the import statement."""
     from pyucp.dt.records import has_gaps
 
     return has_gaps(dtype)
 
 
 def _iterate_exported(buffer: Buffer, view: memoryview, writing: bool) -> DataIterator:
-    """For a buffer that has the buffer protocol, and is more than a plain run of numbers."""
+    """Return the iterator over an object that has the buffer protocol but is not a plain run of numbers."""
     global _ndarray
     _ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     exporter: Any = view.obj
@@ -99,7 +115,8 @@ def _iterate_exported(buffer: Buffer, view: memoryview, writing: bool) -> DataIt
     check_no_pointers(view)
     if of_numpy:
         check_unmasked(exporter)
-    if not view.nbytes:  # cast() refuses a shape with a zero in it
+    # An empty view is replaced, because `cast` refuses a shape that has a zero in it.
+    if not view.nbytes:
         return memoryview(bytearray())
     if view.c_contiguous and not (of_numpy and view.format.startswith("T")):
         return view.cast("B")
@@ -115,6 +132,10 @@ def _iterate_array(array: Buffer, writing: bool, kind: str) -> DataIterator:
 
 
 def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
+    """Return the iterator over a list, a generic buffer or a tensor, none of which has the buffer protocol.
+
+    For any other object, raise an error that says what a buffer must be.
+    """
     kind = type(buffer).__name__
     if isinstance(buffer, list | tuple):
         iov = Iov([_iterate_entry(entry, writing) for entry in buffer])
@@ -128,7 +149,8 @@ def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
             raise TypeError(f"{kind} has packed_size(), but no {method}() method")
         return Generic(buffer)
     if hasattr(buffer, "__array_interface__") and hasattr(buffer, "dtype") and hasattr(buffer, "view"):
-        return _iterate_array(buffer, writing, kind)  # numpy exports no buffer for dates, for example
+        # This is a numpy array whose dtype cannot be exported as a buffer, such as an array of dates.
+        return _iterate_array(buffer, writing, kind)
     if (memory := _on_device(buffer)) is not None:
         if writing and memory.readonly:
             raise InvalidParam(f"cannot receive into a read-only {kind}")
@@ -142,7 +164,10 @@ def _iterate_other(buffer: Buffer, writing: bool) -> DataIterator:
 
 
 def _may_overlap(iov: Iov) -> bool:
-    """False for the common list, whose entries each have a bytearray or a whole array to themselves."""
+    """Say whether the entries of a list could share memory, so that the full check in `overlap` is needed.
+
+    They cannot if each entry is a view of a different bytearray, or of a different array that owns its memory.
+    """
     owners = set()
     for part in iov.parts:
         owner: Any = part.obj if isinstance(part, memoryview) else None
@@ -153,6 +178,7 @@ def _may_overlap(iov: Iov) -> bool:
 
 
 def _iterate_entry(entry: Buffer, writing: bool) -> DataIterator:
+    """Return the iterator over one entry of a list of buffers."""
     if hasattr(entry, "packed_size"):
         raise TypeError("a GenericBuffer cannot be an entry of a list of buffers")
     if isinstance(entry, int | float | complex) and not hasattr(entry, "dtype"):
@@ -161,6 +187,7 @@ def _iterate_entry(entry: Buffer, writing: bool) -> DataIterator:
 
 
 def _on_device(buffer: Buffer) -> DeviceMemory | None:
+    """Return the iterator over a buffer that is in GPU memory, or None if the buffer is elsewhere."""
     if isinstance(buffer, DeviceMemory):
         return buffer
     if hasattr(buffer, "__dlpack__"):
@@ -175,6 +202,7 @@ def _on_device(buffer: Buffer) -> DeviceMemory | None:
 
 
 def _from_dlpack(buffer: Buffer) -> Buffer:
+    """Return a numpy array over a DLPack tensor in host memory. A tensor on any other device is refused."""
     from pyucp.dt.dlpack import host_array
 
     kind, device = type(buffer).__name__, int(buffer.__dlpack_device__()[0])

@@ -1,9 +1,11 @@
-"""CUDA memory, copied by NVIDIA's `cuda-bindings` as libucp's `cuda_copy` does.
+"""CUDA memory, copied through NVIDIA's `cuda-bindings` in the way of libucp's `cuda_copy` transport.
 
-Every copy is on the legacy default stream, and has ended when it returns. The producer's own stream comes first:
-DLPack makes ours wait for it, and one that `__cuda_array_interface__` names is waited for at the call.
-The copies name their stream, since those that do not are moved to the thread's own stream by
-CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM.
+Every copy runs on the legacy default stream, and has ended when its call returns. Work that the array's producer has
+queued must come first. With DLPack the producer makes the legacy stream wait for that work. With
+`__cuda_array_interface__`, pyucp synchronises with the stream that the interface names when the operation is posted.
+
+The copies use the asynchronous calls with an explicit stream, because CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM moves
+the calls that name no stream to the thread's own.
 """
 
 import contextlib
@@ -22,12 +24,14 @@ from pyucp.dt.dlpack import Extent, contiguous_length, extent_of
 from pyucp.dt.memory_types import DeviceMemory, MemoryType
 from pyucp.dt.records import gaps_look_like_padding
 
-_LEGACY_STREAM: Final = 1  # in the driver, in DLPack and in the array interface alike
-_DLPACK_DEVICE: Final = 2  # a GPU's own memory. Managed memory has another code, and names no device
+# The driver, DLPack and the array interface all give the legacy default stream this number.
+_LEGACY_STREAM: Final = 1
+# This is DLPack's type for a GPU's own memory. Managed memory has another type, and names no device.
+_DLPACK_DEVICE: Final = 2
 
 
 class _Driver:
-    """The driver API, with its statuses turned into exceptions."""
+    """A wrapper of the CUDA driver API that turns its statuses into exceptions."""
 
     def __init__(self, api: Any) -> None:
         self._api = api
@@ -35,12 +39,14 @@ class _Driver:
         self.call("cuInit", 0)
 
     def call(self, function: str, *arguments: object) -> Any:
+        """Call a driver function by name, and return its first result. Raise `UcpError` if it fails."""
         status, *results = getattr(self._api, function)(*arguments)
         if status:
             raise UcpError(f"cuda_copy: {function} failed with {getattr(status, 'name', status)}")
         return results[0] if results else None
 
     def context_of(self, address: int) -> Any:
+        """Return a CUDA context in which the memory at `address` can be copied."""
         attribute = self._api.CUpointer_attribute
         context = self.call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_CONTEXT, address)
         if int(context):
@@ -50,21 +56,21 @@ class _Driver:
         return self._primary_context(ordinal)
 
     def on_device(self, ordinal: int) -> contextlib.AbstractContextManager[None]:
-        """Make a device the current one. A context that the thread already has on that device is kept."""
+        """Make a device current for a `with` block. A context that the thread already has on that device is kept."""
         status, current = self._api.cuCtxGetDevice()
         if not status and int(current) == int(self.call("cuDeviceGet", ordinal)):
             return contextlib.nullcontext()
         return self.inside(self._primary_context(ordinal))
 
     def _primary_context(self, ordinal: int) -> Any:
-        """The context that the CUDA runtime uses for a device. It is kept for good."""
+        """Return the context that the CUDA runtime uses for a device. It is retained once, and never released."""
         if ordinal not in self._contexts:
             self._contexts[ordinal] = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal))
         return self._contexts[ordinal]
 
     @contextlib.contextmanager
     def inside(self, context: Any) -> Iterator[None]:
-        """The thread that makes progress may have another context, or none."""
+        """Make `context` current for a `with` block, since the thread that makes progress may have another, or none."""
         self.call("cuCtxPushCurrent", context)
         try:
             yield
@@ -78,14 +84,18 @@ def _driver() -> _Driver:
 
 
 class CudaMemory(DeviceMemory):
+    """The datatype iterator over a contiguous array in CUDA memory. It keeps the array's memory alive."""
+
     memory_type = MemoryType.CUDA
-    copy_cost = Linear(10e-6, 1 / 10e9)  # assumed: a launch, and a PCIe link from pageable memory
+    # These figures are assumed, not measured: one launch, and a PCIe transfer from pageable memory.
+    copy_cost = Linear(10e-6, 1 / 10e9)
 
     def __init__(self, driver: _Driver, extent: Extent, producer_stream: int | None) -> None:
         super().__init__(extent.address, extent.length, readonly=extent.readonly)
         self._driver = driver
         self._owner = extent.owner
-        if extent.length:  # an empty array need have no address
+        # An empty array may have no address, and is never copied.
+        if extent.length:
             self._context = driver.context_of(extent.address)
             if producer_stream is not None:
                 with driver.inside(self._context):
@@ -103,7 +113,7 @@ class CudaMemory(DeviceMemory):
 
 
 def cuda_memory(buffer: Any) -> CudaMemory:
-    """Of an object that has DLPack on a CUDA device, or else `__cuda_array_interface__`."""
+    """Return the iterator over an object that exports CUDA memory by DLPack or by `__cuda_array_interface__`."""
     kind = type(buffer).__name__
     try:
         driver = _driver()
@@ -114,7 +124,8 @@ def cuda_memory(buffer: Any) -> CudaMemory:
         ) from None
     except (RuntimeError, OSError, UcpError) as error:
         raise Unsupported(f"this {kind} is in CUDA memory, but the CUDA driver cannot start: {error}") from None
-    if hasattr(buffer, "__dlpack__"):  # first, since PyTorch's array interface names no stream
+    # DLPack is preferred, because PyTorch's array interface names no stream to wait for.
+    if hasattr(buffer, "__dlpack__"):
         extent, stream = _read_dlpack(driver, buffer), None
     else:
         extent, stream = _read_array_interface(buffer)
@@ -125,13 +136,17 @@ def cuda_memory(buffer: Any) -> CudaMemory:
 
 
 def _read_dlpack(driver: _Driver, buffer: Any) -> Extent:
-    """A stream's number means a stream of the current device, and PyTorch exports only from that device."""
+    """Export a tensor by DLPack, with the tensor's own device made current.
+
+    A stream's number refers to the current device, and PyTorch exports only tensors that are on that device.
+    """
     device_type, ordinal = map(int, buffer.__dlpack_device__())
     with driver.on_device(ordinal) if device_type == _DLPACK_DEVICE else contextlib.nullcontext():
         return extent_of(buffer, _LEGACY_STREAM)
 
 
 def _read_array_interface(buffer: Any) -> tuple[Extent, int | None]:
+    """Check a `__cuda_array_interface__`. Return the memory that it describes, and the stream to wait for, if any."""
     kind, interface = type(buffer).__name__, buffer.__cuda_array_interface__
     try:
         (address, readonly), dtype = interface["data"], np.dtype(interface["typestr"])
@@ -157,7 +172,10 @@ def _read_array_interface(buffer: Any) -> tuple[Extent, int | None]:
 
 
 def _natural(value: Any) -> int:
-    """The bindings would fail on anything else only at a copy, and with an exception that is no `UcpError`."""
+    """Return `value` as an unsigned 64-bit integer, or raise.
+
+    The bindings would refuse any other value only at the first copy, and with an exception that is not a `UcpError`.
+    """
     if not 0 <= (number := operator.index(value)) < 2**64:
         raise ValueError(f"{number} is out of range")
     return number

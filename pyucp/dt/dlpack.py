@@ -1,6 +1,6 @@
-"""Reads where a DLPack tensor's bytes are.
+"""Finds the memory of a tensor that is exported by DLPack, by reading the C structures in its capsule.
 
-`numpy.from_dlpack` does not serve. It refuses device memory and types such as bfloat16, and its result is read-only
+`numpy.from_dlpack` cannot do this job. It refuses device memory and types such as bfloat16, and its result is read-only
 in older releases of numpy and for every producer from before version 1 of DLPack.
 """
 
@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 
 from pyucp.base.errors import InvalidParam
 
+# These are the flags of a versioned tensor. A copy counts as read-only, since a receive into it would be lost.
 _READ_ONLY: Final = 1
 _IS_COPIED: Final = 2
 
 
 class _Tensor(ctypes.Structure):
+    """DLPack's `DLTensor`, with its device and data type structures written out. Its strides count elements."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -36,6 +39,8 @@ class _Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """DLPack's `DLManagedTensorVersioned`, which a producer of version 1 exports."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -46,7 +51,7 @@ class _Versioned(ctypes.Structure):
     )
 
 
-# Prototypes of our own: those in `ctypes.pythonapi` are shared with every other library.
+# These prototypes are private copies, because those in `ctypes.pythonapi` are shared with every other library.
 _name_of: Final = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _pointer_in: Final = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -55,7 +60,7 @@ _pointer_in: Final = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes
 
 @attrs.frozen
 class Extent:
-    """A contiguous range, which stays valid while `owner` lives."""
+    """A contiguous range of memory, which stays valid while `owner` lives."""
 
     address: int
     length: int
@@ -65,7 +70,7 @@ class Extent:
 
 @attrs.frozen
 class _Export:
-    """What a capsule says of its tensor. The strides are in bytes, and None stands for C order."""
+    """The layout of an exported tensor. The strides are in bytes, and None stands for C order."""
 
     address: int
     shape: tuple[int, ...]
@@ -76,7 +81,7 @@ class _Export:
 
 
 def contiguous_length(kind: str, shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> int:
-    """The bytes in an array whose `strides`, in bytes, must be those of C order."""
+    """Return the size in bytes of a device array. Refuse it unless its `strides`, in bytes, are those of C order."""
     length, expected = math.prod(shape) * itemsize, itemsize
     if length and strides is not None:
         for count, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -87,16 +92,17 @@ def contiguous_length(kind: str, shape: Sequence[int], strides: Sequence[int] | 
 
 
 def extent_of(buffer: Any, stream: int | None) -> Extent:
-    """The memory of a contiguous tensor. The producer makes `stream` wait for its own work on the tensor."""
+    """Return the memory of a contiguous tensor. The producer makes `stream` wait for its own work on the tensor."""
     tensor = _export(buffer, stream)
     length = contiguous_length(type(buffer).__name__, tensor.shape, tensor.strides, tensor.itemsize)
     return Extent(tensor.address, length, tensor.readonly, tensor.capsule)
 
 
 def host_array(buffer: Any) -> NDArray[Any]:
-    """An array of opaque elements over the memory of a tensor on the host. It keeps that memory alive."""
+    """Return a numpy array of opaque elements over a tensor in host memory. The array keeps that memory alive."""
     tensor = _export(buffer, None)
-    if not math.prod(tensor.shape) * tensor.itemsize:  # an empty tensor need have no address
+    # An empty tensor may have no address.
+    if not math.prod(tensor.shape) * tensor.itemsize:
         return np.empty(0, np.uint8)
     interface = {
         "version": 3,
@@ -109,17 +115,20 @@ def host_array(buffer: Any) -> NDArray[Any]:
 
 
 def _export(buffer: Any, stream: int | None) -> _Export:
+    """Ask `buffer` for its DLPack capsule, and read the tensor's layout from that."""
     kind = type(buffer).__name__
     options = {} if stream is None else {"stream": stream}
     try:
         try:
             capsule = buffer.__dlpack__(**options, max_version=(1, 0))
-        except TypeError:  # a producer from before version 1
+        # A producer from before version 1 does not take `max_version`.
+        except TypeError:
             capsule = buffer.__dlpack__(**options)
         name = _name_of(capsule)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidParam(f"cannot use this {kind} through DLPack: {error}") from None
-    # The capsule is kept and never renamed, so it is still the producer's to free, when it is dropped.
+    # A consumer that takes over a tensor renames the capsule. pyucp keeps the capsule under its first name, so the
+    # producer frees the tensor when the capsule is dropped.
     if name == b"dltensor":
         # This capsule has no flags. An array that can be indexed but not assigned to, as Arrow's, is immutable.
         immutable = hasattr(buffer, "__getitem__") and not hasattr(buffer, "__setitem__")

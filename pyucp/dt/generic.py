@@ -6,47 +6,61 @@ from typing import Final, Protocol, runtime_checkable
 from pyucp.base.errors import InvalidParam, UcpError
 from pyucp.dt.iterator import FallibleIterator
 
-_SMALLEST_PACK: Final = 8192  # so that a packer which writes whole records is never left too little room for one
+# `pack` is offered at least this many bytes, unless fewer remain, so that it has room to write whole records.
+_SMALLEST_PACK: Final = 8192
 
 
 @runtime_checkable
 class GenericBuffer(Protocol):
-    """Any object with these methods is a buffer. One that is only sent, or only received into, may lack one.
+    """A buffer that packs and unpacks itself. Any object with these methods is one.
 
-    They are called from inside the stack, so they must not call pyucp. What they raise ends the operation.
-    If there is a `finish()` method too, it is called once as each operation ends, however it ends.
+    A buffer that is only sent needs no `unpack`, and one that is only received into needs no `pack`. The methods are
+    called from inside the stack, so they must not call pyucp. An exception that they raise ends the operation. If the
+    object also has a `finish()` method, that is called once as each operation ends, however it ends.
     """
 
     def packed_size(self) -> int:
-        """The bytes to send, or the most that can be received. Asked once, when the operation is posted."""
+        """Return the number of bytes to send, or the most to receive. It is called once, as the operation is posted."""
 
     def pack(self, offset: int, view: memoryview) -> int:
-        """Write the packed bytes from `offset` on into `view`, and say how many. It need not be filled."""
+        """Write the packed bytes from `offset` on into `view`, and return their number, which may be less than fits."""
 
     def unpack(self, offset: int, view: memoryview) -> object:
-        """Take the packed bytes from `offset` on. They may be cut anywhere and come in any order; `view` is lent."""
+        """Take the packed bytes from `offset` on.
+
+        The pieces may be cut anywhere and may come in any order. `view` is valid only during the call.
+        """
 
 
 class PackFailed(Exception):
-    """Carries the error of a user's `pack` out to the protocol that asked for the bytes."""
+    """Carries the error of a user's `pack`, or of a copy from a device, to the protocol that asked for the bytes."""
 
     def __init__(self, error: UcpError) -> None:
         self.error = error
 
 
 class Generic(FallibleIterator):
+    """The datatype iterator over a `GenericBuffer`.
+
+    A protocol asks for exact ranges of bytes, whereas the user's `pack` may write more or fewer than one fragment
+    needs. This class buffers the difference.
+    """
+
     def __init__(self, buffer: GenericBuffer) -> None:
         self._buffer = buffer
         self._size = operator.index(buffer.packed_size())
         if self._size < 0:
             raise InvalidParam(f"{type(buffer).__name__}.packed_size() gave {self._size}")
-        self._packed = bytearray()  # kept, so that a fragment which a lane refuses is not packed twice
+        # These are the bytes that have been packed, starting at offset `_packed_from`. They are kept until a later
+        # range is asked for, so that a fragment for which a lane had no room is not packed twice.
+        self._packed = bytearray()
         self._packed_from = 0
 
     def __len__(self) -> int:
         return self._size
 
     def __getitem__(self, span: slice) -> memoryview:
+        """Return the bytes of `span`, calling the user's `pack` for those that have not been packed yet."""
         start, stop, _ = span.indices(self._size)
         if start < self._packed_from:
             self._packed.clear()
@@ -60,7 +74,10 @@ class Generic(FallibleIterator):
         return memoryview(self._packed[: stop - start])
 
     def __setitem__(self, span: slice, payload: bytes | memoryview) -> None:
-        """After a failure the rest of the message is consumed unseen, so the sender is not affected."""
+        """Pass `payload` to the user's `unpack`.
+
+        After a failure the rest of the message is discarded, so the sender is not affected.
+        """
         if self._failure is None and len(payload):
             try:
                 self._buffer.unpack(span.start or 0, memoryview(payload).toreadonly())
@@ -68,7 +85,7 @@ class Generic(FallibleIterator):
                 self._failure = self._as_error("unpack", exception)
 
     def finish(self, error: UcpError | None) -> UcpError | None:
-        """The operation ends, with `error` so far. Gives the error that it should report."""
+        """Call the user's `finish`, if there is one, and return the error that the operation should report."""
         try:
             if (finish := getattr(self._buffer, "finish", None)) is not None:
                 finish()
@@ -77,6 +94,7 @@ class Generic(FallibleIterator):
         return error or self._failure
 
     def _pack(self, offset: int, room: int) -> memoryview:
+        """Call the user's `pack` once. A count of 0 is refused, because the caller would then loop for ever."""
         view = memoryview(bytearray(room))
         count = self._buffer.pack(offset, view[:])
         if not hasattr(count, "__index__") or not 0 < count <= room:
@@ -87,6 +105,7 @@ class Generic(FallibleIterator):
         return view[:count]
 
     def _as_error(self, method: str, exception: Exception) -> UcpError:
+        """Turn an exception of the user's code into a `UcpError` that has the exception as its cause."""
         if isinstance(exception, UcpError):
             return exception
         error = UcpError(f"{type(self._buffer).__name__}.{method}() raised {exception!r}")

@@ -1,7 +1,8 @@
 """Memory that the host cannot address, such as a GPU's (`ucs_memory_type_t`).
 
-It is a datatype iterator like any other, whose slices are copies. So every protocol that packs serves it as it is,
-and those that hand a buffer to a lane pass it over. A subclass is one memory type, and has its own protocol tables.
+Device memory is a datatype iterator whose slices are copies to and from the host. So every protocol that packs its data
+works with device memory unchanged, and a protocol that hands the user's buffer to a lane is not selected for it. Each
+subclass of `DeviceMemory` is one memory type, and gets protocol tables of its own.
 """
 
 import abc
@@ -16,17 +17,18 @@ from pyucp.dt.iterator import FallibleIterator
 
 
 class MemoryType(enum.IntEnum):
-    """The values are those of a packed key."""
+    """The kinds of memory, numbered as libucp numbers them in a packed remote key."""
 
     HOST = 0
     CUDA = 1
 
 
 class DeviceMemory(FallibleIterator, abc.ABC):
-    """A contiguous range of a device's memory."""
+    """The datatype iterator over a contiguous range of a device's memory. A subclass supplies the two copies."""
 
     memory_type: ClassVar[MemoryType]
-    copy_cost: ClassVar[Linear]  # of one copy to or from the host: far dearer to start than a memcpy
+    # This is the time of one copy to or from the host, by size. Its fixed part is far larger than a memcpy's.
+    copy_cost: ClassVar[Linear]
 
     def __init__(self, address: int, length: int, *, readonly: bool = False) -> None:
         self.address = address
@@ -35,11 +37,14 @@ class DeviceMemory(FallibleIterator, abc.ABC):
 
     @abc.abstractmethod
     def copy_to_host(self, address: int, view: memoryview) -> None:
-        """Fill `view`, which is not empty, and return once it is full. Raises `UcpError` if the device fails."""
+        """Fill `view`, which is not empty, from the device's `address`, and return once it is full.
+
+        Raise `UcpError` if the device fails.
+        """
 
     @abc.abstractmethod
     def copy_from_host(self, address: int, payload: bytes | memoryview) -> None:
-        """The other way. Once it returns, anything on the device sees the bytes."""
+        """Copy `payload` to the device's `address`, and return once all work on the device would see it."""
 
     def __len__(self) -> int:
         return self._length
@@ -62,10 +67,11 @@ class DeviceMemory(FallibleIterator, abc.ABC):
             try:
                 self.copy_from_host(self.address + start, payload)
             except UcpError as error:
-                self._failure = error  # the rest of the message is consumed unseen, so the sender is not affected
+                # The rest of the message is discarded, so the sender is not affected. `finish` reports the error.
+                self._failure = error
 
     def part(self, start: int, stop: int) -> Self:
-        """Some of the same memory, with no copy."""
+        """Return an iterator over bytes `start` to `stop` of the same memory. No data is copied."""
         part = copy.copy(self)
         part.address, part._length = self.address + start, stop - start
         return part

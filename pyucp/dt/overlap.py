@@ -1,4 +1,4 @@
-"""Finds destinations that have some memory twice, so that one part of a message would overwrite another."""
+"""Detects receive buffers that cover some memory twice, where one part of a message would overwrite another."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,12 +12,19 @@ from pyucp.dt.iov import Iov
 from pyucp.dt.iterator import DataIterator
 from pyucp.dt.strided import Strided
 
-_MOST_CANDIDATES: Final = 1_000_000  # that numpy may try in a search for shared bytes. Slices need only a few
-_NEIGHBOURS: Final = 8  # with which a strided entry is compared. Comparing all the columns of a matrix is quadratic
+# numpy may try this many candidates in its search for a shared byte. Ordinary slices need only a few.
+_MOST_CANDIDATES: Final = 1_000_000
+# In a list with strided entries, each entry is compared with this many that follow it in memory. Comparing every pair
+# would take quadratic time for a list of all the columns of a matrix.
+_NEIGHBOURS: Final = 8
 
 
 def overlaps_itself(array: NDArray[Any]) -> bool:
-    """Whether two elements share a byte. If two do, then so do two of which one is at index 0 of some axis."""
+    """Say whether two elements of an array share a byte, as those of a broadcast array do.
+
+    Strides are constant, so a pair that overlaps can be shifted until one of them has index 0 on the first axis where
+    they differ. It is therefore enough to compare the first slice with the rest, axis by axis.
+    """
     while array.ndim and array.size:
         if _share_memory(array[:1], array[1:]):
             return True
@@ -39,7 +46,7 @@ def check_entries_apart(iov: Iov) -> None:
 
 
 def _host_memory(data: DataIterator) -> Iterator[memoryview | NDArray[Any]]:
-    """The views and arrays to which `data` writes."""
+    """Yield the views and arrays in host memory to which `data` writes."""
     if isinstance(data, memoryview):
         yield data
     elif isinstance(data, Strided):
@@ -54,6 +61,7 @@ def _address(view: memoryview) -> int:
 
 
 def _share_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Say whether two arrays share a byte. If numpy cannot decide within its limit, assume that they do."""
     try:
         return bool(np.shares_memory(first, second, _MOST_CANDIDATES))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -20,7 +20,10 @@ Dtype: TypeAlias = np.dtype[Any]
 
 
 class Fields(Strided):
-    """The iterator that moves the fields of each record, and leaves the gaps between them alone."""
+    """The datatype iterator that moves the fields of each record, and leaves the gaps between them alone.
+
+    It views the array through a dtype that has one opaque field for each run of adjacent fields.
+    """
 
     def __init__(self, array: NDArray[Any]) -> None:
         super().__init__(array)
@@ -34,6 +37,7 @@ class Fields(Strided):
         return [self._array[name] for name in self._names]
 
     def _allocate(self, count: int) -> NDArray[Any]:
+        """Return zeroed records, so that no uninitialised memory is sent in the gaps."""
         return np.zeros(count, self._array.dtype)
 
     def _copy(self, destination: NDArray[Any], source: NDArray[Any]) -> None:
@@ -43,11 +47,16 @@ class Fields(Strided):
 
 @functools.lru_cache(maxsize=256)
 def has_gaps(dtype: Dtype) -> bool:
+    """Say whether an element of `dtype` has bytes that belong to no field."""
     return sum(map(len, _runs(dtype))) < dtype.itemsize
 
 
 def must_skip_gaps(array: Any, writing: bool) -> bool:
-    """Whether the gaps in the records of `array` may hold data that is not the array's own."""
+    """Say whether the gaps in the records of `array` may hold data that is not the array's own.
+
+    If the array that it was taken from has the same records, the gaps are padding. If that array has other records, the
+    gaps are taken to be fields which the view leaves out.
+    """
     dtype = array.dtype
     if not has_gaps(dtype):
         return False
@@ -56,21 +65,21 @@ def must_skip_gaps(array: Any, writing: bool) -> bool:
         return False
     if original.names is not None:
         return True
-    # The records were laid over plain bytes, and numpy has not kept the steps between. A gap that looks like padding
-    # could still be a small field, so it is harmless to send, but not safe to write.
+    # The records are a view of plain bytes, and numpy has not kept the views in between. A gap that looks like padding
+    # could still be a small field, so it is harmless to send but not safe to write.
     return writing or not gaps_look_like_padding(dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def gaps_look_like_padding(dtype: Dtype) -> bool:
-    """Whether every gap is short enough to be a C compiler's, which is less than the alignment of some field."""
+    """Say whether every gap could be a C compiler's padding, which is shorter than the largest alignment of a field."""
     runs, alignment = _runs(dtype), max((field.alignment for field in _members(dtype)), default=1)
     starts, ends = [*(run.start for run in runs), dtype.itemsize], [0, *(run.stop for run in runs)]
     return all(start - end < alignment for start, end in zip(starts, ends, strict=True))
 
 
 def _original_dtype(array: Any) -> Dtype:
-    """The dtype of the array from which `array` was taken, through any number of views."""
+    """Return the dtype of the array from which `array` was taken, through any number of views."""
     dtype: Dtype = array.dtype
     while array is not None:
         if isinstance(array, np.ndarray):
@@ -80,11 +89,12 @@ def _original_dtype(array: Any) -> Dtype:
 
 
 def _contains(outer: Dtype, inner: Dtype) -> bool:
+    """Say whether `inner` is `outer`, or the dtype of one of its fields at any depth."""
     return outer is inner or any(member == inner for member in _members(outer))
 
 
 def _members(dtype: Dtype) -> Iterator[Dtype]:
-    """The dtype itself, and those of its fields at any depth."""
+    """Yield the dtype itself, and those of its fields at any depth."""
     yield dtype.base
     for name in dtype.base.names or ():
         yield from _members(dtype.base[name])
@@ -92,7 +102,7 @@ def _members(dtype: Dtype) -> Iterator[Dtype]:
 
 @functools.lru_cache(maxsize=256)
 def _runs(dtype: Dtype) -> tuple[range, ...]:
-    """The bytes of one element that belong to a field, in order, with neighbours joined."""
+    """Return the ranges of bytes in one element that belong to fields, in order, with adjacent ranges joined."""
     if dtype.subdtype is not None and has_gaps(dtype.base):
         parts = [(dtype.base, index * dtype.base.itemsize) for index in range(math.prod(dtype.shape))]
     elif dtype.fields is not None and dtype.kind == "V":

@@ -1,4 +1,9 @@
-"""Buffers whose bytes do not say all that they mean. Each is refused by name."""
+"""Checks that refuse a buffer whose bytes alone do not carry its meaning.
+
+Only bytes reach the peer. A mask, a unit or the target of a pointer would be lost without any sign, so each such buffer
+gets an error that names the cause and says what to pass instead. The checks test attributes, and so need not import the
+libraries that define such arrays.
+"""
 
 import functools
 import re
@@ -6,21 +11,25 @@ from typing import Any, Final
 
 from pyucp.base.errors import InvalidParam
 
-_FIELD_NAME: Final = re.compile(r":[^:]*:")  # in a PEP 3118 format. A name may hold any letter
-_POINTER_CODE: Final = re.compile(r"[&z]|X\{|Z(?![efdg])")  # before a float's code, Z means a complex number
+# This matches a field's name in a PEP 3118 format. Names are removed first, since their letters look like type codes.
+_FIELD_NAME: Final = re.compile(r":[^:]*:")
+# These are the format codes of pointers. Z is one too, unless a float's code follows and makes it a complex number.
+_POINTER_CODE: Final = re.compile(r"[&z]|X\{|Z(?![efdg])")
 
 
 def check_values_stand_alone(array: Any) -> None:
     """Refuse an array whose values need a mask or a unit to be understood, since only its bytes would travel."""
     check_unmasked(array)
     kind = type(array).__name__
-    fields = getattr(getattr(array, "dtype", None), "names", None) or ()  # a recarray has its fields as attributes
+    # A recarray has its fields as attributes, so a field called "unit" must not be taken for a unit.
+    fields = getattr(getattr(array, "dtype", None), "names", None) or ()
     for name in ("unit", "units"):
         if name not in fields and (unit := getattr(array, name, None)) is not None:
             raise InvalidParam(
                 f"this {kind} has a unit ({unit}), which would not travel with it;"
                 " pass its plain values, in a unit that both sides agree on"
             )
+    # PyTorch can negate a tensor by setting a flag, and leave its memory as it was.
     if callable(is_negated := getattr(type(array), "is_neg", None)) and is_negated(array):
         raise InvalidParam(f"the memory of this {kind} holds its values with the other sign; pass its resolve_neg()")
 
@@ -51,6 +60,7 @@ def check_no_pointers(view: memoryview) -> None:
 
 
 def objects_refused() -> InvalidParam:
+    """Return the error for an array of Python objects."""
     return InvalidParam(
         "an array of Python objects, or of strings of any length (StringDType), holds pointers,"
         " which mean nothing to a peer; serialize it"
@@ -59,10 +69,11 @@ def objects_refused() -> InvalidParam:
 
 @functools.lru_cache(maxsize=256)
 def _ctypes_codes(kind: Any) -> str:
-    """The format codes of all that a ctypes type holds, at any depth. Any other type has none."""
+    """Return the format codes of all that a ctypes type holds, at any depth. Any other type has none."""
     if not any(base.__module__ == "_ctypes" for base in kind.__mro__):
         return ""
-    import ctypes  # Some builds of Python lack it, and then no such type can come here.
+    # The import is here because some builds of Python lack ctypes. In those, no type gets this far.
+    import ctypes
 
     if issubclass(kind, ctypes.Array):
         return _ctypes_codes(kind._type_)

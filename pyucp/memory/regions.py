@@ -1,6 +1,7 @@
-"""The mapped regions of a context. A peer's address is honoured only inside one of them.
+"""The mapped regions of a context, against which the addresses in a peer's puts, gets and atomics are checked.
 
-libucp uses such an address as a pointer, unchecked. Here it is only ever looked up.
+libucp uses a peer's address as a pointer, unchecked. pyucp only looks the address up, so a faulty peer cannot use these
+frames to reach memory that the user has not mapped.
 """
 
 import contextlib
@@ -17,8 +18,11 @@ from pyucp.base.ranges import RangeIndex
 from pyucp.dt.memory_types import DeviceMemory
 from pyucp.transports.base import Capability, Interface, MemoryAccess
 
-_RECHECKS_PER_MAPPING: Final = 4  # more than one, so that unused regions are found faster than new ones come
+# Each new mapping rechecks this many regions that were kept because the program held their buffers. The number is above
+# one, so that unused regions are found faster than new ones are added.
+_RECHECKS_PER_MAPPING: Final = 4
 
+# Each function gives the new value from the old value and the operand.
 _ATOMIC_OPERATIONS: Final[dict[str, Callable[[int, int], int]]] = {
     "add": operator.add,
     "and": operator.and_,
@@ -30,6 +34,7 @@ _ATOMIC_OPERATIONS: Final[dict[str, Callable[[int, int], int]]] = {
 
 
 def _apply_plainly(cell: memoryview, operation: str, value: int, compare: int) -> int:
+    """Apply an atomic operation by an ordinary read and write, and return the old value. The caller holds the lock."""
     old = int.from_bytes(cell, "little")
     if operation != "cswap" or old == compare:
         cell[:] = (_ATOMIC_OPERATIONS[operation](old, value) % (1 << 8 * len(cell))).to_bytes(len(cell), "little")
@@ -38,52 +43,64 @@ def _apply_plainly(cell: memoryview, operation: str, value: int, compare: int) -
 
 @attrs.define(eq=False)
 class MappedRegion:
-    """What a user has mapped. Each device that opens it to peers has a `transports.Region` for it."""
+    """One range of memory that a user has mapped (`ucp_mem_h`).
+
+    Each interface that opens the range to peers has a `transports.Region` of its own for it.
+    """
 
     address: int
     view: memoryview | DeviceMemory
-    access: str  # "r", "w" or "rw": what peers may do
+    access: str  # This is what peers may do: "r", "w" or "rw".
     mapped: bool = True
-    shared: bool = False  # other processes update it themselves, so the table's lock is not enough
-    borrowed: bool = False  # it is a buffer of the program's, not memory that was allocated for it
-    withdrawals: list[Callable[[], object]] = attrs.field(factory=list)  # each closes it on some device
+    # Other processes update a shared region directly, so the table's lock does not make an update atomic.
+    shared: bool = False
+    borrowed: bool = False  # A borrowed region is the program's own buffer, and was not allocated by `mem_map`.
+    # Each of these functions deregisters the region from one interface.
+    withdrawals: list[Callable[[], object]] = attrs.field(factory=list)
 
     @property
     def end(self) -> int:
         return self.address + len(self.view)
 
     def part(self, address: int, length: int) -> memoryview | DeviceMemory:
+        """Return `length` bytes of the region from `address` on, with no copy. The caller has checked the range."""
         start = address - self.address
         if isinstance(self.view, memoryview):
             return self.view[start : start + length]
         return self.view.part(start, start + length)
 
     def open_on(self, interface: Interface) -> None:
+        """Register the region with an interface that takes puts without a key, if it is writable host memory."""
         if "w" in self.access and isinstance(self.view, memoryview):
             with contextlib.suppress(Unsupported):
                 self.withdrawals.append(interface.register_at(self.view, self.address, writable=True).deregister)
 
     def is_in_use(self) -> bool:
-        """Whether the program can still reach the bytes, given that its `Memory` and the views from that are gone."""
+        """Say whether the program can still reach the bytes, given that the `Memory` and its views are gone."""
         if not self.borrowed or not isinstance(view := self.view, memoryview):
             return self.borrowed
-        from pyucp.memory.holders import held_by_program  # only here, since it imports numpy
+        # The import is here because that module imports numpy.
+        from pyucp.memory.holders import held_by_program
 
         return held_by_program(view.obj)
 
     def release(self) -> None:
+        """Deregister the region from every interface, and let go of its buffer."""
         self.mapped = False
         while self.withdrawals:
             self.withdrawals.pop()()
-        self.view = memoryview(b"")  # a bytearray cannot be resized while a view of it lives
+        self.view = memoryview(b"")  # A bytearray cannot be resized while a view of it lives.
 
 
 class AccessRefused(Exception):
-    """Says why, in words that tell nothing of any region that the access did not touch."""
+    """A peer's access is not allowed. The message says why, and reveals nothing of regions that it did not touch."""
 
 
 def address_of(view: memoryview) -> int:
-    """Not that of `transports/pointers.py`: mapped memory must work in a Python that has no ctypes."""
+    """Return the address of a view's first byte.
+
+    This uses numpy, unlike `transports/pointers.py`, because mapped memory must work in a Python that has no ctypes.
+    """
     import numpy as np
 
     address: int = np.frombuffer(view, np.uint8).__array_interface__["data"][0]
@@ -91,19 +108,28 @@ def address_of(view: memoryview) -> int:
 
 
 class RegionTable:
-    """Shared by workers that may run in different threads. Regions may overlap."""
+    """All the mapped regions of one context, indexed by address. Regions may overlap.
+
+    The context's workers share the table and may run in different threads, so a lock guards it.
+    """
 
     def __init__(self) -> None:
         self._regions: dict[MappedRegion, None] = {}
         self._by_address: RangeIndex[MappedRegion] = RangeIndex()
-        self._shared: RangeIndex[MappedRegion] = RangeIndex()  # those of them that are shared
-        self._dropped: deque[MappedRegion] = deque()  # their `Memory` has gone, and they have yet to be looked at
-        self._kept: deque[MappedRegion] = deque()  # likewise, but the program still held the buffer at the last look
+        self._shared: RangeIndex[MappedRegion] = RangeIndex()  # This indexes only the shared regions.
+        # A region whose `Memory` has been dropped waits in `_dropped` to be checked. If the program still holds its
+        # buffer, the region moves to `_kept` and is checked again later.
+        self._dropped: deque[MappedRegion] = deque()
+        self._kept: deque[MappedRegion] = deque()
         self._interfaces: list[Interface] = []
         self._lock = threading.Lock()
 
     def attach(self, interface: Interface) -> None:
-        """An interface that takes puts with no key, as tcp can for libucp, must know every writable region."""
+        """Register every writable region, present and future, with an interface that takes puts without a key.
+
+        tcp is such an interface when libucp puts to it: the put names only an address, which the interface must be able
+        to check. Other interfaces are ignored.
+        """
         device = interface.device
         keyless = not device.memory & (MemoryAccess.NEEDS_KEY | MemoryAccess.UNCHECKED)
         if keyless and Capability.PUT_ZCOPY in device.capabilities & ~device.unstated:
@@ -113,11 +139,13 @@ class RegionTable:
                     region.open_on(interface)
 
     def detach(self, interface: Interface) -> None:
+        """Stop registering new regions with an interface."""
         with self._lock:
             if interface in self._interfaces:
                 self._interfaces.remove(interface)
 
     def add(self, region: MappedRegion) -> None:
+        """Open a region to peers, and take the chance to unmap regions that the program has stopped using."""
         with self._lock:
             self._regions[region] = None
             self._by_address.add(region, region.address, len(region.view))
@@ -128,14 +156,15 @@ class RegionTable:
             self._remove_unused(_RECHECKS_PER_MAPPING)
 
     def remove(self, region: MappedRegion) -> None:
+        """Unmap a region. Nothing happens if it is unmapped already."""
         with self._lock:
             self._remove(region)
 
     def on_dropped(self, region: MappedRegion) -> None:
-        """The program has dropped the region's `Memory` and its views. Unmap it unless it is still in use.
+        """Unmap a region whose `Memory` and views the program has dropped, unless its buffer is still in use.
 
-        The garbage collector calls this, perhaps while this very thread holds the lock. So it does not wait for the
-        lock, and leaves the region to the next `add` if it cannot have it.
+        The garbage collector calls this method, perhaps while the same thread holds the lock. So the method does not
+        wait for the lock; if the lock is taken, the region is left for the next `add`.
         """
         self._dropped.append(region)
         if self._lock.acquire(blocking=False):
@@ -150,17 +179,21 @@ class RegionTable:
                 self._remove(region)
 
     def resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:
-        """The memory at that range, if one region holds all of it and allows the access."""
+        """Return the memory at a range, if one region holds all of it and allows the access.
+
+        Otherwise raise `AccessRefused`.
+        """
         with self._lock:
             return self._resolve(address, length, access)
 
     def update(self, address: int, size: int, access: str, operation: str, value: int, compare: int) -> int:
-        """Apply an atomic operation to an unsigned integer. Gives the old value."""
+        """Apply an atomic operation to the unsigned integer of `size` bytes at `address`, and return its old value."""
         with self._lock:
             cell = self._resolve(address, size, access)
             if not isinstance(cell, memoryview):
                 raise AccessRefused("lies in a device's memory, which the host cannot update atomically")
-            # Not only the region that allowed it: a user may map a part of shared memory again.
+            # Shared memory needs the CPU's own atomics. Every region at this address is considered, because a user may
+            # have mapped a part of a shared region again as a plain buffer.
             if self._is_shared(address):
                 from pyucp.transports.posix.atomics import apply
 
@@ -177,7 +210,7 @@ class RegionTable:
         raise AccessRefused(reason)
 
     def _is_shared(self, address: int) -> bool:
-        nearby = self._shared.near(address)  # mostly none, and then no generator need be made
+        nearby = self._shared.near(address)  # There is usually none, and then no generator is made.
         return bool(nearby) and any(region.address <= address < region.end for region in nearby)
 
     def _remove(self, region: MappedRegion) -> None:
@@ -188,7 +221,7 @@ class RegionTable:
             del self._regions[region]
 
     def _remove_unused(self, rechecks: int) -> None:
-        """Look at each region that was newly dropped, and again at a few that were kept for their buffers."""
+        """Unmap the unused regions among those newly dropped, and among the `rechecks` that have been kept longest."""
         for _ in range(min(rechecks, len(self._kept))):
             self._dropped.append(self._kept.popleft())
         while self._dropped:

@@ -1,8 +1,11 @@
-"""The packed remote key (`ucp_rkey.c`): one key for each memory domain that can reach a region directly.
+"""The packed remote key (`ucp_rkey.c`), and the registration of a buffer that yields its parts.
+
+A packed key holds one transport key for each memory domain that can reach the region directly:
 
     u64 map of the owner's memory domains, u8 memory type, then for each set bit: u8 length, key
 
-It holds no address, length or secret. With no such domain it is nine zero bytes, and the target does the work.
+UCP adds no address, length or secret to those keys. If no domain can reach a region of host memory, the packed key is
+nine zero bytes, and each access is emulated with frames that the target's worker serves.
 """
 
 import struct
@@ -22,7 +25,10 @@ _HEAD: Final = struct.Struct("<QB")
 
 @attrs.frozen
 class PackedKey:
-    keys: Mapping[int, bytes] = attrs.field(factory=dict)  # by the owner's index for the memory domain
+    """The contents of a packed remote key: the transports' keys, and the type of the memory."""
+
+    # The keys are indexed by the owner's number for each memory domain.
+    keys: Mapping[int, bytes] = attrs.field(factory=dict)
     memory_type: int = HOST_MEMORY
 
     def pack(self) -> bytes:
@@ -34,7 +40,7 @@ class PackedKey:
 
     @classmethod
     def parse(cls, data: bytes | memoryview) -> Self:
-        """What follows the keys, which says where device memory is, is passed over."""
+        """Read a peer's packed key. Any bytes after the keys, which locate device memory, are ignored."""
         if len(data) < _HEAD.size:
             raise ProtocolError(f"a remote key has {len(data)} bytes, and the least is {_HEAD.size}")
         domains, memory_type = _HEAD.unpack_from(data)
@@ -48,9 +54,10 @@ class PackedKey:
 
 
 def memory_domains(devices: Iterable[Device]) -> dict[Device, int]:
-    """The index by which a worker with these devices names each one's domain, in its address and in its keys.
+    """Number the memory domains (`uct_md_h`) of a worker's devices, and return the number for each device.
 
-    A device that has keys is a domain of its own. The others of a transport share one.
+    The worker's address and its packed keys both use these numbers, by which a peer finds the key for a lane. A device
+    that needs keys is a domain of its own. The other devices of one transport share a domain.
     """
     indexes: dict[object, int] = {}
     return {
@@ -62,20 +69,21 @@ def memory_domains(devices: Iterable[Device]) -> dict[Device, int]:
 
 
 class Registration:
-    """One buffer, opened to peers on some interfaces. A peer is told one address, so all of them use that one.
+    """One buffer, registered with some interfaces so that peers can access it.
 
-    `address` is 0 until an interface has taken the buffer, unless the caller has chosen it.
+    A peer is told a single address, so every interface must register the buffer at that address. Unless the caller has
+    chosen it, `address` is 0 until the first interface has assigned one.
     """
 
     def __init__(self, view: memoryview, *, writable: bool, address: int = 0) -> None:
         self.address = address
-        self.keys: dict[int, bytes] = {}  # by memory domain
+        self.keys: dict[int, bytes] = {}  # The keys are indexed by memory domain.
         self._view: memoryview | None = view
         self._writable = writable
         self._regions: list[Region] = []
 
     def add(self, interface: Interface, md_index: int) -> bool:
-        """False if the interface will not have it."""
+        """Register the buffer with an interface, and record its key. Return False if the interface cannot do so."""
         assert self._view is not None
         try:
             if self.address:
@@ -89,7 +97,10 @@ class Registration:
         return True
 
     def move_to(self, view: memoryview) -> bool:
-        """Let the same address and keys name another buffer of that length, if every interface can."""
+        """Make the same address and keys refer to another buffer of the same length.
+
+        Return False, and change nothing, unless every interface can do so.
+        """
         moves = [region.move_to for region in self._regions if region.move_to is not None]
         if len(moves) < len(self._regions):
             return False
@@ -99,6 +110,7 @@ class Registration:
         return True
 
     def close(self) -> None:
+        """Deregister the buffer from every interface, and let go of it."""
         while self._regions:
             self._regions.pop().deregister()
         self._view = None

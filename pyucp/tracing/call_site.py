@@ -1,4 +1,4 @@
-"""The line of the user's program that called into pyucp."""
+"""Finds the line of the user's program that called into pyucp, so that a trace can say who posted a request."""
 
 import os
 import sys
@@ -9,10 +9,14 @@ _PACKAGE: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def call_site() -> str:
-    """Such as "/home/me/ring.py:12". It reads no source and keeps no frame, so it is cheap enough for each request."""
+    """Return the innermost caller outside pyucp, such as "/home/me/ring.py:12".
+
+    This reads no source and keeps no frame, so it is cheap enough to call for each request.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
+        # attrs compiles the `__init__` of an event under a file name of its own.
         if not path.startswith((_PACKAGE, "<attrs ")):
             return f"{path}:{frame.f_lineno}"
         frame = frame.f_back

@@ -1,6 +1,7 @@
-"""Writes events as JSON Lines, in the format of docs/tracing.md.
+"""Writes events as JSON Lines, in the format that docs/tracing.md describes.
 
-The format is a promise. An event's class and field names are its names in the file, so add but never rename.
+The first line names the format and its version, each further line is one event, and a last line marks the end. An
+event's class and field names are its names in the file, so renaming one would break the reading of old traces.
 """
 
 import enum
@@ -33,7 +34,7 @@ _field_names: Final[dict[type[Event], tuple[str, ...]]] = {}
 
 
 def as_record(event: Event) -> dict[str, Any]:
-    """An event as it stands in a file: bytes in hex, and enums by name."""
+    """Return an event in the form that it has in a file, with bytes in hex and enums by name."""
     kind = type(event)
     if kind not in _field_names:
         _field_names[kind] = tuple(field.name for field in attrs.fields(kind))
@@ -54,20 +55,20 @@ def as_line(record: Mapping[str, Any]) -> bytes:
 
 
 def first_line(source: str, **facts: object) -> bytes:
-    """`source` is "process", "simulation" or "capture"."""
+    """Return the line that opens a trace. `source` is "process", "simulation" or "capture"."""
     return as_line({"format": FORMAT, "version": VERSION, "pyucp": __version__, "source": source, **facts})
 
 
 def last_line() -> bytes:
-    """Tells a whole file from one whose writer was killed."""
+    """Return the line that ends a trace, by which a reader tells a whole file from one whose writer was killed."""
     return as_line({"end": True})
 
 
 class TraceFile:
-    """A new file in the directory that PYUCP_TRACE names.
+    """A new trace file in the directory that PYUCP_TRACE names.
 
-    Each event is handed to the system at once. So nothing builds up, and a process that hangs and is killed, which
-    is the one most worth tracing, loses nothing.
+    Each event is written to the operating system at once, with no buffering. A process that hangs and is killed is the
+    one most worth tracing, and this way it loses no events.
     """
 
     def __init__(self, directory: str, name: str, *, simulated: bool = False) -> None:
@@ -76,10 +77,12 @@ class TraceFile:
         except (OSError, ValueError, RuntimeError) as error:
             raise ConfigError(f"cannot record a trace in {directory!r}: {error}") from None
         self._closer = weakref.finalize(self, os.close, self._descriptor)
-        self._closer.atexit = False  # workers may still be closed by other exit handlers
+        # The file stays open at exit, because other exit handlers may still close workers and so emit events.
+        self._closer.atexit = False
         if simulated:
             self._write(first_line("simulation"))
         else:
+            # The epoch is the Unix time at which the events' clock read zero. A reader aligns hosts by it.
             epoch = time.time() - time.perf_counter()
             self._write(first_line("process", host=platform.node(), pid=os.getpid(), epoch=epoch))
 
@@ -87,7 +90,7 @@ class TraceFile:
         self._write(as_line(as_record(event)))
 
     def write_until_closed(self, event: Event) -> None:
-        """For the file of one worker, which ends with it."""
+        """Write an event, and close the file after `WorkerClosed`. This is the listener for a file of one worker."""
         self.write(event)
         if type(event) is WorkerClosed:
             self.close()
@@ -102,13 +105,17 @@ class TraceFile:
         try:
             while line:
                 line = line[os.write(self._descriptor, line) :]
-        except OSError as error:  # a full disk must not end the program that is being studied
+        # A full disk ends the trace, but must not end the program that is being traced.
+        except OSError as error:
             logger.warning("the trace %s ends here: %s", self.path, error)
             self._closer()
 
 
 def _create(directory: Path, name: str) -> tuple[Path, int]:
-    """Never an existing file: ranks may share the directory, even across machines."""
+    """Create a file that is named for the worker and the process, and return its path and descriptor.
+
+    An existing file is never reused, because ranks on several machines may share the directory and a process id.
+    """
     directory.mkdir(parents=True, exist_ok=True)
     stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:64]}.{os.getpid()}"
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
@@ -116,6 +123,7 @@ def _create(directory: Path, name: str) -> tuple[Path, int]:
     path = directory / f"{stem}{SUFFIX}"
     while True:
         try:
-            return path, os.open(path, flags, 0o600)  # it holds ids and addresses, and payloads on request
+            # Only the owner may read a trace, since it holds ids and addresses, and payloads on request.
+            return path, os.open(path, flags, 0o600)
         except FileExistsError:
             path = directory / f"{stem}.{next(copies)}{SUFFIX}"
