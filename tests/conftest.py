@@ -6,7 +6,7 @@ import time
 
 import pytest
 from hypothesis import HealthCheck, settings
-from hypothesis._internal.conjecture import providers
+from hypothesis.internal.conjecture import providers
 
 import pyucp
 import pyucp.drivers.selector_driver  # for skip_ahead to find
