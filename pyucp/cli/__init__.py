@@ -1,4 +1,22 @@
-"""The `pyucp` command. Each subcommand is a module here, holding a click command of the same name."""
+"""The `pyucp` command. Each subcommand parses its arguments, calls the library and prints the result.
+
+    command     module      what it does                                    UCX's tool
+    info        info        shows devices, settings, lanes and protocols    ucx_info
+    perftest    perftest/   measures latency and bandwidth                  ucx_perftest
+    trace       trace       draws, exports or sums up a recorded trace      ucx_read_profile
+    decode      decode      lists the UCP messages in a packet capture
+    run         run         starts the ranks of a job
+    doctor      doctor      tests the network paths between two hosts
+
+Each subcommand is a click command, and its docstring is its help text. `COMMANDS` says where each is, and only the one
+that was asked for is imported, so that no command pays for the imports of another.
+
+A `UcpError` or a `ConfigWarning` describes the user's input or machine, so it is printed as one line with no traceback.
+Results go to standard output and warnings to standard error, so `--json` output can be piped.
+
+Read `trace` for the shape of a command. `info` keeps its `-e` part in `endpoint_info` and `why`, `options` has the
+parsers that commands share, and `perftest` has its own reading order.
+"""
 
 import pkgutil
 import warnings
@@ -41,7 +59,7 @@ class Commands(click.Group):
 
 
 def _show_config_warnings_plainly() -> None:
-    """A slip in the settings is the user's, so the line of source that noticed it would only distract."""
+    """Print each `ConfigWarning` as one line, without the line of pyucp's source that Python would add."""
     show_other = warnings.showwarning
 
     def show(

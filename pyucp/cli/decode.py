@@ -17,10 +17,12 @@ from pyucp.study.capture.addresses import Facts, address_facts, fact_lines, key_
 from pyucp.study.capture.decoder import Decoder
 from pyucp.tracing.trace_file import SUFFIX
 
-_BATCH = 512  # lines for each write
+# Output is written this many lines at a time.
+_BATCH = 512
 
 
 def _hex(context: click.Context, option: click.Parameter, text: str | None) -> bytes | None:
+    """Parse an option's hex digits, ignoring any 0x, spaces, colons and commas."""
     if text is None:
         return None
     digits = re.sub(r"0[xX]|[\s:,]", "", text)
@@ -59,6 +61,7 @@ def _show(facts: Facts, as_json: bool) -> None:
 
 
 def _decode_capture(path: str, as_json: bool, only_summary: bool, trace: str | None) -> None:
+    """Print a capture's messages, or write them as a trace, and then print the summary."""
     if trace is not None and not trace.endswith(SUFFIX):
         raise click.BadParameter(f"{trace!r} must end in {SUFFIX}", param_hint="--trace")
     with _opened(path) as file:
@@ -66,10 +69,12 @@ def _decode_capture(path: str, as_json: bool, only_summary: bool, trace: str | N
         if trace is not None:
             _write_trace(decoder, trace)
         elif only_summary:
+            # The summary is complete only once every message has been decoded.
             deque(decoder, maxlen=0)
         else:
             lines = output.json_lines(decoder) if as_json else output.text_lines(decoder)
-            batch = 1 if path == "-" else _BATCH  # a live capture must not lag
+            # Standard input may be a live capture, whose lines must not wait for a batch.
+            batch = 1 if path == "-" else _BATCH
             while text := "".join(itertools.islice(lines, batch)):
                 sys.stdout.write(text)
     summary = decoder.summary
@@ -95,7 +100,7 @@ def _opened(path: str) -> Iterator[io.BufferedReader]:
 
 
 def _write_trace(decoder: Decoder, path: str) -> None:
-    """An earlier trace of that name stays, unless there is a whole new one to take its place."""
+    """Write the trace under a temporary name and then rename it, so that a failure leaves an earlier trace intact."""
     unfinished = f"{path}.{os.getpid()}.part"
     try:
         with open(unfinished, "xb") as file:

@@ -1,4 +1,7 @@
-"""`pyucp doctor`: which network paths between two hosts work, and what to set."""
+"""`pyucp doctor`: reports which network paths between two hosts work, and what to set.
+
+The library's `diagnosis` module runs the tests. This module turns its findings into a table and advice.
+"""
 
 import contextlib
 import ipaddress
@@ -71,19 +74,23 @@ def _show_devices(settings: Settings, as_json: bool) -> None:
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Yield the rows as lines, with each column as wide as its longest cell."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _working(side: Side) -> list[str]:
+    """Return the devices of one host that the other host could reach."""
     return [path.device for path in side.paths_to_it if not path.problem]
 
 
 def _works(found: Diagnosis) -> bool:
+    """Say whether messages passed, and each host has a device that the other can reach."""
     return bool(not found.problem and _working(found.here) and _working(found.there))
 
 
 def _advise(found: Diagnosis, settings: Settings, address: HostPort) -> Iterator[str]:
+    """Yield the verdict, and the settings that the user needs."""
     sides = found.here, found.there
     if _works(found):
         yield f"Messages pass both ways; a round trip takes {1e6 * (found.round_trip or 0):.0f} us."
@@ -104,6 +111,7 @@ def _advise(found: Diagnosis, settings: Settings, address: HostPort) -> Iterator
 
 
 def _why_cut_off(side: Side) -> str:
+    """Name the likeliest reason that no path leads to a host: its choice of devices, NAT, or a firewall."""
     if not side.paths_to_it:
         return f"{side.host} offers no device that leads here; unset UCX_NET_DEVICES there, or add one to it."
     if side.seen_as not in {path.address for path in side.paths_to_it}:

@@ -19,6 +19,7 @@ from pyucp.transports.simulated.devices import SimulatedDevice
 
 PLACEMENTS: Final = ("self", "intra", "inter")
 
+# An endpoint has these lane types whatever its features. Tags and active messages add those in `_MESSAGES`.
 _ALWAYS: Final = LaneType.AM | LaneType.KEEPALIVE | LaneType.WIREUP
 _MESSAGES: Final = LaneType.RMA_BW | LaneType.RKEY_PTR | LaneType.AM_BW
 _NONE: Final = LaneType(0)
@@ -29,8 +30,8 @@ FEATURES: Final[dict[str, tuple[tuple[Operation, ...], LaneType]]] = {
     "s": ((Operation.STREAM_SEND,), _NONE),
     "r": ((Operation.PUT, Operation.GET), LaneType.RMA | LaneType.RMA_BW),
     "a": ((Operation.AMO_POST, Operation.AMO_FETCH), LaneType.AMO),
-    "e": ((), _NONE),  # error mode peer
-    "w": ((), _NONE),  # wakeup, which every worker has
+    "e": ((), _NONE),  # This letter asks for error mode peer.
+    "w": ((), _NONE),  # This letter asks for wakeup, which every worker has.
 }
 """By `ucx_info`'s letter: the operations to show, and the types of lane that they use."""
 
@@ -42,7 +43,7 @@ def describe_endpoint(
     plot: str | None = None,
     devices: Sequence[SimulatedDevice] = (),
 ) -> tuple[dict[str, object], list[str]]:
-    """The facts, and the same as lines of text."""
+    """Make an endpoint, and return its lanes and protocol tables both as data for JSON and as lines of text."""
     with why.workers_on(devices) as create_worker:
         worker = create_worker(name="pyucp")
         peer = worker if placement == "self" else create_worker()
@@ -50,7 +51,8 @@ def describe_endpoint(
         endpoint = worker.connect(address, error_mode="peer" if "e" in features else "none")
         endpoint.ready().wait(10)
         link = endpoint._link
-        if devices and placement == "inter":  # simulated workers share a process, and have no other way to be apart
+        # Simulated workers share a process, so the locality is set by hand.
+        if devices and placement == "inter":
             assert link.config is not None
             link.configure(attrs.evolve(link.config, locality=Locality.INTER_NODE))
         config = _for_features(link, features)
@@ -70,12 +72,16 @@ def describe_endpoint(
 
 
 def _network_only(peer: pyucp.Worker) -> bytes:
+    """Return a worker's address with only its network devices, so that it is reached as if from another host."""
     networks = [interface for interface in peer._interfaces if interface.device.kind is DeviceKind.NETWORK]
     return peer._wireup.identity.address(networks).pack()
 
 
 def _for_features(link: Link, features: str) -> LinkConfig:
-    """pyucp chooses lanes for every feature. These are the ones that a libucp context with those would have."""
+    """Return the lanes that a libucp context with only these features would have.
+
+    pyucp always chooses lanes for every feature, so the lane types that these features do not use are removed.
+    """
     assert link.config is not None
     wanted = _ALWAYS
     for letter in features:
@@ -92,7 +98,10 @@ def _lanes(config: LinkConfig) -> Iterator[tuple[int, str, list[str]]]:
 
 
 def _tables(link: Link, config: LinkConfig, features: str) -> Iterator[tuple[Query, Table]]:
-    """Remote memory is taken to be open on every lane, as memory that `mem_map` has allocated is."""
+    """Yield the protocol table of each operation that the features ask for.
+
+    Remote memory is taken to be accessible on every lane, as memory that `mem_map` has allocated is.
+    """
     selector = link.engine.selector
     for operation in dict.fromkeys(operation for letter in features for operation in FEATURES[letter][0]):
         reach = RkeyConfig(frozenset(range(len(config.lanes)))) if operation.names_memory else None

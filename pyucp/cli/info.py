@@ -23,7 +23,8 @@ from pyucp.transports.simulated.devices import SimulatedDevice
 
 NAME_WIDTH = 16
 SOURCE_COLUMN = 36
-MEGABYTE = 2**20  # as in UCX
+# UCX's tools count a megabyte as 2**20 bytes.
+MEGABYTE = 2**20
 
 
 @click.command(no_args_is_help=True)
@@ -97,7 +98,8 @@ def info(
         document["version"] = facts = _version_facts()
         lines += [f"# Version {facts['pyucp']}", f"# Python {facts['python']} on {facts['system']}"]
         lines += [f"# Installed in {facts['path']}"]
-    if devices or config:  # -v alone works whatever the settings are
+    # The settings are read only here, so that -v alone works even if they are invalid.
+    if devices or config:
         settings = read_settings()
         if devices:
             findings = survey(settings)
@@ -128,6 +130,7 @@ def _transport_facts(finding: Finding) -> dict[str, object]:
 
 
 def _plain(instance: object, field: object, value: object) -> object:
+    """Turn an enum or a set of flags into a value that JSON can hold. The signature is that of an attrs serializer."""
     if isinstance(value, enum.Flag):
         return _flag_names(value)
     return value.value if isinstance(value, enum.Enum) else value
@@ -143,6 +146,7 @@ def _transport_lines(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _device_rows(device: Device) -> dict[str, str]:
+    """Return a device's figures under the labels that `ucx_info -d` uses, where it has them."""
     rows = {
         "Transport": device.transport,
         "Device": device.name,
@@ -172,6 +176,7 @@ def _setting_facts(entry: Entry) -> dict[str, object]:
 
 
 def _setting_lines(entries: Sequence[Entry], *, full: bool) -> Iterator[str]:
+    """Yield each setting as an assignment with its source, after its documentation if `full` is true."""
     for entry in entries:
         if full:
             yield ""

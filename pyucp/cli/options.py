@@ -1,4 +1,4 @@
-"""Kinds of option that several commands take."""
+"""Parsers for the kinds of option that several commands take."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 
 
 def host_port(ctx: click.Context, param: click.Parameter, text: str | None) -> HostPort | None:
+    """Parse HOST:PORT, as a click callback."""
     if text is None:
         return None
-    from pyucp.core.targets import parse_target  # it loads the transports, which `pyucp run` puts off
+    # The import is here because it loads the transports, which would slow the start of `pyucp run`.
+    from pyucp.core.targets import parse_target
 
     try:
         return parse_target(text)

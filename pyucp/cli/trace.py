@@ -1,4 +1,4 @@
-"""`pyucp trace`: look at what PYUCP_TRACE recorded."""
+"""`pyucp trace`: draws, exports or sums up what PYUCP_TRACE recorded. `pyucp.study.Trace` does the work."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -72,6 +72,7 @@ def _read(paths: Sequence[str]) -> Trace:
 
 
 def _write(output: str, text: str) -> None:
+    """Write to a file, or to standard output for "-". A name that a trace could have is refused."""
     if output == "-":
         click.echo(text, nl=False)
     elif output.endswith(".jsonl"):
@@ -84,7 +85,7 @@ def _write(output: str, text: str) -> None:
 
 
 def _table(lines: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """Plain columns, never cut to fit a terminal: the names are what the reader came for."""
+    """Yield the lines of a table. Columns are never cut to fit a terminal, since the names in them matter most."""
     if not lines:
         yield "none"
         return

@@ -1,4 +1,4 @@
-"""The parts of `pyucp info -e` that say why: `--size`, `--plot`, and an endpoint on described devices."""
+"""The options of `pyucp info -e` that explain a choice: `--size`, `--plot` and `--device`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +15,7 @@ from pyucp.study.plots import cost_figure
 from pyucp.study.selection import ATOMICS, selection_for
 from pyucp.transports.simulated.devices import SEGMENT_SIZES, SimulatedDevice
 
+# `--device` takes these fields of `SimulatedDevice`, each in the syntax that UCX's settings use.
 _FIGURES: Final[dict[str, syntax.Syntax[Any]]] = {
     "name": syntax.Syntax("a name", str),
     "latency": syntax.TIME,
@@ -25,6 +26,7 @@ _FIGURES: Final[dict[str, syntax.Syntax[Any]]] = {
     "tag_list_size": syntax.COUNT,
     **dict.fromkeys(("zero_copy", "put", "get"), syntax.BOOLEAN),
 }
+# These settings concern the real devices and network, so a simulation does not inherit them.
 _OF_THE_REAL_MACHINE: Final = ("UCX_TLS", "UCX_NET_DEVICES", "UCX_SHM_DEVICES", "UCX_SELF_DEVICES", "PYUCP_KEY")
 
 
@@ -33,6 +35,7 @@ def parse_size(context: click.Context, option: click.Parameter, text: str | None
 
 
 def parse_devices(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> list[SimulatedDevice]:
+    """Turn each `--device`, a list of name=value pairs, into a simulated device."""
     devices = []
     for number, text in enumerate(texts):
         figures: dict[str, Any] = {"name": f"sim{number}", "segment_size": SEGMENT_SIZES[0]}
@@ -56,7 +59,10 @@ def _parsed(kind: syntax.Syntax[Any], text: str) -> Any:
 
 @contextlib.contextmanager
 def workers_on(devices: Sequence[SimulatedDevice]) -> Iterator[Callable[..., pyucp.Worker]]:
-    """A maker of workers: real ones, or simulated ones that have the devices described and the user's settings."""
+    """Yield a function that makes workers: real ones, or if `devices` are given, simulated ones that have those.
+
+    Simulated workers take the user's settings too, so the effect of a threshold can be seen on any device.
+    """
     if not devices:
         with pyucp.Context() as context:
             yield context.create_worker
@@ -71,7 +77,7 @@ def workers_on(devices: Sequence[SimulatedDevice]) -> Iterator[Callable[..., pyu
 def reasons(
     endpoint: pyucp.Endpoint, operations: Sequence[Operation], size: int
 ) -> tuple[dict[str, object], list[str]]:
-    """The facts, and the same as lines of text."""
+    """Return the reasons for the lanes and for each operation's protocol, as data for JSON and as lines of text."""
     lanes, atomic = why_lanes(endpoint), 4 if size <= 4 else 8
     protocols = [why_protocol(endpoint, atomic if each in ATOMICS else size, each.value) for each in operations]
     facts = {"lanes": lanes.as_dict(), "protocols": [each.as_dict() for each in protocols]}
@@ -79,6 +85,7 @@ def reasons(
 
 
 def plot(endpoint: pyucp.Endpoint, operations: Sequence[Operation], size: int | None, path: str) -> None:
+    """Draw the costs of each operation's protocols, and save the figure at `path`."""
     if not operations:
         raise click.UsageError("--plot needs an operation: give -u one of t, m, s, r and a")
     figure = cost_figure([selection_for(endpoint, each.value) for each in operations], size)

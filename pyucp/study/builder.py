@@ -1,4 +1,11 @@
-"""Builds a timeline by replaying events: one method for each kind that it knows."""
+"""Builds a `Timeline` by replaying the records of a trace in order.
+
+The builder keeps a small model of each worker: its pending requests, its unexpected queue and the message that it is
+handling. Events do not name their causes, but a worker handles one frame at a time, so a match or a handler call
+belongs to the frame that last arrived at that worker.
+
+`_REPLAY`, near the end of this file, names the method for each kind of event.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -14,9 +21,13 @@ from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.why import why_unmatched
 from pyucp.tracing.trace import Taken
 
+# The stack posts these operations as steps of another request. They are shown only with `details`.
 _INTERNAL: Final = ("rndv_recv", "rndv_send", "get_reply")
+# With these messages a peer says that it is closing the link. The link's end is then no error.
 _DISCONNECTS: Final = ("WIREUP EP_REMOVED", "CM disconnect")
-_ACCESSES: Final = {  # by the start of a protocol's name: what to call it, and whether the data leaves this side
+# These protocols move data without frames. Each prefix of a protocol's name gives the label of the arrow, and whether
+# the data leaves the worker that runs the protocol.
+_ACCESSES: Final = {
     **dict.fromkeys(("rndv/put/", "put/offload/"), ("direct write", True)),
     **dict.fromkeys(("rndv/get/", "get/bcopy", "get/zcopy"), ("direct read", False)),
     "rndv/rkey_ptr": ("mapped copy", False),
@@ -27,31 +38,40 @@ _OFFLOAD_STEPS: Final = {
     "matched": "the device matches",
     "withdrawn": "leaves the device",
 }
-_MOST_EXPLAINED: Final = 200  # receives of one worker; each costs a scan of its queue
+# Only so many pending requests of a worker are checked against its unexpected queue, since each costs a scan.
+_MOST_EXPLAINED: Final = 200
+# So many matches of each worker are remembered, to say which receive took the message that another waits for.
 _MOST_TAKEN: Final = 4096
 _LONGEST_NOTE: Final = 120
 
 
 @attrs.define
 class _WorkerState:
-    """What one worker holds at the moment reached."""
+    """What one worker holds at the point that the replay has reached."""
 
-    pending: dict[int, Request] = attrs.Factory(dict)
+    pending: dict[int, Request] = attrs.Factory(dict)  # This and `unexpected` are indexed by number.
     unexpected: dict[int, Message] = attrs.Factory(dict)
-    dequeued: defaultdict[int | None, deque[Message]] = attrs.Factory(lambda: defaultdict(deque))  # by tag
+    # These messages have left the unexpected queue, and their matches are yet to be replayed. The key is the tag.
+    dequeued: defaultdict[int | None, deque[Message]] = attrs.Factory(lambda: defaultdict(deque))
     taken: deque[Taken] = attrs.Factory(lambda: deque(maxlen=_MOST_TAKEN))
-    current: Message | None = None  # the one being handled
-    posting: Request | None = None  # the last receive posted, until it matches or a frame comes
-    disconnect_from: Lifeline | None = None  # if the last arrival was one
+    current: Message | None = None  # This is the message that the worker is handling.
+    posting: Request | None = None  # This is the receive last posted, until it matches or a frame arrives.
+    disconnect_from: Lifeline | None = None  # If the last arrival was one of `_DISCONNECTS`, this is its sender.
     closing: bool = False
     crashed: bool = False
 
 
 def build(records: Sequence[Record]) -> Timeline:
+    """Join up records, which must be in the order that `reading.read` gives, into a timeline."""
     return _Builder(records).timeline
 
 
 class _Builder:
+    """Replays the records as it is constructed, and leaves the result in `timeline`.
+
+    `_record`, `_worker` and `_state` always refer to the record that is being replayed.
+    """
+
     _record: Record
     _worker: Lifeline
     _state: _WorkerState
@@ -82,9 +102,10 @@ class _Builder:
         request: Request | None = None,
         message: Message | None = None,
     ) -> Row:
+        """Append a row for the current record. A row that concerns a request takes its peer from that request."""
         rows, record = self.timeline.rows, self._record
         if request is not None:
-            detail, peer = detail or request._internal, request.peer
+            detail, peer = detail or request.internal, request.peer
         row = Row(len(rows), record["time"] - self._start, self._worker, kind, printable(label), record, detail, peer)
         row.request, row.own_message = request, message
         rows.append(row)
@@ -96,9 +117,11 @@ class _Builder:
         return self._peers.of_link(record["worker"], record["link"])
 
     def _closed_cleanly(self, peer: Lifeline) -> bool:
+        """Say whether `peer` has begun to close its worker, and has not crashed."""
         return peer in self._states and self._states[peer].closing and not self._states[peer].crashed
 
     def _post(self, request: Request) -> None:
+        """Add a newly posted request to the timeline, and to its worker's pending requests."""
         request.site = printable(str(self._record.get("site", "")))
         request.posted = self._row(Kind.CALL, request.label, request=request)
         request.label = request.posted.label
@@ -111,6 +134,7 @@ class _Builder:
         self._row(Kind.NOTE, "worker opens", detail=True)
 
     def worker_closing(self, record: Record) -> None:
+        """Explain the worker's pending requests now, before its closing cancels them."""
         _explain_pending(self._state)
         self._state.closing = True
         self._row(Kind.NOTE, "worker closes", detail=self._state.crashed)
@@ -131,6 +155,7 @@ class _Builder:
         self._row(Kind.NOTE, f"learns {peer.name}'s id for the link", detail=True, peer=peer)
 
     def link_moved(self, record: Record) -> None:
+        """Show a link's change of state. A failure is drawn as an error unless the peer closed the link on purpose."""
         peer = self._link_peer(record)
         if record["after"] == "failed" and (peer is self._state.disconnect_from or self._closed_cleanly(peer)):
             self._row(Kind.NOTE, f"link is closed by {peer.name}", peer=peer)
@@ -159,7 +184,11 @@ class _Builder:
         self._arrive(arrow)
 
     def handshake(self, record: Record) -> None:
-        """Sessions have no channel names, so a step is joined to the earliest such step that is on its way here."""
+        """Draw a step of the connection manager.
+
+        Its socket has no channel name, so a received step is joined to the earliest step of the same name that was sent
+        to this worker and has not arrived.
+        """
         step, link = record["step"], record.get("link")
         name = printable(f"CM {step}")
         on_its_way = self._handshakes[self._worker, step]
@@ -176,11 +205,13 @@ class _Builder:
             self._arrive(arrow)
 
     def _depart(self, arrow: Arrow) -> None:
+        """Add the row at which an arrow starts. What is sent only because a worker is closing counts as a detail."""
         detail = self._state.closing or (arrow.label in _DISCONNECTS and self._closed_cleanly(arrow.target))
         arrow.sent = self._row(Kind.SEND, arrow.label, detail=detail, peer=arrow.target, message=arrow.message)
         arrow.sent.arrow = arrow
 
     def _arrive(self, arrow: Arrow) -> None:
+        """Add the row at which an arrow ends."""
         detail = arrow.sent is not None and arrow.sent.detail
         arrow.received = self._row(Kind.ARRIVE, arrow.label, detail=detail, peer=arrow.source, message=arrow.message)
         arrow.received.arrow = arrow
@@ -189,12 +220,13 @@ class _Builder:
     # Requests.
 
     def transfer_posted(self, record: Record) -> None:
+        """Start a new message for a user's send, or attach an internal step to the message being handled."""
         operation, length, peer = printable(record["operation"]), record["length"], self._link_peer(record)
         tag = record["tag"] if type(record.get("tag")) is int else None
         label = f"{operation} {length} B" if tag is None else f"{operation} tag {tag:#x}, {length} B"
         send = Request(self._worker, record["request"], operation, label, length, peer, tag)
         if operation in _INTERNAL:
-            send._internal, send.message = True, self._state.current
+            send.internal, send.message = True, self._state.current
         else:
             send.message = Message(self._worker, peer, tag, length)
             self.timeline.messages.append(send.message)
@@ -202,20 +234,25 @@ class _Builder:
         self._post(send)
 
     def protocol_chosen(self, record: Record) -> None:
+        """Add the protocol to the request's label, and draw the transfer if that protocol sends no frames."""
         send, protocol = self._state.pending.get(record["request"]), printable(record["protocol"])
         if send is not None:
             send.protocol = protocol
             send.posted.label = f"{send.label} ({protocol})"
             if send.peer is not None and (way := next(filter(protocol.startswith, _ACCESSES), None)):
                 self._draw_access(send, send.peer, *_ACCESSES[way])
-            if send.message is not None and not send._internal:
+            if send.message is not None and not send.internal:
                 send.message.protocol = protocol
 
     def _draw_access(self, request: Request, peer: Lifeline, verb: str, outward: bool) -> None:
-        """Data that moves without frames. Only its start is recorded, and only on this side."""
+        """Draw an arrow for data that moves without frames.
+
+        The trace records only the start of such an access, and only at the initiator. So both ends of the arrow are
+        made from that one record.
+        """
         worker = self._worker
         source, target = (worker, peer) if outward else (peer, worker)
-        family = "rendezvous" if request._internal else "rma"
+        family = "rendezvous" if request.internal else "rma"
         arrow = Arrow(verb, family, source, target, request.length, about=f"{request.length} B", is_frame=False)
         arrow.message, arrow.fields = request.message, {"by": worker.name, "length": request.length}
         self.timeline.arrows.append(arrow)
@@ -254,8 +291,9 @@ class _Builder:
     # Matching and handlers.
 
     def _current(self, record: Record) -> Message:
+        """Return the message that a matching event concerns. If the trace lacks its frame, make one from "a peer"."""
         message = self._state.current
-        if message is None or message.tag != record["tag"]:  # its frame is missing from the trace
+        if message is None or message.tag != record["tag"]:
             message = Message(self._peers.named("a peer"), self._worker, record["tag"], record["length"])
             self.timeline.messages.append(message)
         return message
@@ -265,6 +303,10 @@ class _Builder:
         message.queued = self._row(Kind.QUEUE, f"tag {record['tag']:#x} is unexpected", message=message)
 
     def message_dequeued(self, record: Record) -> None:
+        """Take a message from the unexpected queue, and keep it for the `MessageMatched` that will follow.
+
+        A receive matches its message at once, so that message goes before any that probes have removed earlier.
+        """
         state = self._state
         if (message := state.unexpected.pop(record["message"], None)) is None:
             return
@@ -277,6 +319,7 @@ class _Builder:
             state.dequeued[message.tag].append(message)
 
     def message_matched(self, record: Record) -> None:
+        """Join a receive to its message: a dequeued one if the receive is just being posted, or else the arrival."""
         state, tag = self._state, record["tag"]
         from_queue = state.posting and state.dequeued.get(tag)
         state.posting = None
@@ -303,6 +346,7 @@ class _Builder:
         self._row(Kind.MATCH, label, peer=self._link_peer(record), message=self._state.current)
 
     def _unknown(self, record: Record) -> None:
+        """Show an event that has no method, such as one from a later release, as a note that lists its fields."""
         number = record.get("request")
         request = self._state.pending.get(number) if type(number) is int else None
         facts = (f"{name}={value}" for name, value in record.items() if name not in _LEFT_OUT_OF_NOTES and value != "")
@@ -310,6 +354,7 @@ class _Builder:
 
 
 _LEFT_OUT_OF_NOTES: Final = ("event", "time", "worker", "request", "link", "site", "channel", "address")
+# This table gives the method that replays each kind of event. `reading.REQUIRED` lists the fields that each may use.
 _REPLAY: Final[dict[str, Callable[[_Builder, Record], None]]] = {
     "WorkerOpened": _Builder.worker_opened,
     "WorkerClosing": _Builder.worker_closing,
@@ -340,6 +385,8 @@ _REPLAY: Final[dict[str, Callable[[_Builder, Record], None]]] = {
 
 @attrs.frozen
 class _Queued:
+    """An unexpected message, in the form that `why_unmatched` takes."""
+
     tag: int
     message: Message
 
@@ -348,10 +395,11 @@ class _Queued:
 
 
 def _explain_pending(state: _WorkerState) -> None:
+    """Set `stuck` on each of a worker's pending requests, to say what the request is waiting for."""
     queued = [_Queued(message.tag or 0, message) for message in state.unexpected.values()]
     for position, request in enumerate(state.pending.values()):
         message = request.message
-        if request._internal:
+        if request.internal:
             continue
         if message is not None and message.queued is not None and message.dequeued is None:
             request.stuck = (

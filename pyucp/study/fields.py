@@ -1,15 +1,19 @@
-"""What there is to say of one event, as text: JavaScript's numbers would round a tag or an id."""
+"""Formats the fields of one event for the viewer and for Perfetto.
+
+Every value becomes text, because JavaScript's numbers would round a 64-bit tag or id.
+"""
 
 from typing import Final
 
 from pyucp.study.timeline import Row
 
 _IN_HEX: Final = ("tag", "mask", "link", "uuid", "address", "flags", "key")
+# These fields are left out, because the row itself or the decoded header shows them.
 _SHOWN_ELSEWHERE: Final = ("event", "time", "worker", "header", "fields", "name")
 
 
 def row_fields(row: Row) -> dict[str, str]:
-    """A frame's decoded header comes first."""
+    """Return the names and values to show for a row. For a frame, the fields of its decoded header come first."""
     fields = dict(row.arrow.fields) if row.arrow else {}
     if isinstance(further := row.record.get("fields"), dict):
         fields |= further
@@ -28,4 +32,5 @@ def _text(name: str, value: object) -> str:
 
 
 def is_shown_in_hex(name: str) -> bool:
+    """Say whether a field is a tag, an address or an id, which are easier to compare in hex."""
     return name in _IN_HEX or (name.endswith("_id") and name != "am_id")

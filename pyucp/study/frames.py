@@ -1,4 +1,9 @@
-"""Turns frames into arrows, and finds each one's message by the ids in its header, as its receiver does."""
+"""Turns the frames in a trace into arrows, and finds the message to which each belongs.
+
+A channel is reliable and ordered, so the n-th frame received on it is the n-th sent. The first frame of a message is
+joined to the oldest send of its kind on that link. A later frame is joined by the ids in its header, just as its
+receiver does it.
+"""
 
 from collections import OrderedDict, defaultdict, deque
 from typing import Final
@@ -10,6 +15,7 @@ from pyucp.study.reading import Record
 from pyucp.study.timeline import Arrow, Lifeline, Message, Request, Timeline, printable
 from pyucp.transports.tcp.wire import CONNECTION_EVENT, PUT_REQUEST
 
+# The first word of a frame's name gives its family, which is the arrow's colour in `viewer/page.css`.
 _FAMILY_BY_PREFIX: Final = {
     **dict.fromkeys(("EAGER", "OFFLOAD"), "eager"),
     **dict.fromkeys(("PUT", "GET", "ATOMIC", "CMPL"), "rma"),
@@ -21,7 +27,7 @@ _FAMILY_BY_PREFIX: Final = {
 }
 _FAMILY: Final = {am_id.value: _FAMILY_BY_PREFIX.get(am_id.name.partition("_")[0], "other") for am_id in AmId}
 
-# The frames that begin a message, and the first word of the operations that send each.
+# These frames begin a message. Each maps to the first word of the operations that send it.
 _OPENERS: Final[dict[int, str]] = {
     **dict.fromkeys((AmId.EAGER_ONLY, AmId.EAGER_FIRST, AmId.EAGER_SYNC_ONLY, AmId.EAGER_SYNC_FIRST), "tag"),
     **dict.fromkeys((AmId.AM_SINGLE, AmId.AM_SINGLE_REPLY, AmId.AM_FIRST), "am"),
@@ -31,42 +37,57 @@ _OPENERS: Final[dict[int, str]] = {
     AmId.GET_REQ: "get",
     AmId.ATOMIC_REQ: "amo",
 }
-_UNFRAMED: Final = (AmId.STREAM_DATA, AmId.PUT)  # a long one is many such frames, which name no message
+# A long stream send or put is many frames of one id that name no message, so their bytes must be counted off.
+_UNFRAMED: Final = (AmId.STREAM_DATA, AmId.PUT)
+# The text and Mermaid views draw a run of these frames as one arrow.
 _FRAGMENTS: Final = (*_UNFRAMED, AmId.EAGER_MIDDLE, AmId.RNDV_DATA, AmId.AM_MIDDLE, AmId.GET_REP)
+# These header fields identify a message.
 _IDS: Final = ("message_id", "send_id", "receive_id", "request_id")
 
 
 class Frames:
+    """Follows the frames of all workers, and adds an arrow to the timeline for each."""
+
     def __init__(self, timeline: Timeline, peers: Peers) -> None:
         self._timeline = timeline
         self._peers = peers
+        # These arrows have been sent but not received. The key is the channel.
         self._in_flight: defaultdict[str, deque[Arrow]] = defaultdict(deque)
-        self._by_id: dict[tuple[Lifeline | None, str, int], Message] = {}  # by the worker that gave the id out
+        # The key is the worker that issued an id, the name of the header field, and the id.
+        self._by_id: dict[tuple[Lifeline | None, str, int], Message] = {}
+        # This holds the last fragmented active message from each source to each target.
         self._fragmented_am: dict[tuple[Lifeline, Lifeline], Message] = {}
+        # These puts and atomics await a CMPL. It names no request, and so answers the oldest.
         self._uncompleted: defaultdict[tuple[Lifeline, Lifeline], deque[Message]] = defaultdict(deque)
+        # These sends await a frame that begins them, each with its bytes left. The key is the worker, the link and the
+        # kind of operation. `_queues` says in which of these queues a request is.
         self._unsent: defaultdict[tuple[Lifeline, int, str], OrderedDict[Message, int]] = defaultdict(OrderedDict)
         self._queues: dict[Request, OrderedDict[Message, int]] = {}
 
     def expect(self, send: Request, link: int) -> None:
-        """A link begins its sends in the order in which they were posted."""
+        """Note a posted send, whose first frame is yet to come. A link begins its sends in the order of posting."""
         assert send.message is not None
         queue = self._queues[send] = self._unsent[send.worker, link, send.operation.partition("_")[0]]
         queue[send.message] = send.length
 
     def expect_no_more(self, send: Request) -> None:
+        """Forget a send that has ended, so that one which sent no frame is not given the frames of the next."""
         if send.message is not None and send in self._queues:
             self._queues.pop(send).pop(send.message, None)
 
     def sent(self, record: Record, worker: Lifeline) -> Arrow:
+        """Return a new arrow for a `FrameSent` record."""
         arrow = self._arrow(record, worker, self._peers.receiver(record["channel"]))
         self._in_flight[record["channel"]].append(arrow)
         return arrow
 
     def received(self, record: Record, worker: Lifeline) -> Arrow:
+        """Return the arrow that a `FrameReceived` record ends. It is a new one if the sender was not traced."""
         in_flight = self._in_flight[record["channel"]]
         return in_flight.popleft() if in_flight else self._arrow(record, self._peers.sender(record["channel"]), worker)
 
     def _arrow(self, record: Record, source: Lifeline, target: Lifeline) -> Arrow:
+        """Make the arrow for a frame: decode its header, label it, find its message, and remember its ids."""
         am_id = record["am_id"]
         try:
             head = bytes.fromhex(record["header"])
@@ -97,7 +118,10 @@ class Frames:
         return arrow
 
     def _of_transport(self, arrow: Arrow, am_id: int, name: str, head: bytes) -> Arrow:
-        """One of tcp's own frames, which only a capture has."""
+        """Label one of tcp's own frames, which only a packet capture shows.
+
+        A PUT is joined to the rendezvous whose RTR gave its address.
+        """
         arrow.name, arrow.family = name, "rma" if name.startswith("PUT") else "wireup"
         if am_id == PUT_REQUEST.am_id and len(head) >= PUT_REQUEST.size:
             arrow.fields = PUT_REQUEST.decode(head)
@@ -107,6 +131,7 @@ class Frames:
         return arrow
 
     def _open(self, am_id: int, arrow: Arrow, link: int, data_length: int) -> Message:
+        """Return the message that a frame begins. It is a new one if the trace has no send for it."""
         fields, ends = arrow.fields, (arrow.source, arrow.target)
         unsent = self._unsent[arrow.source, link, "am" if "am_id" in fields else _OPENERS[am_id]]
         if unsent:
@@ -124,7 +149,9 @@ class Frames:
         return message
 
     def _follow(self, am_id: int, arrow: Arrow) -> Message | None:
-        if am_id == AmId.AM_MIDDLE:  # its id is in a footer, behind the user's data
+        """Return the message that a later frame belongs to, or None if there is none."""
+        # This frame's message id is in a footer behind the user's data, which a trace does not keep.
+        if am_id == AmId.AM_MIDDLE:
             return self._fragmented_am.get((arrow.source, arrow.target))
         if am_id == AmId.CMPL:
             uncompleted = self._uncompleted[arrow.target, arrow.source]
@@ -138,7 +165,7 @@ class Frames:
 
 
 def _about(am_id: int, arrow: Arrow, data_length: int) -> str:
-    """The little that is written on an arrow. No ids, so that equal runs draw equal diagrams."""
+    """Return the text that follows a frame's name on its arrow. It has no ids, so equal runs draw equal diagrams."""
     fields = arrow.fields
     if am_id == AmId.WIREUP:
         return str(fields["kind"])

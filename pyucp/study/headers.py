@@ -1,4 +1,7 @@
-"""Every family's header definitions, by frame id, for whoever reads frames that others have exchanged."""
+"""The header layouts of every family, by frame id, for the tools that read recorded frames.
+
+The layouts are collected from the families' own `wire` modules, so the tools cannot disagree with the stack.
+"""
 
 import enum
 from typing import Any, Final
@@ -15,6 +18,7 @@ from pyucp.stream import wire as stream
 from pyucp.tag import wire as tag
 from pyucp.wireup import wire as wireup
 
+# These active message frames also have fields at their end, behind the user's data.
 FOOTERS: Final = {footer.am_id: footer for footer in (am.SINGLE_REPLY_FOOTER, am.FIRST_FOOTER, am.MIDDLE_FOOTER)}
 
 HEADERS: Final[dict[int, Header]] = {
@@ -26,12 +30,15 @@ HEADERS: Final[dict[int, Header]] = {
             for definition in vars(family).values()
             if isinstance(definition, Header) and definition not in FOOTERS.values()
         ),
-        key=lambda header: (header.am_id, header.size),  # the longest form of each wins
+        # Of several layouts with one id, the longest sorts last and so is the one kept.
+        key=lambda header: (header.am_id, header.size),
     )
 }
 
+# An ATS or ATP that is too short for its full layout is read with these.
 _SHORT_FORMS: Final = {header.am_id: header for header in (rndv.SHORT_ATS, rndv.SHORT_ATP)}
 
+# These fields are shown by name. The key is a frame id, or None for every frame, and the field.
 _ENUMS: Final[dict[tuple[int | None, str], type[enum.IntEnum]]] = {
     (None, "status"): Status,
     (AmId.WIREUP, "kind"): wireup.Kind,
@@ -52,7 +59,7 @@ def frame_name(am_id: int) -> str:
 
 
 def header_for(am_id: int, available: int) -> Header | None:
-    """The layout that starts such a frame, unless the id is unknown or so few bytes cannot hold it."""
+    """Return the layout that starts a frame, or None if the id is unknown or `available` bytes cannot hold it."""
     header = HEADERS.get(am_id)
     if header is not None and available < header.size:
         header = _SHORT_FORMS.get(am_id)
@@ -60,7 +67,10 @@ def header_for(am_id: int, available: int) -> Header | None:
 
 
 def decode_header(am_id: int, frame: bytes | memoryview) -> dict[str, Any]:
-    """The fields at the start of a frame, with enums by name and an RTS's word opened. Empty if it is unreadable."""
+    """Return the fields at the start of a frame, with enums by name. The result is empty if they cannot be read.
+
+    The first word of an RTS is shown as what it holds: a tag, or an active message's header.
+    """
     header = header_for(am_id, len(frame))
     if header is None:
         return {}
@@ -73,5 +83,6 @@ def decode_header(am_id: int, frame: bytes | memoryview) -> dict[str, Any]:
         try:
             fields[name] = names(fields[name]).name
         except ValueError:
-            pass  # the number itself says most
+            # A value that has no name is shown as a number.
+            pass
     return fields

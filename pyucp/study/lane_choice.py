@@ -1,6 +1,7 @@
-"""Why these lanes? Every pair of devices, its time for each job, and the settings that would give it another job.
+"""Explains an endpoint's lanes: every pair of devices, its score for each job, and what would give it another job.
 
-As for protocols, a setting is named only if choosing again with it changes the answer.
+A job is a lane type, such as am or rma_bw. A setting is named only if running lane selection again with that setting
+really gives the pair the job.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,13 +23,18 @@ from pyucp.wireup.pairs import Pair, pairs
 from pyucp.wireup.scores import Scored
 from pyucp.wireup.wiring import AddressWiring
 
+# Each function gives a pair's score for one job: the estimated time of a typical operation.
 _TIMES: Final = {"am": Scored.am_time, "rma": Scored.rma_time, "amo": Scored.amo_time, "rma_bw": Scored.rma_bw_time}
 _UNLISTED_TYPES: Final = LaneType.WIREUP | LaneType.KEEPALIVE
 
 
 @attrs.frozen
 class Pairing:
-    """One of our devices with one of the peer's. `seconds` has the score for each job that it has or could have."""
+    """One local device paired with one of the peer's, as a candidate for a lane.
+
+    `lane` is None if the pair is unused. `seconds` has its score for each job that it has or could have, and less is
+    better. `gains_with` has, for each job that it lacks and could get, the settings that would give it that job.
+    """
 
     pair: str
     device: str
@@ -41,7 +47,7 @@ class Pairing:
 
 @attrs.frozen
 class LaneChoice:
-    """What `why_lanes` found. `str` gives it in words, and `as_dict` as plain data."""
+    """The result of `why_lanes`. `str` gives it in words, and `as_dict` as plain data."""
 
     peer: str
     locality: str
@@ -55,7 +61,7 @@ class LaneChoice:
 
 
 def why_lanes(endpoint: Endpoint) -> LaneChoice:
-    """Why an endpoint has the lanes that it has, among the devices that its worker has opened."""
+    """Explain why an endpoint has the lanes that it has, among the devices that its worker has opened."""
     link, config = wired(endpoint)
     wiring = link.wiring
     if not isinstance(wiring, AddressWiring) or (offered := wiring._route.offered) is None:
@@ -77,6 +83,7 @@ def _jobs(types: LaneType) -> list[str]:
 
 
 def _lane_of(pair: Pair, route: Route) -> tuple[int | None, list[str]]:
+    """Return the number of the lane that a pair has in `route`, and its jobs. The number is None if it is unused."""
     for number, lane in enumerate(route.lanes):
         if lane.pair.interface is pair.interface and lane.pair.entry is pair.entry:
             return number, _jobs(lane.config.types)
@@ -84,6 +91,7 @@ def _lane_of(pair: Pair, route: Route) -> tuple[int | None, list[str]]:
 
 
 def _pairing(pair: Pair, link: Link, route: Route, others: Sequence[tuple[Change, Route]]) -> Pairing:
+    """Describe one pair, by comparing the real `route` with the `others` that changed settings would give."""
     number, jobs = _lane_of(pair, route)
     gains: dict[str, Change] = {}
     for change, other in others:
@@ -104,6 +112,10 @@ def _pairing(pair: Pair, link: Link, route: Route, others: Sequence[tuple[Change
 
 
 def _other_routes(link: Link, wiring: AddressWiring, offered: WorkerAddress) -> Iterator[tuple[Change, Route]]:
+    """Run lane selection under each trial change, and yield the change with the lanes that result.
+
+    A change that leaves the peer unreachable is skipped.
+    """
     interfaces = wiring._identity.interfaces
     for change in _trials([each.device for each in interfaces]):
         settings = amended(link.engine.settings, change)
@@ -123,6 +135,7 @@ def _other_routes(link: Link, wiring: AddressWiring, offered: WorkerAddress) -> 
 
 
 def _trials(devices: Sequence[Device]) -> Iterator[Change]:
+    """Yield the changes to try: one or two transports alone, one network device alone, and more rails."""
     transports = list(dict.fromkeys(device.transport for device in devices))
     if len(transports) > 1:
         yield from ({"UCX_TLS": name} for name in transports)

@@ -1,4 +1,4 @@
-"""A timeline as one HTML page that needs no network. The script that draws it is in `viewer/`."""
+"""Renders a timeline as one HTML page that needs no network. The script that draws it is in `viewer/`."""
 
 import base64
 import gzip
@@ -15,7 +15,11 @@ from pyucp.study.timeline import Row, Timeline
 
 
 def as_page(timeline: Timeline, notes: Sequence[str], title: str) -> str:
-    """The trace goes in as base64, so no text of it can be taken for markup; and the page may run only our script."""
+    """Return the page, with the style, the script and the timeline inside it.
+
+    A trace holds text that peers chose. It is embedded as base64, so none of it can be taken for markup, and the page's
+    security policy allows only the script with this digest.
+    """
     packed = gzip.compress(json.dumps(_data(timeline, notes), separators=(",", ":")).encode(), 3, mtime=0)
     script = "".join(_asset(name) for name in ("model.js", "diagram.js", "panel.js", "main.js"))
     parts = {
@@ -29,7 +33,7 @@ def as_page(timeline: Timeline, notes: Sequence[str], title: str) -> str:
 
 
 def as_frame(page: str, height: int) -> str:
-    """For a notebook, whose styles and scripts the page must neither see nor touch."""
+    """Wrap the page in a sandboxed iframe, so that it and a notebook cannot affect each other's styles and scripts."""
     style = f"width:100%;height:{height}px;border:1px solid #8884;border-radius:6px"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
@@ -39,13 +43,16 @@ def _asset(name: str) -> str:
 
 
 def _data(timeline: Timeline, notes: Sequence[str]) -> dict[str, Any]:
-    """Things name each other by their places in these lists, and nothing is -1."""
+    """Return the timeline as the tables that `viewer/model.js` reads.
+
+    One object refers to another by its index in that object's table, and -1 stands for None.
+    """
     place: dict[object, int] = {None: -1}
     for things in (timeline.lifelines, timeline.rows, timeline.arrows, timeline.requests, timeline.messages):
         place.update((thing, index) for index, thing in enumerate(things))
 
     def table(things: Sequence[object], plain: str, linked: str) -> dict[str, list[object]]:
-        """By column, which packs well."""
+        """Return the named attributes by column, which compresses well. Those in `linked` become indexes."""
         columns = {name: [getattr(thing, name) for thing in things] for name in plain.split()}
         for name in columns.keys() & {"tag", "mask"}:
             columns[name] = [None if value is None else hex(value) for value in columns[name]]

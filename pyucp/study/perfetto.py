@@ -1,4 +1,4 @@
-"""A timeline in Chrome's JSON trace format, which ui.perfetto.dev opens. Each worker is a process there."""
+"""Exports a timeline in Chrome's JSON trace format, which ui.perfetto.dev opens. Each worker is a process there."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,9 @@ from typing import Any, Final
 from pyucp.study.fields import row_fields
 from pyucp.study.timeline import Lifeline, Row, Timeline
 
-_TICK: Final = 0.002  # microseconds. Simulated events share their times, and slices of one thread must not overlap
+# Rows are spaced by at least this many microseconds, because simulated events can have equal times, and the slices of
+# one thread must not overlap.
+_TICK: Final = 0.002
 
 
 def as_perfetto(timeline: Timeline, rows: Sequence[Row]) -> dict[str, Any]:
@@ -15,7 +17,12 @@ def as_perfetto(timeline: Timeline, rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _events(timeline: Timeline, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
-    active = {row.worker for row in timeline.rows}  # a direct access has an end even on a peer that left no trace
+    """Yield a slice for each of `rows`, a flow for each arrow, a span for each request, and the queues' depths.
+
+    The depths are counted over all rows, so they stay right when only some are shown.
+    """
+    # A direct access puts a row even on a peer that left no trace, so such a peer needs a process too.
+    active = {row.worker for row in timeline.rows}
     pids = {lifeline: pid for pid, lifeline in enumerate(timeline.lifelines, 1) if lifeline in active}
     for lifeline, pid in pids.items():
         yield {"ph": "M", "name": "process_name", "pid": pid, "tid": pid, "args": {"name": lifeline.name}}
@@ -46,6 +53,7 @@ def _events(timeline: Timeline, rows: Sequence[Row]) -> Iterator[dict[str, Any]]
 
 
 def _queue_changes(row: Row) -> Iterator[tuple[str, int]]:
+    """Yield each tag queue that a row changes, with +1 or -1."""
     request, message = row.request, row.message
     if request is not None and request.mask is not None:
         if row is request.posted:

@@ -1,4 +1,4 @@
-"""The cost lines of an operation's protocols, and the envelope that selection follows. Needs matplotlib."""
+"""Plots the cost lines of an operation's protocols, and the lower envelope that selection follows. Needs matplotlib."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ _POINTS: Final = 100
 
 
 def cost_figure(tables: Sequence[tuple[Query, Table]], size: int | None = None) -> Figure:
-    """A row for each table: the costs, and beside them each as a multiple of the winner's, where crossings show."""
+    """Return a figure with a row for each table, with `size` marked if it is given.
+
+    The left plot has the costs. The right has each cost divided by the chosen protocol's, which shows the crossings
+    that a logarithmic scale hides.
+    """
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 5.4 * len(tables)), layout="constrained")
@@ -43,6 +47,7 @@ def cost_figure(tables: Sequence[tuple[Query, Table]], size: int | None = None) 
 
 
 def _draw_lines(costs: Axes, ratios: Axes, table: Table, largest: int) -> None:
+    """Draw each candidate's cost in pieces, cut wherever its own line or the chosen protocol's changes."""
     lines = {
         each.protocol: list(each.cost.lines(table.goal))
         for each in table.candidates
@@ -67,6 +72,7 @@ def _draw_lines(costs: Axes, ratios: Axes, table: Table, largest: int) -> None:
 def _draw_piece(
     costs: Axes, ratios: Axes, first: int, last: int, line: Linear, best: Linear, colour: str, *, chosen: bool
 ) -> None:
+    """Draw one cost `line` from size `first` to `last`, where the chosen protocol's cost is `best`."""
     sizes = np.geomspace(first, last + 1, _POINTS)
     seconds = line.constant + line.slope * sizes
     width = 4.0 if chosen else 1.2
@@ -83,6 +89,7 @@ def _draw_piece(
 
 
 def _draw_sizes(axes: Axes, table: Table, largest: int, size: int | None) -> None:
+    """Set up the size axis, and mark each change of protocol and the `size` that was asked about."""
     axes.set_xscale("log", base=2)
     axes.set(xlim=(1, largest), xlabel="message size, bytes")
     axes.set_xticks([1 << power for power in range(0, largest.bit_length(), 2 if largest < 1 << 26 else 4)])
@@ -92,5 +99,5 @@ def _draw_sizes(axes: Axes, table: Table, largest: int, size: int | None) -> Non
     for number, (at, colour) in enumerate(sorted(marks.items())):
         axes.axvline(at, color=colour, lw=0.8, ls=":" if colour == "grey" else "-")
         place = axes.get_xaxis_transform()
-        height = 0.98 - 0.15 * (number % 3)  # crossovers are often close together
+        height = 0.98 - 0.15 * (number % 3)  # The labels are staggered, because crossovers are often close together.
         axes.text(at, height, size_text(at), transform=place, rotation=90, ha="right", va="top", size=8, color=colour)

@@ -1,4 +1,4 @@
-"""Counts, bytes and time by protocol and peer: the job of `ucx_read_profile`."""
+"""Sums up a timeline as counts, bytes and times by protocol and peer, which is the job of `ucx_read_profile`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ Table = list[dict[str, Any]]
 
 
 def profile(timeline: Timeline) -> dict[str, Table]:
+    """Return two tables: requests by worker, peer, operation and protocol, and frames by sender, receiver and name."""
     requests: defaultdict[tuple[str, ...], list[Request]] = defaultdict(list)
     for request in timeline.requests:
         protocol = request.protocol or (request.message.protocol if request.message else "")
@@ -33,7 +34,7 @@ def profile(timeline: Timeline) -> dict[str, Table]:
 
 
 def _request_line(key: tuple[str, ...], requests: Sequence[Request]) -> dict[str, Any]:
-    """Bytes and times are of the requests that ended well."""
+    """Sum up one group of requests. The bytes and times count only those that succeeded."""
     good = [request for request in requests if request.status == "OK"]
     unfinished = sum(request.status != "OK" and bool(request.stuck or request.ended is None) for request in requests)
     return {
@@ -47,6 +48,7 @@ def _request_line(key: tuple[str, ...], requests: Sequence[Request]) -> dict[str
 
 
 def _frame_line(key: tuple[str, ...], arrows: Sequence[Arrow]) -> dict[str, Any]:
+    """Sum up one group of frames. The times count only those whose send and arrival were both traced."""
     return {
         **dict(zip(("worker", "peer", "frame"), key, strict=True)),
         "count": len(arrows),

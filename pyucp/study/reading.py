@@ -1,4 +1,8 @@
-"""Reads trace files into one list of records, in an order that has every arrival after its send."""
+"""Reads trace files into one list of records, in an order that has every frame's arrival after its send.
+
+A trace is most needed when a program has hung or crashed, so a damaged file is read as far as it can be. Lines that
+cannot be used are left out, and a note tells the user.
+"""
 
 import heapq
 import json
@@ -14,6 +18,7 @@ import attrs
 from pyucp.base.errors import InvalidParam
 from pyucp.tracing.trace_file import FORMAT, SUFFIX, VERSION
 
+# A record is one event as it stands in a file.
 Record = dict[str, Any]
 
 _FRAME: Final = {"channel": str, "am_id": int, "header": str, "length": int}
@@ -47,13 +52,15 @@ REQUIRED: Final[dict[str, dict[str, type]]] = {
 """What readers rely on in each kind of event that they know. Any other kind or field is shown as it is."""
 
 _LARGEST: Final = 2**64
-_LATEST: Final = 1e12  # seconds; the bound keeps arithmetic on times finite
+# Times must be below this many seconds, so that arithmetic on them stays finite.
+_LATEST: Final = 1e12
+# Epochs of one host that differ by less than this many seconds are taken to belong to the same clock.
 _CLOCK_JITTER: Final = 1.0
 
 
 @attrs.define
 class Recording:
-    """One file."""
+    """One trace file: the `facts` of its first line, its events, and notes on what could not be read."""
 
     path: Path
     facts: Record
@@ -62,7 +69,7 @@ class Recording:
 
 
 def read(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Record], list[str]]:
-    """The events of some files and directories, and a note for each thing that could not be read."""
+    """Return the merged events of some files and directories, and a note for each thing that could not be read."""
     notes: list[str] = []
     recordings: dict[Path, Recording] = {}
     for path in map(Path, paths):
@@ -78,6 +85,11 @@ def read(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Record], list[st
 
 
 def _read_directory(directory: Path, notes: list[str]) -> list[Recording]:
+    """Read the traces in a directory.
+
+    A simulation cannot be merged with anything. If the newest trace is a simulation's, it alone is read; otherwise
+    simulations are left out.
+    """
     paths = sorted((path for path in directory.glob(f"*{SUFFIX}") if path.is_file()), key=_age)
     recordings, problems = [], []
     for path in reversed(paths):
@@ -117,6 +129,7 @@ def _read_file(path: Path) -> Recording:
 
 
 def _facts(path: Path, line: bytes) -> Record:
+    """Parse a file's first line, and refuse a file that is not a trace of the known version."""
     facts = _parse(line)
     if facts is None or facts.get("format") != FORMAT:
         reason = "it is empty" if not line else "its first line does not name the format"
@@ -127,11 +140,13 @@ def _facts(path: Path, line: bytes) -> Record:
 
 
 def _read_lines(recording: Recording, lines: Iterable[bytes]) -> None:
+    """Add the usable events to `recording`, with notes for unreadable lines and for a missing end mark."""
     number, ended = 1, False
     unreadable: list[int] = []
     for number, line in enumerate(lines, 2):
         record = _parse(line)
-        if record is not None and "event" not in record:  # the end mark, or something of a later release's
+        # A line that is no event is the end mark, or a kind of line that a later release writes.
+        if record is not None and "event" not in record:
             ended = ended or "end" in record
         elif record is not None and _is_well_formed(record):
             recording.records.append(record)
@@ -164,6 +179,7 @@ def _is_time(value: object) -> bool:
 
 
 def _is_well_formed(record: Record) -> bool:
+    """Say whether an event has the fields that the views rely on, with the right types and in range."""
     if type(record["event"]) is not str or type(record.get("worker")) is not str or not _is_time(record.get("time")):
         return False
     for name, kind in REQUIRED.get(record["event"], {}).items():
@@ -174,7 +190,11 @@ def _is_well_formed(record: Record) -> bool:
 
 
 def _align_clocks(recordings: Sequence[Recording]) -> None:
-    """Processes of one host share a monotonic clock, which is finer than what each has measured of the date."""
+    """Shift the times of each recording onto the first one's clock, by the epochs in their first lines.
+
+    The processes of one host share a monotonic clock, which is more exact than each one's own measurement of the epoch.
+    So they are all shifted by the same amount.
+    """
     epochs: dict[str, float] = {}
     for recording in recordings:
         if not _is_time(epoch := recording.facts.get("epoch", math.inf)):
@@ -186,6 +206,7 @@ def _align_clocks(recordings: Sequence[Recording]) -> None:
 
 
 def _number_duplicate_names(recordings: Sequence[Recording]) -> list[str]:
+    """Rename workers that have the same name in different files, as "name (2)". Return a note if there were any."""
     taken: set[str] = set()
     repeated: list[str] = []
     for recording in recordings:
@@ -205,15 +226,20 @@ def _number_duplicate_names(recordings: Sequence[Recording]) -> list[str]:
 
 
 def _merge(streams: Sequence[list[Record]]) -> Iterator[Record]:
-    """By time, except that an arrival waits for its send: a send is stamped late, and hosts' clocks differ."""
+    """Merge the files' records by time, except that a frame's arrival is held back until after its send.
+
+    Time alone would not do: a send is stamped after the channel has taken the frame, and hosts' clocks differ. The
+    order within each file is kept, and times are raised where needed so that they never go backwards.
+    """
     unsent = Counter(record["channel"] for stream in streams for record in stream if record["event"] == "FrameSent")
     in_flight: Counter[str] = Counter()
     ready = [(stream[0]["time"], index, 0) for index, stream in enumerate(streams) if stream]
     heapq.heapify(ready)
+    # These arrivals, by channel, wait for their sends. Each holds up the rest of its file.
     held: dict[str, tuple[float, int, int]] = {}
     now = -math.inf
     while ready or held:
-        stuck = not ready  # only if the files contradict each other
+        stuck = not ready  # Every file can be held up only if the files contradict each other.
         head = held.pop(min(held, key=held.__getitem__)) if stuck else heapq.heappop(ready)
         _, index, position = head
         record = streams[index][position]

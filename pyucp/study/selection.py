@@ -1,6 +1,6 @@
-"""Why this protocol? Every candidate for one send, its cost, why it lost, and the settings that would make it win.
+"""Explains the protocol of one send: every candidate, its cost, why it lost, and the settings that would make it win.
 
-A setting is never guessed at: selection is run again with it, and it is named only if the answer changes.
+A setting is named only if running protocol selection again with that setting really changes the winner.
 """
 
 import itertools
@@ -25,6 +25,7 @@ from pyucp.rma.operations import RemoteKey
 from pyucp.rma.wire import ATOMIC_SIZES
 from pyucp.study.what_if import Change, amended, as_words, cost_text, wired
 
+# A user can ask about these operations. Those that only the stack itself starts are left out.
 OPERATIONS: Final = {each.value: each for each in Operation if not (each.answers_peer or each.forced)}
 ATOMICS: Final = (Operation.AMO_POST, Operation.AMO_FETCH)
 
@@ -32,12 +33,18 @@ _THRESHOLDS: Final = ("rndv_thresh", "zcopy_thresh", "bcopy_thresh")
 _SCHEMES: Final = ("auto", "am", "get_zcopy", "put_zcopy", "rkey_ptr")
 _WIDTH: Final = 116
 
-_Identity = tuple[str, str]  # a rendezvous has one name for all its schemes
+# A protocol is identified by its name and description, because all rendezvous schemes share one name.
+_Identity = tuple[str, str]
 
 
 @attrs.frozen
 class Contender:
-    """One candidate. `seconds` is None, and `terms` empty, if it cannot send that size."""
+    """One candidate protocol for a send.
+
+    `seconds` is its estimated time, and `terms` the parts of that estimate. They are None and empty if the protocol
+    cannot send that size. `wins_at` lists the ranges of sizes at which it is chosen, with None for no upper limit.
+    `wins_with` has settings that would make it win at this size, if any were found.
+    """
 
     protocol: str
     description: str
@@ -51,7 +58,11 @@ class Contender:
 
 @attrs.frozen
 class ProtocolChoice:
-    """What `why_protocol` found. `str` gives it in words, and `as_dict` as plain data."""
+    """The result of `why_protocol`. `str` gives it in words, and `as_dict` as plain data.
+
+    `carrier` names the devices that move the data. `unfit` says why each remaining protocol is no candidate at any
+    size, and `crossovers` lists the sizes at which the choice changes.
+    """
 
     operation: str
     size: int
@@ -72,9 +83,10 @@ class ProtocolChoice:
 def why_protocol(
     endpoint: Endpoint, size: int, operation: str = "tag_send", *, rkey: RemoteKey | None = None
 ) -> ProtocolChoice:
-    """Why `size` contiguous bytes of host memory go by the protocol that they do. Nothing is sent.
+    """Explain which protocol an operation on `size` contiguous bytes of host memory would use. Nothing is sent.
 
-    A put, get or atomic depends on its `rkey`; without one, the peer's memory is taken to be open on every lane.
+    The choice for a put, get or atomic depends on its `rkey`. Without one, the peer's memory is taken to be accessible
+    on every lane.
     """
     if isinstance(size, bool) or not 0 <= (size := operator.index(size)) < INF:
         raise InvalidParam(f"a size is a number of bytes from 0 up, not {size!r}")
@@ -102,6 +114,7 @@ def why_protocol(
 
 
 def selection_for(endpoint: Endpoint, operation: str, rkey: RemoteKey | None = None) -> tuple[Query, Table]:
+    """Return the query that selection would be given for an operation on contiguous host memory, and its table."""
     link, config = wired(endpoint)
     if operation not in OPERATIONS:
         raise InvalidParam(f"{operation!r} is not an operation; choose from {', '.join(OPERATIONS)}")
@@ -143,12 +156,15 @@ def _contender(
 
 
 def _wins_at(protocol: SomeProtocol, table: Table) -> list[tuple[int, int | None]]:
-    if protocol.operations[0] in ATOMICS:  # its table covers sizes that no atomic has
+    """Return the ranges of sizes at which a protocol is chosen."""
+    # The table of an atomic also covers sizes that no atomic has.
+    if protocol.operations[0] in ATOMICS:
         return [(size, size) for size in ATOMIC_SIZES if table.protocol_for(size) is protocol]
     return [(first, None if last == INF else last) for first, last, each in table.ranges() if each is protocol]
 
 
 def _reason(verdict: Verdict, winner: Verdict | None, table: Table, size: int, settings: Settings) -> str:
+    """Say in words why a candidate won or lost. For one that costs more, name the term with the largest excess."""
     if verdict.seconds is None or winner is None or winner.seconds is None:
         return str(verdict.barred)
     given = [settings.describe(field) for field in (*_THRESHOLDS, "rndv_scheme") if not settings.is_default(field)]
@@ -174,7 +190,7 @@ def _reason(verdict: Verdict, winner: Verdict | None, table: Table, size: int, s
 
 
 def _changes(query: Query, size: int, wanted: set[_Identity]) -> dict[_Identity, Change]:
-    """For each protocol that can be made to win, the plainest change that does it."""
+    """Find, for each `wanted` protocol that can be made to win at `size`, the first trial change that does it."""
     found: dict[_Identity, Change] = {}
     for change in _trials(query, size, wanted):
         selector = Selector(PROTOCOLS, amended(query.settings, change))
@@ -186,13 +202,14 @@ def _changes(query: Query, size: int, wanted: set[_Identity]) -> dict[_Identity,
 
 
 def _trials(query: Query, size: int, wanted: set[_Identity]) -> Iterator[Change]:
+    """Yield changes of settings to try, the simplest first: none, defaults restored, single settings, then several."""
     settings = query.settings
     yield {}
     resets = {f"UCX_{field.upper()}": "auto" for field in _THRESHOLDS if not settings.is_default(field)}
     yield from ({name: text} for name, text in resets.items())
     singles = [{f"UCX_{field.upper()}": text} for field in _THRESHOLDS for text in (str(size), "inf")]
     yield from singles
-    # A scheme that takes away the lane which it needs cannot be tried on these lanes.
+    # Only the present lanes are tried, so rkey_ptr is left out if that setting would remove the lane it needs.
     mapping = query.profile.schemes_that_map
     schemes = [{"UCX_RNDV_SCHEME": each} for each in _SCHEMES if each != "rkey_ptr" or each in mapping]
     yield from schemes

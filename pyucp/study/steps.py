@@ -1,4 +1,8 @@
-"""A timeline as text and as Mermaid. Neither can slant an arrow, so each stands where its frame arrives."""
+"""Renders a timeline as text and as a Mermaid diagram.
+
+Neither form can slant an arrow, so each arrow stands where its frame arrives. One that never arrives stands where it
+was sent.
+"""
 
 import itertools
 import re
@@ -11,13 +15,15 @@ from pyucp.study.timeline import Arrow, Kind, Lifeline, Row, Timeline
 
 @attrs.frozen
 class Step:
+    """One line of the output: an arrow, or else a note on one worker."""
+
     row: Row
     label: str
     arrow: Arrow | None
 
 
 def steps(rows: Sequence[Row]) -> Iterator[Step]:
-    """A run of one message's fragments is one step."""
+    """Yield the steps for some rows. Consecutive fragments of one message become a single step."""
     drawn = [row for row in rows if not (row.kind is Kind.SEND and row.arrow and row.arrow.received)]
     for _, group in itertools.groupby(drawn, _run_key):
         *others, row = group
@@ -31,6 +37,7 @@ def steps(rows: Sequence[Row]) -> Iterator[Step]:
 
 
 def _run_key(row: Row) -> object:
+    """Return a key that is equal for fragments which may be drawn together, and unique for any other row."""
     arrow = row.arrow
     if arrow is None or arrow.data_length is None or arrow.message is None:
         return row
@@ -38,6 +45,7 @@ def _run_key(row: Row) -> object:
 
 
 def as_text(rows: Sequence[Row]) -> str:
+    """Return a line for each step, and then a line for each unfinished request that says what it waits for."""
     listed = [
         (step, f"{step.arrow.source.name} -> {step.arrow.target.name}" if step.arrow else step.row.worker.name)
         for step in steps(rows)
@@ -52,6 +60,7 @@ def as_text(rows: Sequence[Row]) -> str:
 
 
 def as_mermaid(timeline: Timeline, rows: Sequence[Row]) -> str:
+    """Return a sequence diagram of the rows, with only the workers that take part in them."""
     involved = {side for row in rows for side in (row.worker, row.peer if row.arrow else None)}
     ids: dict[Lifeline, str] = {}
     lines = []
@@ -72,5 +81,5 @@ def as_mermaid(timeline: Timeline, rows: Sequence[Row]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Only what is known to be harmless stays: Mermaid gives a meaning to most punctuation."""
+    """Escape every character that is not known to be harmless, since Mermaid gives a meaning to most punctuation."""
     return re.sub(r"[^A-Za-z0-9 _.,()/'-]", lambda found: f"#{ord(found[0])};", text).strip() or "#32;"

@@ -1,4 +1,4 @@
-"""`Trace`: a run's events, and the ways to look at them."""
+"""`Trace`, the public class that holds a run's events and offers each view of them."""
 
 import functools
 import json
@@ -19,37 +19,38 @@ from pyucp.tag.receive import checked_tag
 from pyucp.tracing.trace import Event
 from pyucp.tracing.trace_file import as_record
 
-_LONGEST_MERMAID: Final = 50_000  # characters. A diagram cannot raise this limit for itself
+# Mermaid draws at most this many characters by default, and a diagram cannot raise the limit for itself.
+_LONGEST_MERMAID: Final = 50_000
 _NOTEBOOK_HEIGHT: Final = 600
 
 
 class Trace:
-    """`Trace(sim.events)`, or `Trace.read(directory)`. In a notebook it shows as a sequence diagram.
+    """The events of a run, made by `Trace(sim.events)` or `Trace.read(directory)`.
 
-    The exports take `tag` and `peer` (a worker's name), to keep only what concerns those, and `details`, to add
-    links, lanes and the steps inside a rendezvous.
+    In a notebook it shows as a sequence diagram. The exports take `tag` and `peer` (a worker's name), to keep only what
+    concerns those, and `details`, to add links, lanes and the steps inside a rendezvous.
     """
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.events: list[dict[str, Any]] = [as_record(_checked(event)) for event in events]
-        """Each as it stands in a trace file."""
+        """The events, each in the form that it has in a trace file."""
         self.notes: list[str] = []
-        """What could not be read, and where a file is cut off."""
+        """Warnings that say what could not be read, and where a file is cut off."""
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:
-        """Merge trace files, or directories of them. Of a damaged one, all that is readable is kept."""
+        """Read and merge trace files, or directories of them. The readable part of a damaged file is kept."""
         trace = cls()
         trace.events, notes = reading.read((path, *more))
         trace.notes = [printable(note) for note in notes]
         return trace
 
     def text(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
-        """A line for each step, and then for each unfinished request."""
+        """Return a line for each step, and then a line for each unfinished request."""
         return as_text(self._select(tag, peer, details))
 
     def mermaid(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
-        """A sequence diagram in Mermaid's language, with no times or ids."""
+        """Return a sequence diagram in Mermaid's language, with no times or ids."""
         diagram = as_mermaid(self._timeline, self._select(tag, peer, details))
         if len(diagram) > _LONGEST_MERMAID:
             logger.warning(
@@ -61,15 +62,15 @@ class Trace:
         return diagram
 
     def perfetto(self, *, tag: int | None = None, peer: str | None = None, details: bool = False) -> str:
-        """JSON for ui.perfetto.dev: requests as spans, frames as flows, and the depths of the queues."""
+        """Return JSON for ui.perfetto.dev, with requests as spans, frames as flows, and the depths of the queues."""
         return json.dumps(as_perfetto(self._timeline, self._select(tag, peer, details)), separators=(",", ":"))
 
     def html(self, *, title: str = "pyucp trace") -> str:
-        """The viewer: one page that needs no network."""
+        """Return the interactive viewer, as one page that needs no network."""
         return as_page(self._timeline, self.notes, printable(title))
 
     def profile(self) -> dict[str, list[dict[str, Any]]]:
-        """Counts, bytes and seconds: of "requests" by peer and protocol, and of "frames" by peer and kind."""
+        """Return counts, bytes and seconds: of "requests" by peer and protocol, and of "frames" by peer and kind."""
         return profile(self._timeline)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""What the two questions about selection share: an endpoint's lanes, and its settings with something changed."""
+"""Helpers that `why_protocol` and `why_lanes` share: finding an endpoint's lanes, and changing its settings."""
 
 from collections.abc import Mapping
 from typing import Final
@@ -17,6 +17,7 @@ _FIELDS: Final = {variable: field for field, variable in VARIABLES.items()}
 
 
 def wired(endpoint: Endpoint) -> tuple[Link, LinkConfig]:
+    """Return an endpoint's link and lane configuration, or raise an error that says why it has no lanes."""
     if not isinstance(endpoint, Endpoint):
         raise TypeError(f"expected an Endpoint, not {type(endpoint).__name__}")
     link = endpoint._link
@@ -27,15 +28,17 @@ def wired(endpoint: Endpoint) -> tuple[Link, LinkConfig]:
 
 
 def amended(settings: Settings, change: Mapping[str, str]) -> Settings:
+    """Return a copy of `settings` with the variables in `change` set."""
     assignments = {_FIELDS[name]: Assignment(name, text, "a what-if") for name, text in change.items()}
     return Settings.parse({**settings._assignments, **assignments})
 
 
 def cost_text(seconds: float) -> str:
-    """Four figures, since rivals may be close."""
+    """Format a time with four significant figures, since the costs of two candidates may be close."""
     scale, unit = next(((scale, unit) for scale, unit in _UNITS if seconds >= scale), (1e-9, "ns"))
     return f"{seconds / scale:.4g} {unit}"
 
 
 def as_words(change: Mapping[str, str]) -> str:
+    """Format a change as it would be typed before a command."""
     return " ".join(f"{name}={text}" for name, text in change.items())

@@ -1,9 +1,9 @@
-"""The parameter block, with which a client opens the conversation.
+"""The parameter block, in which a client tells the server what test to run.
 
-It is `ucx_perftest`'s own structure as it lies in memory on a 64-bit little-endian machine, followed by
-one u64 for each message size. It has no version or length, and its fields move between releases. A server
-can still tell which it has, since two fields that no flag changes sit at different offsets. A client
-cannot: the server is silent until it has read a whole block, and no block is valid in both layouts.
+The block is `ucx_perftest`'s own structure as it lies in memory on a 64-bit little-endian machine, followed by one u64
+for each message size. It has no version or length, and its fields move between releases. A server can still tell the
+release, because two fields that no flag changes sit at different offsets. A client must be told the server's release:
+the server is silent until it has read a whole block, and no block is valid in both layouts.
 """
 
 import struct
@@ -20,22 +20,27 @@ WARMUP_SECONDS: Final = 0.1
 REPORT_SECONDS: Final = 1.0
 MAX_WINDOW: Final = 1 << 16
 MAX_SIZE_COUNT: Final = 1 << 16
-MAX_AM_HEADER: Final = 1 << 20  # the worker has a lower limit, which depends on its transports
+# This limit only bounds a client's request. The worker has a lower one, which depends on its transports.
+MAX_AM_HEADER: Final = 1 << 20
 
 API_UCP: Final = 1
-NO_DEVICE: Final = 10  # one past the last memory type
+# The stock program says "no accelerator" with the number after its last memory type.
+NO_DEVICE: Final = 10
 SIZE: Final = struct.Struct("<Q")
 VERBOSE: Final = 1 << 7
-FLAGS: Final = {  # by their names in `Plan`
+# These are the bits of the block's `flags`, by their names in `Plan`.
+FLAGS: Final = {
     "wildcard": 1 << 4,
     "probe_first": 1 << 5,
     "lend_stream_data": 1 << 8,
     "peer_errors": 1 << 11,
     "copy_am_data": 1 << 14,
-    "more_follow": 1 << 30,  # ours alone; the stock program ignores it
+    # This bit is pyucp's own, and the stock program ignores it.
+    "more_follow": 1 << 30,
 }
 
-# name: (format, offset in 1.13, offset in 1.22). The servers accept zero in every other byte.
+# Each field has its `struct` format, its offset in 1.13 and its offset in 1.22, or None if that release lacks it. The
+# servers accept zero in every other byte.
 FIELDS: Final = {
     "api": ("I", 0, 0),
     "command": ("I", 4, 4),
@@ -69,7 +74,7 @@ FIELDS: Final = {
     "test_index_of_1_13": ("i", None, 256),
 }
 
-# field: (the value that we need, what any other asks for)
+# Each of these fields must have the value given. The words say what a client asks for with any other value.
 NEEDED: Final = {
     "api": (API_UCP, "a UCT test"),
     "threads": (1, "several threads (-T)"),
@@ -84,7 +89,7 @@ NEEDED: Final = {
 
 
 class Refusal(PerftestError):
-    """A test that we understand and will not run."""
+    """The test is understood, but this program or this machine cannot run it."""
 
 
 @attrs.frozen
@@ -94,8 +99,8 @@ class Release:
     name: str
     block_size: int
     offsets: Mapping[str, int]
-    first_ucp_test: int  # the UCT tests come before it
-    acknowledges_streams: bool
+    first_ucp_test: int  # This is the index of the first UCP test in the stock list, which starts with the UCT tests.
+    acknowledges_streams: bool  # In such a release, the server ends a one-way stream by sending one byte back.
 
     def pack(self, values: Mapping[str, object]) -> bytes:
         block = bytearray(self.block_size)
@@ -107,6 +112,7 @@ class Release:
         return struct.unpack_from("<" + FIELDS[name][0], block, self.offsets[name])[0]
 
     def wrote(self, start: bytes) -> bool:
+        """Say whether a block that begins with `start` has this release's layout."""
         marks = self.field(start, "warmup_seconds"), self.field(start, "report_seconds")
         return marks == (WARMUP_SECONDS, REPORT_SECONDS)
 
@@ -122,6 +128,7 @@ NEWEST: Final = RELEASES["1.22"]
 
 
 def pack_plan(plan: Plan, release: Release) -> bytes:
+    """Return the parameter block for a plan, with its one message size, in the layout of `release`."""
     values = {name: needed for name, (needed, _) in NEEDED.items()} | {
         "command": plan.test.traffic.command,
         "test_type": plan.test.pattern.test_type,
@@ -147,7 +154,10 @@ def pack_plan(plan: Plan, release: Release) -> bytes:
 
 
 def read_plan(read: Callable[[int], bytes]) -> tuple[Plan, Release]:
-    """Take a block and its sizes from a client, whose numbers are not trusted."""
+    """Read a client's block and its sizes, and return the plan and the client's release.
+
+    Every number is checked before it is used. Several sizes are the parts of one message, and are added up.
+    """
     block = read(min(release.block_size for release in RELEASES.values()))
     release = next((release for release in RELEASES.values() if release.wrote(block)), None)
     if release is None:
@@ -178,7 +188,7 @@ def read_plan(read: Callable[[int], bytes]) -> tuple[Plan, Release]:
 
 
 def check_plan(plan: Plan) -> None:
-    """Refuse what this machine cannot run."""
+    """Raise `Refusal` if a plan is out of range, or needs more memory than this machine has free."""
     if 2 * plan.size > (free := psutil.virtual_memory().available):
         raise Refusal(f"two buffers of {plan.size} bytes (-s) do not fit in the {free} bytes of free memory")
     if plan.size not in plan.test.traffic.sizes:
@@ -194,10 +204,12 @@ def check_plan(plan: Plan) -> None:
 
 
 def _find_test(fields: Mapping[str, Any], release: Release) -> Test:
+    """Return the test that a block's command and test type name."""
     for test in TESTS.values():
         if (test.traffic.command, test.pattern.test_type) == (fields["command"], fields["test_type"]):
             if fields["test_index"] != release.first_ucp_test + test.position:
-                raise _unknown_release()  # its block starts like one that we know, and ends elsewhere
+                # The block starts like a known release's, but its last fields are elsewhere.
+                raise _unknown_release()
             return test
     raise Refusal(f"the client asks for a test (-t) other than {', '.join(TESTS)}")
 

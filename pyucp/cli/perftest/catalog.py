@@ -1,4 +1,7 @@
-"""The tests, and the plan for running one. A new test is a line here and, for a new operation, a `Traffic`."""
+"""The list of tests, and the plan for running one.
+
+A new test needs a line in `TESTS`, and a new `Traffic` class if it measures a new operation.
+"""
 
 import enum
 from typing import Final
@@ -12,12 +15,14 @@ from pyucp.cli.perftest.traffic import ActiveMessages, Streams, SyncTags, Tags, 
 
 @attrs.frozen
 class Test:
+    """One test that -t can name: an operation, and the pattern in which it is repeated."""
+
     name: str
     description: str
     traffic: type[Traffic]
     pattern: type[Pattern]
-    position: int  # among the UCP tests that `ucx_perftest -h` lists
-    window: int  # unless -O gives one
+    position: int  # This is its index among the UCP tests that `ucx_perftest -h` lists.
+    window: int  # This many operations may be unfinished, unless -O gives another number.
 
 
 TESTS: Final = {
@@ -43,6 +48,8 @@ TESTS: Final = {
 
 
 class WaitMode(enum.IntEnum):
+    """How a side waits, numbered as `ucx_perf_wait_mode_t` is. POLL never sleeps."""
+
     POLL = 0
     SLEEP = 1
     DEFAULT = 3
@@ -50,11 +57,11 @@ class WaitMode(enum.IntEnum):
 
 @attrs.frozen(kw_only=True)
 class Plan:
-    """What the client asks for, and both sides then do."""
+    """The parameters of one test, which the client chooses and both sides follow. `command` has each one's flag."""
 
     test: Test
     size: int
-    iterations: int  # zero: until interrupted
+    iterations: int  # Zero means that the test runs until it is interrupted.
     warmup_iterations: int
     window: int
     percentile: float = 50.0
@@ -65,4 +72,4 @@ class Plan:
     lend_stream_data: bool = False
     am_header: int = 0
     copy_am_data: bool = False
-    more_follow: bool = False  # another plan comes after this test, on the same socket
+    more_follow: bool = False  # In a sweep, another plan follows this test on the same control socket.

@@ -18,7 +18,7 @@ from pyucp.cli.perftest.session import run_alone, run_client, run_server
 
 COUNT: Final = click.IntRange(0)
 
-# Flags of ucx_perftest that we do not honour, and what each is for.
+# These two tables list the flags of ucx_perftest that are not supported, and what each is for.
 REFUSED_SWITCHES: Final = {
     "-o": "one-sided progress",
     "-B": "non-blocking registration",
@@ -37,17 +37,20 @@ REFUSED_OPTIONS: Final = {
     "-b": "batch files",
     "-K": "set-up over InfiniBand MAD",
 }
-# Values of those that ask only for what we do anyway.
+# These values of unsupported flags ask only for what is done anyway, and so are accepted.
 HARMLESS: Final = {"-m": ("host", "host,host"), "-D": ("contig", "contig,contig"), "-T": ("1",), "-M": ("single",)}
 
 
 def refused(flag: str, purpose: str) -> click.Option:
+    """Return a hidden option that refuses a flag of ucx_perftest, with an error that says what the flag is for."""
+
     def refuse(context: click.Context, parameter: click.Parameter, value: str | bool | None) -> None:
         if value and value not in HARMLESS.get(flag, ()):
             raise click.UsageError(f"{flag} is not supported: ucx_perftest has it for {purpose}", context)
 
     return click.Option(
-        [flag, f"refused_{flag.encode().hex()}"],  # click would give -x and -X the same name
+        # The option is named here, because click would give -x and -X the same name.
+        [flag, f"refused_{flag.encode().hex()}"],
         is_flag=flag in REFUSED_SWITCHES,
         hidden=True,
         expose_value=False,
@@ -152,7 +155,8 @@ def perftest(
     if plot is not None:
         check_plot(plot)
     if local:
-        pin(cpus[1:])  # the server inherits this
+        # The server inherits this binding. The client takes its own CPU once the server has started.
+        pin(cpus[1:])
         connection: AbstractContextManager[ControlSocket] = local_server(timeout)
     else:
         pin(cpus)
@@ -171,6 +175,7 @@ perftest.params += [refused(flag, purpose) for flag, purpose in (REFUSED_SWITCHE
 
 
 def refuse_together(flags: dict[str, bool]) -> None:
+    """Raise a usage error if more than one of these flags was given."""
     given = [flag for flag, present in flags.items() if present]
     if len(given) > 1:
         raise click.UsageError(f"{' and '.join(given)} cannot be used together")
@@ -186,6 +191,7 @@ def make_plan(
     stream_receive: str,
     **rest: Any,
 ) -> Plan:
+    """Build the plan from the client's flags, fill in the defaults, and check it."""
     if test is None:
         raise click.UsageError(f"name a test with -t: {', '.join(TESTS)}")
     if sweeping and issubclass(TESTS[test].traffic, Atomics):

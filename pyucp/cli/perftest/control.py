@@ -1,10 +1,10 @@
-"""The plain socket over which the two sides of a test meet and keep in step.
+"""The control socket: a plain socket over which the two sides of a test exchange addresses and keep in step.
 
     record     u64 length, then that many bytes
     status     a record of one byte, a `ucs_status_t`
     barrier    u32 0xdeadbeef
 
-Each is symmetric: both sides write theirs, then read the other's.
+Each exchange is symmetric: both sides write their own, and read the other's.
 """
 
 import select
@@ -21,8 +21,10 @@ from pyucp import Status
 
 LENGTH: Final = struct.Struct("<Q")
 BARRIER: Final = struct.pack("<I", 0xDEADBEEF)
-MAX_RECORD: Final = 4096  # what the stock program has room for
-MAX_UNREAD: Final = 1 << 20  # far above the longest thing a peer says, its parameter block
+# The stock program has room for a record of this size.
+MAX_RECORD: Final = 4096
+# This limit is above the longest thing that a peer sends, which is its parameter block and sizes.
+MAX_UNREAD: Final = 1 << 20
 POLL_INTERVAL: Final = 0.001
 
 
@@ -35,12 +37,12 @@ class PeerSilent(PerftestError):
 
 
 class ControlSocket:
-    """One side's end of the socket. Waiting on it never starves the worker."""
+    """One side's end of the control socket. While it waits for the peer, it keeps the worker making progress."""
 
     def __init__(self, sock: socket.socket, peer: str, timeout: float, outgoing: socket.socket | None = None) -> None:
         self.sock = sock
         self.outgoing = outgoing or sock
-        self.peer = peer  # as messages name it
+        self.peer = peer  # Error messages call the peer by this name.
         self.timeout = timeout
         # The peer flushes before each barrier, and a flush needs our worker to answer.
         self.progress: Callable[[], int] = lambda: 0
@@ -52,7 +54,7 @@ class ControlSocket:
 
     @classmethod
     def to_self(cls, timeout: float) -> Self:
-        """A control that hears what it says, for a process that is its own peer."""
+        """Return a control socket that reads back what it writes, for a process that is its own peer."""
         incoming, outgoing = socket.socketpair()
         return cls(incoming, "this process", timeout, outgoing)
 
@@ -61,14 +63,14 @@ class ControlSocket:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is not None and not self._hung_up:
-            # A reset, because ucx_perftest 1.13 spins for ever on a socket that was merely closed.
+            # The connection is reset, because ucx_perftest 1.13 spins for ever on a socket that was merely closed.
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.sock.close()
         self.outgoing.close()
 
     @property
     def local_host(self) -> str | None:
-        """Our IP address, as the peer reached it."""
+        """The local IP address of the connection, or None if the socket is not an IP socket."""
         if self.sock.family not in (socket.AF_INET, socket.AF_INET6):
             return None
         return str(self.sock.getsockname()[0])
@@ -80,6 +82,7 @@ class ControlSocket:
             raise self._closed() from None
 
     def read(self, length: int) -> bytes:
+        """Read exactly `length` bytes. Raise `PeerSilent` if the peer hangs up or the timeout passes."""
         since = time.monotonic()
         while len(self._unread) < length:
             self.expect_more(since)
@@ -98,7 +101,7 @@ class ControlSocket:
         return self.read(length)
 
     def swap_status(self, ours: Status) -> int:
-        """Tell the peer our status, and return its own."""
+        """Send this side's status, and return the peer's."""
         self.write_record(ours.to_bytes(1, signed=True))
         theirs = self.read_record()
         if len(theirs) != 1:
@@ -106,21 +109,23 @@ class ControlSocket:
         return int.from_bytes(theirs, signed=True)
 
     def barrier(self) -> None:
+        """Return once the peer has reached its barrier too."""
         self.write(BARRIER)
         if (word := self.read(len(BARRIER))) != BARRIER:
             raise PerftestError(f"{self.peer} is out of step: it sent {word.hex()} where a barrier was due")
 
     def has_input(self) -> bool:
-        """Whether the peer has said something that is unread, or has hung up."""
+        """Say whether the peer has sent bytes that are unread, or has hung up."""
         self._receive(0)
         return bool(self._unread) or self._hung_up
 
     def check_alive(self, since: float) -> None:
-        """For a caller that has been waiting on the peer by other means: raise if that is hopeless."""
+        """Poll the socket, and then do as `expect_more`. This is for a caller that waits for the peer over UCP."""
         self._receive(0)
         self.expect_more(since)
 
     def expect_more(self, since: float) -> None:
+        """Raise `PeerSilent` if the peer has hung up, or if a wait that began at `since` has timed out."""
         if self._hung_up:
             raise self._closed()
         if time.monotonic() - since > self.timeout:
@@ -131,6 +136,7 @@ class ControlSocket:
         return PeerSilent(f"{self.peer} closed the connection")
 
     def _receive(self, timeout: float) -> None:
+        """Buffer what the socket has, waiting up to `timeout` seconds for it."""
         if not select.select([self.sock], [], [], timeout)[0]:
             return
         try:
@@ -157,10 +163,11 @@ def dial(host: str, port: int, ipv6: bool, timeout: float) -> ControlSocket:
 
 
 def accept_client(host: str, port: int, timeout: float) -> ControlSocket:
-    """Wait for one client."""
+    """Listen on a port, and return the control socket to the first client."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:  # TypeError is how `bind` refuses a name that it cannot encode
+    # `bind` raises TypeError for a name that it cannot encode.
+    except (OSError, TypeError) as error:
         raise PerftestError(f"cannot listen on {host} port {port}: {error}") from None
     with listener:
         click.echo(f"Waiting for connection on {host} port {listener.getsockname()[1]}", err=True)

@@ -1,4 +1,4 @@
-"""Both sides on this machine: the server in a child process, joined to us by a socket pair."""
+"""Runs both sides on this machine (--local): the server is a child process, and a socket pair is the control socket."""
 
 import contextlib
 import multiprocessing
@@ -15,11 +15,12 @@ from pyucp.cli.perftest.control import ControlSocket, PeerSilent, PerftestError
 from pyucp.cli.perftest.report import Report
 from pyucp.cli.perftest.session import run_server
 
-GRACE = 5  # seconds for the server to end by itself
+# The server has this many seconds to exit by itself before it is killed.
+GRACE = 5
 
 
 def pin(cpus: Sequence[int]) -> None:
-    """Keep this process on these CPUs; on any, if none is given."""
+    """Bind this process to these CPUs. An empty list changes nothing."""
     if not cpus:
         return
     set_affinity = getattr(psutil.Process(), "cpu_affinity", None)
@@ -33,7 +34,10 @@ def pin(cpus: Sequence[int]) -> None:
 
 @contextlib.contextmanager
 def local_server(timeout: float) -> Iterator[ControlSocket]:
-    """Start a server, and yield the control to it. It ends when the control closes, so it cannot outlive us."""
+    """Start a server, and yield the control socket to it.
+
+    The server exits when that socket closes, so it cannot outlive this process.
+    """
     ours, theirs = socket.socketpair()
     server = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, timeout))
     with theirs:
@@ -42,7 +46,8 @@ def local_server(timeout: float) -> Iterator[ControlSocket]:
         with ControlSocket(ours, "the local server", timeout) as control:
             yield control
     except BaseException:
-        server.kill()  # before it can add a complaint about us to our own
+        # The server is killed at once, so that its report of a lost client does not follow the client's own error.
+        server.kill()
         raise
     finally:
         server.join(GRACE)
@@ -50,7 +55,9 @@ def local_server(timeout: float) -> Iterator[ControlSocket]:
 
 
 def _serve(sock: socket.socket, timeout: float) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the client's to handle
+    """Run the server, in the child process."""
+    # A terminal sends Ctrl-C to both processes. The client handles it, and ends the server.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     with ControlSocket(sock, "the local client", timeout) as control:
         try:
             run_server(control, Report(bar=False))

@@ -1,4 +1,4 @@
-"""The figures of a run, defined as `ucx_perftest` defines them."""
+"""Measures the figures of a run, defined as `ucx_perftest` defines them."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,14 +8,16 @@ from typing import Final
 import attrs
 import numpy as np
 
-RECENT: Final = 2048  # the percentile is that of the last so many iterations
-UPDATE_INTERVAL: Final = 0.1  # seconds between calls of the listener
+# The percentile is taken over this many of the latest iterations.
+RECENT: Final = 2048
+# The listener is called at most once in this many seconds.
+UPDATE_INTERVAL: Final = 0.1
 MIB: Final = 1 << 20
 
 
 @attrs.frozen
 class Figures:
-    """One row of the table. An average covers the time since the row before; an overall, the whole run."""
+    """One row of the table. An "average" covers the time since the row before, and an "overall" the whole run."""
 
     iterations: int
     percentile_us: float
@@ -34,7 +36,7 @@ class Meter:
         self, size: int, legs: int, percentile: float, listener: Callable[["Meter"], None] | None = None
     ) -> None:
         self.size = size
-        self.legs = legs  # messages in an iteration: two for a round trip
+        self.legs = legs  # An iteration has this many messages: two for a round trip, and otherwise one.
         self.percentile = percentile
         self.listener = listener
         self.iterations = 0
@@ -44,7 +46,7 @@ class Meter:
         self._recent: deque[float] = deque(maxlen=RECENT)
 
     def tick(self, iterations: int = 1, /) -> None:
-        """So many have ended."""
+        """Record that this many iterations have just ended."""
         now = perf_counter()
         self._recent.append((now - self.now) / iterations)
         self.now = now
@@ -54,10 +56,11 @@ class Meter:
             self.listener(self)
 
     def stop(self) -> None:
-        """Count the time that the last messages took to drain."""
+        """End the run, so that the time which the last messages took to complete is counted."""
         self.now = perf_counter()
 
     def take_row(self) -> Figures:
+        """Return the figures so far, with times for each message, and start the interval of the next row."""
         average = (self.now - self.row_time) / (self.iterations - self._row_iterations) / self.legs
         overall = (self.now - self.started) / self.iterations / self.legs
         self.row_time, self._row_iterations = self.now, self.iterations

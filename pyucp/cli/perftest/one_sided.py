@@ -1,4 +1,7 @@
-"""Puts, gets and atomics. The target takes no part, and learns what it must from the last byte of its memory."""
+"""The puts, gets and atomics that a test can measure.
+
+The target posts no receive. Where it must know that something has arrived, it watches the last byte of its memory.
+"""
 
 from typing import TYPE_CHECKING, Any, ClassVar, Final
 
@@ -9,11 +12,15 @@ from pyucp.cli.perftest.waiter import Waiter
 if TYPE_CHECKING:
     from pyucp.cli.perftest.catalog import Plan
 
-LAST: Final = 1  # in that byte, it tells a stock server that the stream has ended
-UNSEEN: Final = 255  # what it holds before the first put of a ping-pong
+# This value in the target's last byte tells a stock server that the stream has ended.
+LAST: Final = 1
+# The last byte holds this value before the first put of a ping-pong.
+UNSEEN: Final = 255
 
 
 class OneSided(Traffic):
+    """An operation on the memory that the peer has mapped."""
+
     sizes = range(1, 1 << 62)
     sizes_in_words = "1 or more"
 
@@ -24,6 +31,7 @@ class OneSided(Traffic):
         self.address, self.key = regions.their_address, regions.their_key
 
     def send_last(self) -> None:
+        """Write `LAST` to the peer's last byte, behind a fence so that it lands after all earlier operations."""
         self.worker.fence()
         self._sends.append(self.start_last())
 
@@ -39,7 +47,7 @@ class Puts(OneSided):
 
 
 class NumberedPuts(Puts):
-    """Each ends in its number, modulo 256, and the target watches for that."""
+    """The puts of a ping-pong. The last byte of each is its number modulo 256, for which the target polls."""
 
     def reset(self) -> None:
         self.incoming[-1] = UNSEEN
@@ -64,7 +72,7 @@ class Gets(OneSided):
 
 
 class Atomics(OneSided):
-    """All leave the integer at zero, until the last."""
+    """Atomic operations that leave the target's integer at zero, until the last one sets its top byte to `LAST`."""
 
     sizes = range(4, 9, 4)
     sizes_in_words = "4 or 8"

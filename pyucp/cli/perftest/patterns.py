@@ -1,4 +1,4 @@
-"""The order in which the two sides of a test send and receive."""
+"""The loops of a test: the order in which its two sides send and receive."""
 
 import abc
 from typing import ClassVar, Protocol
@@ -8,19 +8,21 @@ from pyucp.cli.perftest.traffic import Traffic
 
 
 class Tick(Protocol):
+    """The function that a loop calls when iterations have ended, which is `Meter.tick`."""
+
     def __call__(self, iterations: int = 1, /) -> None: ...
 
 
 class Pattern(abc.ABC):
-    """The loop of each role. Each runs `count` iterations, and ticks after every one."""
+    """The loop of each role in a test. Each loop runs `count` iterations, and reports them to `tick`."""
 
-    test_type: ClassVar[int]  # its `ucx_perf_test_type_t`
-    legs: ClassVar[int]  # messages in an iteration
-    heading: ClassVar[str]  # what the time per message is called
+    test_type: ClassVar[int]  # its `ucx_perf_test_type_t`  # This is the pattern's `ucx_perf_test_type_t`.
+    legs: ClassVar[int]  # An iteration has this many messages.
+    heading: ClassVar[str]  # The report gives the time for each message this name.
 
     def __init__(self, traffic: Traffic, acknowledged: bool) -> None:
         self.traffic = traffic
-        self.acknowledged = acknowledged  # whether a stream ends with one byte the other way
+        self.acknowledged = acknowledged  # If this is true, the server ends a stream by sending one byte back.
 
     @abc.abstractmethod
     def server(self, count: int, tick: Tick) -> None: ...
@@ -30,7 +32,7 @@ class Pattern(abc.ABC):
 
     @abc.abstractmethod
     def alone(self, count: int, tick: Tick) -> None:
-        """Both roles at once, over an endpoint to our own worker."""
+        """Play both roles at once, over an endpoint from the worker to itself."""
 
 
 class PingPong(Pattern):
@@ -114,6 +116,6 @@ class OneSidedStream(Pattern):
 
 
 class Fetches(OneSidedStream):
-    """The same, where each operation waits for an answer."""
+    """A one-sided stream of gets or fetching atomics. Each needs an answer, so its time is reported as latency."""
 
     heading = "latency"

@@ -1,4 +1,4 @@
-"""The picture of a size sweep: time and bandwidth against message size."""
+"""Draws the picture of a size sweep: time and bandwidth against message size."""
 
 import importlib.util
 import os
@@ -13,7 +13,7 @@ FAINT_STYLES: Final = ("--", ":", "-.")
 
 
 def check_plot(path: str) -> None:
-    """Say now, not after the measuring, that the plot cannot be made."""
+    """Refuse a plot that could not be written, so that the user learns of it before the measuring and not after."""
     if Path(path).suffix.lower() not in FORMATS:
         raise click.BadParameter(f"{path!r} must end in {', '.join(FORMATS)}", param_hint="--plot")
     if not os.access(Path(path).parent, os.W_OK):
@@ -32,7 +32,10 @@ def size_name(size: int) -> str:
 def draw_sweep(
     path: str, title: str, time_name: str, curves: Mapping[str, Mapping[int, float]], faint: Collection[str] = ()
 ) -> None:
-    """A curve gives microseconds per message by size. A faint one takes the colour of the full one before it."""
+    """Plot curves of microseconds per message by size, and save the figure at `path`.
+
+    A curve that is named in `faint` is drawn thin, in the colour of the last full curve before it.
+    """
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 

@@ -1,4 +1,4 @@
-"""What a test prints: `ucx_perftest`'s columns as a table, CSV or JSON, and a progress bar on a terminal."""
+"""Prints a test's figures in `ucx_perftest`'s columns, as a table, CSV or JSON, with a progress bar on a terminal."""
 
 import contextlib
 import json
@@ -16,16 +16,17 @@ from pyucp.cli.perftest.catalog import Plan
 from pyucp.cli.perftest.meter import Figures, Meter
 from pyucp.cli.perftest.plot import size_name
 
-WIDTHS: Final = (14, 14, 10, 9, 9, 10, 10, 11, 11)  # the stage, then the fields of `Figures`
+# These are the widths of the first column, which names the stage, and then of the fields of `Figures`.
+WIDTHS: Final = (14, 14, 10, 9, 9, 10, 10, 11, 11)
 DECIMALS: Final = (0, 3, 3, 3, 2, 2, 0, 0)
 
 
 class Report:
-    """Prints nothing but the progress bar. Subclasses add a header, a row each second, and the result."""
+    """The base report, which prints only the progress bar. Subclasses add a header, a row each second, and a result."""
 
     def __init__(self, *, rows: bool = False, bar: bool = True) -> None:
         self.rows = rows
-        self.sweeping = False  # if so, there is one header, and a result for each size
+        self.sweeping = False  # A sweep has one header, and a result for each size.
         self.results: list[tuple[Plan, Figures, Sequence[str]]] = []
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -34,7 +35,8 @@ class Report:
             TimeRemainingColumn(),
             console=Console(stderr=True),
             disable=not (bar and sys.stderr.isatty()),
-            auto_refresh=False,  # a drawing thread would take the interpreter from the test at random moments
+            # A thread that redrew the bar would take the interpreter from the test at random moments.
+            auto_refresh=False,
             transient=True,
             redirect_stdout=False,
         )
@@ -49,11 +51,13 @@ class Report:
         pass
 
     def finish(self, figures: Figures, transports: Sequence[str]) -> None:
+        """Print the final figures of a test, and keep them for a sweep's plot."""
         self.result(figures, transports)
         self.results.append((self.plan, figures, transports))
 
     @contextlib.contextmanager
     def running(self, plan: Plan) -> Iterator[None]:
+        """Print the header, and show the progress bar for as long as the `with` block runs."""
         self.plan = plan
         if not (self.sweeping and self.results):
             self.header()
@@ -63,9 +67,11 @@ class Report:
         self._bar.remove_task(self._task)
 
     def update(self, meter: Meter) -> None:
+        """Advance the progress bar, and print a row if one is due."""
         due = meter.now - meter.row_time >= REPORT_SECONDS and meter.iterations != self.plan.iterations
         if self.rows and due:
-            self._bar.live.stop()  # the row may go to the same terminal
+            # The bar is removed meanwhile, because the row may go to the same terminal.
+            self._bar.live.stop()
             self.row(meter.take_row())
             self._bar.start()
         self._bar.update(self._task, completed=meter.iterations, refresh=True)
@@ -76,11 +82,12 @@ class Report:
         try:
             yield
         finally:
-            self._bar.live.stop()  # `Progress.stop` would print a blank line where there is no terminal
+            # `Progress.stop` is not used, because it prints a blank line where there is no terminal.
+            self._bar.live.stop()
 
 
 class Banner(Report):
-    """What a server prints: the test that its client chose."""
+    """The server's report, which names the test that its client chose."""
 
     def header(self) -> None:
         click.echo(f"Test:         {self.plan.test.description}")
@@ -89,6 +96,8 @@ class Banner(Report):
 
 
 class Table(Report):
+    """The default report: the stock program's table."""
+
     def __init__(self, *, rows: bool, separators: bool) -> None:
         super().__init__(rows=rows)
         self.grouping = "," if separators else ""
@@ -117,6 +126,8 @@ class Table(Report):
 
 
 class Csv(Report):
+    """The report of -v: the same columns, separated by commas."""
+
     def header(self) -> None:
         percentile = f"{self.plan.percentile:.1f}_percentile_lat"
         first = "size,iterations" if self.sweeping else "iterations"
@@ -132,7 +143,7 @@ class Csv(Report):
 
 
 class Json(Report):
-    """An object; or after the last test of a sweep, a list of them."""
+    """The report of --json: one object, or after the last test of a sweep, a list of them."""
 
     def finish(self, figures: Figures, transports: Sequence[str]) -> None:
         super().finish(figures, transports)

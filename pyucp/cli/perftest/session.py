@@ -1,12 +1,12 @@
-"""One side of one test, from the first byte on the set-up socket to the last.
+"""Runs one side of one test, from the first byte on the control socket to the last.
 
     client -> server    parameter block
     both                record: worker address, and any remote key; then connect, and swap a status
     both                warm-up: runs of 1, 2, 4, ... iterations, each followed by a status
-    both                the run
+    both                the measured run
     both                barrier; close the endpoint; barrier
 
-A run is: barrier; the iterations; flush; barrier; barrier.
+Each run is a barrier, the iterations, a flush, and two more barriers.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ from pyucp.cli.perftest.waiter import Waiter
 from pyucp.config.reading import read_settings
 from pyucp.transports.tcp.paths import device_name
 
-# Address length, length of the whole entry, (unused), key length, receive buffer. The address and key follow.
+# The fields are the address's length, the length of the whole entry, an unused word, the key's length, and the address
+# of the mapped memory. The worker address and the key follow.
 ENDPOINT_INFO: Final = struct.Struct("<QQ8xQQ")
 UNLIMITED: Final = 1 << 64
 
@@ -37,11 +38,11 @@ Loop = Callable[[int, Tick], None]
 
 
 class NoAnswer(PerftestError):
-    """The server has not taken up a test."""
+    """The server did not answer the parameter block."""
 
 
 class EndpointInfo(NamedTuple):
-    """How to reach one side."""
+    """What one side tells the other: its worker address, and for a one-sided test its remote key and memory."""
 
     worker_address: bytes
     key: bytes = b""
@@ -49,10 +50,12 @@ class EndpointInfo(NamedTuple):
 
 
 def run_client(control: ControlSocket, plan: Plan, release: Release, report: Report) -> None:
+    """Send a plan to the server, and run the client's side of that test."""
     with _open_side(control) as side:
         try:
             control.write(pack_plan(plan, release))
-            # The server speaks first, so one that expects a longer block cannot take our address for the rest.
+            # The client waits for the server's address before it sends its own. A server that expects a longer block
+            # would otherwise take the client's address for the rest of the block.
             theirs = _read_info(control)
         except PeerSilent as silence:
             others = " or ".join(name for name in RELEASES if name != release.name)
@@ -66,20 +69,24 @@ def run_client(control: ControlSocket, plan: Plan, release: Release, report: Rep
 
 
 def run_server(control: ControlSocket, report: Report) -> None:
+    """Serve one client: a single test, or each test of a sweep."""
     while _serve_one(control, report).more_follow:
         pass
 
 
 def _serve_one(control: ControlSocket, report: Report) -> Plan:
+    """Read a plan and run the server's side of it. A refused plan is answered with a status, so the client ends."""
     with _open_side(control) as side:
         try:
             plan, release = read_plan(control.read)
         except Refusal:
-            with contextlib.suppress(PerftestError):  # our reason matters more than how the client took it
+            # An error in telling the client must not hide the reason for the refusal.
+            with contextlib.suppress(PerftestError):
                 _write_info(control, EndpointInfo(side.worker.address))
                 control.read_record()
                 control.swap_status(Status.UNSUPPORTED)
-                control.swap_status(Status.UNSUPPORTED)  # the stock client asks again as it gives up
+                # The stock client swaps a status once more as it gives up.
+                control.swap_status(Status.UNSUPPORTED)
             raise
         except PeerSilent as silence:
             raise PerftestError(
@@ -93,12 +100,13 @@ def _serve_one(control: ControlSocket, report: Report) -> Plan:
 
 
 def run_alone(control: ControlSocket, plan: Plan, release: Release, report: Report) -> None:
+    """Run both roles in one worker, which connects to itself (-l)."""
     with _open_side(control) as side, side.connect(side.prepare(plan), plan, release) as session:
         session.measure(session.pattern.alone, report)
 
 
 class Side:
-    """Our worker, and the memory that it opens to the peer."""
+    """This side's worker, and the memory that it opens to the peer."""
 
     def __init__(self, context: Context, control: ControlSocket) -> None:
         self.context = context
@@ -107,6 +115,7 @@ class Side:
         self.memory: Memory | None = None
 
     def prepare(self, plan: Plan) -> EndpointInfo:
+        """Map memory if the test is one-sided, and return what the peer needs in order to connect."""
         if not issubclass(plan.test.traffic, OneSided):
             return EndpointInfo(self.worker.address)
         self.memory = self.context.mem_map(plan.size)
@@ -114,19 +123,22 @@ class Side:
 
     @contextlib.contextmanager
     def connect(self, theirs: EndpointInfo, plan: Plan, release: Release) -> Iterator["Session"]:
+        """Connect to the peer, and yield the session that runs the test."""
         waiter = Waiter(self.worker, self.control, poll=plan.wait_mode is WaitMode.POLL)
         mode = "peer" if plan.peer_errors else "none"
         endpoint = self.worker.connect(theirs.worker_address, error_mode=mode, on_error=waiter.on_error)
         try:
             regions = None
             if self.memory is not None:
-                if not theirs.key:  # how a server that refuses the test answers
+                # A server that refuses the test sends no key.
+                if not theirs.key:
                     self.control.swap_status(Status.UNSUPPORTED)
                     raise PerftestError(f"{self.control.peer} has mapped no memory for this test; its output says why")
                 regions = Regions(self.memory, theirs.memory_address, endpoint.unpack_rkey(theirs.key))
             yield Session(plan, release, plan.test.traffic(plan, endpoint, waiter, regions))
         except BaseException:
-            endpoint.close(force=True)  # or closing the worker would wait for sends that nobody will receive
+            # Without this, closing the worker would wait for sends that nobody will receive.
+            endpoint.close(force=True)
             raise
 
 
@@ -142,8 +154,11 @@ class Session:
         self.pattern = plan.test.pattern(self.traffic, release.acknowledges_streams)
 
     def measure(self, loop: Loop, report: Report) -> None:
+        """Warm up, run `loop` for the planned iterations, report the figures, and close the endpoint."""
+
         def update(meter: Meter) -> None:
-            self.control.check_alive(time.monotonic())  # an operation on shared memory outlives the peer unawares
+            # Operations on shared memory go on succeeding after the peer has died, so the socket is checked.
+            self.control.check_alive(time.monotonic())
             report.update(meter)
 
         self._agree(Status.OK)
@@ -152,11 +167,13 @@ class Session:
             meter = self._run(loop, self.plan.iterations or UNLIMITED, update)
         report.finish(meter.take_row(), self.endpoint.transports)
         self.control.barrier()
-        with contextlib.suppress(ConnectionReset):  # the peer is closing too, and may be first
+        # The peer is closing too, and may do so first.
+        with contextlib.suppress(ConnectionReset):
             self.waiter.finish(self.endpoint.close())
         self.control.barrier()
 
     def _warm_up(self, loop: Loop) -> None:
+        """Run doubling numbers of iterations, until the planned number is reached or both sides' time is up."""
         deadline = time.monotonic() + WARMUP_SECONDS
         count, total = 1, 0
         while total < self.plan.warmup_iterations:
@@ -167,6 +184,7 @@ class Session:
             count *= 2
 
     def _run(self, loop: Loop, count: int, listener: Callable[[Meter], None] | None = None) -> Meter:
+        """Run `count` iterations between barriers, and return the meter that timed them up to the end of the flush."""
         self.traffic.reset()
         self.control.barrier()
         meter = Meter(self.plan.size, self.pattern.legs, self.plan.percentile, listener)
@@ -180,7 +198,7 @@ class Session:
         return meter
 
     def _agree(self, ours: Status) -> bool:
-        """Swap statuses; true if both are OK."""
+        """Swap statuses with the peer, and say whether both are OK. Raise if the peer's is an error."""
         theirs = self.control.swap_status(ours)
         if theirs < 0:
             raise PerftestError(f"{self.control.peer} cannot run this test (status {theirs}); its output says why")
@@ -189,6 +207,7 @@ class Session:
 
 @contextlib.contextmanager
 def _open_side(control: ControlSocket) -> Iterator[Side]:
+    """Open a context and a worker, which the control socket keeps making progress while it waits."""
     with Context(_settings_to_reach(control.local_host)) as context:
         side = Side(context, control)
         control.progress = side.worker.progress
@@ -196,7 +215,11 @@ def _open_side(control: ControlSocket) -> Iterator[Side]:
 
 
 def _settings_to_reach(local_host: str | None) -> dict[str, str]:
-    """A worker stays on loopback unless asked. Meeting a peer over another interface is asking for that one."""
+    """Return the settings that open the network device on which the control socket reached the peer.
+
+    A worker listens only on loopback by default. A user who runs a test over another device has asked for that one,
+    unless UCX_NET_DEVICES says otherwise.
+    """
     if local_host is None or (ip := ipaddress.ip_address(local_host)).is_loopback:
         return {}
     device = device_name(ip.packed) if read_settings().is_default("net_devices") else None

@@ -1,4 +1,4 @@
-"""One test at every size up to a limit, and its plot."""
+"""Runs one test at sizes that double up to a limit (--plot), and draws the result."""
 
 from collections.abc import Callable, Sequence
 from typing import Final
@@ -13,14 +13,15 @@ from pyucp.cli.perftest.report import Report
 from pyucp.cli.perftest.session import NoAnswer
 
 SMALLEST: Final = 8
-LARGEST: Final = 16 << 20  # unless -s says otherwise
-ITERATIONS: Final = 2000  # unless -n says otherwise
+# This and `ITERATIONS` are a sweep's defaults for -s and -n.
+LARGEST: Final = 16 << 20
+ITERATIONS: Final = 2000
 BYTES_PER_SIZE: Final = 128 << 20
 FEWEST_ITERATIONS: Final = 16
 
 
 def sweep_plans(largest: Plan) -> list[Plan]:
-    """The sizes double. The large ones get fewer iterations, so that each takes a similar time."""
+    """Return a plan for each size. The large sizes get fewer iterations, so that none takes very long."""
     sizes = [1 << power for power in range(largest.size.bit_length()) if SMALLEST <= 1 << power < largest.size]
     return [
         attrs.evolve(
@@ -34,6 +35,7 @@ def sweep_plans(largest: Plan) -> list[Plan]:
 
 
 def run_sweep(run: Callable[[Plan], None], largest: Plan, report: Report, path: str) -> None:
+    """Run every size over one control socket, and save the plot at `path`. A stock server runs only one test."""
     report.sweeping = True
     for plan in sweep_plans(largest):
         try:

@@ -1,4 +1,4 @@
-"""What a test sends, where the other side has to receive it."""
+"""The two-sided operations that a test can measure: tagged messages, streams and active messages."""
 
 import abc
 from collections import deque
@@ -10,12 +10,13 @@ from pyucp.cli.perftest.waiter import Waiter
 if TYPE_CHECKING:
     from pyucp.cli.perftest.catalog import Plan
 
+# The stock program uses this tag, and the handler id below.
 TAG: Final = 0x1337A880
 AM_ID: Final = 1
 
 
 class Regions(NamedTuple):
-    """The memory of each side, in a test that maps some."""
+    """The mapped memory of both sides, in a one-sided test."""
 
     ours: Memory
     their_address: int
@@ -23,9 +24,9 @@ class Regions(NamedTuple):
 
 
 class Traffic(abc.ABC):
-    """One kind of operation, with at most a window of them unfinished in each direction."""
+    """One kind of operation, with at most `plan.window` of them unfinished in each direction."""
 
-    command: ClassVar[int]  # its `ucx_perf_cmd_t`
+    command: ClassVar[int]  # This is the operation's `ucx_perf_cmd_t`.
     sizes: ClassVar[range] = range(1 << 62)
     sizes_in_words: ClassVar[str] = "any number of"
 
@@ -40,21 +41,24 @@ class Traffic(abc.ABC):
         self._receives: deque[Request[Any]] = deque()
 
     @abc.abstractmethod
-    def start_send(self, buffer: memoryview) -> Request[Any]: ...
+    def start_send(self, buffer: memoryview) -> Request[Any]:
+        """Post one operation, and return its request."""
 
     def start_receive(self, buffer: memoryview) -> Request[Any]:
-        """For `receive`, unless a subclass has its own."""
+        """Post one receive. A subclass that replaces `receive` need not define this."""
         raise NotImplementedError
 
     def reset(self) -> None:  # noqa: B027
-        """Called before each run, while the peer is quiet."""
+        """Prepare for a run. This is called before each run, while the peer sends nothing."""
 
     def send(self, buffer: memoryview) -> None:
+        """Post a send, after waiting for the oldest if the window is full."""
         if len(self._sends) >= self.plan.window:
             self.waiter.finish(self._sends.popleft())
         self._sends.append(self.start_send(buffer))
 
     def receive(self, buffer: memoryview) -> None:
+        """Post a receive, after waiting for the oldest if the window is full."""
         if len(self._receives) >= self.plan.window:
             self.waiter.finish(self._receives.popleft())
         self._receives.append(self.start_receive(buffer))
@@ -69,6 +73,8 @@ class Traffic(abc.ABC):
 
 
 class Tags(Traffic):
+    """Tagged messages. With -U each is probed for before its receive is posted, so that it is always unexpected."""
+
     command = 7
 
     def start_send(self, buffer: memoryview) -> Request[Any]:
@@ -82,6 +88,8 @@ class Tags(Traffic):
 
 
 class SyncTags(Tags):
+    """Tagged messages whose sends complete only once they have been matched."""
+
     command = 8
 
     def start_send(self, buffer: memoryview) -> Request[Any]:
@@ -89,11 +97,13 @@ class SyncTags(Tags):
 
 
 class Streams(Traffic):
+    """Stream sends, received by `stream_recv`, or with `-r recv_data` by `stream_recv_data`."""
+
     command = 9
     sizes = range(1, 1 << 62)
     sizes_in_words = "1 or more"
 
-    _lent = 0  # bytes taken beyond the last message
+    _lent = 0  # This counts the bytes that have been taken beyond the end of the last message.
 
     def start_send(self, buffer: memoryview) -> Request[Any]:
         return self.endpoint.stream_send(buffer)
@@ -105,6 +115,7 @@ class Streams(Traffic):
             self.waiter.finish(self.endpoint.stream_recv(buffer, waitall=True))
 
     def _borrow(self, length: int) -> bool:
+        """Take data from the stream, and say whether a whole message of `length` bytes has now come."""
         while self._lent < length:
             if (piece := self.endpoint.stream_recv_data()) is None:
                 return False
@@ -114,14 +125,14 @@ class Streams(Traffic):
 
 
 class ActiveMessages(Traffic):
-    """The handler does the receiving. `receive` only notes that one more message is due."""
+    """Active messages. The handler does the receiving, and `receive` only notes that one more message is due."""
 
     command = 0
 
     def __init__(self, plan: "Plan", endpoint: Endpoint, waiter: Waiter, regions: Regions | None) -> None:
         super().__init__(plan, endpoint, waiter, regions)
         self._header = bytes(plan.am_header)
-        self._due = 0  # negative when the peer is ahead
+        self._due = 0  # This counts the messages due, and is negative when the peer is ahead.
         self.worker.set_am_handler(AM_ID, self._handle)
 
     def start_send(self, buffer: memoryview) -> Request[Any]:
@@ -139,7 +150,8 @@ class ActiveMessages(Traffic):
         super().finish_receives()
 
     def _handle(self, message: ActiveMessage) -> None:
+        """Count a message, and receive its data if it came by rendezvous or if -y asks for a copy."""
         self._due -= 1
-        # The acknowledgement of a stream has a byte even if the messages have none.
+        # A stream's acknowledgement has one byte even if the messages have none, so an empty buffer gets no copy.
         if message.data is None or (self.plan.copy_am_data and self.incoming):
             self._receives.append(message.recv(self.incoming))

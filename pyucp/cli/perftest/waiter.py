@@ -1,4 +1,8 @@
-"""Waiting for the peer, but not for one that has gone: a posted receive would never notice that."""
+"""Waits for a test's requests while watching for a dead peer.
+
+A posted receive belongs to no endpoint, so it would wait for ever for a peer that has gone. Each wait therefore checks
+the endpoint's error and the control socket from time to time.
+"""
 
 import time
 from collections.abc import Callable
@@ -7,10 +11,13 @@ from typing import Any, Final
 from pyucp import Endpoint, Request, UcpError, Worker
 from pyucp.cli.perftest.control import POLL_INTERVAL, ControlSocket
 
-PEER_CHECK_INTERVAL: Final = 0.25  # seconds of waiting between checks that the peer is still there
+# A wait checks for the peer once in this many seconds.
+PEER_CHECK_INTERVAL: Final = 0.25
 
 
 class Waiter:
+    """The ways in which one side waits. With `poll` (-E poll), it never sleeps."""
+
     def __init__(self, worker: Worker, control: ControlSocket, poll: bool) -> None:
         self.worker = worker
         self.control = control
@@ -18,9 +25,11 @@ class Waiter:
         self.failure: UcpError | None = None
 
     def on_error(self, endpoint: Endpoint, error: UcpError) -> None:
+        """Keep the endpoint's error, for a wait to raise."""
         self.failure = error
 
     def finish(self, request: Request[Any]) -> None:
+        """Wait for a request to complete, and raise its error if it has one."""
         if not request.done:
             if self.poll:
                 self.spin_until(lambda: request.done)
@@ -33,6 +42,7 @@ class Waiter:
         request.result()
 
     def spin_until(self, condition: Callable[[], object]) -> None:
+        """Make progress, without sleeping, until `condition` holds."""
         since = checked = time.monotonic()
         while not condition():
             if not self.worker.progress() and (now := time.monotonic()) - checked > PEER_CHECK_INTERVAL:
@@ -40,7 +50,10 @@ class Waiter:
                 self._check_peer(since)
 
     def progress_until_control_input(self) -> None:
-        """No timeout applies, since a peer that reaches our memory directly gives no sign of life."""
+        """Make progress until the peer writes to the control socket, as the target of a one-sided stream does.
+
+        No timeout applies, because a peer that accesses this side's memory directly gives no sign of life.
+        """
         checked = time.monotonic()
         while self.failure is None:
             if not self.worker.progress() and (now := time.monotonic()) - checked > POLL_INTERVAL:

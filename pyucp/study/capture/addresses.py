@@ -1,4 +1,4 @@
-"""A worker address or a remote key, as plain data and in words."""
+"""Describes a worker address or a packed remote key, as plain data and as lines of text."""
 
 from collections.abc import Iterator
 from typing import Any, Final
@@ -10,11 +10,15 @@ from pyucp.wireup.address import DeviceEntry, InterfaceEntry, WorkerAddress, tra
 
 Facts = dict[str, Any]
 
+# These are libucp's names for the values of `ucs_memory_type_t`.
 _MEMORY_TYPES: Final = ("host", "cuda", "cuda-managed", "rocm", "rocm-managed")
 
 
 def parse_address(packed: bytes, in_wireup: bool) -> WorkerAddress:
-    """Nothing in an address says which form it has, so the other is tried too."""
+    """Parse a worker address, first in the form that `in_wireup` names and then in the other.
+
+    An address in a wireup message is laid out differently from a user's, and nothing in it says which it is.
+    """
     try:
         return WorkerAddress.parse(packed, in_wireup)
     except ProtocolError as first:
@@ -25,6 +29,7 @@ def parse_address(packed: bytes, in_wireup: bool) -> WorkerAddress:
 
 
 def address_facts(address: WorkerAddress) -> Facts:
+    """Return what a worker address says, with an entry for each interface."""
     return _stated(
         version=address.version,
         uuid=address.uuid,
@@ -58,16 +63,19 @@ def _interface_facts(device: DeviceEntry, entry: InterfaceEntry) -> Facts:
 
 
 def _tcp_facts(device: DeviceEntry, entry: InterfaceEntry) -> Facts:
+    """Return the IP address and port of a tcp interface, and its host's identity if the address has that."""
     port = int.from_bytes(entry.address, "big") if len(entry.address) == 2 else None
     try:
         ip, host = tcp.DeviceAddress.parse(device.address)
-    except ProtocolError:  # a connection manager's has none
+    # An address that the connection manager carries has no device address.
+    except ProtocolError:
         return {"port": port}
     where = {"ip": tcp.SocketAddress(ip, 0).host, "port": port}
     return where | ({} if host is None else {"host_id": host.id, "network_namespace": host.namespace})
 
 
 def key_facts(packed: bytes) -> Facts:
+    """Return what a packed remote key says, with the bytes after its keys that `PackedKey` ignores."""
     key = PackedKey.parse(packed)
     rest = packed[len(key.pack()) :]
     return _stated(
@@ -79,10 +87,12 @@ def key_facts(packed: bytes) -> Facts:
 
 
 def _stated(**facts: object) -> Facts:
+    """Return the facts that are not None."""
     return {name: value for name, value in facts.items() if value is not None}
 
 
 def fact_lines(facts: Facts, indent: str = "") -> Iterator[str]:
+    """Yield a line for each fact, and an indented block for each entry of a list of facts."""
     for name, value in facts.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             for number, part in enumerate(value):

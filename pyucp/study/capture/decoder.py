@@ -1,4 +1,4 @@
-"""Follows every TCP connection of a capture, and gives its UCX messages in the order in which they became whole."""
+"""Follows every TCP connection of a capture, and yields its UCX messages in the order of their last bytes."""
 
 import io
 from collections import Counter
@@ -14,31 +14,39 @@ from pyucp.study.capture.segments import ACK, FIN, LINK_TYPES, PKTAP, RST, SYN, 
 from pyucp.study.capture.streams import Stream
 from pyucp.transports.tcp.wire import SocketAddress
 
-_MOST_HELD: Final = 32 << 20  # bytes behind holes, in all connections; more than any window that TCP would open
+# At most this many bytes, over all connections, wait behind gaps for a retransmission. That is more than a usual TCP
+# window, so beyond it the missing packet is taken to have been dropped by the capture.
+_MOST_HELD: Final = 32 << 20
 _MOST_NOTES: Final = 50
 
 
 @attrs.define
 class Summary:
+    """The totals of a capture, and warnings about what could not be decoded."""
+
     packets: int = 0
-    connections: int = 0  # of UCX
+    connections: int = 0  # This counts only UCX's connections.
     other_connections: int = 0
     messages: Counter[str] = attrs.Factory(Counter)
-    bytes: int = 0  # in the connections of UCX, as are the next two
+    bytes: int = 0  # This and the next two count only the bytes of UCX's connections.
     unknown_bytes: int = 0
     missing_bytes: int = 0
     notes: list[str] = attrs.Factory(list)
 
 
 class Decoder:
-    """Iterate once; `summary` is then complete. Memory does not grow with the length of the capture."""
+    """An iterable of the messages in a capture. It can be iterated once, after which `summary` is complete.
+
+    It keeps state for each connection, but no message once that has been yielded.
+    """
 
     def __init__(self, file: io.BufferedReader) -> None:
         self.summary = Summary()
-        self.start: float | None = None  # Unix time of the first packet
+        self.start: float | None = None  # This is the Unix time of the first packet.
         self._packets = PacketFile(file, self.summary.notes.append)
         self._ready: list[Message] = []
-        self._framers: dict[bytes, Framer] = {}  # by the addresses in a segment, as are the streams
+        # Framers and streams are indexed by a segment's addresses and ports, so each direction has its own.
+        self._framers: dict[bytes, Framer] = {}
         self._streams: dict[bytes, Stream] = {}
         self._opened = self._held = self._unidentified = self._notes_left_out = 0
         self._unknown_link_types: Counter[int] = Counter()
@@ -61,6 +69,7 @@ class Decoder:
         self._sum_up()
 
     def _drain(self) -> list[Message]:
+        """Take the messages that have become whole, and count them in the summary."""
         ready, summary = self._ready.copy(), self.summary
         self._ready.clear()
         counts = summary.messages
@@ -71,12 +80,14 @@ class Decoder:
         return ready
 
     def _add(self, time: float, ends: bytes, sequence: int, flags: int, data: bytes, length: int) -> None:
+        """Pass a segment to the stream of its direction, and open a connection if it is the first."""
         if flags & RST or not (length or flags & (SYN | FIN)):
             return
         stream = self._streams.get(ends)
         if flags & SYN:
             sequence = (sequence + 1) & 0xFFFFFFFF
-            if stream is not None and stream.first_sequence != sequence:  # the ports have been used again
+            # A SYN with another sequence number starts a new connection on the same ports.
+            if stream is not None and stream.first_sequence != sequence:
                 self._close(ends)
                 stream = None
         if stream is None:
@@ -95,6 +106,7 @@ class Decoder:
         self._held += stream.held_bytes - held
 
     def _open(self, ends: bytes, seen_from_start: bool) -> None:
+        """Make the framers for both directions of a connection. `ends` is the direction from the side that dialled."""
         self._opened += 1
         connection = Connection(self._opened, self._ready.append, self._note, seen_from_start)
         dialler, acceptor = _source(ends), _source(_reversed(ends))
@@ -103,6 +115,7 @@ class Decoder:
         self._framers[ends] = Framer(connection, dialler.ip, first, second, dialler=True)
 
     def _close(self, ends: bytes) -> None:
+        """Decode what a connection still holds behind gaps, and add its totals to the summary."""
         framers = []
         for direction in dict.fromkeys((ends, _reversed(ends))):
             stream = self._streams.pop(direction, None)
@@ -144,6 +157,7 @@ class Decoder:
 
 
 def _reversed(ends: bytes) -> bytes:
+    """Return the addresses and ports of the opposite direction."""
     size = (len(ends) - 4) // 2
     return ends[size:-4] + ends[:size] + ends[-2:] + ends[-4:-2]
 

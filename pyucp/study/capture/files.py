@@ -1,4 +1,4 @@
-"""The packets in a pcap or pcapng file, read as a stream."""
+"""Reads the packets of a pcap or pcapng file, which may be gzipped. It never seeks, so the file may be a pipe."""
 
 import gzip
 import io
@@ -12,13 +12,16 @@ from pyucp.base.errors import InvalidParam
 Packet = tuple[float, int, bytes]
 """Unix time, link type, and the bytes that were kept."""
 
+# A pcap file's magic number gives its byte order, and whether its times count microseconds or nanoseconds.
 _PCAP_KINDS: Final = {
     struct.pack(f"{order}I", magic): (order, tick)
     for order in "<>"
     for magic, tick in ((0xA1B2C3D4, 1e-6), (0xA1B23C4D, 1e-9))
 }
+# A pcapng file starts with a section block, whose type reads the same in both byte orders.
 _SECTION: Final = b"\x0a\x0d\x0d\x0a"
 _BYTE_ORDERS: Final = {struct.pack(f"{order}I", 0x1A2B3C4D): order for order in "<>"}
+# These are pcapng's block types, and then the codes of two options of an interface block.
 _INTERFACE, _OLD_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
 _RESOLUTION, _TIME_OFFSET = 9, 14
 _GZIP: Final = b"\x1f\x8b"
@@ -26,16 +29,16 @@ _LARGEST_RECORD: Final = 1 << 24
 
 
 class _Unreadable(Exception):
-    """Nothing from here on can be read."""
+    """The file is damaged, so that nothing from this point on can be read."""
 
 
 class PacketFile:
-    """`note` is told where the file ends, if that is too soon."""
+    """An iterable of the packets in a file. If the file is cut off or damaged, it calls `note` and stops."""
 
     def __init__(self, file: io.BufferedReader, note: Callable[[str], object]) -> None:
         self._read = gzip.GzipFile(fileobj=file).read if file.peek(2).startswith(_GZIP) else file.read
         self._note = note
-        self._offset = 0  # of the record being read
+        self._offset = 0  # This is where the record being read starts.
         self.count = 0
 
     def __iter__(self) -> Iterator[Packet]:
@@ -50,6 +53,7 @@ class PacketFile:
             self._note(f"the capture {problem} after packet {self.count}, which ends at byte {self._offset}")
 
     def _take(self, size: int) -> bytes:
+        """Read exactly `size` bytes. The size comes from the file, so an absurd one is refused."""
         if not 0 <= size <= _LARGEST_RECORD:
             raise _Unreadable(f"a record claims {size} bytes")
         data = self._read(size)
@@ -58,6 +62,7 @@ class PacketFile:
         return data
 
     def _pcap(self, order: str, tick: float) -> Iterator[Packet]:
+        """Yield the packets of a pcap file whose magic number has been read. `tick` is its unit of time in seconds."""
         link_type = struct.unpack(f"{order}16xI", self._take(20))[0] & 0xFFFF
         record = struct.Struct(f"{order}III4x")
         self._offset = 24
@@ -71,6 +76,7 @@ class PacketFile:
             yield seconds + ticks * tick, link_type, data
 
     def _pcapng(self) -> Iterator[Packet]:
+        """Yield the packets of a pcapng file whose first four bytes have been read. Unknown blocks are skipped."""
         order, time = "<", 0.0
         interfaces: list[tuple[int, float, int]] = []
         head = _SECTION + self._take(8)
@@ -100,7 +106,7 @@ class PacketFile:
 
 
 def _packet(kind: int, body: bytes, order: str) -> tuple[int, int | None, bytes]:
-    """Its interface, its time in that one's ticks, and its bytes."""
+    """Return a packet block's interface number, its time in that interface's ticks if it has one, and its bytes."""
     if kind == _SIMPLE_PACKET:
         return 0, None, body[4:-4][: struct.unpack_from(f"{order}I", body)[0]]
     number, high, low, size = struct.unpack_from(order + ("IIII" if kind == _PACKET else "H2xIII"), body)
@@ -108,7 +114,7 @@ def _packet(kind: int, body: bytes, order: str) -> tuple[int, int | None, bytes]
 
 
 def _interface(body: bytes, order: str) -> tuple[int, float, int]:
-    """Its link type, the seconds in a tick of its clock, and the time at which that started."""
+    """Return an interface block's link type, the seconds in one tick, and the offset in seconds of its clock."""
     tick, start, offset = 1e-6, 0, 8
     while offset < len(body):
         code, size = struct.unpack_from(f"{order}HH", body, offset)

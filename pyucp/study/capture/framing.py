@@ -1,8 +1,8 @@
-"""Cuts the two byte streams of a connection into messages.
+"""Cuts the two byte streams of a TCP connection into messages.
 
-No port marks UCX, so a connection is known by the dialler's first bytes: a lane's magic number, pyucp's key challenge,
-or a connection manager's greeting. Where the start or some later bytes are missing, reading takes up again at the first
-segment that consists of whole frames.
+UCX has no fixed port, so a connection is recognised by the first bytes from the side that dialled: a lane's magic
+number, pyucp's key challenge, or the private data of the connection manager. If the start or some later bytes are
+missing, decoding resumes at the first segment that consists of whole frames.
 """
 
 from __future__ import annotations
@@ -23,14 +23,18 @@ from pyucp.wireup.greeting import Greeting
 
 _LONGEST_FRAME: Final = 1 << 30
 _LONGEST_GREETING: Final = 4096
-_LONGEST_BRIDGED: Final = 1 << 22  # the largest frame that is followed across a hole
-_CHALLENGE_SIZES: Final = {True: 91, False: 73}  # all that the dialler says in it, and the acceptor
+# A frame of up to this size is still reported when the capture lacks some of its body.
+_LONGEST_BRIDGED: Final = 1 << 22
+# These are the bytes that the dialling side (True) and the accepting side (False) send in the key challenge.
+_CHALLENGE_SIZES: Final = {True: 91, False: 73}
 _PUT_REQUEST: Final = PUT_REQUEST.am_id
 _FRAME_SIZE: Final = FRAME.size
 _unpack_frame: Final[Callable[[bytes, int], tuple[int, int]]] = FRAME.unpack_from
 
 
 class Kind(enum.Enum):
+    """What a TCP connection carries. LANE is the tcp transport's frames, and SESSION the connection manager's."""
+
     UNDECIDED = enum.auto()
     LANE = enum.auto()
     SESSION = enum.auto()
@@ -39,6 +43,8 @@ class Kind(enum.Enum):
 
 @attrs.define
 class Connection:
+    """What the two directions of a TCP connection share. `emit` takes each message, and `note` each warning."""
+
     number: int
     emit: Callable[[Message], object]
     note: Callable[[str], object]
@@ -47,27 +53,39 @@ class Connection:
 
 
 class Framer:
-    """One direction. Each state reads from a buffer at an offset, and gives the offset that it has reached."""
+    """The parser of one direction of a connection.
+
+    `_state` is the method that parses whatever comes next. It takes a buffer and an offset, and returns the offset that
+    it has reached. If it needs more bytes it calls `_wait_for`, and runs again once they have come.
+    """
 
     def __init__(self, connection: Connection, ip: bytes, source: Side, target: Side, dialler: bool) -> None:
         self.connection = connection
-        self.total = 0  # bytes in the capture
-        self.unknown = 0  # of those, how many are in no message
-        self.missing = 0  # bytes that were sent, and are not in the capture
+        self.total = 0  # This counts the bytes that are in the capture.
+        self.unknown = 0  # This counts the captured bytes that are in no message.
+        self.missing = 0  # This counts the bytes that were sent but not captured.
         self._ip, self._source, self._target, self._dialler = ip, source, target, dialler
         self._state: Callable[[bytes, int], int] = self._opening if connection.seen_from_start else self._searching
         self._time = 0.0
+        # These pieces, `_buffered` bytes in all, are unparsed until there are `_wanted` bytes.
         self._pieces: list[bytes] = []
         self._buffered = self._wanted = 0
-        self._put: Message | None = None
+        self._put: Message | None = None  # This is the PUT_REQ whose raw bytes are being skipped.
         self._put_left = 0
-        self._kept: int | None = None  # of a frame with a hole: how much of its body comes before that
+        # If the present frame has a gap, this many bytes of its body come before the gap.
+        self._kept: int | None = None
 
     def feed(self, time: float, data: bytes) -> None:
+        """Parse the next bytes of the stream."""
         self.total += len(data)
         self._advance(time, data)
 
     def lose(self, time: float, count: int) -> None:
+        """Skip `count` bytes that the capture lacks.
+
+        Inside a PUT or a frame of known length the position of the next frame is still known. After any other gap it
+        must be searched for.
+        """
         self.missing += count
         if self._put is not None and count <= self._put_left:
             self._time = time
@@ -81,11 +99,13 @@ class Framer:
             self._state = self._other if self.connection.kind in (Kind.OTHER, Kind.SESSION) else self._searching
 
     def hang_up(self, time: float) -> None:
+        """Handle a FIN, which on the connection manager's socket is the disconnect message."""
         if self.connection.kind is Kind.SESSION:
             self._time = time
             self.connection.emit(self._message("CM disconnect"))
 
     def finish(self) -> None:
+        """Warn of an unfinished message and of missing bytes, now that the stream has ended."""
         if self.connection.kind in (Kind.LANE, Kind.SESSION):
             if self._put is not None:
                 self._warn(f"ends {self._put_left} bytes before the end of a PUT of {self._put.fields['length']}")
@@ -96,9 +116,11 @@ class Framer:
         self._drop_unfinished()
 
     def _can_bridge(self, count: int) -> bool:
+        """Say whether a gap of `count` bytes lies wholly inside the present frame, and can be filled with zeros."""
         return self._buffered + count <= self._wanted <= _LONGEST_BRIDGED
 
     def _drop_unfinished(self) -> None:
+        """Give up the message in progress. A PUT is reported as incomplete, and other bytes are counted as unknown."""
         if self._put is not None:
             self._put.fields["incomplete"] = True
             self._skip_put(self._put_left)
@@ -106,6 +128,7 @@ class Framer:
         self._pieces, self._buffered, self._wanted, self._kept = [], 0, 0, None
 
     def _advance(self, time: float, data: bytes) -> None:
+        """Run the states over `data`, and keep whatever they cannot parse yet."""
         self._time = time
         if self._pieces:
             self._pieces.append(data)
@@ -132,6 +155,7 @@ class Framer:
     # The states.
 
     def _opening(self, data: bytes, offset: int) -> int:
+        """Recognise the kind of connection from its first bytes."""
         connection, start = self.connection, data[offset : offset + len(MAGIC)]
         if start == challenge.MAGIC:
             if len(data) - offset < (size := _CHALLENGE_SIZES[self._dialler]):
@@ -145,13 +169,15 @@ class Framer:
             return offset + len(MAGIC)
         if self._dialler or connection.kind is Kind.SESSION:
             self._state = self._session
-        elif connection.kind is Kind.UNDECIDED:  # the dialler's first packet is late, or lost
+        # The first packet of the dialling side is late or lost.
+        elif connection.kind is Kind.UNDECIDED:
             self._state = self._searching
         else:
             self._state = self._frames if connection.kind is Kind.LANE else self._other
         return offset
 
     def _searching(self, data: bytes, offset: int) -> int:
+        """Discard segments until one starts with the magic number or consists of whole frames."""
         has_magic = data.startswith(MAGIC, offset)
         if self.connection.kind is Kind.OTHER or not (has_magic or _is_whole_frames(data, offset)):
             return self._other(data, offset)
@@ -163,10 +189,12 @@ class Framer:
         return offset + has_magic * len(MAGIC)
 
     def _other(self, data: bytes, offset: int) -> int:
+        """Count the bytes as unknown."""
         self.unknown += len(data) - offset
         return len(data)
 
     def _frames(self, data: bytes, offset: int) -> int:
+        """Parse a lane's frames. A PUT_REQ is emitted only once the raw bytes that follow it have been skipped."""
         connection, size = self.connection, len(data)
         while size - offset >= _FRAME_SIZE:
             am_id, length = _unpack_frame(data, offset)
@@ -203,6 +231,7 @@ class Framer:
             self.connection.emit(put)
 
     def _session(self, data: bytes, offset: int) -> int:
+        """Parse one message of the connection manager. If the first does not parse, the connection is not UCX's."""
         if len(data) - offset < SESSION_MESSAGE.size:
             return self._wait_for(SESSION_MESSAGE.size, offset)
         length, status = map(int, SESSION_MESSAGE.unpack_from(data, offset))
@@ -223,6 +252,7 @@ class Framer:
         return start + length
 
     def _session_step(self, length: int, status: int, body: bytes) -> Message:
+        """Name a connection manager's message, and learn the sender's worker from the address in it."""
         if length > _LONGEST_GREETING or status not in (Status.OK, Status.REJECTED):
             raise ProtocolError(f"a message has length {length} and status {status}")
         if not length and self.connection.kind is Kind.SESSION:
@@ -241,7 +271,7 @@ class Framer:
 
 
 def _is_whole_frames(data: bytes, offset: int) -> bool:
-    """A PUT_REQ ends the run, since raw bytes follow it."""
+    """Say whether the data is plausible frames up to its very end, or up to a PUT_REQ, which raw bytes follow."""
     while len(data) - offset >= _FRAME_SIZE:
         am_id, length = _unpack_frame(data, offset)
         offset += _FRAME_SIZE + length

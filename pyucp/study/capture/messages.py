@@ -1,4 +1,4 @@
-"""What one frame says, by the stack's own definitions. The program's data is counted, and never shown."""
+"""Decodes one frame into a name and fields, by the stack's own layouts. The user's data is counted, and never shown."""
 
 from collections.abc import Callable
 from typing import Any, Final
@@ -20,6 +20,7 @@ _EVENTS: Final[dict[int, str]] = {
     tcp.Event.ACK_AND_REQUEST: "CONN_ACK_AND_REQ",
     tcp.Event.FIN: "CONN_FIN",
 }
+# Nothing follows the header in these frames.
 _HEADER_ONLY: Final = {
     AmId.EAGER_SYNC_ACK,
     AmId.RNDV_ATS,
@@ -39,21 +40,24 @@ class Side:
     """One end of a connection. A lane's ends go by their workers' listening addresses, once those are known."""
 
     name: str
-    worker: str  # differs on the connection manager's socket, which keeps its own name
+    # This differs from `name` only on the connection manager's socket, which keeps its own address as its name.
+    worker: str
 
 
 @attrs.define
 class Message:
+    """One decoded frame, or one step of the connection manager or of the key challenge."""
+
     time: float
     source: Side
     target: Side
     connection: int
     name: str
-    am_id: int | None = None  # None for what is not a frame of a lane
-    length: int = 0  # of a frame's body, with the raw bytes that follow a PUT_REQ
+    am_id: int | None = None  # This is None for a message that is not a lane's frame.
+    length: int = 0  # This is the size of the body, with any raw bytes that follow a PUT_REQ.
     fields: dict[str, Any] = attrs.Factory(dict)
     header: bytes = b""
-    unknown: int = 0  # how many of its bytes have no meaning that we know
+    unknown: int = 0  # This counts the bytes that could not be decoded.
 
 
 def _layout(am_id: int, length: int) -> Header | None:
@@ -62,15 +66,16 @@ def _layout(am_id: int, length: int) -> Header | None:
 
 
 def is_plausible(am_id: int, length: int) -> bool:
-    """Whether a frame could have that id and length."""
+    """Say whether a frame could have that id and length."""
     header = _layout(am_id, length)
     return header is not None and (length == header.size or am_id not in _HEADER_ONLY | _HEADER_ONLY_TCP)
 
 
 def read_frame(message: Message, am_id: int, body: bytes) -> None:
-    """Fill in `message`. `body` is shorter than its `length` if the capture lacks the rest."""
+    """Fill in `message` from a frame's body. `body` is shorter than `message.length` if the capture lacks the rest."""
     plain = _PLAIN.get(am_id)
-    if plain is not None and len(body) >= (size := plain.size):  # most of a large capture
+    # Most frames of a large capture are only a header and data, so they take this short way.
+    if plain is not None and len(body) >= (size := plain.size):
         message.name, message.header = plain.name, body[:size]
         message.fields = dict(zip(plain.fields, plain.unpack_from(body)), data=message.length - size)  # noqa: B905
         return
@@ -91,6 +96,7 @@ def read_frame(message: Message, am_id: int, body: bytes) -> None:
 
 
 def _give_up(message: Message, count: int, problem: str) -> None:
+    """Record that `count` bytes of a message could not be decoded, and why."""
     message.unknown = count
     message.fields |= {"unknown_bytes": count, "problem": problem}
 
@@ -101,6 +107,7 @@ def _nothing(message: Message, rest: bytes) -> None:
 
 
 def _connection_event(message: Message, rest: bytes) -> None:
+    """Decode a frame of tcp's connection handshake. A request gives the address by which its sender is then named."""
     event = message.fields["event"]
     if event not in _EVENTS:
         raise ProtocolError("its event is unknown")
@@ -127,7 +134,7 @@ def _wireup(message: Message, rest: bytes) -> None:
 
 
 def _key(message: Message, rest: bytes) -> None:
-    """An active message's RTS ends with the user's header."""
+    """Decode the remote key after an RTS or RTR. In an active message's RTS, the user's header follows the key."""
     key_length = len(rest) - message.fields.get("header_length", 0)
     if key_length < 0:
         raise ProtocolError("its user header is longer than the frame")
@@ -136,6 +143,7 @@ def _key(message: Message, rest: bytes) -> None:
 
 
 def _active_message(message: Message, rest: bytes) -> None:
+    """Decode an active message's footer, and count its data apart from the user's header."""
     footer = FOOTERS.get(message.am_id or 0)
     data = len(rest) - message.fields.get("header_length", 0) - (footer.size if footer else 0)
     if data < 0:
@@ -150,6 +158,7 @@ def _atomic(message: Message, rest: bytes) -> None:
     message.fields["data"] = len(rest)
 
 
+# Each function decodes what follows the header of one kind of frame, and raises `ProtocolError` if it cannot.
 _READ_REST: Final[dict[int, Callable[[Message, bytes], None]]] = {
     **dict.fromkeys(_HEADER_ONLY | _HEADER_ONLY_TCP, _nothing),
     **dict.fromkeys((AmId.AM_SINGLE, *FOOTERS), _active_message),
@@ -160,4 +169,5 @@ _READ_REST: Final[dict[int, Callable[[Message, bytes], None]]] = {
     tcp.CONNECTION_EVENT.am_id: _connection_event,
     tcp.KEEPALIVE.am_id: _keepalive,
 }
-_PLAIN: Final = {am_id: header for am_id, header in HEADERS.items() if am_id not in _READ_REST}  # numbers, then data
+# Every other frame is a header of plain numbers, followed by the user's data.
+_PLAIN: Final = {am_id: header for am_id, header in HEADERS.items() if am_id not in _READ_REST}

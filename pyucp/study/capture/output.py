@@ -1,4 +1,4 @@
-"""Decoded messages as text, as JSON Lines, or as a trace for the viewer."""
+"""Writes decoded messages as text, as JSON Lines, or as a trace for the viewer."""
 
 import functools
 import json
@@ -16,15 +16,19 @@ from pyucp.tracing.trace_file import as_line, first_line, last_line
 FORMAT: Final = "pyucp-decode"
 VERSION: Final = 1
 
-_LOOK_AHEAD: Final = 1000  # messages; a server's worker is named in its reply, after the request has been drawn to it
+# A trace is written this many messages behind the decoder. A server's worker is named only in its reply, and the
+# earlier request must be drawn to that same worker.
+_LOOK_AHEAD: Final = 1000
 _encode: Final = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def text_lines(decoder: Decoder) -> Iterator[str]:
+    """Yield a line for each message: its time, connection, ends, name and fields."""
     time, source, start = None, None, ""
     for message in decoder:
         fields = message.fields
-        if message.time is not time or message.source is not source:  # else it is in the same packet as the last
+        # The messages of one packet share the start of their lines, which is formatted once.
+        if message.time is not time or message.source is not source:
             time, source = message.time, message.source
             start = (
                 f"{time - (decoder.start or 0):11.6f} #{message.connection:<2} {source.name} > {message.target.name}"
@@ -36,11 +40,12 @@ def text_lines(decoder: Decoder) -> Iterator[str]:
 
 @functools.cache
 def _template(*names: str) -> str:
+    """Return the format of a line with these fields. It is cached, since a capture has few kinds of message."""
     return "%s  %s" + "".join(f" {name}={'%#x' if is_shown_in_hex(name) else '%s'}" for name in names) + "\n"
 
 
 def _flat(fields: dict[str, Any]) -> dict[str, Any]:
-    """With the little of an address or a key that fits on a line."""
+    """Return the fields with a worker address or remote key cut down to what fits on a line."""
     flat = dict(fields)
     if address := flat.pop("worker_address", None):
         flat |= {name: address[name] for name in ("uuid", "client_id", "release") if name in address}
@@ -79,7 +84,7 @@ def json_summary(summary: Summary) -> str:
 
 
 def trace_lines(decoder: Decoder) -> Iterator[bytes]:
-    """A capture sees each message once, so it leaves and arrives at the same time."""
+    """Yield the lines of a trace file. A capture sees each message once, so it is sent and received at one time."""
     yield first_line("capture")
     time = 0.0
     for message in _delayed(decoder):
@@ -98,6 +103,7 @@ def _delayed(decoder: Decoder) -> Iterator[Message]:
 
 
 def _events(message: Message, time: float) -> Iterator[dict[str, Any]]:
+    """Yield the send and the arrival of a message as trace events. The key challenge has none."""
     source, target, fields = message.source.worker, message.target.worker, _flat(message.fields)
     if message.am_id is not None:
         frame = {

@@ -1,4 +1,7 @@
-"""The TCP segment in a packet. Checksums are not checked: a capture is taken before the device fills them in."""
+"""Finds the TCP segment in a packet.
+
+Checksums are not checked, because an outgoing packet is captured before the device fills them in.
+"""
 
 import struct
 from typing import Final
@@ -9,7 +12,7 @@ Segment = tuple[bytes, int, int, bytes, int]
 """Source and target IP then source and target port, as on the wire; sequence number; flags; the data that the
 capture kept; and the length of the data as it was sent."""
 
-# By link type: the length of its header, and where in that the EtherType is, if it has one.
+# Each link type gives the length of its header, and the offset of the EtherType in it if it has one.
 LINK_TYPES: Final[dict[int, tuple[int, int | None]]] = {
     0: (4, None),  # BSD loopback
     1: (14, 12),  # Ethernet, and Linux's loopback
@@ -25,9 +28,11 @@ LINK_TYPES: Final[dict[int, tuple[int, int | None]]] = {
 # macOS's PKTAP header stands before a packet of another link type. Apple's own tools give it the first number.
 PKTAP: Final = (149, 258)
 
-_pktap: Final = struct.Struct("<III")  # the header's length, 1 if a packet follows, and that packet's link type
+# The fields are the header's length, 1 if a packet follows, and that packet's link type.
+_pktap: Final = struct.Struct("<III")
 _IP: Final = (b"\x08\x00", b"\x86\xdd")
-_VLAN: Final = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")  # the last is the outer tag of switches from before 802.1ad
+# These EtherTypes mark a VLAN tag. The last is the outer tag of switches from before 802.1ad.
+_VLAN: Final = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")
 _TCP_PROTOCOL: Final = 6
 _IPV6_OPTIONS: Final = (0, 43, 60)
 _FRAGMENT_BITS: Final = 0x3FFF
@@ -37,7 +42,7 @@ _tcp: Final = struct.Struct("!4sI4xBB").unpack_from
 
 
 def inside_pktap(packet: bytes) -> tuple[int, bytes] | None:
-    """The link type and the packet behind a PKTAP header. None if there is no packet."""
+    """Return the link type and the packet behind a PKTAP header, or None if no packet follows."""
     if len(packet) < _pktap.size:
         return None
     length, follows, link_type = _pktap.unpack_from(packet)
@@ -45,7 +50,7 @@ def inside_pktap(packet: bytes) -> tuple[int, bytes] | None:
 
 
 def tcp_segment(link_type: int, packet: bytes) -> Segment | None:
-    """None for any other packet, for a fragment of one, and for one too short to tell."""
+    """Return the TCP segment in a packet, or None if the packet is not TCP, is an IP fragment, or is too short."""
     start, type_at = LINK_TYPES[link_type]
     if type_at is not None:
         ether_type = packet[type_at : type_at + 2]
@@ -72,7 +77,8 @@ def tcp_segment(link_type: int, packet: bytes) -> Segment | None:
         ports, sequence, words, flags = _tcp(packet, start)
     except (IndexError, struct.error):
         return None
-    if not length:  # too long for the field, since the device is to cut it up
+    # With segmentation offload a packet can be too long for IP's length field, which is then 0.
+    if not length:
         end = len(packet)
     start += (words >> 4) * 4
     return (hosts + ports, sequence, flags, packet[start:end], end - start) if end >= start else None
