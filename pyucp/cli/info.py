@@ -125,7 +125,9 @@ def _version_facts() -> dict[str, str]:
 
 
 def _transport_facts(finding: Finding) -> dict[str, object]:
-    devices = [attrs.asdict(device, value_serializer=_plain) for device in finding.devices]
+    """Return what was found of a transport as data for JSON, which cannot hold the function `libucp_figures`."""
+    only_data = attrs.filters.exclude(attrs.fields(Device).libucp_figures)
+    devices = [attrs.asdict(device, filter=only_data, value_serializer=_plain) for device in finding.devices]
     return {"name": finding.name, "absent": finding.absent, "remark": finding.remark, "devices": devices}
 
 

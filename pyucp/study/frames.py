@@ -22,7 +22,7 @@ _FAMILY_BY_PREFIX: Final = {
     "RNDV": "rendezvous",
     "AM": "am",
     "STREAM": "stream",
-    "WIREUP": "wireup",
+    **dict.fromkeys(("WIREUP", "PROTOCOLS"), "wireup"),
     "CREDIT": "flow",
 }
 _FAMILY: Final = {am_id.value: _FAMILY_BY_PREFIX.get(am_id.name.partition("_")[0], "other") for am_id in AmId}
