@@ -1,8 +1,12 @@
-// The sequence diagram: a row for each event. Only the rows in sight are drawn, so a trace's length hardly matters.
+// This file draws the sequence diagram, with a row for each event. Only the rows in sight are drawn, into an SVG the size
+// of the window, while an empty element of the full height provides the scroll bar. So a long trace scrolls as a short one does.
 
+// These sizes are in pixels: a row, the band of names, the column of times, a character, and a lifeline's least and most room.
 const ROW = 24, HEAD = 52, GUTTER = 96, CHARACTER = 7.25, NARROWEST = 230, WIDEST = 400;
-const TALLEST = 8e6; // pixels; browsers refuse much more, so beyond this a scrolled pixel covers several
-const MOST_PASSING = 300; // arrows that cross the view with neither end in it
+// Browsers refuse an element much taller than this. In a longer trace, each pixel scrolled stands for `stretch` pixels.
+const TALLEST = 8e6;
+// At most this many arrows are drawn that cross the view with neither end in it.
+const MOST_PASSING = 300;
 
 class Diagram {
   constructor(trace, onSelect) {
@@ -23,6 +27,7 @@ class Diagram {
     });
   }
 
+  // Show these rows, and the lifelines that they involve. A row's place is its position among them, or -1 if it is hidden.
   show(rows) {
     this.rows = rows;
     this.places = new Int32Array(this.trace.rows.length).fill(-1);
@@ -40,6 +45,7 @@ class Diagram {
     return row ? this.places[row.index] : -1;
   }
 
+  // Work out the columns and the scrolled height for the window's present size.
   layOut() {
     const { clientWidth, clientHeight } = this.scroller;
     const count = Math.max(1, this.lifelines.length);
@@ -64,6 +70,7 @@ class Diagram {
     return HEAD + (place + 0.5) * ROW - this.top;
   }
 
+  // Highlight a row, and scroll it into sight. A row that is far away is centred.
   select(row) {
     this.selected = row;
     const { scroller } = this, place = this.placeOf(row);
@@ -77,6 +84,7 @@ class Diagram {
     this.draw();
   }
 
+  // Redraw all that is in sight, from back to front.
   draw() {
     const { svg } = this, height = this.scroller.clientHeight;
     this.top = this.offset;
@@ -151,7 +159,7 @@ class Diagram {
     const group = add(this.svg, "g", { class: classes, "data-row": row.index });
     const x1 = this.xs.get(arrow.source), target = this.xs.get(arrow.target);
     const x2 = arrow.lost ? target - 30 * Math.sign(target - x1 || -1) : target;
-    if (y1 === y2) y1 = y2 += 6; // a level arrow passes under its label
+    if (y1 === y2) y1 = y2 += 6; // A level arrow passes under its label.
     else y1 += 6;
     const loops = x1 === x2;
     const d = loops ? `M${x1} ${y1}h-26V${y2}h26` : `M${x1} ${y1}L${x2} ${y2}`;
@@ -176,6 +184,7 @@ class Diagram {
     add(group, "text", place, label);
   }
 
+  // Draw an event that is not an end of an arrow, as a labelled box on its lifeline.
   drawPill(row, y) {
     const stuck = row.request?.stuck && row === row.request.posted;
     const label = shortened(row.label, 70), width = label.length * CHARACTER + 16;

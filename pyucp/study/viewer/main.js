@@ -1,4 +1,4 @@
-// The toolbar and the keys, which tie the diagram to the panel.
+// This file handles the toolbar and the keys, and keeps the diagram and the panel on the same selected row.
 
 function start(trace) {
   const [tag, request, peer, details, clear, count, unfinished] =
@@ -11,6 +11,7 @@ function start(trace) {
     panel.show(row);
   }
 
+  // Select a row, after clearing the filters if they hide it.
   function goTo(row) {
     if (diagram.placeOf(row) < 0) {
       details.checked ||= row.detail;
@@ -31,6 +32,7 @@ function start(trace) {
     applyFilters();
   }
 
+  // Show the rows that pass every filter in the toolbar.
   function applyFilters() {
     const tests = [], tagText = tag.value.trim(), name = request.value.trim();
     const isTag = /^(\d+|0x[\da-f]+)$/i.test(tagText);

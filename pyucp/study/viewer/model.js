@@ -1,5 +1,6 @@
 "use strict";
-// The trace as `study/page.py` packs it, and the questions that the page asks of it.
+// This file unpacks the timeline that `study/page.py` embeds, and answers the page's questions about it.
+// Tags and masks are hex strings, because JavaScript's numbers would round them.
 
 async function loadTrace() {
   const text = atob(document.getElementById("data").textContent);
@@ -24,6 +25,7 @@ async function loadTrace() {
   return trace;
 }
 
+// Turn a table that is stored by column into a list of objects.
 function fromColumns(columns) {
   const names = Object.keys(columns);
   return columns[names[0]].map((_, index) => {
@@ -33,11 +35,12 @@ function fromColumns(columns) {
   });
 }
 
+// Replace each index in the named fields with the object that it refers to, and -1 with null.
 function link(things, targets, ...names) {
   for (const thing of things) for (const name of names) thing[name] = targets[thing[name]] ?? null;
 }
 
-// A receive that has no message concerns every tag that it would take.
+// Keep the rows of messages with this tag, and of unmatched receives that would take one.
 function tagFilter(tag) {
   const text = `0x${tag.toString(16)}`;
   return ({ message, request }) => {
@@ -46,7 +49,7 @@ function tagFilter(tag) {
   };
 }
 
-// The requests' own rows, and those of their messages at both ends.
+// Keep the rows of these requests, and the rows of their messages at both ends.
 function requestFilter(requests) {
   const wanted = new Set(requests.flatMap((request) => [request, request.message ?? request]));
   return (row) => wanted.has(row.request) || wanted.has(row.message);
@@ -56,11 +59,13 @@ function peerFilter(lifeline) {
   return (row) => row.worker === lifeline || row.peer === lifeline || row.message?.source === lifeline;
 }
 
+// Say whether two rows share a message, a request or an arrow.
 function related(row, other) {
   return Boolean(other) && ["message", "request", "arrow"].some((key) => row[key] && row[key] === other[key]);
 }
 
-// What each worker holds once `row` has happened. Workers that hold nothing are left out.
+// Return each worker's posted receives, unexpected messages and other pending requests once `row` has happened.
+// A worker that holds nothing is left out, unless the row is its own.
 function queuesAfter(trace, row) {
   const happened = (step) => step !== null && step.index <= row.index;
   const queues = new Map([[row.worker, { posted: [], unexpected: [], moving: [] }]]);

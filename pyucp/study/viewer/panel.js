@@ -1,4 +1,4 @@
-// The side panel: the selected event and the queues at that moment, or else how the trace ends.
+// This file fills the side panel. It shows the selected event and the queues at that moment, or else how the trace ends.
 
 const MOST_LISTED = 8, MOST_WORKERS = 12;
 
@@ -65,7 +65,8 @@ class Panel {
 
   queues(row, when) {
     const { requests, messages } = this.trace;
-    if (!requests.length && !messages.some((message) => message.queued)) return; // as in a capture, which sees no queues
+    // A packet capture has no requests and no queues to show.
+    if (!requests.length && !messages.some((message) => message.queued)) return;
     this.list(this.element, [...queuesAfter(this.trace, row)].filter(([worker]) => worker.traced), ([worker, { posted, unexpected, moving }]) => {
       const section = add(this.element, "section", { "data-worker": worker.name });
       add(section, "h3", {}, `${worker.name}, ${when}`);
@@ -81,6 +82,7 @@ class Panel {
     }, MOST_WORKERS);
   }
 
+  // Show the first few items, and say how many more there are.
   list(parent, items, show, most = MOST_LISTED) {
     items.slice(0, most).forEach((item) => show(item));
     if (items.length > most) add(parent, "p", { class: "note" }, `and ${items.length - most} more`);
