@@ -1,4 +1,4 @@
-"""The `cma` transport: the kernel copies between two processes, in one step (`src/uct/sm/scopy/cma`).
+"""The `cma` transport has the kernel copy between two processes, in one step (`src/uct/sm/scopy/cma`).
 
 It carries no frames, and its target takes no part, so it serves rendezvous beside a transport that does.
 
@@ -48,7 +48,8 @@ YAMA_SCOPE: Final = Path("/proc/sys/kernel/yama/ptrace_scope")
 _PID: Final = struct.Struct("<I")
 _HAS_NAMESPACE: Final = 1 << 31
 _OLD_ADDRESS_SIZE: Final = 16
-_GUARD: Final = struct.Struct("<QQQ?")  # a nonce; the region's address and length; whether it is writable
+# A guard holds a nonce, the region's address and length, and whether it is writable.
+_GUARD: Final = struct.Struct("<QQQ?")
 _KEY: Final = struct.Struct(f"<Q{_GUARD.size}s")
 
 _PR_GET_DUMPABLE: Final = 3
@@ -56,7 +57,8 @@ _PR_SET_PTRACER: Final = 0x59616D61
 _CAP_SYS_PTRACE: Final = 1 << 19
 
 _Guard: Final = ctypes.c_char * _GUARD.size
-_vector: Final = struct.Struct("=QQ").pack  # struct iovec. A ctypes object takes as long to make as the call does
+# This packs a `struct iovec`. A ctypes object would cost as much as the call.
+_vector: Final = struct.Struct("=QQ").pack
 
 _DEVICE: Final = Device(
     transport="cma",
@@ -94,7 +96,10 @@ _ZERO: Final = ctypes.c_ulong(0)
 
 
 def _copy(call: str, pid: int, local: int, remote: int, length: int) -> None:
-    """Raises `OSError`. The kernel stops short at 2 GiB, and at a page that it cannot reach."""
+    """Copy `length` bytes by `process_vm_readv` or `process_vm_writev`, or raise `OSError`.
+
+    It loops because the kernel stops short at 2 GiB, and at a page that it cannot reach.
+    """
     function, done = _system_call(call), 0
     while done < length:
         left = length - done
@@ -110,30 +115,36 @@ def _prctl(option: int, argument: int = 0) -> int:
 
 
 def _yama_scope() -> int:
-    """What Yama asks of one process that would read another: 0 nothing, 1 its consent, more than that too much."""
+    """Give the ptrace scope of the Yama security module, as it applies to this process.
+
+    At 0 a process may read another of the same user, at 1 it needs the other's consent, and above that it may not.
+    """
     try:
         scope = int(YAMA_SCOPE.read_text())
     except (OSError, ValueError):
         return 0
     fields = dict(line.partition(":")[::2] for line in Path("/proc/self/status").read_text("latin-1").splitlines())
-    # Peers are of this user, so they are taken to have what this process has.
+    # CAP_SYS_PTRACE overrides scopes 1 and 2. Peers are of this user, so they are assumed to have it if we do.
     return 0 if scope < 3 and int(fields["CapEff"], 16) & _CAP_SYS_PTRACE else scope
 
 
 def _on_another_network(pid: int) -> bool:
-    """Such a process stands for another host, as it does for posix, and a copy would bypass the link to it.
+    """Say whether a process is in another network namespace.
 
-    A process that this one may not look at cannot be read either, and the first copy finds that out.
+    Such a process stands for another host, as it does for posix, and a copy would bypass the link to it. A process that
+    this one may not look at cannot be read either, and the first copy finds that out.
     """
     try:
         return not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net")
     except OSError as error:
-        if error.errno is None:  # from a signal handler
+        if error.errno is None:  # A signal handler of the user's has raised it.
             raise
         return False
 
 
 class CmaTransport(Transport):
+    """The cross-memory attach transport, whose one device is `memory`."""
+
     name = "cma"
 
     @functools.cached_property
@@ -141,6 +152,7 @@ class CmaTransport(Transport):
         return Locality.find()
 
     def devices(self) -> Sequence[Device]:
+        """Offer the device if Yama allows it and a trial copy within this process works."""
         self._here  # noqa: B018 (raises where there is no such thing)
         if (scope := _yama_scope()) > 1:
             raise Unsupported(f"kernel.yama.ptrace_scope is {scope}, so no process may read another")
@@ -160,7 +172,7 @@ class CmaTransport(Transport):
         return None
 
     def _become_readable(self) -> str | None:
-        """Why peers may not read this process, if they may not."""
+        """Consent to being read, if the settings allow. Gives the reason if peers still may not read this process."""
         if _yama_scope() == 1 and self.settings.cma_allow_ptrace and _prctl(_PR_SET_PTRACER, -1):
             return f"prctl(PR_SET_PTRACER) failed: {os.strerror(ctypes.get_errno())}"
         return self.remark()
@@ -173,6 +185,8 @@ _NEEDS_CONSENT: Final = (
 
 
 class CmaInterface(Interface):
+    """The cma device, opened for one worker. It receives nothing, and only keeps the guards of its regions."""
+
     def __init__(self, device: Device, here: Locality, why_unreadable: str | None) -> None:
         self.device = device
         self.device_address = here.device_address
@@ -182,13 +196,16 @@ class CmaInterface(Interface):
             self.address = struct.pack("<IIQ", os.getpid() | _HAS_NAMESPACE, here.pid_namespace, here.pid_namespace)
         self._here = here
         self._why_unreadable = why_unreadable
-        self._guards: dict[int, ctypes.Array[ctypes.c_char]] = {}
+        self._guards: dict[int, ctypes.Array[ctypes.c_char]] = {}  # Each guard is keyed by its own address.
         self._name = f"cma {os.urandom(8).hex()}"
         self._numbers = itertools.count()
         self._nonces = itertools.count(int.from_bytes(os.urandom(8)) >> 1)
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
-        """Tries no read: one side may be allowed where the other is not, and both must choose the same lanes."""
+        """Check that the peer is on this machine and in the same namespaces.
+
+        No read is tried, since one side may be allowed where the other is not, and both must choose the same lanes.
+        """
         try:
             (pid,) = _PID.unpack_from(interface_address)
             at = 8 if len(interface_address) >= _OLD_ADDRESS_SIZE else _PID.size
@@ -204,6 +221,7 @@ class CmaInterface(Interface):
         return CmaChannel(f"{self._name}#{next(self._numbers)}", pid & ~_HAS_NAMESPACE)
 
     def register(self, view: memoryview, *, writable: bool) -> Region:
+        """Make a guard for the view, and a key that leads to the guard. The view is held until it is deregistered."""
         if self._why_unreadable is not None:
             raise Unsupported(self._why_unreadable)
         if _prctl(_PR_GET_DUMPABLE) != 1:
@@ -227,7 +245,11 @@ class CmaInterface(Interface):
 
 
 class CmaChannel(Channel):
-    """Each copy is done when its call returns. One that fails raises, and `Unsupported` means that it was refused."""
+    """Copies to and from one process.
+
+    Each copy is done when its call returns. A copy that fails raises, and `Unsupported` means that the system refused
+    it.
+    """
 
     connected = True
 
@@ -260,7 +282,7 @@ class CmaChannel(Channel):
         pass
 
     def peer_has_ended(self) -> bool:
-        """Whether the peer's process is gone. If another has got its number since, this errs on the safe side."""
+        """Say whether the peer's process is gone. If its pid has been reused the answer is no, which is safe."""
         try:
             os.kill(self._pid, 0)
         except OSError as error:
@@ -268,6 +290,7 @@ class CmaChannel(Channel):
         return False
 
     def _check_range(self, address: int, length: int, key: bytes, *, writing: bool) -> None:
+        """Check an access against the region that a pyucp key describes. libucp gives no key to check against."""
         if not key:
             return
         if len(key) != _KEY.size:
@@ -277,6 +300,7 @@ class CmaChannel(Channel):
             raise ProtocolError(f"process {self._pid} has not offered {length} bytes at {address:#x} for that")
 
     def _check_guard(self, key: bytes) -> None:
+        """Read the guard from the peer, and raise if its region has been deregistered."""
         if key:
             where, contents = _KEY.unpack(key)
             self._copy("process_vm_readv", ctypes.addressof(self._guard), where, _GUARD.size)
@@ -290,6 +314,7 @@ class CmaChannel(Channel):
             raise self._explain(call, error) from None
 
     def _explain(self, call: str, error: OSError) -> UcpError:
+        """Turn the errno of a failed copy into an error that names the cause."""
         match error.errno:
             case errno.EPERM | errno.EACCES | errno.ENOSYS:
                 return Unsupported(f"the system refuses {call} on process {self._pid}: {error.strerror}")

@@ -1,7 +1,7 @@
-"""The `self` transport, by which a worker reaches itself.
+"""The `self` transport lets a worker reach itself (`src/uct/sm/self`).
 
-Frames are delivered when the driver settles, at the end of the call that sent them. So a posted receive
-completes inside the send call, as in libucp, and yet no protocol is re-entered.
+A send only queues its frame. Frames are delivered when the driver runs its deferred callbacks, at the end of the call
+that sent them. So a posted receive completes inside the send call, as in libucp, and yet no protocol is re-entered.
 """
 
 import itertools
@@ -30,8 +30,8 @@ from pyucp.transports.base import (
     Transport,
 )
 
-_MOST_QUEUED: Final = 16  # frames; a large message is then never held twice over
-_MADE_UP_ADDRESS: Final = 0x1000  # the key finds a region, so a real address would only spoil a replay
+_MOST_QUEUED: Final = 16  # A channel queues so many frames at most, so that a large message is never held twice over.
+_MADE_UP_ADDRESS: Final = 0x1000  # The key finds a region, and a real address would only spoil a replay.
 
 
 def _libucp_figures(device: Device) -> Device:
@@ -59,6 +59,8 @@ _DEVICE: Final = Device(
 
 
 class SelfTransport(Transport):
+    """The transport from a worker to itself, which works everywhere."""
+
     name = "self"
 
     def devices(self) -> Sequence[Device]:
@@ -69,6 +71,8 @@ class SelfTransport(Transport):
 
 
 class SelfInterface(Interface):
+    """The self device, opened for one worker. Its address is a random number, which only it has."""
+
     def __init__(self, device: Device, driver: Driver, receiver: Receiver) -> None:
         self.device = device
         self.device_address = b""
@@ -76,7 +80,7 @@ class SelfInterface(Interface):
         self.driver = driver
         self.receiver = receiver
         self.closed = False
-        self.regions: dict[bytes, tuple[int, memoryview]] = {}  # by key, with the address
+        self.regions: dict[bytes, tuple[int, memoryview]] = {}  # This maps each key to the region's address and memory.
         self._numbers = itertools.count()
         self._keys = itertools.count()
 
@@ -100,7 +104,7 @@ class SelfInterface(Interface):
 
 
 class SelfChannel(Channel):
-    """It is also the origin of its frames."""
+    """A queue of frames from a worker to itself. It is also the origin of those frames."""
 
     connected = True
     peer = "this worker"
@@ -112,9 +116,8 @@ class SelfChannel(Channel):
         self._frames: deque[tuple[int, bytes]] = deque()
         self._flushes: list[Completion] = []
         self._refusing = False
-        self._scheduled = False
-        self._insured = False  # the next progress round delivers too
-        self._ended = False
+        self._scheduled = False  # `_deliver` is among the driver's deferred callbacks, or is running.
+        self._ended = False  # The receiver has been told that this origin is lost.
         self._paused = False
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
@@ -161,20 +164,12 @@ class SelfChannel(Channel):
         return channel is self
 
     def _schedule(self) -> None:
-        driver = self._interface.driver
-        if not self._insured:
-            # Ctrl-C can lose a deferred callback, but not this one.
-            driver.call_soon(self._catch_up)
-            self._insured = True
         if not self._scheduled:
-            driver.deferred.append(self._deliver)
             self._scheduled = True
-
-    def _catch_up(self) -> None:
-        self._insured = False
-        self._deliver()
+            self._interface.driver.defer(self._deliver)
 
     def _deliver(self) -> None:
+        """Hand the queued frames up. An exception loses a frame, so it fails the channel."""
         if self._ended or self._interface.closed:
             return
         try:
@@ -186,6 +181,10 @@ class SelfChannel(Channel):
             raise
 
     def _drain(self) -> None:
+        """Hand up frames until none is left or the origin is paused; then end the flushes and report room.
+
+        A closed channel ignores a pause, so that its end can be reported after its last frame.
+        """
         receiver, frames = self._interface.receiver, self._frames
         while frames and not (self._paused and self._owner is not None):
             am_id, frame = frames.popleft()

@@ -96,7 +96,7 @@ def send_half(worker, peer, tag):
 def test_half_a_message_in_shared_memory_fails_once_its_sender_is_known_to_be_dead(
     start_worker, start_peer, monkeypatch
 ):
-    monkeypatch.setattr("pyucp.transports.posix.libucp_writers._ROLL_CALL", 0.02)
+    monkeypatch.setattr("pyucp.transports.posix.libucp_writers._LIVENESS_INTERVAL", 0.02)
     worker = start_worker(TLS="posix")
     victim, survivor = (start_peer(TLS="posix", RNDV_THRESH="inf") for _ in range(2))
     (lost, _), (slow, buffer) = send_half(worker, victim, 1), send_half(worker, survivor, 2)

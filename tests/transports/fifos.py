@@ -3,7 +3,7 @@
 import mmap
 
 from pyucp.transports.posix import wire
-from pyucp.transports.posix.libucp_inbox import LEAST_CAPACITY
+from pyucp.transports.posix.libucp_fifo import LEAST_CAPACITY
 from pyucp.transports.posix.segments import path_of
 
 

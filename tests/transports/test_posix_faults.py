@@ -100,7 +100,7 @@ def test_while_a_libucp_lives_a_dead_ones_slot_holds_up_no_pyucp_peer(scene):
 
 def test_the_slot_of_the_last_libucp_is_passed_over_once_it_has_died(patient_scene, monkeypatch):
     scene = patient_scene
-    monkeypatch.setattr("pyucp.transports.posix.libucp_writers._ROLL_CALL", 0.02)
+    monkeypatch.setattr("pyucp.transports.posix.libucp_writers._LIVENESS_INTERVAL", 0.02)
     RawWriter(scene.receiver.address).send(1, b"from libucp")
     with peer_of(scene, shared_memory.claim_a_slot, True):
         assert {scene.receive(), scene.receive()} == {b"from libucp", b"first"}

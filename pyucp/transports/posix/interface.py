@@ -1,4 +1,4 @@
-"""A worker's share of posix: its FIFOs, its channels, and the waiting that a full FIFO makes them do."""
+"""Holds one worker's FIFOs and channels, and serves the channels that wait for room or for a flush."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Final
 
-from pyucp.base.errors import ConnectionReset, ProtocolError, UcpError, Unreachable
+from pyucp.base.errors import ConnectionReset, ProtocolError, UcpError, Unreachable, interruption
 from pyucp.base.status import NO_RESOURCE, Status
 from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver, Timer
@@ -15,21 +15,27 @@ from pyucp.transports.base import Channel, ChannelOwner, Completion, Device, Int
 from pyucp.transports.locality import Locality
 from pyucp.transports.posix import linux, wire
 from pyucp.transports.posix.channel import PosixChannel
-from pyucp.transports.posix.inbox import nap_after, stir
 from pyucp.transports.posix.libucp_writers import LibucpWriters
-from pyucp.transports.posix.outbox import Outbox
 from pyucp.transports.posix.pyucp_writers import PyucpWriters
+from pyucp.transports.posix.receive_fifo import backoff_after, start_round
 from pyucp.transports.posix.regions import RemoteRegions
+from pyucp.transports.posix.remote_fifo import RemoteFifo
 from pyucp.transports.posix.writers import WriterTable
 
 CHECK_INTERVAL: Final = 1.0
-"""Seconds between two looks at what nothing announces: the end of a libucp peer, and the withdrawal of a region."""
+"""A timer looks for closed libucp peers and withdrawn regions at this interval, in seconds. Nothing announces them."""
 
 _WINDOW: Final = 64
-"""How many unread frames pyucp writers may leave in a FIFO, unless `UCX_POSIX_FIFO_SIZE` is set."""
+"""pyucp writers may leave this many unread frames in a FIFO, unless `UCX_POSIX_FIFO_SIZE` is set."""
 
 
 class PosixInterface(Interface):
+    """The posix device, opened for one worker (`uct_mm_iface_t`).
+
+    It owns the worker's two FIFOs, each through the table of its writers, and the datagram socket on which writers wake
+    it.
+    """
+
     def __init__(self, device: Device, here: Locality, settings: Settings, driver: Driver, receiver: Receiver) -> None:
         self.device = device
         self.settings = settings
@@ -38,28 +44,28 @@ class PosixInterface(Interface):
         self.closed = False
         self.channels: dict[PosixChannel, None] = {}
         self._here = here
-        self._outboxes: weakref.WeakValueDictionary[bytes, Outbox] = weakref.WeakValueDictionary()
-        self._waiting: dict[PosixChannel, None] = {}  # for room, or for a flush
+        self._remote_fifos: weakref.WeakValueDictionary[bytes, RemoteFifo] = weakref.WeakValueDictionary()
+        self._waiting: dict[PosixChannel, None] = {}  # These channels wait for room or for a flush.
         self._stop_polling: Callable[[], None] | None = None
-        self._waiting_since = self._nap_ends = 0.0
+        self._waiting_since = self._backoff_ends = 0.0
         self._check: Timer | None = None
         nonce, in_namespace = _new_number(), here.pid_namespace is not None
         slots = settings.posix_fifo_size or wire.DEFAULT_SLOTS
         with contextlib.ExitStack() as undo:
-            self.bell = linux.local_socket(socket.SOCK_DGRAM)
-            undo.callback(self._close_bell)
-            self.bell.bind("")
-            driver.watch(self.bell.fileno(), self._silence)
+            self.signal_socket = linux.local_socket(socket.SOCK_DGRAM)
+            undo.callback(self._close_signal_socket)
+            self.signal_socket.bind("")
+            driver.watch(self.signal_socket.fileno(), self._on_signal)
             self._pyucp = PyucpWriters(self, nonce, slots, in_namespace)
             undo.callback(self._pyucp.close)
             self._libucp = LibucpWriters(self, _new_number(), in_namespace)
             undo.pop_all()
-        self._pyucp.inbox.show_proof(wire.proof(settings.key, nonce))
+        self._pyucp.fifo.show_proof(wire.proof(settings.key, nonce))
         self.device_address = here.device_address
-        mark = wire.Mark(self._pyucp.inbox.segment_id, nonce, slots, settings.posix_fifo_size or _WINDOW)
-        self.address = wire.FifoAddress(self._libucp.inbox.segment_id, here.pid_namespace, mark=mark).pack()
+        mark = wire.Mark(self._pyucp.fifo.segment_id, nonce, slots, settings.posix_fifo_size or _WINDOW)
+        self.address = wire.FifoAddress(self._libucp.fifo.segment_id, here.pid_namespace, mark=mark).pack()
 
-    # For the layer above.
+    # The layer above calls these methods.
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         try:
@@ -77,8 +83,8 @@ class PosixInterface(Interface):
         except (UcpError, OSError) as error:
             return _FailedChannel(self, owner, Unreachable(f"cannot connect to the worker by shared memory: {error}"))
         self.channels[channel] = None
-        if channel.line is None:
-            self._libucp.inbox.expect_writer(channel.outbox.slots)
+        if channel.socket is None:
+            self._libucp.fifo.expect_writer(channel.remote.slots)
             self._plan_check()
         return channel
 
@@ -90,69 +96,73 @@ class PosixInterface(Interface):
             channel.release()
         self._pyucp.close()
         self._libucp.close()
-        self._close_bell()
+        self._close_signal_socket()
 
-    def _close_bell(self) -> None:
-        if self.bell.fileno() >= 0:
-            self.driver.watch(self.bell.fileno(), None)
-            self.bell.close()
+    def _close_signal_socket(self) -> None:
+        if self.signal_socket.fileno() >= 0:
+            self.driver.watch(self.signal_socket.fileno(), None)
+            self.signal_socket.close()
 
-    def _silence(self) -> None:
+    def _on_signal(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self.bell.recv(1)
+            self.signal_socket.recv(1)
 
-    def _reach(self, device_address: bytes, interface_address: bytes) -> Outbox:
+    def _reach(self, device_address: bytes, interface_address: bytes) -> RemoteFifo:
+        """Map a peer's FIFO, or find it mapped. Raises an error that says why, if the peer cannot be reached."""
         address = wire.FifoAddress.parse(interface_address)
         # A named file is the same in every pid namespace, and libucp then does not say which it is in.
         namespace = address.pid_namespace if address.segment_id & wire.IN_PROC else self._here.pid_namespace
-        if reason := self.writers_like(address.mark).ruin or self._here.why_apart(device_address, namespace):
+        if reason := self.writers_like(address.mark).fatal_error or self._here.why_apart(device_address, namespace):
             raise Unreachable(str(reason))
-        outbox = self._outboxes.get(interface_address)
-        if outbox is None or not outbox.is_listening():
-            outbox = Outbox(address, RemoteRegions(self._plan_check))
-            if not outbox.is_listening():
+        remote = self._remote_fifos.get(interface_address)
+        if remote is None or not remote.is_listening():
+            remote = RemoteFifo(address, RemoteRegions(self._plan_check))
+            if not remote.is_listening():
                 raise Unreachable("it cannot be woken: it has closed, or is in another network namespace")
-            if not self._shares_key(outbox):
+            if not self._shares_key(remote):
                 raise Unreachable("the two ends do not have the same PYUCP_KEY")
-            if outbox.mark is None and outbox.slots > self._libucp.inbox.capacity:
-                raise ProtocolError(f"its FIFO has {outbox.slots} slots; set UCX_POSIX_FIFO_SIZE to that here too")
-            self._outboxes[interface_address] = outbox
-        return outbox
+            if remote.mark is None and remote.slots > self._libucp.fifo.capacity:
+                raise ProtocolError(f"its FIFO has {remote.slots} slots; set UCX_POSIX_FIFO_SIZE to that here too")
+            self._remote_fifos[interface_address] = remote
+        return remote
 
-    def _shares_key(self, outbox: Outbox) -> bool:
-        if outbox.mark is None:  # libucp
+    def _shares_key(self, remote: RemoteFifo) -> bool:
+        if remote.mark is None:  # The peer is libucp, which has no key.
             return self.settings.key is None
-        return outbox.memory[wire.PROOF] == wire.proof(self.settings.key, outbox.mark.nonce)
+        return remote.memory[wire.PROOF] == wire.proof(self.settings.key, remote.mark.nonce)
 
-    # For the channels and the writers.
+    # The channels and the writer tables call these methods.
 
     def writers_like(self, mark: wire.Mark | None) -> WriterTable:
-        """The writers among which a peer with that mark in its address will be."""
+        """Give the table of the FIFO into which a peer with that mark in its address writes."""
         return self._libucp if mark is None else self._pyucp
 
     def channels_answered_in(self, writers: WriterTable) -> list[PosixChannel]:
-        return [channel for channel in self.channels if channel.answers is writers]
+        """List the channels whose peers send their own frames into the FIFO of `writers`."""
+        return [channel for channel in self.channels if channel.reply_writers is writers]
 
-    def ring(self, bell: bytes) -> None:
+    def signal_remote(self, address: bytes) -> None:
+        """Wake the reader whose signal socket has this address (`uct_mm_ep_signal_remote`)."""
         try:
-            self.bell.sendto(b"\0", bell)
+            self.signal_socket.sendto(b"\0", address)
         except BlockingIOError:
-            # Either that bell is ringing already, or other peers have left so many rings unread that ours is full.
+            # Either that reader has signals waiting already, or other peers have left so many of ours unread that our
+            # socket's send buffer is full. A fresh socket gets through in the second case.
             with linux.local_socket(socket.SOCK_DGRAM) as spare:
                 try:
-                    spare.sendto(b"\0", bell)
+                    spare.sendto(b"\0", address)
                 except OSError:
                     pass
         except OSError:
-            pass  # it has gone, which is found out in another way
+            pass  # The peer has gone, which its channel's socket or `_check_peers` will show.
 
     def wait_for(self, channel: PosixChannel) -> None:
-        """Serve the channel in every round. Only while one waits, so that an idle round costs nothing more."""
+        """Serve the channel in every round. The poller exists only while a channel waits, to keep idle rounds cheap."""
         self._waiting[channel] = None
         self._waiting_since = self.driver.now()
         if self._stop_polling is None:
             self._stop_polling = self.driver.add_poller(self._serve_waiting, self._arm_waiting)
-        self.driver.call_soon(stir)  # whoever sleeps has not asked this channel's reader to wake it
+        self.driver.call_soon(start_round)  # A driver that is asleep has not asked this channel's reader to wake it.
 
     def stop_waiting_for(self, channel: PosixChannel) -> None:
         self._waiting.pop(channel, None)
@@ -169,20 +179,27 @@ class PosixInterface(Interface):
             channel.end_flushes()
 
     def _serve_waiting(self) -> int:
+        """Serve each waiting channel that has something to do, and say how many had."""
         count = 0
         for channel in list(self._waiting):
             if channel in self._waiting and channel.is_due():
-                channel.serve()
+                try:
+                    channel.serve()
+                except BaseException as exception:
+                    # The owner may have missed a completion or the news of room, and would wait for ever.
+                    channel.fail_soon(interruption(exception))
+                    raise
                 count += 1
         return count
 
     def _arm_waiting(self) -> bool:
+        """Prepare to sleep: ask each pyucp reader to wake this worker, and set a timer if a reader is libucp."""
         if any(channel.is_due() for channel in self._waiting):
             return False
         all_will_wake_us = min([channel.ask_to_be_woken() for channel in self._waiting], default=True)
-        if not all_will_wake_us and (now := self.driver.now()) >= self._nap_ends:
-            self._nap_ends = now + nap_after(now - self._waiting_since)
-            self.driver.call_at(self._nap_ends, stir)
+        if not all_will_wake_us and (now := self.driver.now()) >= self._backoff_ends:
+            self._backoff_ends = now + backoff_after(now - self._waiting_since)
+            self.driver.call_at(self._backoff_ends, start_round)
         return True
 
     def _plan_check(self) -> None:
@@ -190,18 +207,21 @@ class PosixInterface(Interface):
             self._check = self.driver.call_at(self.driver.now() + CHECK_INTERVAL, self._check_peers)
 
     def _check_peers(self) -> None:
+        """Unmap withdrawn regions, and fail the channels to libucp peers that have gone."""
         self._check = None
-        for outbox in list(self._outboxes.values()):
-            if outbox.regions.sweep():
+        for remote in list(self._remote_fifos.values()):
+            if remote.regions.sweep():
                 self._plan_check()
-        for channel in [channel for channel in self.channels if channel.line is None]:
+        for channel in [channel for channel in self.channels if channel.socket is None]:
             self._plan_check()
-            if not channel.doomed and not channel.outbox.is_listening():
+            if not channel.failing and not channel.remote.is_listening():
                 self._libucp.note_death()
                 channel.fail_soon(ConnectionReset(f"{channel.peer} has closed, or its process has ended"))
 
 
 class _FailedChannel(Channel):
+    """Stands in for a channel that could not connect, since `connect` must report its failure later."""
+
     name = "posix, unconnected"
     connected = False
 
@@ -225,5 +245,5 @@ class _FailedChannel(Channel):
 
 
 def _new_number() -> int:
-    """Not the driver's random numbers, which a forked child would repeat. Never zero."""
+    """Make a nonce or a stamp, which is never zero. A forked child would repeat the driver's random numbers."""
     return int.from_bytes(os.urandom(8)) | 1

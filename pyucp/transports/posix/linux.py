@@ -1,4 +1,4 @@
-"""The calls that only Linux has. The rest of the package can then be imported, and type-checked, anywhere."""
+"""Wraps the calls that only Linux has, so that the rest of the package can be imported and type-checked anywhere."""
 
 import ctypes
 import errno
@@ -9,27 +9,27 @@ import struct
 import sys
 from typing import Final
 
-_CREDENTIALS: Final = struct.Struct("iII")  # pid, user, group
+_CREDENTIALS: Final = struct.Struct("iII")  # This is `struct ucred`: the pid, the user and the group.
 
-# A Python that was built for an old C library, as conda's is, lacks these. They are the same on every processor.
+# A Python built for an old C library, as conda's is, lacks these constants. They are the same on every processor.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 
-_HIGHEST_DESCRIPTOR: Final = 16384  # the kernel's table, which a fork copies, is as long as the highest in use
-_turns: Final = itertools.count(int.from_bytes(os.urandom(2)))
+_HIGHEST_DESCRIPTOR: Final = 16384  # A higher one would lengthen the kernel's table, which each fork copies.
+_descriptor_offsets: Final = itertools.count(int.from_bytes(os.urandom(2)))
 
 NO_SIGPIPE: Final[int] = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def local_socket(kind: socket.SocketKind) -> socket.socket:
-    """It never blocks."""
+    """Make a Unix socket that never blocks."""
     if sys.platform != "linux":
         raise NotImplementedError
     return socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
 
 
 def peer_of(sock: socket.socket) -> tuple[int, int]:
-    """The pid and the user of the process that connected."""
+    """Give the pid and the user of the process that connected."""
     if sys.platform != "linux":
         raise NotImplementedError
     pid, user, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
@@ -43,7 +43,7 @@ def this_user() -> int:
 
 
 def create_memory_file(name: str, size: int) -> int:
-    """It is sealed, so that nobody can shrink it under a process that has mapped it, which would get SIGBUS."""
+    """Make a memfd of a fixed size. The seals stop anyone from shrinking it, which would cause SIGBUS in a peer."""
     if sys.platform != "linux":
         raise NotImplementedError
     import fcntl
@@ -59,6 +59,7 @@ def create_memory_file(name: str, size: int) -> int:
 
 
 def _memfd_create(name: str, flags: int) -> int:
+    """Call the C library's `memfd_create`, for a Python that lacks `os.memfd_create`."""
     create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
     if create is None:
         raise OSError(errno.ENOSYS, "neither this Python nor the C library has memfd_create")
@@ -77,15 +78,15 @@ def renumber(fd: int) -> int:
 
     half = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _HIGHEST_DESCRIPTOR) // 2
     try:
-        high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, half + next(_turns) % half)
-    except OSError:  # every number from there up is in use
+        high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, half + next(_descriptor_offsets) % half)
+    except OSError:  # Every number from there up is in use.
         return fd
     os.close(fd)
     return high
 
 
-def take_hold_of(path: str) -> int:
-    """A descriptor for a file that is not opened, so that a pipe or a device notices nothing."""
+def open_path(path: str) -> int:
+    """Get a descriptor for a file without opening it (`O_PATH`), so that a pipe or a device notices nothing."""
     if sys.platform != "linux":
         raise NotImplementedError
     return os.open(path, os.O_PATH)

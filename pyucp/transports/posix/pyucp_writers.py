@@ -1,6 +1,6 @@
-"""The pyucp workers that write to a worker.
+"""Tracks the pyucp channels that write to a worker.
 
-Each of their channels stamps its frames and has a line, so it is an origin of its own, whose end is heard at once.
+Each of them stamps its frames and has a socket, so it is an origin of its own, and its end is noticed at once.
 """
 
 from __future__ import annotations
@@ -11,34 +11,37 @@ from typing import TYPE_CHECKING, Final
 
 from pyucp.base.errors import UcpError
 from pyucp.transports.posix import linux, wire
-from pyucp.transports.posix.alibis import Alibis
-from pyucp.transports.posix.inbox import Inbox
-from pyucp.transports.posix.line import Line, open_socket
+from pyucp.transports.posix.channel_socket import ChannelSocket, open_socket
+from pyucp.transports.posix.processes import ClaimCheck
+from pyucp.transports.posix.receive_fifo import ReceiveFifo
 from pyucp.transports.posix.segments import Segment
 from pyucp.transports.posix.writers import Writer, WriterTable
 
 if TYPE_CHECKING:
     from pyucp.transports.posix.interface import PosixInterface
 
-_ACCEPT_PAUSE: Final = 0.1  # seconds, when there is no descriptor left for a line
-_BACKLOG: Final = 65535  # the system's limit, whatever that is: a whole job may connect before this worker runs
+_ACCEPT_PAUSE: Final = 0.1  # Accepting stops for this many seconds when there is no descriptor left.
+_BACKLOG: Final = 65535  # The system caps this. A whole job may connect before this worker first runs.
 
 
 class PyucpWriters(WriterTable):
-    """A frame may come before its writer's line has been accepted."""
+    """Owns the FIFO for pyucp writers, and accepts their sockets.
+
+    A frame may come before its writer's socket has been accepted, so either of them creates the `Writer`.
+    """
 
     causes_of_stall = "No peer is known to have died or stopped"
 
     def __init__(self, interface: PosixInterface, nonce: int, slots: int, in_pid_namespace: bool) -> None:
         super().__init__(interface)
         segment = Segment(wire.fifo_file_size(slots), nonce, in_pid_namespace)
-        self._alibis: Alibis | None = None
+        self._claim_check: ClaimCheck | None = None
         self._listener = open_socket(nonce)
         try:
             self._listener.listen(_BACKLOG)
             self._listen()
             timeout = interface.settings.fifo_stall_timeout
-            self.inbox = Inbox(segment, slots, interface.bell, self._driver, self, timeout)
+            self.fifo = ReceiveFifo(segment, slots, interface.signal_socket, self._driver, self, timeout)
         except BaseException:
             self._stop_listening()
             raise
@@ -50,9 +53,9 @@ class PyucpWriters(WriterTable):
     def close(self) -> None:
         self._stop()
         for writer in self.values():
-            if writer.line is not None:
-                writer.line.say(wire.GOODBYE)
-                writer.line.close()
+            if writer.socket is not None:
+                writer.socket.send(wire.GOODBYE)
+                writer.socket.close()
         super().close()
 
     def _stop(self) -> None:
@@ -63,15 +66,15 @@ class PyucpWriters(WriterTable):
         return {writer.pid for writer in self.values()}
 
     def _is_abandoned(self, index: int) -> bool:
-        if self._alibis is None or self._alibis.index != index:
-            self._alibis = Alibis(index)
-        return self._alibis.gather(pid for pid in self._pids() if pid is not None)
+        if self._claim_check is None or self._claim_check.index != index:
+            self._claim_check = ClaimCheck(index)
+        return self._claim_check.rules_out(pid for pid in self._pids() if pid is not None)
 
     def _tell_of_loss(self, writer: Writer) -> None:
-        if writer.stamp and writer.line is None and self._listener.fileno() >= 0:
-            self._accept()  # it must hear before the tail moves
-        if writer.line is not None:
-            writer.line.hang_up()
+        if writer.stamp and writer.socket is None and self._listener.fileno() >= 0:
+            self._accept()  # The writer must hear before the tail moves, or its flush would succeed.
+        if writer.socket is not None:
+            writer.socket.drop()
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
@@ -79,57 +82,49 @@ class PyucpWriters(WriterTable):
 
     def _stop_listening(self) -> None:
         if self._listener.fileno() >= 0:
-            self._accept()  # those that wait are owed a last word too
+            self._accept()  # The writers in the backlog must be told of the end too.
             self._driver.watch(self._listener.fileno(), None)
             self._listener.close()
 
     def _accept(self) -> None:
+        """Accept every waiting socket that is this user's and is named after a stamp."""
         while True:
             try:
                 sock, name = self._listener.accept()
             except BlockingIOError:
                 return
             except OSError as error:
-                if error.errno is None:  # from a signal handler
+                if error.errno is None:  # A signal handler of the user's has raised it.
                     raise
                 self._driver.watch(self._listener.fileno(), None)
                 self._driver.call_at(self._driver.now() + _ACCEPT_PAUSE, self._listen)
                 return
-            try:
-                self._take(sock, name)
-            except BaseException:  # Ctrl-C. Without its line, the writer's end would never be noticed
-                if sock.fileno() >= 0:
-                    self._take(sock, name)
-                raise
+            pid, user = linux.peer_of(sock)
+            stamp = wire.number_in(name)
+            if user == linux.this_user() and stamp and self[stamp].socket is None:
+                self._attach_socket(self[stamp], sock, pid)
+            else:
+                sock.close()
 
-    def _take(self, sock: socket.socket, name: bytes) -> None:
-        pid, user = linux.peer_of(sock)
-        stamp = wire.number_in(name)
-        if user != linux.this_user() or not stamp:
-            sock.close()
-        elif (line := self[stamp].line) is None:
-            self._admit(self[stamp], sock, pid)
-        elif line.socket is not sock:
-            sock.close()
-
-    def _admit(self, writer: Writer, sock: socket.socket, pid: int) -> None:
-        inbox = self.inbox
+    def _attach_socket(self, writer: Writer, sock: socket.socket, pid: int) -> None:
+        """Give a writer its socket. When the socket ends, the writer is retired after its last frame."""
+        fifo = self.fifo
 
         def on_ping() -> None:
-            inbox.when_freed(lambda: line.say(wire.PONG))
+            fifo.when_freed(lambda: end.send(wire.PONG))
 
         def on_end() -> None:
-            if not line.last_word:
+            if not end.close_code:
                 self.note_death()
-            inbox.when_read(lambda: self._retire(writer, line.loss(writer.peer)))
+            fifo.when_read(lambda: self._retire(writer, end.loss(writer.peer)))
 
         sock.setblocking(False)
         writer.pid, writer.peer = pid, f"the worker in process {pid}"
-        writer.line = line = Line(sock, self._driver, on_ping, on_end)
+        writer.socket = end = ChannelSocket(sock, self._driver, on_ping, on_end)
         if writer.lost:
-            line.hang_up()
+            end.drop()
 
     def _retire(self, writer: Writer, error: UcpError) -> None:
-        self.interface.end_flushes()  # a flush that the peer did cover ends well, though its link fails next
+        self.interface.end_flushes()  # A flush that the peer did confirm succeeds, though its link fails next.
         self._lose(writer, error)
         self.pop(writer.stamp, None)

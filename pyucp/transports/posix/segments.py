@@ -1,9 +1,7 @@
-"""Makes shared memory, and maps other processes'.
+"""Makes segments of shared memory, and maps those of other processes (`mm_posix.c`).
 
-Ours are memory files, which peers open through /proc. They have no name to leave behind and take no room in
-/dev/shm.
-
-Nothing here is ever unmapped by hand: a mapping goes with the last view of it.
+pyucp's segments are memory files, which peers open through /proc. They leave no name behind and take no room in
+/dev/shm. Nothing here is ever unmapped by hand: a mapping ends when the last view of it does.
 """
 
 import mmap
@@ -18,7 +16,7 @@ from pyucp.transports.posix import linux, wire
 
 _LIBUCP_NAME: Final = "ucx_shm_posix_"
 
-# Before this, every mapping holds a descriptor of its own.
+# Before Python 3.13, every mapping holds a descriptor of its own.
 _NO_DESCRIPTOR: Final[dict[str, Any]] = {"trackfd": False} if sys.version_info >= (3, 13) else {}
 
 
@@ -39,7 +37,7 @@ class Segment:
             if fresh_id:
                 fd = linux.renumber(fd)
             self.withdraw = weakref.finalize(self, os.close, fd)
-            self.withdraw.atexit = False  # an exit handler of the user's may still be sending
+            self.withdraw.atexit = False  # An exit handler of the user's may still be sending.
             self.memory = mmap.mmap(fd, size, **_NO_DESCRIPTOR)
         except (OSError, OverflowError) as error:
             raise NoMemory(f"cannot make {size} bytes of shared memory: {error}") from None
@@ -48,6 +46,7 @@ class Segment:
 
 
 def path_of(segment_id: int, folder: bytes) -> str:
+    """Give the path at which a segment can be opened."""
     number = segment_id & wire.NUMBER
     if segment_id & wire.IN_PROC:
         fd, pid = divmod(number, 1 << wire.PID_BITS)
@@ -60,8 +59,8 @@ def attach(segment_id: int, folder: bytes = b"", nonce: int | None = None) -> mm
     """Map all of a peer's segment: a pyucp peer's with that nonce, or else libucp's. Raises `Unreachable`."""
     path = path_of(segment_id, folder)
     try:
-        # By now that number may be any other file of the peer's, so look at it before opening it for writing.
-        handle = linux.take_hold_of(path)
+        # The peer may have reused the descriptor for another file, so the file is checked before it is opened.
+        handle = linux.open_path(path)
         try:
             return _map(f"/proc/self/fd/{handle}", _LIBUCP_NAME if nonce is None else file_name(nonce))
         finally:
@@ -74,10 +73,11 @@ def attach(segment_id: int, folder: bytes = b"", nonce: int | None = None) -> mm
 
 
 def _map(path: str, name: str) -> mmap.mmap:
+    """Map a file, if it is a regular file of this user's whose name starts with `name`."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode) or not os.path.basename(os.readlink(path)).startswith(name):
         raise FileNotFoundError
-    if status.st_uid != linux.this_user():  # root could map it, but would get no answer
+    if status.st_uid != linux.this_user():  # Root could map it, but the peer could not answer.
         raise ValueError("it is another user's")
     fd = os.open(path, os.O_RDWR)
     try:

@@ -1,4 +1,4 @@
-"""Finds out whether shared memory works here, and says what it costs."""
+"""Finds out whether shared memory works on this machine, and states the device's limits and costs."""
 
 import functools
 import os
@@ -22,9 +22,9 @@ from pyucp.transports.base import (
 )
 from pyucp.transports.locality import Locality
 from pyucp.transports.posix import atomics, regions, wire
+from pyucp.transports.posix.channel_socket import open_socket
 from pyucp.transports.posix.interface import PosixInterface
-from pyucp.transports.posix.libucp_inbox import LEAST_CAPACITY
-from pyucp.transports.posix.line import open_socket
+from pyucp.transports.posix.libucp_fifo import LEAST_CAPACITY
 from pyucp.transports.posix.segments import Segment, attach
 
 _ONE_SIDED: Final = (
@@ -46,7 +46,8 @@ _DEVICE: Final = Device(
     kind=DeviceKind.SHARED_MEMORY,
     capabilities=Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE | Capability.EVENT_RECV | _ONE_SIDED,
     max_short=wire.MAX_INLINE,
-    max_bcopy=48 << 10,  # to pyucp, whose 256 buffers then take 12 MiB at most. `frame_limit` has libucp's
+    # This is the limit to pyucp, whose 256 buffers then take 12 MiB at most. `frame_limit` gives libucp's.
+    max_bcopy=48 << 10,
     max_long=wire.LONG_FRAME,
     overhead=2e-6,
     unexpected_copies=1,
@@ -61,6 +62,8 @@ _DEVICE: Final = Device(
 
 
 class PosixTransport(Transport):
+    """The posix transport, whose one device is `memory`."""
+
     name = "posix"
 
     @functools.cached_property
@@ -68,7 +71,7 @@ class PosixTransport(Transport):
         return Locality.find()
 
     def devices(self) -> Sequence[Device]:
-        """Tries each facility, since a sandbox may have taken any of them away."""
+        """Offer the device after trying each facility that it needs, since a sandbox may have taken any away."""
         in_namespace = self._here.pid_namespace is not None
         atomics.fences()
         try:

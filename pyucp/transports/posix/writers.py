@@ -1,4 +1,4 @@
-"""Who writes to a FIFO, and what becomes of them when they die or something is wrong with a frame.
+"""Tracks who writes to a FIFO, and decides what follows when a writer dies or a frame is bad.
 
 This is what both of a worker's FIFOs need. `pyucp_writers.py` and `libucp_writers.py` add how each kind of writer is
 told from the others, and how its end is noticed.
@@ -9,17 +9,16 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Final
 
 from pyucp.base.errors import NoMemory, ProtocolError, UcpError, interruption
 from pyucp.drivers.driver import Timer, logger
 from pyucp.transports.base import AM_ID_COUNT, Channel, Handler
 from pyucp.transports.posix import wire
-from pyucp.transports.posix.alibis import status_of
 from pyucp.transports.posix.channel import PosixChannel
-from pyucp.transports.posix.inbox import Inbox, Source
-from pyucp.transports.posix.line import Line
+from pyucp.transports.posix.channel_socket import ChannelSocket
+from pyucp.transports.posix.processes import is_stopped
+from pyucp.transports.posix.receive_fifo import ReceiveFifo, Source
 
 if TYPE_CHECKING:
     from pyucp.transports.posix.interface import PosixInterface
@@ -27,23 +26,24 @@ if TYPE_CHECKING:
 NO_STAMP: Final = 0
 
 _IGNORING_HANDLERS: Final[Sequence[Handler]] = [lambda frame, origin: None] * AM_ID_COUNT
-_INQUIRY: Final = 0.05  # seconds between two looks at whether a slot that holds up the reader is a dead writer's
+# After a writer's death, the slot that holds up the reader is checked at this interval, in seconds.
+_CHECK_DELAY: Final = 0.05
 
 
 class Writer:
-    """The origin of the frames with one stamp."""
+    """The origin of the frames that have one stamp. Once it is lost, its handlers ignore its frames."""
 
-    trusted = True  # only a process of this user can write to the FIFO
+    trusted = True  # Only a process of this user can write to the FIFO.
 
     def __init__(self, table: WriterTable, stamp: int, peer: str, caveat: str = "") -> None:
         self._table = table
         self.stamp = stamp
         self.name = wire.channel_name(stamp)
         self.peer = peer
-        self.caveat = caveat  # for the explanation of a receive
+        self.caveat = caveat  # The explanation of a pending receive ends with this text.
         self.handlers = table.interface.receiver.handlers
         self.pid: int | None = None
-        self.line: Line | None = None
+        self.socket: ChannelSocket | None = None
 
     @property
     def lost(self) -> bool:
@@ -57,47 +57,52 @@ class Writer:
         self._table.resume(self)
 
     def holds_up(self, channel: Channel) -> bool:
-        return isinstance(channel, PosixChannel) and channel.answers is self._table
+        return isinstance(channel, PosixChannel) and channel.reply_writers is self._table
 
 
 class WriterTable(dict[int, Writer], abc.ABC):
-    """The writers of one FIFO, by stamp. A subclass sets `inbox`, and adds a writer when its first frame comes."""
+    """The writers of one FIFO, by stamp.
 
-    inbox: Inbox
-    causes_of_stall: ClassVar[str]
+    A subclass sets `fifo`, and adds a writer in `__missing__` when its first frame comes. The table is a dict so that
+    the reader finds a frame's origin with no Python call.
+    """
+
+    fifo: ReceiveFifo
+    causes_of_stall: ClassVar[str]  # This text ends the error for a stall that nothing explains.
 
     def __init__(self, interface: PosixInterface) -> None:
         self.interface = interface
-        self.ruin: UcpError | None = None  # why the FIFO cannot be read any further
+        self.fatal_error: UcpError | None = None  # This says why the FIFO cannot be read any further.
         self._driver = interface.driver
         self._open = True
-        self._deaths: list[int] = []  # the head as each writer was found to have gone with no last word
-        self._excused = -1  # the frame whose writer was last said to be stopped
+        self._deaths: list[int] = []  # Each entry is the head at the time when a writer was found dead.
+        self._reported_stopped = -1  # This is the last frame whose writer was reported to be stopped.
         self._paused: set[Writer] = set()
-        self._inquiry: Timer | None = None
+        self._slot_check: Timer | None = None
 
     @abc.abstractmethod
     def _pids(self) -> Iterable[int | None]:
-        """The processes that are known to be able to write here."""
+        """List the processes that are known to be able to write here."""
 
     @abc.abstractmethod
     def _is_abandoned(self, index: int) -> bool:
-        """Whether it is certain that no living writer has yet to fill the slot of that frame."""
+        """Say whether it is certain that no living writer has yet to fill the slot of that frame."""
 
     def pause(self, writer: Writer) -> None:
         if self._open and not writer.lost:
             self._paused.add(writer)
-            self.inbox.pause()
+            self.fifo.pause()
 
     def resume(self, writer: Writer) -> None:
         self._paused.discard(writer)
         if not self._paused:
-            self.inbox.resume()
+            self.fifo.resume()
 
     def note_death(self) -> None:
-        self._deaths.append(self.inbox.claimed)
-        self.inbox.when_read(self._forget_deaths)
-        self._plan_inquiry()
+        """Record that a writer has died, and so may have left unwritten one of the slots claimed so far."""
+        self._deaths.append(self.fifo.claimed)
+        self.fifo.when_read(self._forget_deaths)
+        self._plan_slot_check()
 
     def close(self) -> None:
         self._stop()
@@ -107,11 +112,15 @@ class WriterTable(dict[int, Writer], abc.ABC):
     def _stop(self) -> None:
         """Take no more frames and no more writers."""
         self._open = False
-        self.inbox.close()
+        self.fifo.close()
 
-    # From the inbox.
+    # The FIFO calls these methods.
 
     def on_exception(self, source: Source, exception: BaseException) -> None:
+        """Drop the writer of a frame whose handler raised.
+
+        A protocol error from libucp costs only that frame, since the libucp writers cannot be told apart.
+        """
         assert isinstance(source, Writer)
         if not isinstance(exception, ProtocolError):
             self._drop(source, interruption(exception))
@@ -127,23 +136,28 @@ class WriterTable(dict[int, Writer], abc.ABC):
         self._drop(source, ProtocolError(f"the shared-memory FIFO is corrupt, and a frame is lost: {flaw}"))
 
     def on_stall(self, index: int) -> None:
-        """Nothing says whose slot it is. To pass over one whose writer may yet go on would corrupt a later frame."""
+        """Decide about a slot that has stayed unwritten for the stall timeout.
+
+        Nothing says whose slot it is, and skipping one whose writer may yet go on would corrupt a later frame. So the
+        reader waits while a writer is stopped, skips one slot for each writer that has died, and otherwise gives the
+        FIFO up.
+        """
         stalled = f"a slot was claimed over {self.interface.settings.fifo_stall_timeout:g} s ago and is still unwritten"
-        if stopped := [pid for pid in self._pids() if pid is not None and _is_stopped(pid)]:
-            if self._excused != index:
-                self._excused = index
+        if stopped := [pid for pid in self._pids() if pid is not None and is_stopped(pid)]:
+            if self._reported_stopped != index:
+                self._reported_stopped = index
                 self._report(f"{stalled}. Process {stopped[0]} is stopped, and no frame is received until it goes on")
         elif death := next((head for head in self._deaths if head > index), None):
             self._deaths.remove(death)
-            self.inbox.skip()
+            self.fifo.skip()
             self._report(f"{stalled}. A peer has died, so its last frame is passed over")
         else:
-            self.on_ruin(f"{stalled}. {self.causes_of_stall}")
+            self.on_fatal(f"{stalled}. {self.causes_of_stall}")
 
-    def on_ruin(self, flaw: str) -> None:
-        """No answer can come any more, so fail all that might wait for one. New peers then take another transport."""
+    def on_fatal(self, flaw: str) -> None:
+        """Give the FIFO up, and fail all that might wait for a frame from it. New peers take another transport."""
         error = ProtocolError(f"the shared-memory FIFO is stalled for good, and its connections are dropped: {flaw}")
-        self.ruin = error
+        self.fatal_error = error
         self._stop()
         for writer in list(self.values()):
             self._lose(writer, error)
@@ -156,38 +170,42 @@ class WriterTable(dict[int, Writer], abc.ABC):
         self._driver.defer(functools.partial(self._driver.report, error))
 
     def _forget_deaths(self) -> None:
-        self._deaths = [head for head in self._deaths if head > self.inbox.handled]
+        self._deaths = [head for head in self._deaths if head > self.fifo.handled]
 
-    # A dead writer's slot, where that can be proved sooner than the stall times out.
+    # These methods skip a dead writer's slot before the stall times out, where /proc proves that to be safe.
 
-    def _plan_inquiry(self, abandoned: int = -1) -> None:
-        if self._inquiry is not None:
-            self._inquiry.cancel()
-        self._inquiry = self._driver.call_at(self._driver.now() + _INQUIRY, lambda: self._inquire(abandoned))
+    def _plan_slot_check(self, abandoned: int = -1) -> None:
+        if self._slot_check is not None:
+            self._slot_check.cancel()
+        self._slot_check = self._driver.call_at(self._driver.now() + _CHECK_DELAY, lambda: self._check_slot(abandoned))
 
-    def _inquire(self, abandoned: int) -> None:
-        """A poll comes between the proof and the skip, and finds the frame of a writer that had finished in time."""
-        index = self.inbox.handled
+    def _check_slot(self, abandoned: int) -> None:
+        """Skip the next frame if the last check found it `abandoned`; otherwise check whether it is.
+
+        The skip waits for a second check so that a poll comes in between, and finds the frame if it was finished in
+        time.
+        """
+        index = self.fifo.handled
         if not self._open or not any(head > index for head in self._deaths):
             return
-        self._plan_inquiry()
+        self._plan_slot_check()
         if index == abandoned:
-            self.inbox.skip()
+            self.fifo.skip()
             self._report("a slot is claimed and unwritten. A peer has died, so its last frame is passed over")
         elif self._is_abandoned(index):
-            self._plan_inquiry(abandoned=index)
+            self._plan_slot_check(abandoned=index)
 
-    # The end of a writer.
+    # These methods end a writer.
 
     def _drop(self, writer: Writer, error: UcpError) -> None:
-        """A receiver that has no endpoint would otherwise lose messages with no word."""
+        """Lose a writer because of a fault, and log it, since a receiver with no endpoint would hear nothing else."""
         logger.warning("dropped the connection with %s: %s", writer.peer, error)
         self._lose(writer, error)
         if not writer.stamp:
-            self.pop(NO_STAMP, None)  # such writers cannot be told, so their later frames start afresh
+            self.pop(NO_STAMP, None)  # libucp writers cannot be told, so their later frames get a new origin.
 
     def _lose(self, writer: Writer, error: UcpError) -> None:
-        """A writer stays in the table until it has gone, since more of its frames may come."""
+        """Report a writer as lost, once. It stays in the table until it has gone, since more of its frames may come."""
         if not writer.lost:
             self._tell_of_loss(writer)
             self.resume(writer)
@@ -196,10 +214,3 @@ class WriterTable(dict[int, Writer], abc.ABC):
 
     def _tell_of_loss(self, writer: Writer) -> None:
         """Let the writer know that its frames are passed over from now on, if there is a way."""
-
-
-def _is_stopped(pid: int) -> bool:
-    try:
-        return status_of(Path("/proc", str(pid)))[0] in (b"T", b"t")
-    except OSError:
-        return False

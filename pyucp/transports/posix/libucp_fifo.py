@@ -1,4 +1,4 @@
-"""The FIFO into which libucp processes write, whatever size each of them assumes.
+"""Reads the FIFO into which libucp processes write, whatever size each of them assumes.
 
 A libucp writer puts frame n in slot n mod s, and writes while n is below tail + s. Its s is 64 or 256 by its release,
 and it tells nobody. With a tail that follows the reader, two writers that differ in s could put two unread frames in
@@ -16,52 +16,56 @@ from typing import Final
 
 from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.posix import wire
-from pyucp.transports.posix.inbox import Inbox, Writers, stir
+from pyucp.transports.posix.receive_fifo import ReceiveFifo, Writers, start_round
 from pyucp.transports.posix.segments import Segment
 from pyucp.transports.posix.wire import ARMED, COUNT, EMPTY, HEAD_WORD, SLOT_SIZE, SLOTS_AT, TAIL_WORD
 
 LEAST_CAPACITY: Final = 1024
-"""How many slots exist whatever the settings, so that a writer who assumes more than the default is served."""
+"""The FIFO has at least this many slots, so that a writer which assumes more than the default is served."""
 
 _QUIET_TIME: Final = 0.02
-"""Seconds without a frame after which a lap ends early, in case a writer with very few slots waits for that."""
+"""A lap ends early after this many seconds without a frame, in case a writer with very few slots waits for that."""
 
 
-class LibucpInbox(Inbox):
+class LibucpFifo(ReceiveFifo):
+    """A `ReceiveFifo` whose tail moves only by whole laps."""
+
     def __init__(
-        self, segment: Segment, slots: int, bell: socket.socket, driver: Driver, writers: Writers, stall_timeout: float
+        self,
+        segment: Segment,
+        slots: int,
+        signal_socket: socket.socket,
+        driver: Driver,
+        writers: Writers,
+        stall_timeout: float,
     ) -> None:
-        super().__init__(segment, slots, bell, driver, writers, stall_timeout)
+        super().__init__(segment, slots, signal_socket, driver, writers, stall_timeout)
         self._lap = self._slots = wire.DEFAULT_SLOTS
         self._tail_mask = -self._lap
-        self._fewest_slots = wire.OLD_DEFAULT_SLOTS
+        self._fewest_slots = wire.OLD_DEFAULT_SLOTS  # No writer is known to assume fewer slots than this.
         self._quiet_timer: Timer | None = None
-        self._in_poll = False  # stays set if an exception cuts a poll short, so that the next one finishes it
 
     def expect_writer(self, slots: int) -> None:
         """Fit the laps to a writer that is known to assume this many slots."""
         self._fewest_slots = min(self._fewest_slots, slots)
         self._lap = max(self._lap, slots)
         self._tail_mask, self._idle_head = -self._lap, -1
-        self._driver.call_soon(stir)
+        self._driver.call_soon(start_round)
 
     def poll(self) -> int:
-        if self._words[HEAD_WORD] == self._idle_head and not self._in_poll:
+        """Read as any FIFO does, and then end the lap if a writer may be running out of slots."""
+        if self._words[HEAD_WORD] == self._idle_head:
             return 0
-        self._in_poll = True
         count = super().poll()
         # A writer can count on half its slots after a poll, as it can with a libucp reader.
         if (used := self._read % self._lap) >= self._fewest_slots // 2:
             self._end_lap()
         elif used > 1 and self._quiet_timer is None:
             self._await_quiet()
-        self._in_poll = False
         return count
 
-    def arm(self) -> bool:
-        return not self._in_poll and super().arm()
-
     def _await_quiet(self) -> None:
+        """End the lap once no frame has come for `_QUIET_TIME`."""
         read = self._read
 
         def look_again() -> None:
