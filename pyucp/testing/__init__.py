@@ -1,6 +1,22 @@
-"""Tools for testing programs that use UCP, and pyucp itself.
+"""This package has tools for testing programs that use UCP, and for testing pyucp itself.
 
-Each name is imported when first used, so that those that need no Hypothesis work without it.
+Faults in communication code depend on timing, so they are hard to find and harder to repeat. Each tool here deals with
+that in one of two ways: it takes control of the timing, or it compares the code with something that is known to be
+right. The tools are independent of each other, and are best read in this order:
+
+    simulator/     runs ordinary workers on a network in memory, where a seed decides every delay and order
+    matching/      checks an implementation of tag matching against a model, and shrinks what it finds
+    conformance/   checks a transport against the contract in `pyucp/transports/base.py`
+    libucp/        runs the C library in a subprocess, as a peer and as a second opinion
+
+Three modules serve both those tools and a user's own property tests:
+
+    steps          the steps of which a tag-matching program is made
+    strategies     Hypothesis strategies for tags, masks, sizes, buffers and whole programs
+    boundaries     the message sizes at which the stack changes protocol
+
+Only `strategies`, `TagMatchingMachine` and `Simulation(data=...)` need Hypothesis. Each public name is imported when it
+is first used, so that the rest works where Hypothesis is not installed.
 """
 
 import importlib
@@ -44,6 +60,7 @@ __all__ = [
     "strategies",
 ]
 
+# This table gives the module that defines each public name, for `__getattr__`.
 _HOMES: Final = {
     "BackendError": "pyucp.testing.matching.contract",
     "ConformanceError": "pyucp.testing.conformance",
@@ -68,6 +85,7 @@ _HOMES: Final = {
 
 
 def __getattr__(name: str) -> object:
+    """Import a public name or submodule when it is first asked for."""
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     if name in __all__:

@@ -1,4 +1,8 @@
-"""The message sizes at which the stack changes what it does, read from its own selection tables."""
+"""This module finds the message sizes at which the stack changes what it does.
+
+Mistakes gather where one protocol gives way to the next, and where a message first needs a second fragment. Those sizes
+depend on the device and the settings, so they are read from the stack's own selection tables, and not listed by hand.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Final
@@ -19,7 +23,10 @@ _OPERATIONS: Final = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC, Operation.RND
 
 
 def boundary_sizes(source: Endpoint | Mapping[str, str] | None = None, max_size: int = MAX_SIZE) -> list[int]:
-    """0, 1, and the sizes around each change of protocol and the end of a first fragment, in order."""
+    """List 0, 1, and the sizes around each change of protocol and each end of a first fragment, in order.
+
+    `source` is a connected endpoint, or else settings as `Context` takes them.
+    """
     if max_size < 0:
         raise InvalidParam(f"max_size is a number of bytes from 0 up, not {max_size}")
     edges = {edge for tables in _tables_of(source) for edge in _edges(tables)}
@@ -27,18 +34,20 @@ def boundary_sizes(source: Endpoint | Mapping[str, str] | None = None, max_size:
 
 
 def _tables_of(source: Endpoint | Mapping[str, str] | None) -> Iterable[Tables]:
+    """Give the selection tables of an endpoint, or those of each device that the settings would choose."""
     if isinstance(source, Endpoint):
         if not source.transports or source._link.error is not None:
             raise InvalidParam(f"{source} has no protocols to take sizes from; it must be ready(), and still open")
         return [source._link.tables]
     settings = read_settings(source)
     selector = Selector(PROTOCOLS, settings)
-    devices = choose_devices(settings, load_transports(settings))  # lists them, and opens none
+    # Choosing devices only lists them, and opens none.
+    devices = choose_devices(settings, load_transports(settings))
     return [selector.tables(LinkConfig(LaneConfig(device))) for _, device in devices if device.max_bcopy]
 
 
 def _edges(tables: Tables) -> Iterator[int]:
-    """Each is the last size of one behaviour."""
+    """Yield the last size of each protocol's range, and the largest size that fits in its first fragment."""
     for operation in _OPERATIONS:
         for first, last, protocol in tables[operation, memoryview].ranges():
             yield last

@@ -1,4 +1,8 @@
-"""The steps of a tag-matching program, between one sender and one receiver. A program is a list of them."""
+"""This module defines the steps of a tag-matching program. A program is a list of steps.
+
+Every program has one sender and one receiver. Steps are plain values, so a failing program can be printed, pasted into
+a test, and replayed with `check_program`. A step refers to an earlier one by its position in the list.
+"""
 
 from typing import Any
 
@@ -8,10 +12,12 @@ from pyucp.tag.match import TAG_MASK_FULL
 
 
 class _Printed:
+    """This base class controls how Hypothesis prints a step."""
+
     __slots__ = ()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """Has Hypothesis print a step on one line, with its tags in hex."""
+        """Print the step on one line, with its tags in hex."""
         printer.text(repr(self))
 
 

@@ -1,7 +1,11 @@
-"""Hypothesis strategies for programs that use tags.
+"""This module has Hypothesis strategies for programs that use tags.
 
-Random 64-bit tags never match, so they test nothing. Here, all the tags and masks of one example come from one
-small space: they differ in three bits, which may be anywhere in the 64.
+Random 64-bit tags never match, so they test nothing. Here, all the tags and masks of one example come from one small
+space: they differ in three bits, which may be anywhere in the 64.
+
+Programs are drawn as *drafts*. A real `Cancel` or `RecvMessage` names the position of an earlier step, so it would lose
+its meaning whenever Hypothesis deleted a step before it. Its draft instead names "the n-th latest step that would do",
+which means something anywhere in any program. `resolve` turns a draft into the real step.
 """
 
 import itertools
@@ -29,58 +33,65 @@ except ModuleNotFoundError as error:
 
 __all__ = ["buffers", "masks", "mpi_masks", "mpi_tags", "payloads", "programs", "sizes", "tags"]
 
-_MPI_WIDTHS: Final = (24, 20, 20)  # tag, source rank, communicator
+# These are the widths in bits of the MPI tag, the source rank and the communicator.
+_MPI_WIDTHS: Final = (24, 20, 20)
 
 
 @attrs.frozen
 class _TagSpace:
+    """A tag space is the eight tags of one example: `base`, with any of the three `bits` flipped."""
+
     base: int
     bits: list[int]
 
     def spread(self, choice: int) -> int:
-        """Bit i of `choice`, moved to the i-th of the bits that vary."""
+        """Move bit i of `choice` to the position of the i-th bit that varies."""
         return sum(1 << bit for index, bit in enumerate(self.bits) if choice >> index & 1)
 
 
+# The space is shared, so that every tag and mask of one example is drawn from the same one.
 _SPACE: Final = st.shared(
     st.builds(
         _TagSpace,
         st.sampled_from([0, TAG_MASK_FULL]) | st.integers(0, TAG_MASK_FULL),
-        # Where a narrower or signed integer would end, and between the fields of an MPI library's tag.
+        # These bits lie where a narrower or signed integer would end, and between the fields of an MPI library's tag.
         st.sampled_from([[0, 1, 2], [63, 0, 32], [32, 31, 0], [40, 20, 0]])
         | st.lists(st.integers(0, 63), min_size=3, max_size=3, unique=True),
     ),
     key="pyucp tag space",
 )
+# The low choices are repeated so that tags are often equal.
 _TAG_CHOICES: Final = st.sampled_from([0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7])
-_MASK_CHOICES: Final = st.sampled_from(  # the bits that do not vary, and which of the others differ from them
+# Each pair is a full or an empty mask, and which of the varying bits to flip in it.
+_MASK_CHOICES: Final = st.sampled_from(
     [(TAG_MASK_FULL, 0)] * 12 + [(0, 0)] * 6 + list(itertools.product((TAG_MASK_FULL, 0), range(1, 8)))
 )
 
-# These are composites, since Hypothesis prints a number made by `map` as the call that made it.
+# The strategies for numbers are composites, since Hypothesis prints a number made by `map` as the call that made it.
 
 
 @st.composite
 def tags(draw: st.DrawFn) -> int:
-    """64-bit tags. Those of one example are often equal, and otherwise differ in at most three bits."""
+    """Draw 64-bit tags. Those of one example are often equal, and otherwise differ in at most three bits."""
     space = draw(_SPACE)
     return space.base ^ space.spread(draw(_TAG_CHOICES))
 
 
 @st.composite
 def masks(draw: st.DrawFn) -> int:
-    """Masks for `tags()`: full, empty, and those that ignore, or look only at, some of the bits that vary."""
+    """Draw masks for `tags()`: full, empty, and those that ignore, or look only at, some of the bits that vary."""
     space, (others, choice) = draw(_SPACE), draw(_MASK_CHOICES)
     return others ^ space.spread(choice)
 
 
 @st.composite
 def _flipped(draw: st.DrawFn, start: int, fields: Sequence[st.SearchStrategy[int]]) -> int:
+    """Draw one value for each field, and flip those bits in `start`."""
     return start ^ sum(map(draw, fields))
 
 
 def mpi_tags(widths: Sequence[int] = _MPI_WIDTHS) -> st.SearchStrategy[int]:
-    """Tags made of bit fields of these widths, the highest first. Each field is 0, 1 or all ones.
+    """Draw tags made of bit fields of these widths, the highest first. Each field is 0, 1 or all ones.
 
     The default fields are an MPI tag, a source rank and a communicator.
     """
@@ -89,19 +100,23 @@ def mpi_tags(widths: Sequence[int] = _MPI_WIDTHS) -> st.SearchStrategy[int]:
 
 
 def mpi_masks(widths: Sequence[int] = _MPI_WIDTHS) -> st.SearchStrategy[int]:
-    """Masks for `mpi_tags` that ignore whole fields, as ANY_TAG and ANY_SOURCE do; never the last, the communicator."""
+    """Draw masks for `mpi_tags` that ignore whole fields, as MPI_ANY_TAG and MPI_ANY_SOURCE do.
+
+    The last field is never ignored, since MPI has no wildcard for the communicator.
+    """
     ignored = [st.sampled_from([0, field]) for field in _fields(widths)[:-1]]
     return _flipped(TAG_MASK_FULL, ignored)
 
 
 def _fields(widths: Sequence[int]) -> list[int]:
+    """Give the mask of each field, the highest first."""
     if not widths or not all(isinstance(width, int) and width > 0 for width in widths) or sum(widths) > 64:
         raise InvalidParam(f"widths must be positive numbers of bits that add up to 64 at most, not {widths!r}")
     return [(1 << width) - 1 << sum(widths[index + 1 :]) for index, width in enumerate(widths)]
 
 
 def sizes(source: Endpoint | Mapping[str, str] | None = None, *, max_size: int = MAX_SIZE) -> st.SearchStrategy[int]:
-    """Message sizes at, and one either side of, every point where the selected protocol changes or a fragment fills.
+    """Draw message sizes at, and one either side of, each point where the protocol changes or a fragment fills.
 
     `source` is a connected endpoint, real or simulated; or settings as `Context` takes them, for all their devices.
     """
@@ -109,21 +124,25 @@ def sizes(source: Endpoint | Mapping[str, str] | None = None, *, max_size: int =
 
 
 def payloads(size: int | st.SearchStrategy[int] | None = None) -> st.SearchStrategy[bytes]:
-    """Bytes with no pattern, so that a misplaced piece shows. They cost Hypothesis one number, however long."""
+    """Draw bytes with no pattern, so that a misplaced piece shows.
+
+    The bytes are made from a seed, so they cost Hypothesis one number however long they are.
+    """
     lengths = sizes() if size is None else st.just(size) if isinstance(size, int) else size
-    return st.builds(_noise, lengths, st.integers(0, 2**16))
+    return st.builds(_random_bytes, lengths, st.integers(0, 2**16))
 
 
-def _noise(length: int, seed: int) -> bytes:
+def _random_bytes(length: int, seed: int) -> bytes:
     return Random(seed).randbytes(length)
 
 
 def buffers(size: int | st.SearchStrategy[int] | None = None) -> st.SearchStrategy[Any]:
-    """Writable buffers that hold `payloads(size)`: bytearrays, views at an odd offset, and numpy arrays."""
+    """Draw writable buffers that hold `payloads(size)`: bytearrays, views at an odd offset, and numpy arrays."""
     return st.builds(_buffer, payloads(size), st.sampled_from(["bytearray", "view", "vector", "matrix"]))
 
 
 def _buffer(payload: bytes, kind: str) -> Any:
+    """Make a buffer of this kind that holds `payload`. An array gets the widest element that divides the length."""
     if kind == "bytearray":
         return bytearray(payload)
     if kind == "view":
@@ -140,7 +159,7 @@ def _buffer(payload: bytes, kind: str) -> Any:
 
 _Numbers = st.SearchStrategy[int]
 
-# As many receives as sends, so that each queue fills and empties in turn.
+# Receives are as likely as sends, so that each queue fills and empties in turn.
 _KINDS: Final = st.sampled_from([Send] * 6 + [Recv] * 6 + [Probe] * 3 + [Flush] * 2 + [Cancel, RecvMessage] * 2)
 _ORDINALS: Final = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 7])
 _FLAGS: Final = st.booleans()
@@ -148,6 +167,7 @@ _FLAGS: Final = st.booleans()
 
 @st.composite
 def drafts(draw: st.DrawFn, tags: _Numbers, masks: _Numbers, sizes: _Numbers, capacities: _Numbers) -> Step:
+    """Draw the draft of one step. Its `step` field, if it has one, counts back from the latest suitable step."""
     kind = draw(_KINDS)
     if kind is Send:
         return Send(draw(tags), draw(sizes), draw(_FLAGS))
@@ -161,7 +181,10 @@ def drafts(draw: st.DrawFn, tags: _Numbers, masks: _Numbers, sizes: _Numbers, ca
 
 
 def resolve(draft: Step, receives: Sequence[int], handles: Sequence[int]) -> Step:
-    """The step itself, given the positions of the receives so far and of the probes that hold a message."""
+    """Turn a draft into a real step, or into a `Flush` if there is no earlier step for it to name.
+
+    `receives` has the positions of the receives so far, and `handles` those of the probes that hold a removed message.
+    """
     match draft:
         case Cancel(ordinal):
             return Cancel(receives[~ordinal % len(receives)]) if receives else Flush()
@@ -177,7 +200,7 @@ def programs(
     sizes: st.SearchStrategy[int] | None = None,
     max_steps: int = 30,
 ) -> st.SearchStrategy[list[Step]]:
-    """Lists of `pyucp.testing.steps` in which each `Cancel` and `RecvMessage` names a step that allows it."""
+    """Draw lists of `pyucp.testing.steps` in which each `Cancel` and `RecvMessage` names a step that allows it."""
     if max_steps < 1:
         raise InvalidParam(f"max_steps must be 1 or more, not {max_steps}")
     lengths = st.sampled_from(boundary_sizes()) if sizes is None else sizes
@@ -188,6 +211,7 @@ def programs(
 
 
 def _program(drafted: Sequence[Step]) -> list[Step]:
+    """Resolve a list of drafts. The model is run beside them, to learn which probes will remove a message."""
     model: MatchingModel[int, int] = MatchingModel()
     program: list[Step] = []
     receives: list[int] = []

@@ -1,4 +1,4 @@
-"""Checks of sending and receiving. Each docstring is the rule that a failure quotes."""
+"""These are the checks of sending and receiving. The docstring of each check is the rule that its failure quotes."""
 
 import functools
 import threading
@@ -8,23 +8,23 @@ from typing import Final
 
 from pyucp.base.status import NO_RESOURCE
 from pyucp.drivers.selector_driver import SelectorDriver
-from pyucp.testing.conformance.rig import Frame, NotApplicable, Rig, Sender, compare, noise, require, split
+from pyucp.testing.conformance.rig import Frame, NotApplicable, Rig, Sender, compare, random_bytes, require, split
 from pyucp.transports.base import AM_ID_COUNT, MAX_HEADER_SIZE, Capability
 
 _FLOOD_FRAMES: Final = 4096
 _FLOOD_BYTES: Final = 16 << 20
 _MOST_IDLE_ROUNDS: Final = 50
-_NAP: Final = 0.05  # seconds for a receiver to fall asleep
+_TIME_TO_SLEEP: Final = 0.05  # A receiver is given this many seconds to fall asleep.
 
 
 def numbered(count: int, size: int, am_id: int = 1) -> list[Frame]:
-    """Frames that all differ."""
-    body = noise(size - 4, am_id)
+    """Make frames of one size that all differ, since each starts with its number."""
+    body = random_bytes(size - 4, am_id)
     return [(am_id, number.to_bytes(4, "little") + body) for number in range(count)]
 
 
 def flood(sender: Sender) -> list[Frame]:
-    """Send, with no progress, until the channel refuses or has taken a great deal. Gives what it took."""
+    """Send, with no progress, until the channel refuses or has taken a great deal. Give the frames that it took."""
     size = min(sender.rig.device.max_bcopy, 8192)
     frames = numbered(min(_FLOOD_FRAMES, _FLOOD_BYTES // size), size)
     for count, (am_id, contents) in enumerate(frames):
@@ -33,7 +33,8 @@ def flood(sender: Sender) -> list[Frame]:
     return frames
 
 
-def scribble(buffer: bytearray) -> None:
+def overwrite(buffer: bytearray) -> None:
+    """Zero a buffer, so that a transport that reads it too late sends wrong bytes."""
     buffer[:] = bytes(len(buffer))
 
 
@@ -42,7 +43,8 @@ def ordering(rig: Rig) -> None:
     sender, target = rig.pair()
     limit = min(rig.device.max_bcopy, 20_000)
     frames = [
-        (number % AM_ID_COUNT, noise(1 + number**3 % (limit if number % 3 else 40), number)) for number in range(200)
+        (number % AM_ID_COUNT, random_bytes(1 + number**3 % (limit if number % 3 else 40), number))
+        for number in range(200)
     ]
     for number, frame in enumerate(frames):
         sender.send(frame, quiet=number % 5 == 0)
@@ -62,8 +64,8 @@ def limits(rig: Rig) -> None:
     for method, limit in *copied, *lent:
         for length in (limit - 1, limit) if limit else ():
             for header_size in 0, MAX_HEADER_SIZE:
-                frames.append((2, contents := noise(length, len(frames))))
-                sender.insist(method, 2, contents[:header_size], memoryview(contents)[header_size:])
+                frames.append((2, contents := random_bytes(length, len(frames))))
+                sender.submit(method, 2, contents[:header_size], memoryview(contents)[header_size:])
     target.expect(frames)
     sender.finish()
 
@@ -73,7 +75,7 @@ def empty_frames(rig: Rig) -> None:
     sender, target = rig.pair()
     parts = [(b"", b""), (b"header", b""), (b"", b"payload"), (b"", b""), (b"", b"")]
     for header, payload in parts:
-        sender.insist("am_send", 0, header, memoryview(payload))
+        sender.submit("am_send", 0, header, memoryview(payload))
     target.expect([(0, header + payload) for header, payload in parts])
     sender.finish()
 
@@ -84,8 +86,8 @@ def copied_buffers(rig: Rig) -> None:
     frames = numbered(40, min(rig.device.max_bcopy, 20_000))
     for am_id, contents in frames:
         buffer = bytearray(contents)
-        sender.insist("am_send", am_id, b"", memoryview(buffer))
-        scribble(buffer)
+        sender.submit("am_send", am_id, b"", memoryview(buffer))
+        overwrite(buffer)
     target.expect(frames)
 
 
@@ -98,7 +100,7 @@ def borrowed_buffers(rig: Rig) -> None:
     frames = numbered(100, size)
     for am_id, contents in frames:
         buffer = bytearray(contents[4:])
-        sender.insist("am_zcopy", am_id, contents[:4], memoryview(buffer), then=functools.partial(scribble, buffer))
+        sender.submit("am_zcopy", am_id, contents[:4], memoryview(buffer), then=functools.partial(overwrite, buffer))
     target.expect(frames)
     sender.finish()
 
@@ -109,10 +111,12 @@ def back_pressure(rig: Rig) -> None:
     frames = flood(sender)
     if sender.refused:
         for _ in range(2):
-            sender.attempt("am_send", 3, b"", b"")  # it would fit where the large one did not
+            # This empty frame would fit where the large one did not, and must be refused all the same.
+            sender.attempt("am_send", 3, b"", b"")
             sender.attempt("flush")
-            rig.raise_faults()
-            target.driver.progress()  # now there may be room, of which the sender has not been told
+            rig.raise_violations()
+            # This may make room. Unless the sender is told of it, the second turn must be refused too.
+            target.driver.progress()
             if not sender.refused:
                 break
     rest = numbered(len(frames) + 20, min(rig.device.max_bcopy, 8192), am_id=4)
@@ -153,7 +157,8 @@ def sending_from_a_handler(rig: Rig) -> None:
 def several_channels(rig: Rig) -> None:
     """Channels to one interface each keep their own order, and have names of their own."""
     target, one, other = rig.open(), rig.open(), rig.open()
-    senders = [rig.dial(source, target) for source in (one, one, other)]  # the first sends may find them connecting
+    # The channels are not waited for, so the first sends may find them still connecting.
+    senders = [rig.dial(source, target) for source in (one, one, other)]
     streams = [numbered(60, min(rig.device.max_bcopy, 3000), am_id) for am_id in range(len(senders))]
     for frames in zip(*streams, strict=True):
         for sender, frame in zip(senders, frames, strict=True):
@@ -185,9 +190,11 @@ def placement(rig: Rig) -> None:
     sender, target = rig.pair()
     target.places = True
     method, limit = ("am_zcopy", rig.device.max_zcopy) if rig.device.max_zcopy else ("am_send", rig.device.max_bcopy)
-    frames = [(5, noise(max(limit - number, 1) if number % 3 else min(limit, 9), number)) for number in range(60)]
+    frames = [
+        (5, random_bytes(max(limit - number, 1) if number % 3 else min(limit, 9), number)) for number in range(60)
+    ]
     for am_id, contents in frames:
-        sender.insist(method, am_id, *split(contents))
+        sender.submit(method, am_id, *split(contents))
     target.expect(frames)
     if not target.heads:
         raise NotApplicable("it never asked where to place a payload")
@@ -196,7 +203,7 @@ def placement(rig: Rig) -> None:
 
     target.takes_back, target.frames = True, []
     for am_id, contents in frames:
-        sender.insist(method, am_id, *split(contents))
+        sender.submit(method, am_id, *split(contents))
     sender.send((6, b"last"))
     rig.wait(lambda: len(target.frames) > len(frames), "the frames around those whose buffer was taken back")
     compare([(am_id, contents[:1]) for am_id, contents in target.frames], [(i, c[:1]) for i, c in [*frames, (6, b"l")]])
@@ -205,19 +212,20 @@ def placement(rig: Rig) -> None:
 def flush(rig: Rig) -> None:
     """A flush ends when the peer has handled all that was sent before, and no sooner."""
     sender, target = rig.pair()
-    sender.insist("flush")  # with nothing to wait for
+    sender.submit("flush")  # A flush must also end when nothing has been sent.
     sender.finish()
     frames = numbered(30, min(rig.device.max_bcopy, 1000))
 
     def on_flushed(sent: int) -> None:
         if len(target.frames) < sent:
-            rig.faults.append(f"a flush ended when the peer had handled {len(target.frames)} frames of {sent}")
+            rig.violations.append(f"a flush ended when the peer had handled {len(target.frames)} frames of {sent}")
 
     for sent, frame in enumerate(frames, 1):
         sender.send(frame, quiet=sent % 2 == 0)
         if sent in (1, 2, 15, 30):
-            for _ in range(2):  # the second has nothing new before it, but must wait too
-                sender.insist("flush", then=functools.partial(on_flushed, sent))
+            # The second flush has nothing new before it, but must wait as long as the first.
+            for _ in range(2):
+                sender.submit("flush", then=functools.partial(on_flushed, sent))
     rig.linger(only=sender.node)
     sender.finish()
     target.expect(frames)
@@ -241,18 +249,18 @@ def sleeping_and_waking(rig: Rig) -> None:
         sender.when_room = send if refused else None
 
     if rig.reaches_only_itself or not isinstance(target.driver, SelectorDriver):
-        sender.node.driver.call_at(sender.node.driver.now() + _NAP, send)
+        sender.node.driver.call_at(sender.node.driver.now() + _TIME_TO_SLEEP, send)
         target.expect(frames)
         return
 
     def send_later() -> None:
-        """In another thread: a driver that shared the sender's would be awake when the frame came."""
-        time.sleep(_NAP)
+        """Send from another thread, since a wait that also ran the sender would be awake when the frame came."""
+        time.sleep(_TIME_TO_SLEEP)
         try:
             send()
             rig.wait(lambda: not sender.refused, "on_room, after NO_RESOURCE", only=sender.node)
         except Exception as error:
-            rig.faults.append(f"sending to a sleeping interface raised {error!r}")
+            rig.violations.append(f"sending to a sleeping interface raised {error!r}")
 
     thread = threading.Thread(target=send_later, daemon=True)
     thread.start()

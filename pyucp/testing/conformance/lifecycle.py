@@ -1,7 +1,9 @@
-"""Checks of addresses, connecting, closing and failing. Each docstring is the rule that a failure quotes.
+"""These are the checks of addresses, connecting, closing and failing.
 
-A transport with no connections, such as a FIFO in shared memory, gives all the frames of an interface one origin.
-It cannot know who has gone, so it need report no loss, and it drops a bad frame in place of a sender.
+The docstring of each check is the rule that its failure quotes.
+
+A transport with no connections, such as a FIFO in shared memory, gives all the frames of an interface one origin. Such
+a transport cannot know who has gone, so it need report no loss. For a bad frame it drops the frame, and not the sender.
 """
 
 import gc
@@ -9,12 +11,12 @@ from typing import Final
 
 from pyucp.base.errors import ProtocolError, Unsupported
 from pyucp.base.status import NO_RESOURCE
-from pyucp.testing.conformance.frames import flood, numbered, scribble
-from pyucp.testing.conformance.rig import ConformanceError, Node, NotApplicable, Rig, Sender, noise, require
+from pyucp.testing.conformance.frames import flood, numbered, overwrite
+from pyucp.testing.conformance.rig import ConformanceError, Node, NotApplicable, Rig, Sender, random_bytes, require
 from pyucp.transports.base import MAX_HEADER_SIZE, Capability, Interface
 
 _FAREWELL: Final = (7, b"farewell")
-_LONGEST_ADDRESS: Final = 255  # a worker address has one byte for the length
+_LONGEST_ADDRESS: Final = 255  # A worker address has one byte for the length of each part.
 
 
 def description(rig: Rig) -> None:
@@ -39,15 +41,17 @@ def addresses(rig: Rig) -> None:
     one, other = rig.open(), rig.open()
     for part in other.addresses:
         require(isinstance(part, bytes) and len(part) <= _LONGEST_ADDRESS, f"{part!r} is not up to 255 bytes")
-    alike = one is other or rig.is_one_sided  # which may reach a whole process
-    alike |= Capability.CONNECT_TO_IFACE not in rig.device.capabilities  # its channels have the addresses
+    # Two interfaces may have the same addresses if those lead to a whole process, as a one-sided device's may, or if
+    # the device connects channel to channel, so that the channels have the addresses.
+    alike = one is other or rig.is_one_sided
+    alike |= Capability.CONNECT_TO_IFACE not in rig.device.capabilities
     require(alike or one.addresses != other.addresses, "two interfaces have the same addresses")
     ask = one.interface.why_unreachable
     require(ask(*other.addresses) is None, f"its own kind is unreachable: {ask(*other.addresses)}")
     device, address = other.addresses
-    junk = [noise(length) for length in (0, 1, 2, 7, 16, _LONGEST_ADDRESS)]
+    junk = [random_bytes(length) for length in (0, 1, 2, 7, 16, _LONGEST_ADDRESS)]
     for pair in [*((bad, address) for bad in [*junk, device[:-1]]), *((device, bad) for bad in [*junk, address[:-1]])]:
-        reason = ask(*pair)  # only asked about: nothing is ever sent to these
+        reason = ask(*pair)  # Nothing is ever sent to these made-up addresses.
         require(reason is None or (isinstance(reason, str) and reason), f"why_unreachable{pair} gave {reason!r}")
     require(not address or ask(device, b"") is not None, "an empty interface address is said to be reachable")
 
@@ -114,7 +118,7 @@ def close_gives_buffers_back(rig: Rig) -> None:
         frames.append((am_id, contents))
     sender.close()
     for buffer in buffers:
-        scribble(buffer)
+        overwrite(buffer)
     if not all(map(_can_resize, buffers)):
         gc.collect()
         require(all(map(_can_resize, buffers)), "a view of a send buffer outlives Channel.close")
@@ -123,6 +127,7 @@ def close_gives_buffers_back(rig: Rig) -> None:
 
 
 def _can_resize(buffer: bytearray) -> bool:
+    """Say whether no view of the buffer is left, since Python refuses to resize a buffer that has one."""
     try:
         buffer.clear()
     except BufferError:
@@ -153,7 +158,7 @@ def closing_an_interface(rig: Rig) -> None:
 
 
 def _two_senders(rig: Rig) -> tuple[Node, Sender, Sender]:
-    """A target that has had one frame from each of two interfaces, in this order."""
+    """Make a target that has had one frame from each of two interfaces, and give it with the senders in that order."""
     target = rig.open()
     senders = rig.connect(rig.open(), target), rig.connect(rig.open(), target)
     for count, sender in enumerate(senders, 1):
@@ -163,6 +168,7 @@ def _two_senders(rig: Rig) -> tuple[Node, Sender, Sender]:
 
 
 def _has_connections(target: Node) -> bool:
+    """Say whether the transport gave the frames of `_two_senders` different origins."""
     return target.origins[0] is not target.origins[1]
 
 
@@ -174,13 +180,13 @@ def lost_peer(rig: Rig) -> None:
     back = rig.connect(target, doomed.node)
     back.may_fail = True
     doomed.node.close()
-    back.attempt("am_send", 1, b"anyone there?", b"")  # some transports find out only by sending
+    back.attempt("am_send", 1, b"anyone there?", b"")  # Some transports notice a lost peer only when they send.
     if _has_connections(target):
         rig.wait(lambda: back.error, "the channel to a closed interface to fail")
         rig.wait(lambda: target.has_lost(target.origins[0]), "on_origin_lost, for a peer that has closed")
     rig.linger()
     if back.error is not None:
-        back.close(_FAREWELL)  # as the layer above does
+        back.close(_FAREWELL)  # A link closes its channels after a failure too.
     survivor.send((2, b"still here"))
     target.expect([(0, b"hello"), (0, b"hello"), (2, b"still here")])
 

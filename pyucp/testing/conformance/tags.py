@@ -1,4 +1,4 @@
-"""Checks of a device that matches tags, against the contract in `pyucp/transports/tag_list.py`."""
+"""These are the checks of a device that matches tags, against the contract in `pyucp/transports/tag_list.py`."""
 
 from typing import Final
 
@@ -11,7 +11,7 @@ _ID: Final = 2
 
 
 class _Entry:
-    """It notes its match among its node's frames, so that their order shows."""
+    """An entry is a receive that is posted to the device. It records its match among its node's frames, in order."""
 
     def __init__(self, node: Node, tag: int, size: int) -> None:
         self.tag = tag
@@ -24,6 +24,7 @@ class _Entry:
 
 
 def _tagged_pair(rig: Rig) -> tuple[Sender, Node, TagList]:
+    """Connect two nodes as `Rig.pair` does, and also give the target's tag list."""
     if Capability.TAG_EAGER not in rig.device.capabilities:
         raise NotApplicable("it lacks TAG_EAGER")
     sender, target = rig.pair()
@@ -44,7 +45,7 @@ def tag_matching(rig: Rig) -> None:
     ):
         require(tag_list.post(entry := _Entry(target, tag, size)), "an empty tag list refused an entry")
         require(not withdrawn or tag_list.withdraw(entry), "an entry that nothing had matched could not be withdrawn")
-        sender.insist("tag_send", _TAG, _ID, b"head", b"data")
+        sender.submit("tag_send", _TAG, _ID, b"head", b"data")
         expected.append((_ID, outcome))
         target.expect(expected)
         waiting = tag != _TAG
@@ -57,10 +58,10 @@ def tag_order(rig: Rig) -> None:
     sender, target, tag_list = _tagged_pair(rig)
     if not (tag_list.post(_Entry(target, _TAG, 1)) and tag_list.post(_Entry(target, _TAG, 2))):
         raise NotApplicable("its list holds one entry")
-    sender.insist("tag_send", _TAG, _ID, b"a", b"1")
+    sender.submit("tag_send", _TAG, _ID, b"a", b"1")
     sender.send((_ID, b"between"))
-    sender.insist("tag_send", _TAG, _ID, b"b", b"2")
-    sender.insist("flush")
+    sender.submit("tag_send", _TAG, _ID, b"b", b"2")
+    sender.submit("flush")
     sender.finish()
     require(len(target.frames) == 3, "a flush completed before every match had been reported")
     # Behind a frame that waits to be handled, a device may decline to match.

@@ -1,4 +1,4 @@
-"""Real libucp as a backend of `TagMatchingMachine`: a sender and a receiver, each in its own process."""
+"""This module presents real libucp as a backend of `TagMatchingMachine`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +12,17 @@ from pyucp.testing.libucp.operation import Operation
 from pyucp.testing.libucp.peer import LibucpPeer
 
 _RNDV_THRESH: Final = 160 * 1024
-_SEGMENTS: Final = (8192, 65536)  # what libucp's tcp sends in one frame, by copy and without
-_HEADERS: Final = (8, 24)  # of a whole message; of a sync message or a first fragment
+# libucp's tcp sends frames of up to these sizes, by copy and by zero-copy.
+_SEGMENTS: Final = (8192, 65536)
+# These are the sizes of the header of a whole message, and of a sync message or a first fragment.
+_HEADERS: Final = (8, 24)
 
 
 class LibucpBackend:
-    """`install` and `env` are those of `LibucpPeer`. To start its processes takes long, so see `reused`."""
+    """This backend is a libucp sender and a libucp receiver, each in a process of its own.
+
+    `install` and `env` are those of `LibucpPeer`. Starting the processes is slow, so use `reused` for many programs.
+    """
 
     sizes = (
         *(0, 1, 64, 30_000, _RNDV_THRESH - 1, _RNDV_THRESH, _RNDV_THRESH + 1),
@@ -26,7 +31,9 @@ class LibucpBackend:
 
     def __init__(self, install: Install | None = None, env: Mapping[str, str | None] | None = None) -> None:
         env = {"UCX_RNDV_THRESH": str(_RNDV_THRESH), **(env or {})}
+        # Each operation is kept with the peer that runs it and, for a receive, the buffer that `result` fills.
         self._operations: dict[Operation, tuple[LibucpPeer, bytearray | None]] = {}
+        # This counts the messages that a probe has removed and that have yet to be received.
         self._handles = 0
         self._keep = False
         self._closed = False
@@ -41,7 +48,7 @@ class LibucpBackend:
     def reused(
         cls, install: Install | None = None, env: Mapping[str, str | None] | None = None
     ) -> Iterator[Callable[[], "LibucpBackend"]]:
-        """Gives a factory that keeps its processes from one program to the next, unless one leaves work behind."""
+        """Give a factory that keeps its processes from one program to the next, unless one leaves work behind."""
         current: LibucpBackend | None = None
 
         def make() -> LibucpBackend:
@@ -78,17 +85,19 @@ class LibucpBackend:
         return request.cancel()
 
     def flush(self) -> None:
-        self._sender.wait(self._endpoint.flush(), self._nudge)
-        self._receiver.progress()  # its answer follows the news of all that it has completed
+        self._sender.wait(self._endpoint.flush(), self._progress_both)
+        # The child replies after it has reported all that it completed, so those operations are `done` on return.
+        self._receiver.progress()
 
     def done(self, request: Operation, wait: bool) -> bool:
         peer, _ = self._operations[request]
         if wait:
             with contextlib.suppress(TimeoutError):
-                peer.wait(request, self._nudge, check=peer is self._sender)
+                peer.wait(request, self._progress_both, check=peer is self._sender)
         return request.done
 
     def result(self, request: Operation) -> tuple[int, int, bool]:
+        """Describe a receive, and copy the data that the child reported into the checker's buffer."""
         _, buffer = self._operations[request]
         if request.status not in (Status.OK, Status.MESSAGE_TRUNCATED):
             raise error_for(request.status, f"libucp's {request.command} failed")
@@ -99,6 +108,7 @@ class LibucpBackend:
         return request.sender_tag, request.length, request.status != Status.OK
 
     def close(self) -> None:
+        """End both processes, unless `reused` keeps them and the program has left nothing behind."""
         reusable = False
         try:
             reusable = self._keep and self._is_empty()
@@ -107,8 +117,11 @@ class LibucpBackend:
             if not reusable:
                 self._kill()
 
-    def _nudge(self) -> int:
-        """Asleep on its descriptor, libucp 1.13 often misses the end of a connect, and would never wake."""
+    def _progress_both(self) -> int:
+        """Have both children make progress.
+
+        When it sleeps on its descriptor, libucp 1.13 often misses the end of a connect, and would never wake by itself.
+        """
         return self._sender.progress() + self._receiver.progress()
 
     def _track(self, operation: Operation, peer: LibucpPeer, buffer: bytearray | None) -> Operation:
@@ -116,6 +129,7 @@ class LibucpBackend:
         return operation
 
     def _is_empty(self) -> bool:
+        """Say whether no request or message is left that the next program could meet."""
         self.flush()
         ended = all(operation.done for operation in self._operations)
         return ended and not self._handles and self._receiver.tag_probe(0, 0) is None

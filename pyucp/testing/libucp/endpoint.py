@@ -1,22 +1,28 @@
-"""One of libucp's endpoints. Its methods are named as pyucp's are, with sizes in place of receive buffers."""
+"""This module has the parent's handles on libucp's endpoints and remote keys."""
 
 from typing import Any
 
 import attrs
 
 from pyucp.testing.libucp.child.channel import Fields, Payload
-from pyucp.testing.libucp.operation import Data, Operation, Room, flatten, named_status, unsigned
+from pyucp.testing.libucp.operation import Capacity, Data, Operation, flatten, named_status, unsigned
 from pyucp.testing.libucp.process import ChildProcess
 
 
 @attrs.frozen
 class RemoteKey:
-    """An unpacked rkey. It lives as long as the peer does."""
+    """This names a remote key that the child has unpacked. The key lives as long as the child does."""
 
     key: int
 
 
 class Endpoint:
+    """This is a handle on one of libucp's endpoints.
+
+    Its methods are named as those of pyucp's `Endpoint` are. A receive takes a size in place of a buffer, since the
+    buffer is in the child.
+    """
+
     def __init__(self, child: ChildProcess, key: int | None = None) -> None:
         self.key = key or child.new_key()
         self._child = child
@@ -25,7 +31,7 @@ class Endpoint:
 
     @property
     def errors(self) -> list[int]:
-        """The status of each call of the error callback so far."""
+        """These are the statuses with which libucp has called the error handler so far."""
         self._child.poll()
         return self._errors
 
@@ -35,13 +41,13 @@ class Endpoint:
     def stream_send(self, data: Data) -> Operation:
         return self._send("stream_send", data)
 
-    def stream_recv(self, room: Room, *, waitall: bool = False) -> Operation:
-        return self._start("stream_recv", layout=room, waitall=waitall)
+    def stream_recv(self, capacity: Capacity, *, waitall: bool = False) -> Operation:
+        return self._start("stream_recv", layout=capacity, waitall=waitall)
 
     def am_send(
         self, am_id: int, header: bytes = b"", data: Data = b"", *, reply: bool = False, protocol: str | None = None
     ) -> Operation:
-        """`protocol` forces "eager" or "rndv"."""
+        """Send an active message. `protocol` forces "eager" or "rndv"."""
         am_id = unsigned("am_id", am_id, bits=32)
         return self._send("am_send", data, am_id=am_id, header=header.hex(), reply=reply, protocol=protocol)
 
@@ -67,7 +73,10 @@ class Endpoint:
         compare: int | None = None,
         fetch: bool = True,
     ) -> Operation:
-        """`op` is "add", "and", "or", "xor", "swap" or "cswap". The old value becomes the operation's `value`."""
+        """Start an atomic operation, whose old value becomes the operation's `value`.
+
+        `op` is "add", "and", "or", "xor", "swap" or "cswap".
+        """
         address = unsigned("address", remote_address)
         return self._start(
             "atomic", op=op, value=value, address=address, rkey=rkey.key, size=size, compare=compare, fetch=fetch
@@ -77,11 +86,11 @@ class Endpoint:
         return self._start("ep_flush")
 
     def close(self, *, force: bool = False) -> Operation:
-        """libucp allows `force` only in the error mode "peer"."""
+        """Close the endpoint. libucp allows `force` only in the error mode "peer"."""
         return self._start("ep_close", force=force)
 
     def explain(self) -> str:
-        """What `ucp_ep_print_info` says: the lanes and their transports."""
+        """Give the text of `ucp_ep_print_info`, which lists the lanes and their transports."""
         return self._child.call("ep_info", endpoint=self.key)[1].decode(errors="replace")
 
     def _send(self, command: str, data: Data, **arguments: Any) -> Operation:
@@ -96,18 +105,20 @@ class Endpoint:
 
 
 class Endpoints:
-    """A worker's endpoints by key, so that a reply endpoint is the very object that `connect` gave."""
+    """This holds a worker's endpoints by key, so that a reply endpoint is the very object that `connect` gave."""
 
     def __init__(self, child: ChildProcess) -> None:
         self._child = child
         self._by_key: dict[int, Endpoint] = {}
 
     def create(self, command: str, payload: Payload = b"", **arguments: Any) -> Endpoint:
+        """Run a command that makes an endpoint in the child, and give the handle on it."""
         endpoint = self.get(self._child.new_key())
         self._child.call(command, payload, endpoint.key, **arguments)
         return endpoint
 
     def get(self, key: int) -> Endpoint:
+        """Give the handle for a key, and make one if the key is new."""
         if key not in self._by_key:
             self._by_key[key] = Endpoint(self._child, key)
         return self._by_key[key]

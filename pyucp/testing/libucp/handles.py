@@ -1,4 +1,4 @@
-"""Handles on the other things that live in the child: messages, listeners and mapped memory."""
+"""This module has the parent's handles on messages, listeners and mapped memory, all of which live in the child."""
 
 import ipaddress
 from typing import Generic, TypeVar
@@ -7,41 +7,42 @@ import attrs
 
 from pyucp.testing.libucp.child.channel import Fields, Payload
 from pyucp.testing.libucp.endpoint import Endpoint, Endpoints
-from pyucp.testing.libucp.operation import Operation, Room, flatten
+from pyucp.testing.libucp.operation import Capacity, Operation, flatten
 from pyucp.testing.libucp.process import ChildProcess
 
 T = TypeVar("T")
 
 
 class Inbox(Generic[T]):
-    """What a callback in the child was given, oldest first: `peer.wait_until(inbox.take)`."""
+    """An inbox queues what a callback in the child was given. `peer.wait_until(inbox.take)` waits for the next item."""
 
     def __init__(self, child: ChildProcess) -> None:
         self._child = child
         self._arrived: list[T] = []
 
     def take(self) -> T | None:
+        """Give the oldest item, or None if there is none."""
         self._child.poll()
         return self._arrived.pop(0) if self._arrived else None
 
 
 @attrs.frozen
 class TagMessage:
-    """What a probe found. Only a removed message can be received."""
+    """This is a message that a probe found. It can be received only if the probe removed it."""
 
     sender_tag: int
     length: int
     _child: ChildProcess = attrs.field(repr=False)
     _key: int = attrs.field(repr=False)
 
-    def recv(self, room: Room | None = None) -> Operation:
-        layout = self.length if room is None else room
+    def recv(self, capacity: Capacity | None = None) -> Operation:
+        layout = self.length if capacity is None else capacity
         return Operation(self._child, "tag_message_recv", message=self._key, layout=layout)
 
 
 @attrs.frozen
 class ActiveMessage:
-    """`data` is None for a rendezvous, which waits for `recv` or `decline`."""
+    """This is what libucp's handler was given. `data` is None for a rendezvous, which waits for `recv` or `decline`."""
 
     header: bytes
     length: int
@@ -50,14 +51,18 @@ class ActiveMessage:
     _child: ChildProcess = attrs.field(repr=False)
     _key: int | None = attrs.field(repr=False)
 
-    def recv(self, room: Room | None = None) -> Operation:
-        return Operation(self._child, "am_fetch", message=self._key, layout=self.length if room is None else room)
+    def recv(self, capacity: Capacity | None = None) -> Operation:
+        return Operation(
+            self._child, "am_fetch", message=self._key, layout=self.length if capacity is None else capacity
+        )
 
     def decline(self) -> None:
         self._child.call("am_decline", message=self._key)
 
 
 class AmInbox(Inbox[ActiveMessage]):
+    """This inbox sets a handler for one id of active message, and queues the messages that come."""
+
     def __init__(self, child: ChildProcess, endpoints: Endpoints, am_id: int) -> None:
         super().__init__(child)
         self._endpoints = endpoints
@@ -72,6 +77,8 @@ class AmInbox(Inbox[ActiveMessage]):
 
 @attrs.frozen
 class ConnectionRequest:
+    """This is a client's request to a libucp listener, which waits for `accept` or `reject`."""
+
     client_address: tuple[str, int]
     client_id: int
     _child: ChildProcess = attrs.field(repr=False)
@@ -86,6 +93,8 @@ class ConnectionRequest:
 
 
 class Listener(Inbox[ConnectionRequest]):
+    """This is a handle on a libucp listener, and the inbox of its connection requests."""
+
     def __init__(self, child: ChildProcess, endpoints: Endpoints, host: str, port: int, exposed: bool) -> None:
         if not exposed and not ipaddress.ip_address(host).is_loopback:
             raise ValueError(f"libucp trusts whoever connects, so this peer listens on loopback only, not on {host}")
@@ -105,7 +114,7 @@ class Listener(Inbox[ConnectionRequest]):
 
 
 class Memory:
-    """A region that the child has mapped, zeroed at first."""
+    """This is a handle on a region that the child has mapped and zeroed. `read` and `write` act on it locally."""
 
     def __init__(self, child: ChildProcess, length: int, allocate: bool) -> None:
         self._child = child

@@ -1,4 +1,4 @@
-"""Finds the installs of libucp, without loading one into this process."""
+"""This module finds the installs of libucp. It asks a subprocess for each version, and loads none into this process."""
 
 import functools
 import os
@@ -17,23 +17,23 @@ EXAMPLE_FOLDERS = ("share/ucx/examples", "share/doc/libucx-dev/examples")
 
 @attrs.frozen
 class Install:
-    """One copy of UCX."""
+    """An install is one copy of UCX: the folder that holds its bin and lib, its version, and its libucp."""
 
     prefix: Path
-    version: str  # such as "1.22.0"
+    version: str  # An example is "1.22.0".
     library: Path
 
     @property
     def release(self) -> tuple[int, ...]:
-        """The version as numbers, for comparing: `install.release >= (1, 16)`."""
+        """This is the version as numbers, for comparisons such as `install.release >= (1, 16)`."""
         return tuple(int(part) for part in self.version.split("."))
 
     def program(self, name: str) -> Path:
-        """The path of a stock program, such as `ucx_perftest`."""
+        """Give the path of one of UCX's own programs, such as `ucx_perftest`."""
         return self._find(name, ("bin",), debian_package="ucx-utils")
 
     def example(self, name: str) -> Path:
-        """The path of a stock example's source, such as `ucp_hello_world.c`."""
+        """Give the path of the source of one of UCX's own examples, such as `ucp_hello_world.c`."""
         return self._find(name, EXAMPLE_FOLDERS, debian_package="libucx-dev")
 
     def _find(self, name: str, folders: tuple[str, ...], debian_package: str) -> Path:
@@ -47,7 +47,10 @@ class Install:
 
 
 def find_installs() -> list[Install]:
-    """The installs that `UCX_PREFIX` lists, separated by colons; without it, the one on the library path, if any."""
+    """List the installs under the folders in `UCX_PREFIX`, which colons separate.
+
+    Without that variable, list the one on the system's library path, if there is one.
+    """
     prefixes = [Path(prefix).absolute() for prefix in os.environ.get("UCX_PREFIX", "").split(":") if prefix]
     if prefixes:
         return [_install_under(prefix) for prefix in dict.fromkeys(prefixes)]
@@ -60,6 +63,7 @@ def find_installs() -> list[Install]:
 
 
 def _install_under(prefix: Path) -> Install:
+    """Give the install under a folder that the user has named, or raise `ConfigError` with what is wrong."""
     found = [path for folder in LIBRARY_FOLDERS for path in sorted(prefix.glob(f"{folder}/{SONAME}"))]
     if not found:
         raise ConfigError(
@@ -73,7 +77,7 @@ def _install_under(prefix: Path) -> Install:
 
 @functools.cache
 def _identify(library: str) -> tuple[str, Path]:
-    """A library's version, and the file that the loader took for it."""
+    """Load a library in a subprocess, and give its version and the file that the loader took for it."""
     quiet = {name: value for name, value in os.environ.items() if not name.startswith("UCX_")}
     run = subprocess.run(child_command("identify", library), capture_output=True, text=True, env=quiet, timeout=60)
     if run.returncode:

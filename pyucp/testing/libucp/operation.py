@@ -1,4 +1,4 @@
-"""The handle on one of libucp's requests."""
+"""This module has the parent's handle on one of libucp's requests, and prepares arguments for the child."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,19 +7,22 @@ from pyucp.base.status import Status
 from pyucp.testing.libucp.child.channel import Fields, Payload
 from pyucp.testing.libucp.process import ChildProcess
 
-Data = Payload | Sequence[Payload]  # a list or tuple goes as an iov
-Room = int | Sequence[int]  # the size of a receive buffer, or of each piece of an iov
+Data = Payload | Sequence[Payload]  # A list or a tuple is sent as an iov.
+Capacity = int | Sequence[int]  # This is the size of a receive buffer, or of each entry of an iov.
 
 
 class Operation:
-    """A request in the child. Once it is done, the attributes that its kind fills in are valid."""
+    """An operation is a request in the child. Making one sends the command that starts it.
+
+    The attributes that apply to its kind are valid once it is done.
+    """
 
     def __init__(self, child: ChildProcess, command: str, payload: Payload = b"", **arguments: Any) -> None:
         self.command = command
-        self.data = bytearray()  # what a receive or a get brought
-        self.length = 0  # of the message; more than the buffer holds if it was truncated
+        self.data = bytearray()  # A receive or a get brought these bytes.
+        self.length = 0  # This is the message's length, which is more than the buffer's if it was truncated.
         self.sender_tag: int | None = None
-        self.value: int | None = None  # what an atomic fetched
+        self.value: int | None = None  # An atomic fetched this value.
         self._status: int = Status.INPROGRESS
         self._child = child
         self._key = child.new_key(self._finish)
@@ -30,7 +33,7 @@ class Operation:
 
     @property
     def status(self) -> int:
-        """The `ucs_status_t`, as a `pyucp.Status` where there is a name for it."""
+        """This is the `ucs_status_t`, as a `pyucp.Status` where there is a name for it."""
         if self._status == Status.INPROGRESS:
             self._child.poll()
         return self._status
@@ -40,10 +43,11 @@ class Operation:
         return self.status != Status.INPROGRESS
 
     def cancel(self) -> bool:
-        """Calls `ucp_request_cancel`, and tells whether that took effect."""
+        """Call `ucp_request_cancel`, and say whether that took effect."""
         return bool(self._child.call("cancel", operation=self._key)[0]["canceled"])
 
     def _finish(self, fields: Fields, data: bytearray) -> None:
+        """Take in the event by which the child reports the end of the request."""
         del self._child.sinks[self._key]
         self._status = named_status(fields["status"])
         self.data = data
@@ -53,11 +57,12 @@ class Operation:
 
 
 def named_status(code: int) -> int:
+    """Give a code as a `Status` if it has a name, and otherwise as it is."""
     return Status(code) if code in set(Status) else code
 
 
-def flatten(data: Data) -> tuple[bytes, Room]:
-    """The bytes to send, and how the child is to lay them out."""
+def flatten(data: Data) -> tuple[bytes, Capacity]:
+    """Give the bytes to send, and the size or sizes in which the child is to lay them out."""
     if isinstance(data, list | tuple):
         pieces = [memoryview(piece).tobytes() for piece in data]
         return b"".join(pieces), [len(piece) for piece in pieces]
@@ -66,7 +71,7 @@ def flatten(data: Data) -> tuple[bytes, Room]:
 
 
 def unsigned(name: str, value: int, bits: int = 64) -> int:
-    """ctypes would cut an oversized number silently."""
+    """Check that a number fits in so many bits, since ctypes would silently cut one that does not."""
     if not 0 <= value < 1 << bits:
         raise ValueError(f"{name} is {value}; it must be from 0 to 2**{bits} - 1")
     return int(value)

@@ -1,4 +1,4 @@
-"""One libucp worker in a subprocess, with the methods of a pyucp worker."""
+"""This module has `LibucpPeer`: one libucp worker in a subprocess, with the methods of a pyucp worker."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.testing.libucp.endpoint import Endpoint, Endpoints
 from pyucp.testing.libucp.handles import AmInbox, Listener, Memory, TagMessage
 from pyucp.testing.libucp.installs import Install, find_installs
-from pyucp.testing.libucp.operation import Operation, Room, unsigned
+from pyucp.testing.libucp.operation import Capacity, Operation, unsigned
 from pyucp.testing.libucp.process import ChildProcess, LibucpError
 
 T = TypeVar("T")
@@ -20,18 +20,19 @@ Progress = Callable[[], object]
 DEFAULT_ENV = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp",
-    "UCX_MEM_EVENTS": "n",  # the malloc hooks serve only registration caches, and are most of 1.22's start-up time
+    # The malloc hooks serve only registration caches, and take most of 1.22's start-up time.
+    "UCX_MEM_EVENTS": "n",
 }
 DEFAULT_FEATURES = ("tag", "rma", "amo32", "amo64", "stream", "am")
 COMPLAINT = re.compile(r"^.*\bUCX +(?:WARN|ERROR|FATAL)\b.*$", re.MULTILINE)
 
 
 class LibucpPeer:
-    """Starts the child, which progresses its worker until it is closed.
+    """A peer is a child process with one libucp worker, on which the child makes progress until it is closed.
 
-    Its `UCX_*` variables are `DEFAULT_ENV` and `env`, never this process's; None in `env` removes one. With "wakeup"
-    among `features` it sleeps on the worker's descriptor, and otherwise it polls. `timeout` bounds every call and wait.
-    A libucp call that fails raises pyucp's error for its status.
+    The child's `UCX_*` variables are `DEFAULT_ENV` and `env`, and never this process's. None in `env` removes one. With
+    "wakeup" among `features` the child sleeps on the worker's descriptor, and otherwise it polls. `timeout` bounds
+    every call and wait. A libucp call that fails raises pyucp's error for its status.
     """
 
     def __init__(
@@ -45,7 +46,8 @@ class LibucpPeer:
     ) -> None:
         self.install = install or _first_install()
         name = f"libucp {self.install.version}"
-        if (1, 14) <= self.install.release < (1, 22):  # with no cache, 1.17 and 1.19 crash as they abort a rendezvous
+        # These releases keep their registration cache, without which 1.17 and 1.19 crash as they abort a rendezvous.
+        if (1, 14) <= self.install.release < (1, 22):
             env = {"UCX_MEM_EVENTS": None, **(env or {})}
         self._child = ChildProcess(name, self.install.library, _environment(env or {}), timeout)
         self._endpoints = Endpoints(self._child)
@@ -73,7 +75,10 @@ class LibucpPeer:
     def connect(
         self, target: bytes | tuple[str, int], *, error_mode: str | None = None, send_client_id: bool = False
     ) -> Endpoint:
-        """`error_mode` is "none" or "peer"; by default "none" for a worker address and "peer" for (host, port)."""
+        """Make an endpoint to a worker address, or to a listener at (host, port).
+
+        `error_mode` is "none" or "peer". By default it is "none" for a worker address and "peer" for a listener.
+        """
         if isinstance(target, tuple):
             host, port = target
             return self._endpoints.create(
@@ -82,15 +87,17 @@ class LibucpPeer:
         return self._endpoints.create("connect", bytes(memoryview(target)), error_mode=error_mode or "none")
 
     def listen(self, host: str = "127.0.0.1", port: int = 0, *, exposed: bool = False) -> Listener:
-        """`peer.wait_until(listener.take)` gives the next request, to `accept` or `reject`.
+        """Make a listener. `peer.wait_until(listener.take)` gives the next request, to `accept` or `reject`.
 
         An address other than loopback needs `exposed`, which is for a private network such as a namespace.
         """
         return Listener(self._child, self._endpoints, host, port, exposed)
 
-    def tag_recv(self, room: Room, tag: int, mask: int = TAG_MASK_FULL) -> Operation:
-        """Receives into a buffer of `room` bytes, or an iov of such sizes."""
-        return Operation(self._child, "tag_recv", layout=room, tag=unsigned("tag", tag), mask=unsigned("mask", mask))
+    def tag_recv(self, capacity: Capacity, tag: int, mask: int = TAG_MASK_FULL) -> Operation:
+        """Receive into a buffer of `capacity` bytes, or into an iov of such sizes."""
+        return Operation(
+            self._child, "tag_recv", layout=capacity, tag=unsigned("tag", tag), mask=unsigned("mask", mask)
+        )
 
     def tag_probe(self, tag: int, mask: int = TAG_MASK_FULL, *, remove: bool = False) -> TagMessage | None:
         key = self._child.new_key()
@@ -99,11 +106,11 @@ class LibucpPeer:
         return TagMessage(found["sender_tag"], found["length"], self._child, key) if "length" in found else None
 
     def am_inbox(self, am_id: int) -> AmInbox:
-        """Sets a handler for `am_id`. `peer.wait_until(inbox.take)` gives the next message."""
+        """Set a handler for `am_id`. `peer.wait_until(inbox.take)` gives the next message."""
         return AmInbox(self._child, self._endpoints, unsigned("am_id", am_id, bits=32))
 
     def mem_map(self, length: int, *, allocate: bool = False) -> Memory:
-        """With `allocate`, libucp picks the memory, which may then be shared memory."""
+        """Map `length` bytes in the child. With `allocate` libucp picks the memory, which may be shared memory."""
         return Memory(self._child, length, allocate)
 
     def flush(self) -> Operation:
@@ -113,15 +120,16 @@ class LibucpPeer:
         self._child.call("worker_fence")
 
     def progress(self) -> int:
-        """Progresses the worker until it is idle, held or not. What that completed is `done` on return."""
+        """Make progress until the worker is idle, even if it is held. What that completed is `done` on return."""
         return int(self._child.call("progress")[0]["events"])
 
     def hold(self, held: bool = True) -> None:
-        """Stops or resumes the child's own progress. Commands are still served."""
+        """Stop or resume the child's own progress, to play a peer that is busy. Commands are still served."""
         self._child.call("hold", held=held)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """Stop the child's own progress for the length of a `with` block."""
         self.hold()
         try:
             yield
@@ -137,7 +145,7 @@ class LibucpPeer:
         *,
         check: bool = True,
     ) -> Operation:
-        """Calls `progress` until the operation is done, and returns it. With `check`, a failure is raised."""
+        """Call `progress` until the operation is done, and return the operation. With `check`, raise its failure."""
         self.wait_until(lambda: operation.done, progress, timeout, what=operation.command)
         if check and operation.status < 0:
             raise error_for(operation.status, f"{operation.command} failed in {self._child.name}")
@@ -151,24 +159,24 @@ class LibucpPeer:
         *,
         what: str = "a condition",
     ) -> T:
-        """Calls `progress` until `condition()` is true, and returns its value."""
+        """Call `progress` until `condition()` is true, and return its value."""
         return self._child.wait_until(condition, progress, self._child.timeout if timeout is None else timeout, what)
 
     def log(self) -> str:
-        """All that the child has printed. It can still be read once the child has gone."""
+        """Give all that the child has printed. This still works once the child has gone."""
         return self._child.log()
 
     def complaints(self) -> list[str]:
-        """The lines that libucp logged as warnings or worse."""
+        """List the lines that libucp logged as warnings or worse."""
         return COMPLAINT.findall(self.log())
 
     def kill(self) -> None:
-        """Ends the child with SIGKILL, as a crash would."""
+        """End the child with SIGKILL, as a crash would."""
         self._killed = True
         self._child.end("was killed")
 
     def close(self) -> None:
-        """Destroys the worker and ends the child. Raises `LibucpError` if it had crashed."""
+        """Destroy the worker and end the child. Raise `LibucpError` if the child had crashed."""
         if self._killed:
             return
         try:

@@ -1,4 +1,4 @@
-"""The subprocess that holds libucp: starting it, calling it, and telling why it stopped."""
+"""This module starts the subprocess that holds libucp, sends it commands, and says why it stopped."""
 
 import itertools
 import os
@@ -17,7 +17,9 @@ from pyucp.testing.libucp.child.channel import Channel, Fields, Payload
 T = TypeVar("T")
 Sink = Callable[[Fields, bytearray], None]
 
-NAP = 0.0005  # between looks at a condition that no descriptor announces
+# A wait sleeps this many seconds between looks at a condition that no descriptor announces.
+POLL_INTERVAL = 0.0005
+# An error quotes this many characters from the end of the child's output.
 LOG_TAIL = 4000
 
 
@@ -26,14 +28,21 @@ class LibucpError(RuntimeError):
 
 
 def child_command(entry: str, *arguments: str) -> list[str]:
-    """The child is imported as a top-level package, so that it starts without loading pyucp and numpy."""
+    """Give the command line that calls the function `entry` of `child/main.py` in a new interpreter.
+
+    `child` is imported as a top-level package, so that it starts without loading pyucp and numpy.
+    """
     program = f"import sys; sys.path.append(sys.argv[1]); from child.main import {entry}; {entry}(*sys.argv[2:])"
     # -u also unbuffers C's stdout, where libucp logs.
     return [sys.executable, "-I", "-S", "-u", "-c", program, str(Path(__file__).parent), *arguments]
 
 
 class ChildProcess:
-    """Each command has a key and gets one reply. What it leaves behind reports later, as events under that key."""
+    """This is the parent's end of the pipes to one child.
+
+    Each command has a key and gets one reply. What the command made may report later, in events under the same key.
+    `sinks` has the function that takes the events of each key.
+    """
 
     def __init__(self, name: str, library: Path, env: Mapping[str, str], timeout: float) -> None:
         self.name = name
@@ -41,6 +50,7 @@ class ChildProcess:
         self.sinks: dict[int, Sink] = {}
         self._keys = itertools.count(1)
         self._replies: dict[int, tuple[Fields, bytearray]] = {}
+        # Once the child has gone, this says how, in words that follow its name in an error.
         self._ended: str | None = None
         self._final_log = ""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
@@ -65,6 +75,7 @@ class ChildProcess:
         return self._ended is None
 
     def log(self) -> str:
+        """Give all that the child has printed so far."""
         if self._log.closed:
             return self._final_log
         if sys.platform == "win32":
@@ -73,6 +84,7 @@ class ChildProcess:
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def new_key(self, sink: Sink | None = None) -> int:
+        """Give an unused key, whose events will go to `sink`."""
         key = next(self._keys)
         if sink is not None:
             self.sinks[key] = sink
@@ -81,7 +93,7 @@ class ChildProcess:
     def call(
         self, command: str, payload: Payload = b"", key: int | None = None, **arguments: Any
     ) -> tuple[Fields, bytearray]:
-        """Runs a command in the child. Events that came before its reply have been delivered on return."""
+        """Run a command in the child, and give its reply. Events that came before the reply are delivered first."""
         if not self.running:
             raise self._error(f"cannot run {command}: it {self._ended}")
         key = key or self.new_key()
@@ -99,7 +111,7 @@ class ChildProcess:
         return reply, data
 
     def poll(self) -> None:
-        """Takes in what the child has reported. Never blocks."""
+        """Take in the replies and events that the child has sent, and notice if it has died. This does not wait."""
         if not self.running:
             return
         self._channel.flush()
@@ -114,6 +126,7 @@ class ChildProcess:
     def wait_until(
         self, condition: Callable[[], T | None], progress: Callable[[], object] | None, timeout: float, what: str
     ) -> T:
+        """Poll the child, and call `progress`, until `condition()` is true. Raise if it dies or time runs out."""
         deadline = time.monotonic() + timeout
         while True:
             self.poll()
@@ -124,10 +137,10 @@ class ChildProcess:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"waited {timeout:g} s for {what} with {self.name}{self._log_tail()}")
             if not (progress and progress()):
-                self._channel.wait(NAP if progress else 20 * NAP)
+                self._channel.wait(POLL_INTERVAL if progress else 20 * POLL_INTERVAL)
 
     def end(self, reason: str) -> None:
-        """Kills the child if it still lives, and frees all but its log."""
+        """Kill the child if it still lives, and free everything but the text of its log."""
         if self.running:
             self._ended = reason
             self.popen.kill()
@@ -137,6 +150,7 @@ class ChildProcess:
             self._log.close()
 
     def _cause_of_death(self) -> str:
+        """Wait for a child that has closed its pipe, and say how it ended."""
         try:
             code = self.popen.wait(self.timeout)
         except subprocess.TimeoutExpired:

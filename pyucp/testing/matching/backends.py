@@ -1,4 +1,7 @@
-"""pyucp itself as a backend of `TagMatchingMachine`: simulated, and over real transports."""
+"""This module presents pyucp itself as a backend of `TagMatchingMachine`: simulated, and over real transports.
+
+Both backends lower the rendezvous threshold, so that programs reach a rendezvous with messages of a modest size.
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -17,7 +20,7 @@ from pyucp.transports.simulated.devices import SimulatedDevice
 
 
 class _WorkerBackend:
-    """Sends from one worker to another, or to itself."""
+    """This base class implements `MatchingBackend` by sending from one worker to another, or to itself."""
 
     sizes: Sequence[int]
     _timeout: float | None
@@ -59,13 +62,15 @@ class _WorkerBackend:
         return info.sender_tag, info.length, False
 
     def _read_sizes(self) -> None:
-        if not self._endpoint.transports:  # only then: it is better to start sending before the connection is up
+        """Set `sizes` to the lengths at which the endpoint changes protocol."""
+        # The wait is skipped if the lanes are already known, so that sends before the connection is up are tested too.
+        if not self._endpoint.transports:
             self._endpoint.ready().wait(self._timeout)
         self.sizes = boundary_sizes(self._endpoint)
 
 
 class SimulatedBackend(_WorkerBackend):
-    """Two workers of a `Simulation` that has these arguments, and a new seed for each program."""
+    """This backend is two workers of a `Simulation` that has these arguments, and a new seed for each program."""
 
     _timeout = None
 
@@ -86,6 +91,7 @@ class SimulatedBackend(_WorkerBackend):
         self._read_sizes()
 
     def done(self, request: Request[Any], wait: bool) -> bool:
+        """Say whether a request has ended. To wait is to run the simulation until nothing can move."""
         if wait and not request.done:
             self._simulation.run()
         return super().done(request, wait and request.done)
@@ -95,7 +101,7 @@ class SimulatedBackend(_WorkerBackend):
 
 
 class PyucpBackend(_WorkerBackend):
-    """Real workers over one transport, such as "tcp". Over "self", one worker sends to itself."""
+    """This backend is two real workers over one transport, such as "tcp". Over "self", one worker sends to itself."""
 
     def __init__(self, transport: str = "tcp", config: Mapping[str, str] | None = None, *, timeout: float = 30) -> None:
         self._timeout = timeout

@@ -1,11 +1,11 @@
-"""Runs a program on a backend and on the model, and compares the two.
+"""This module runs a program on a backend and on the model, and compares the two.
 
-The model takes each message to arrive as it is sent. That is sound although the backend's may be in flight: with
-one sender, the order of the sends and the order of the receives fix the pairs, however the two interleave. Only
-probe and cancel can see the time of arrival, so they flush first.
+In the model, each message arrives as it is sent, while the backend's message may still be in flight. The two can be
+compared all the same: with one sender, the order of the sends and the order of the receives fix the pairs, however the
+two interleave. Only a probe and a cancel can see when a message arrives, so those steps flush first.
 
-What UCP leaves free is not compared: the order of completions, whether a plain send ends before it is received,
-and the contents of a buffer that was too short.
+What UCP leaves free is not compared: the order of completions, whether a plain send ends before it is received, and the
+contents of a buffer that was too short.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from pyucp.testing.steps import Cancel, Flush, Probe, Recv, RecvMessage, Send, S
 
 BackendFactory = Callable[[], MatchingBackend]
 
+# Receive buffers are filled with this byte, so that a write where none belongs shows.
 _UNWRITTEN: Final = b"\xa5"
 
 
@@ -36,12 +37,15 @@ class MatchingError(AssertionError):
 
 @attrs.define(eq=False)
 class _Message:
+    """This is a message that the program has sent, with the backend's request for the send."""
+
     step: int
     tag: int
     data: bytes
     sync: bool
     request: object
-    received: bool = False  # a receive has it; a probe's handle does not count
+    # This is true once the model has given the message to a receive. Removal by a probe does not count.
+    received: bool = False
 
     def __str__(self) -> str:
         return f"the message of step {self.step} ({_envelope(self.tag, len(self.data))})"
@@ -49,6 +53,8 @@ class _Message:
 
 @attrs.define(eq=False)
 class _Receive:
+    """This is a receive that the program has posted. `message` is the one that the model has given it, if any."""
+
     name: str
     buffer: bytearray
     capacity: int
@@ -57,17 +63,20 @@ class _Receive:
 
 
 class Checker:
-    """One run of one backend."""
+    """A checker makes one backend, and runs one program on it and on the model, a step at a time."""
 
     def __init__(self, factory: BackendFactory, seed: int) -> None:
         self.program: list[Step] = []
         self._model: MatchingModel[_Receive, _Message] = MatchingModel()
         self._messages: list[_Message] = []
-        self._receives: dict[int, _Receive] = {}  # by step
-        self._handles: dict[int, tuple[object, _Message]] = {}  # by the step of their probe
-        self._open_sends: list[_Message] = []  # these two: not yet seen to end rightly
+        # Receives are kept under the position of their step, and removed messages under that of their probe.
+        self._receives: dict[int, _Receive] = {}
+        self._handles: dict[int, tuple[object, _Message]] = {}
+        # The open sends and receives are those whose end has yet to be checked.
+        self._open_sends: list[_Message] = []
         self._open_receives: list[_Receive] = []
         self._canceled: list[_Receive] = []
+        # This says where in the program the checker is, for the text of an error.
         self._when = ""
         self._backend = GuardedBackend(factory())
         try:
@@ -79,6 +88,7 @@ class Checker:
             raise
 
     def run(self, step: Step) -> None:
+        """Add a step to the program, and run it."""
         with self._naming_the_program():
             self._run(step)
 
@@ -114,12 +124,12 @@ class Checker:
 
     @property
     def receives(self) -> list[int]:
-        """The positions that a `Cancel` may name."""
+        """These are the positions that a `Cancel` may name."""
         return list(self._receives)
 
     @property
     def handles(self) -> list[int]:
-        """The positions that a `RecvMessage` may name."""
+        """These are the positions that a `RecvMessage` may name."""
         return list(self._handles)
 
     def finish(self) -> None:
@@ -136,10 +146,13 @@ class Checker:
             self._backend.call_if_present("close")
 
     def abandon(self) -> None:
-        with contextlib.suppress(BackendError):  # it would hide the failure that came first
+        """Close the backend after a failure."""
+        # An error from `close` would hide the failure that came first.
+        with contextlib.suppress(BackendError):
             self._backend.call_if_present("close")
 
     def _drain(self) -> None:
+        """Cancel every waiting receive and receive every queued message, comparing each with the model."""
         for receive, _, _ in list(self._model.posted):
             self._cancel(receive)
         leftovers = list(self._handles.values())
@@ -153,7 +166,7 @@ class Checker:
             if receive.buffer != _UNWRITTEN * receive.capacity:
                 self._fail(f"{receive.name} was canceled, and yet its buffer was written")
 
-    # The steps.
+    # Each kind of step is done on both the backend and the model.
 
     def _send(self, position: int, step: Send) -> None:
         data = _contents(position, step.size)
@@ -174,6 +187,7 @@ class Checker:
             receive.message, message.received = message, True
 
     def _probe(self, step: Probe) -> tuple[object, _Message] | None:
+        """Probe both sides, and give the backend's handle with the model's message if they found one."""
         message = self._model.probe(step.tag, step.mask, remove=step.remove)
         found = self._backend.probe(step.tag, step.mask, step.remove)
         if (found and found[:2]) != (message and (message.tag, len(message.data))):
@@ -199,11 +213,12 @@ class Checker:
             if not self._backend.ask("done", receive.request, False):
                 self._fail(f"{receive.name} was canceled, but is not done")
 
-    # The comparison.
+    # The backend's requests are compared with the model at each flush.
 
     def _flush(self) -> None:
+        """Let every message arrive, and check that each open request has ended or not as the model says."""
         self._backend.call("flush")
-        # Those that should end come first: waiting for them gives the others the time to end wrongly.
+        # The requests that should end are checked first, since waiting for them gives the others time to end wrongly.
         for receive in self._open_receives:
             if receive.message is not None:
                 self._check_received(receive, receive.message)
@@ -220,6 +235,7 @@ class Checker:
                 self._fail(f"no receive has taken {message}, but its sync send is done")
 
     def _check_received(self, receive: _Receive, message: _Message) -> None:
+        """Check that a receive has ended with this message's tag, length and bytes, and wrote nothing else."""
         should = f"{receive.name} should take {message}"
         if not self._backend.ask("done", receive.request, True):
             self._fail(f"{should}, but it is still waiting")
@@ -244,6 +260,7 @@ class Checker:
 
     @contextlib.contextmanager
     def _naming_the_program(self) -> Iterator[None]:
+        """Attach the program so far to a `BackendError` that leaves the block."""
         try:
             yield
         except BackendError as error:
@@ -268,7 +285,11 @@ def check_program(program: Iterable[Step], backend: BackendFactory, *, seed: int
 
 
 def _contents(step: int, size: int) -> bytes:
-    """They differ between steps from the first byte on, and repeat at a prime length, so a misplaced fragment shows."""
+    """Make the bytes of the message that is sent at this step.
+
+    The messages of nearby steps differ from the first byte on. The bytes repeat at a prime length, 1009, so that a
+    fragment in the wrong place shows.
+    """
     block = bytes([step % 128]) + Random(step).randbytes(min(size, 1008))
     return (block * (size // len(block) + 1))[:size]
 

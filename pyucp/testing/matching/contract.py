@@ -1,4 +1,8 @@
-"""What a tag-matching backend is, and the guard that holds one to it."""
+"""This module says what a tag-matching backend must provide, and checks that one does.
+
+A backend is a user's code, and may be wrong in two ways. A wrong match is what the checker looks for. A missing method,
+an exception or an answer of the wrong type is a mistake of another kind, and is reported here as `BackendError`.
+"""
 
 import reprlib
 from collections.abc import Sequence
@@ -6,11 +10,14 @@ from typing import Any, Final, Protocol
 
 from pyucp.testing.steps import Step
 
+# These message lengths are tried on a backend that lists none of its own.
 DEFAULT_SIZES: Final = (0, 1, 8, 64, 65, 1024, 8192, 8193, 70_000)
 
 
 class MatchingBackend(Protocol):
-    """One sender and one receiver. Requests and handles are the backend's own objects: they are only handed back.
+    """A backend is one sender and one receiver, whose tag matching is to be checked.
+
+    Requests and handles are the backend's own objects. The checker only hands them back.
 
     Three more members are optional:
 
@@ -26,7 +33,10 @@ class MatchingBackend(Protocol):
         """Post a receive, and give its request."""
 
     def probe(self, tag: int, mask: int, remove: bool) -> tuple[int, int, Any] | None:
-        """(sender's tag, length, handle) of an unexpected message, or None. The handle is used only with `remove`."""
+        """Give (sender's tag, length, handle) of a matching unexpected message, or None.
+
+        The handle is used only with `remove`.
+        """
 
     def recv_message(self, handle: Any, buffer: bytearray) -> Any:
         """Receive a message that a probe has removed, and give the request."""
@@ -38,19 +48,19 @@ class MatchingBackend(Protocol):
         """Return once every message sent so far has been matched or queued. Its data may still be on the way."""
 
     def done(self, request: Any, wait: bool) -> bool:
-        """Whether a send or a receive has ended. With `wait` it should: give it a bounded time to."""
+        """Say whether a send or a receive has ended. With `wait` it is expected to, so allow it a bounded time."""
 
     def result(self, request: Any) -> tuple[int, int, bool]:
-        """(sender's tag, the message's length, whether it was truncated) of a receive that has taken a message."""
+        """Give (sender's tag, the message's length, whether it was truncated) of a receive that took a message."""
 
 
 METHODS: Final = tuple(name for name in vars(MatchingBackend) if not name.startswith("_"))
 
 
 class BackendError(Exception):
-    """A backend lacks a method, or one raised or gave the wrong kind of answer. Wrong matches are not this.
+    """A backend lacks a method, or one of its methods raised or gave the wrong kind of answer.
 
-    `program` has the steps that led there.
+    `program` has the steps that led there. A wrong match is a `MatchingError` instead.
     """
 
     def __init__(self, message: str) -> None:
@@ -59,7 +69,7 @@ class BackendError(Exception):
 
 
 class GuardedBackend:
-    """Calls a backend, and names the method that breaks the protocol."""
+    """This wrapper calls a backend, checks the type of each answer, and names the method that is at fault."""
 
     def __init__(self, backend: MatchingBackend) -> None:
         self.name = type(backend).__name__
@@ -68,12 +78,14 @@ class GuardedBackend:
             raise BackendError(f"{self.name} is not a MatchingBackend: it has no method {', '.join(missing)}")
 
     def call(self, method: str, *arguments: object) -> Any:
+        """Call a method, and turn whatever it raises into a `BackendError`."""
         try:
             return getattr(self._backend, method)(*arguments)
         except Exception as error:
             raise BackendError(f"{self.name}.{method} raised {type(error).__name__}: {error}") from error
 
     def has(self, method: str) -> bool:
+        """Say whether the backend has one of the optional methods."""
         return hasattr(self._backend, method)
 
     def call_if_present(self, method: str, *arguments: object) -> None:
@@ -81,12 +93,14 @@ class GuardedBackend:
             self.call(method, *arguments)
 
     def request(self, method: str, *arguments: object) -> object:
+        """Call a method that must give a request."""
         request = self.call(method, *arguments)
         if request is None:
             raise self._wrong_answer(method, request, "a request")
         return request
 
     def ask(self, method: str, *arguments: object) -> bool:
+        """Call a method that must give a bool."""
         answer = self.call(method, *arguments)
         if not isinstance(answer, bool):
             raise self._wrong_answer(method, answer, "True or False")
@@ -107,6 +121,7 @@ class GuardedBackend:
         raise self._wrong_answer("result", answer, "(sender_tag, length, truncated)")
 
     def sizes(self) -> list[int]:
+        """Give the message lengths to try, in rising order."""
         sizes = getattr(self._backend, "sizes", DEFAULT_SIZES)
         if not (isinstance(sizes, Sequence) and sizes and all(isinstance(size, int) and size >= 0 for size in sizes)):
             raise BackendError(f"{self.name}.sizes is {reprlib.repr(sizes)}; it must list one or more lengths from 0")

@@ -1,7 +1,7 @@
-"""Makes a failing program short and plain, by running smaller ones.
+"""This module makes a failing program short and plain, by running smaller ones.
 
-Hypothesis shrinks the choices that made a program, and seldom finds the handful that are one whole step. Here the
-steps are known, so a program of fifty becomes one of three or four in a few hundred runs.
+Hypothesis shrinks the choices that made a program, and seldom finds the handful of choices that make up one whole step.
+Here the steps are known, so a program of fifty becomes one of three or four in a few hundred runs.
 """
 
 import itertools
@@ -17,32 +17,39 @@ from pyucp.testing.matching.checker import BackendFactory, MatchingError, check_
 from pyucp.testing.matching.contract import BackendError
 from pyucp.testing.steps import Cancel, Probe, Recv, RecvMessage, Send, Step
 
-_PATIENCE: Final = 60.0
-"""Seconds. A real backend may take its whole timeout over each run that fails."""
+_TIME_LIMIT: Final = 60.0
+"""Shrinking stops after this many seconds, since a real backend may spend its whole timeout on each run that fails."""
 
-_MOST_PAIRED: Final = 16  # steps; the pairs of a longer program are too many to try
+# Pairs of steps are deleted only from a program of up to this many steps. A longer one has too many pairs to try.
+_MOST_PAIRED: Final = 16
 
 
 @attrs.frozen
 class Failure:
+    """A failure is a program, the seed under which it failed, and the error."""
+
     program: list[Step]
     seed: int
     error: MatchingError | BackendError
 
 
 def failure_of(program: Sequence[Step], backend: BackendFactory, seed: int) -> Failure | None:
+    """Run a program, and give its failure, cut off at the step that failed. Give None if it passes or is not valid."""
     try:
         check_program(program, backend, seed=seed)
     except (MatchingError, BackendError) as error:
         return Failure(error.program, seed, error)
-    except InvalidParam:  # a step has lost the one that it named
+    except InvalidParam:  # For example, a `RecvMessage` names a probe that finds nothing in this program.
         pass
     return None
 
 
 def shrink(failure: Failure, backend: BackendFactory, sizes: Sequence[int], seeds: Sequence[int]) -> Failure:
-    """A failure of the same kind that no candidate improves. A shorter program may need another of `seeds`."""
-    deadline = time.monotonic() + _PATIENCE
+    """Replace a failure by a simpler one of the same kind, again and again, until no candidate fails.
+
+    Each candidate is tried under all of `seeds`, since a shorter program may need another seed to fail.
+    """
+    deadline = time.monotonic() + _TIME_LIMIT
     while True:
         for program, seed in ((each, seed) for each in _candidates(failure.program, sizes) for seed in seeds):
             if time.monotonic() > deadline:
@@ -56,14 +63,18 @@ def shrink(failure: Failure, backend: BackendFactory, sizes: Sequence[int], seed
 
 
 def _candidates(program: list[Step], sizes: Sequence[int]) -> Iterator[list[Step]]:
-    """Each is shorter, or as long and plainer, so the search ends."""
+    """Yield programs that are simpler than this one, starting with the largest deletions.
+
+    Each is shorter, or else as long and plainer, so shrinking must end.
+    """
     run = len(program)
     while run:
         for start in range(0, len(program), run):
             yield _without(program, range(start, start + run))
         run //= 2
     if len(program) <= _MOST_PAIRED:
-        for pair in itertools.combinations(range(len(program)), 2):  # a send goes with the receive that took it
+        # Deleting a send often helps only if the receive that took it goes too.
+        for pair in itertools.combinations(range(len(program)), 2):
             yield _without(program, pair)
     yield from _with_plainer_tags(program)
     for position, step in enumerate(program):
@@ -72,6 +83,7 @@ def _candidates(program: list[Step], sizes: Sequence[int]) -> Iterator[list[Step
 
 
 def _without(program: list[Step], positions: Collection[int]) -> list[Step]:
+    """Delete the steps at these positions, and any step that names a deleted one, and renumber the rest."""
     kept: list[Step] = []
     moved: dict[int, int] = {}
     for position, step in enumerate(program):
@@ -87,7 +99,10 @@ def _without(program: list[Step], positions: Collection[int]) -> list[Step]:
 
 
 def _with_plainer_tags(program: list[Step]) -> Iterator[list[Step]]:
-    """Only tags that the program has are put in: a backend may take no others."""
+    """Yield the program with a tag replaced by a lower one, first everywhere and then in one step.
+
+    Only tags that the program already has are put in, since a backend may take no others.
+    """
     tags = sorted({step.tag for step in program if isinstance(step, Send | Recv | Probe)})
     for lower, higher in itertools.combinations(tags, 2):
         yield [
@@ -101,6 +116,7 @@ def _with_plainer_tags(program: list[Step]) -> Iterator[list[Step]]:
 
 
 def _plainer(step: Step, sizes: Sequence[int]) -> Iterator[Step]:
+    """Yield the step with one field simplified: a flag cleared, a size lowered, or the mask made full."""
     if isinstance(step, Send):
         if step.sync:
             yield attrs.evolve(step, sync=False)

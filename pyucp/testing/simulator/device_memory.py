@@ -1,11 +1,15 @@
-"""A stand-in for a GPU's memory, made by `Simulation.device_memory`."""
+"""This module has a stand-in for a GPU's memory, with which staging can be tested on any machine."""
 
 from pyucp.base.linear import Linear
 from pyucp.dt.memory_types import DeviceMemory, MemoryType
 
 
 class SimulatedMemory(DeviceMemory):
-    """A buffer that no lane can reach. `bytes(memory)` reads it, and `copies` lists the stack's copies by size."""
+    """This is a buffer that no lane can reach, so the stack must copy its data through host memory.
+
+    `Simulation.device_memory` makes one. `bytes(memory)` reads it, and `copies` lists the size of each copy that the
+    stack has made.
+    """
 
     memory_type = MemoryType.CUDA
     copy_cost = Linear(10e-6, 1 / 10e9)
@@ -31,5 +35,6 @@ class SimulatedMemory(DeviceMemory):
         return f"<SimulatedMemory of {len(self)} bytes at {self.address:#x}>"
 
     def _range(self, address: int, length: int) -> memoryview:
+        """Give the bytes at an address on the simulated device."""
         start = address - self._base
         return memoryview(self._contents)[start : start + length]

@@ -1,4 +1,8 @@
-"""Faults that wait for a step of the protocol, such as the third fragment."""
+"""This module lets a fault strike at a chosen step of a protocol, such as the third fragment of a message.
+
+A fault at a chosen time would hit another step under each seed. A trigger counts frames instead: the network shows it
+every frame just before and just after the receiver handles it.
+"""
 
 from collections.abc import Callable
 from typing import Final
@@ -14,6 +18,7 @@ from pyucp.transports.base import AM_ID_COUNT
 from pyucp.transports.simulated.network import Host
 
 _NAMES: Final = {am_id.value: am_id.name for am_id in AmId}
+# This table gives the frame ids that each name in `Simulation.before` and `Simulation.after` stands for.
 _FRAMES: Final[dict[str, frozenset[int]]] = {
     **{name: frozenset({am_id}) for am_id, name in _NAMES.items()},
     **{name: frozenset({AmId[f"RNDV_{name}"]}) for name in ("RTS", "RTR", "ATS", "ATP")},
@@ -26,17 +31,23 @@ _FRAMES: Final[dict[str, frozenset[int]]] = {
 
 @attrs.frozen
 class FaultStruck(Event):
-    """`fault` is "crash", "partition", "heal" or "lost"; all but a crash concern `worker` and `peer`."""
+    """This trace event records a fault.
+
+    `fault` is "crash", "partition", "heal" or "lost". A crash concerns `worker` alone, and the others `worker` and
+    `peer`.
+    """
 
     fault: str
     peer: str | None = None
 
 
 def frame_name(am_id: int) -> str:
+    """Give the name of a frame id, such as "RNDV_RTS"."""
     return _NAMES.get(am_id, f"frame {am_id}")
 
 
 def frames_named(frame: str) -> frozenset[int]:
+    """Give the ids that a user's name for a frame stands for. The name may be in either case."""
     if not isinstance(frame, str):
         raise TypeError(f"a frame is named by a str such as 'RTS', not by {type(frame).__name__}")
     if frame.upper() not in _FRAMES:
@@ -46,30 +57,36 @@ def frames_named(frame: str) -> frozenset[int]:
 
 @attrs.define(eq=False)
 class Trigger:
-    """An action that waits for a frame. Made by `Simulation.before` and `Simulation.after`."""
+    """A trigger is an action that waits for a frame. `Simulation.before` and `Simulation.after` make one."""
 
     _am_ids: frozenset[int]
-    _handled: bool
-    _sender: Host | None
+    _handled: bool  # True waits until the receiver has handled the frame.
+    _sender: Host | None  # None stands for any host, here and in `_receiver`.
     _receiver: Host | None
-    _remaining: int
+    _remaining: int  # This many more frames must come before the action is called.
     _action: Callback = attrs.field(repr=False)
 
     @property
     def fired(self) -> bool:
-        """Whether the frame came. A test should check, since a fault that never strikes proves nothing."""
+        """Say whether the frame came. A test should check this, since a fault that never strikes proves nothing."""
         return not self._remaining
 
 
 class Triggers:
-    """The network's watcher."""
+    """This object holds a simulation's triggers. The network calls it for each frame."""
 
     def __init__(self, runner: Runner) -> None:
         self.armed: list[Trigger] = []
+        # This is true while a trigger's action runs. A crash from there loses all that the worker has in flight.
         self.firing = False
         self._runner = runner
 
     def __call__(self, am_id: int, sender: Host, receiver: Host, handled: bool) -> bool:
+        """Count a frame against each trigger that waits for it, and say whether any has fired.
+
+        A trigger's action is only queued. The runner calls it after the current step, when no worker is in the middle
+        of one.
+        """
         fired = False
         for trigger in list(self.armed):
             if (
@@ -78,7 +95,9 @@ class Triggers:
                 and trigger._sender in (None, sender)
                 and trigger._receiver in (None, receiver)
             ):
-                self._runner.scheduler.choices.on_program_ran()  # a count shared by all hosts shows their order
+                # The count can depend on how the frames of different hosts interleave, so `explore` must tell those
+                # orders apart.
+                self._runner.scheduler.choices.on_program_ran()
                 trigger._remaining -= 1
                 if trigger.fired:
                     self.armed.remove(trigger)
@@ -87,6 +106,8 @@ class Triggers:
         return fired
 
     def _marked(self, action: Callback) -> Callable[[], None]:
+        """Wrap an action so that `firing` is true while it runs."""
+
         def fire() -> None:
             self.firing = True
             try:

@@ -1,4 +1,8 @@
-"""What the `simulation` fixture does. `pytest_pyucp` loads this, and its hooks, when a test first asks for it."""
+"""This module implements the `simulation` fixture.
+
+`pytest_pyucp` imports it when a test first asks for the fixture, and only then are the hooks below registered. A
+project that never uses the fixture pays nothing for them.
+"""
 
 import random
 import sys
@@ -13,11 +17,13 @@ _SIMULATION: Final = pytest.StashKey[Simulation]()
 
 
 def simulation_for(request: pytest.FixtureRequest) -> Iterator[Simulation]:
+    """Make a test's simulation from its markers and `--pyucp-seed`, and release it after the test."""
     plugins, hooks = request.config.pluginmanager, sys.modules[__name__]
     if not plugins.is_registered(hooks):
         plugins.register(hooks)
     arguments = {}
-    for marker in reversed(list(request.node.iter_markers("simulation"))):  # the closest wins
+    # The marker that is closest to the test is applied last, so that it wins.
+    for marker in reversed(list(request.node.iter_markers("simulation"))):
         if marker.args:
             raise TypeError("the simulation marker takes keywords only, such as seed=1")
         arguments.update(marker.kwargs)
@@ -34,7 +40,11 @@ def simulation_for(request: pytest.FixtureRequest) -> Iterator[Simulation]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    """Looks for leftovers here, since in the fixture's teardown they would be an error after a test that passed."""
+    """Fail a test that passed but left requests pending or messages unmatched, or changed a buffer in flight.
+
+    The fixture's teardown is too late for this check: pytest would report a test that passed, and then a separate
+    error.
+    """
     outcome = yield
     if (made := item.stash.get(_SIMULATION, None)) is not None and (complaints := _leftovers(made)):
         pytest.fail("\n".join(complaints), pytrace=False)
@@ -43,18 +53,22 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Add the simulation's seed to the report of a failed test."""
     report = yield
     if (made := item.stash.get(_SIMULATION, None)) is not None:
         if report.failed and made.seed is not None:
             replay = f"The simulation's seed was {made.seed}. Replay it with --pyucp-seed={made.seed}"
             report.sections.append(("pyucp simulation", replay))
         if report.when == "teardown":
-            del item.stash[_SIMULATION]  # pytest keeps every item, and a trace can be large
+            # pytest keeps every test item until the session ends, and a simulation's trace can be large.
+            del item.stash[_SIMULATION]
     return report
 
 
 def _leftovers(made: Simulation) -> list[str]:
-    made.run()  # what would end by itself is no leftover, and whether it had yet would depend on the seed
+    """Describe each thing that the test left undone or did wrong."""
+    # A request that would end by itself is no mistake, and whether it has ended yet depends on the seed.
+    made.run()
     complaints = list(made.changed_buffers)
     pending = any(worker.pending_requests() for worker in made.workers)
     unmatched = any(worker.unexpected_messages() for worker in made.workers)

@@ -1,4 +1,7 @@
-"""`Simulation`: ordinary workers, running the code that ships, on a network that is all in one's hands."""
+"""This module has `Simulation`, which joins the simulator's parts and is all that most tests use.
+
+Its workers are ordinary ones, each given a simulated driver and the simulated transport.
+"""
 
 import itertools
 import math
@@ -45,30 +48,33 @@ if TYPE_CHECKING:
 
 Side = Worker | Iterable[Worker]
 
+# A worker's random numbers, and so its uuid and its ids, come from one of this many seeds.
 _IDENTITIES: Final = 256
 _PAGE: Final = 4096
 _LONGEST_NAME: Final = 255
+# `explain` lists at most this many workers or faults.
 _MOST_EXPLAINED: Final = 16
 _TRACING: Final = ("TRACE", "TRACE_PAYLOAD")
 
 
 @attrs.frozen
 class SimulationStep:
-    """One thing that happened: `what` is a frame's name, such as "RNDV_RTS", or words such as "room"."""
+    """A step is one thing that happened. `what` is a frame's name, such as "RNDV_RTS", or words such as "room"."""
 
     time: float
-    worker: str | None  # to whom; None for the simulation's own timer
+    worker: str | None  # It happened to this worker. None stands for a timer of `Simulation.call_later`.
     what: str
     events: tuple[Event, ...] = attrs.field(repr=False)
 
 
 class Simulation:
-    """A network, a clock and any number of workers. Equal choices give equal runs.
+    """A simulation is a network, a virtual clock and any number of workers. Equal choices give equal runs.
 
-    The choices come from one of `seed` (0 if none is given), Hypothesis's `data`, or the `schedule` of an
-    earlier run; the empty schedule is a calm network. `config` and `devices` are what a worker gets unless it
-    is given its own. `unkind` makes every send a rendezvous, and lets nothing complete at once. One wait that
-    takes more than `max_steps` raises `Deadlock`.
+    The choices come from one of `seed` (0 if none is given), Hypothesis's `data`, or the `schedule` of an earlier run.
+    The empty schedule gives a calm network, on which nothing is late or refused. `config` and `devices` are what a
+    worker gets unless it is given its own. `unkind` makes every tagged send a rendezvous, and lets no send to another
+    worker complete at once. `keep_events=False` turns tracing off, for large runs. A wait that takes more than
+    `max_steps` raises `Deadlock`.
     """
 
     def __init__(
@@ -86,7 +92,7 @@ class Simulation:
         self._seed, self._choices = choices_from(seed, data, schedule)
         self._scheduler = Scheduler(self._choices)
         self._network = Network(self._scheduler, unkind=unkind)
-        self._runner = Runner(self._scheduler, counted("max_steps", max_steps), self.explain, self._how_to_replay)
+        self._runner = Runner(self._scheduler, checked_count("max_steps", max_steps), self.explain, self._how_to_replay)
         self._triggers = Triggers(self._runner)
         self._settings = self._read_settings(config)
         self._recorder = Recorder(self._find_request, keep_events, self._settings.trace)
@@ -94,48 +100,52 @@ class Simulation:
         self._segment_size = SEGMENT_SIZES[self._choices.choose(Question.SEGMENT, len(SEGMENT_SIZES))]
         self._devices = checked_devices(devices, self._segment_size)
         self._regions = RegionTable()
-        self._mapped: list[Memory] = []  # Memory that is dropped stays mapped, or the collector would make runs differ.
+        # Every `Memory` is kept here. Were a dropped one unmapped, the garbage collector's timing would make runs
+        # differ.
+        self._mapped: list[Memory] = []
         self._next_address = 1 << 40
+        # `_hosts` has every worker that was ever made, and `_open` those that have not closed or crashed.
         self._hosts: dict[Worker, Host] = {}
         self._open: dict[str, Worker] = {}
         self._names: set[str] = set()
-        self._cuts: dict[tuple[Host, Host], None] = {}
+        # A dict stands in for a set here, since its order repeats from run to run.
+        self._partitions: dict[tuple[Host, Host], None] = {}
 
-    # What there is
+    # The state of the simulation, and the things that it makes
 
     @property
     def seed(self) -> int | None:
-        """None if the choices come from `data` or a `schedule`."""
+        """This is the seed, or None if the choices come from `data` or a `schedule`."""
         return self._seed
 
     @property
     def schedule(self) -> dict[int, int]:
-        """The choices so far that were not calm. `Simulation(schedule=...)` makes them again."""
+        """These are the choices so far that were not calm. `Simulation(schedule=...)` makes them again."""
         return self._choices.schedule
 
     @property
     def now(self) -> float:
-        """Virtual seconds since the start."""
+        """This is the time, in virtual seconds since the start."""
         return self._scheduler.now
 
     @property
     def events(self) -> list[Event]:
-        """The trace of every worker, and the faults, in order. Empty with `keep_events=False`."""
+        """These are the trace events of every worker, and the faults, in order. They need `keep_events`."""
         return self._recorder.events
 
     @property
     def workers(self) -> list[Worker]:
-        """Those that have not closed or crashed."""
+        """These are the workers that have not closed or crashed."""
         return list(self._open.values())
 
     @property
     def devices(self) -> tuple[SimulatedDevice, ...]:
-        """A worker's devices unless it is given its own, with the segment size that was chosen."""
+        """These are the devices that a worker gets by default, with the segment size chosen for this run."""
         return self._devices
 
     @property
     def changed_buffers(self) -> list[str]:
-        """One line for each finished send whose buffer was changed in flight. It needs `keep_events`."""
+        """This has a line for each finished send whose buffer was changed in flight. It needs `keep_events`."""
         return self._recorder.changed_buffers
 
     def create_worker(
@@ -145,7 +155,7 @@ class Simulation:
         config: Mapping[str, str] | None = None,
         devices: Sequence[SimulatedDevice] | None = None,
     ) -> Worker:
-        """A worker on a host of its own. `config` adds to the simulation's; `devices` replaces them."""
+        """Make a worker on a host of its own. `config` adds to the simulation's, and `devices` replaces them."""
         settings = self._settings if config is None else self._read_settings(self._config, config)
         chosen = choose_devices(settings, [SelfTransport(settings), self._transport(settings, devices)])
         driver = self._create_driver(name)
@@ -163,16 +173,16 @@ class Simulation:
         return worker
 
     def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
-        """As `Context.mem_map`, for every worker. The address is invented, so that runs repeat.
+        """Map memory for every worker, as `Context.mem_map` does. Its address is invented, so that runs repeat.
 
-        It is registered with those of the simulation's `devices` that can put and get.
+        The memory is registered with those of the simulation's `devices` that can put and get.
         """
         devices = choose_devices(self._settings, [SelfTransport(self._settings), self._transport(self._settings)])
         self._mapped.append(Memory(self._regions, buffer_or_length, access, self._invent_address, devices))
         return self._mapped[-1]
 
     def device_memory(self, contents_or_length: bytes | int) -> SimulatedMemory:
-        """A buffer on a simulated accelerator: these bytes, or so many zeros. Its data moves only by staging."""
+        """Make a buffer on a simulated accelerator, of these bytes or so many zeros. It moves only by staging."""
         if isinstance(contents_or_length, int) and contents_or_length < 0:
             raise InvalidParam(f"cannot allocate {contents_or_length} bytes")
         contents = bytearray(contents_or_length)
@@ -181,13 +191,13 @@ class Simulation:
     # Running
 
     def run(self, duration: float | None = None) -> int:
-        """Run until nothing can move, or for `duration` virtual seconds. Gives the number of steps."""
+        """Run until nothing can move, or for `duration` virtual seconds, and give the number of steps."""
         if duration is not None:
             check_timeout(duration)
         return self._runner.run(None, duration)
 
     def step(self) -> SimulationStep | None:
-        """Let one thing happen. None if nothing can."""
+        """Let one thing happen, and describe it. Give None if nothing can happen."""
         before = len(self.events)
         stepped = self._runner.step()
         if stepped is None:
@@ -206,15 +216,15 @@ class Simulation:
         return self._scheduler.call_at(self.now + delay, partial(self._runner.call, _callable(action)), None)
 
     def explain(self) -> str:
-        """Who waits for what, and the faults that stand."""
+        """Describe what each worker waits for, and the crashes and partitions that are in force."""
         busy = [worker for worker in self.workers if worker.pending_requests() or worker.unexpected_messages()]
         lines = [worker.explain() for worker in busy[:_MOST_EXPLAINED]] or ["no worker has anything pending"]
         if len(busy) > _MOST_EXPLAINED:
             lines.append(f"and {len(busy) - _MOST_EXPLAINED} more workers")
         if self._recorder.crashed:
-            lines.append(f"crashed: {_some(sorted(self._recorder.crashed))}")
-        if self._cuts:
-            lines.append(f"partitioned: {_some([f'{a.name} from {b.name}' for a, b in self._cuts])}")
+            lines.append(f"crashed: {_abbreviated(sorted(self._recorder.crashed))}")
+        if self._partitions:
+            lines.append(f"partitioned: {_abbreviated([f'{a.name} from {b.name}' for a, b in self._partitions])}")
         return "\n".join(lines)
 
     # Faults
@@ -222,7 +232,8 @@ class Simulation:
     def crash(self, worker: Worker) -> None:
         """Kill a worker. Its requests end `Canceled`, and its peers get `ConnectionReset` once the news arrives.
 
-        What it had sent may still arrive, or only the first part; but none does if a trigger is the killer.
+        The frames that it had sent may still arrive, or the last few may be lost. If a trigger's action calls this, all
+        of them are lost, so that the crash strikes at exactly that step of the protocol.
         """
         host = self._host(worker)
         if worker.name in self._open:
@@ -230,37 +241,37 @@ class Simulation:
             self._recorder.crashed.add(worker.name)
             self._network.crash(host, lose_all=self._triggers.firing)
             for link in worker._engine.links.values():
-                link.report_failure_to(None)  # a dead process hears of no error
+                link.report_failure_to(None)  # A dead process runs no `on_error` callback.
             worker._release()
 
     def partition(self, one: Side, other: Side) -> None:
         """Hold back everything between two workers, or two groups. Nobody is told, and nothing is lost."""
         for a, b in self._pairs(one, other):
-            if (a, b) not in self._cuts:
-                self._cuts[a, b] = None
+            if (a, b) not in self._partitions:
+                self._partitions[a, b] = None
                 self._note("partition", a, b)
                 a.path_to(b).set_cut(True)
 
     def heal(self, one: Side | None = None, other: Side | None = None) -> None:
-        """End the partitions between two workers or groups; given one side, all of its; given none, all."""
+        """End the partitions between two workers or groups. Given one side, end all of its; given none, end all."""
         if one is None:
             one, other = other, None
         if one is None:
-            pairs = list(self._cuts)
+            pairs = list(self._partitions)
         elif other is None:
             hosts = set(self._side(one))
-            pairs = [pair for pair in self._cuts if not hosts.isdisjoint(pair)]
+            pairs = [pair for pair in self._partitions if not hosts.isdisjoint(pair)]
         else:
-            pairs = [pair for pair in self._pairs(one, other) if pair in self._cuts]
+            pairs = [pair for pair in self._pairs(one, other) if pair in self._partitions]
         for a, b in pairs:
-            del self._cuts[a, b]
+            del self._partitions[a, b]
             self._note("heal", a, b)
             a.path_to(b).set_cut(False)
 
     def declare_lost(self, one: Side, other: Side) -> None:
-        """Both sides give each other up, as when a keepalive times out: every connection between them fails.
+        """Fail every connection between two sides, as a keepalive that times out would.
 
-        While a partition between them lasts, new endpoints fail too.
+        While a partition between the sides lasts, new endpoints fail too.
         """
         for a, b in self._pairs(one, other):
             self._note("lost", a, b)
@@ -280,7 +291,7 @@ class Simulation:
         `frame` is a name such as "EAGER_ONLY", "RTS" or "RNDV_DATA", or "FRAGMENT" for any piece of a long
         message, or "ANY".
         """
-        return self._arm(frame, action, False, nth, sender, receiver)
+        return self._add_trigger(frame, action, False, nth, sender, receiver)
 
     def after(
         self,
@@ -291,10 +302,13 @@ class Simulation:
         sender: Worker | None = None,
         receiver: Worker | None = None,
     ) -> Trigger:
-        """As `before`, but once the receiver has handled the frame, and before any answer has arrived."""
-        return self._arm(frame, action, True, nth, sender, receiver)
+        """Call `action()` once the receiver has handled the `nth` such frame, and before any answer has arrived.
 
-    # The end
+        The arguments are those of `before`.
+        """
+        return self._add_trigger(frame, action, True, nth, sender, receiver)
+
+    # Closing
 
     def close(self) -> None:
         """Deliver what can be delivered, and close every worker. What is left over is no error."""
@@ -311,6 +325,7 @@ class Simulation:
     def __exit__(
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        """Close the simulation. After an exception, only release it, and add a note on how to replay the run."""
         if exception is None:
             return self.close()
         note = self._how_to_replay()
@@ -335,15 +350,18 @@ class Simulation:
         return f"replay with Simulation({source}) and the same other arguments"
 
     def _read_settings(self, *layers: Mapping[str, str] | None) -> Settings:
-        config = {"ADDRESS_DEBUG_INFO": "y"}  # so that messages call a peer by its name
+        """Read settings from the simulator's defaults and then from each layer, of which the last wins."""
+        # A worker's address carries its name, so that explanations can call a peer by name.
+        config = {"ADDRESS_DEBUG_INFO": "y"}
         config["MAX_UNEXPECTED"] = str(DEFAULT_LIMIT)  # A seed must replay alike whatever memory the machine has.
-        # Of the environment only these count, since they change nothing about a run.
+        # Only the settings for tracing are taken from the environment, since they change nothing about a run.
         config |= {name: os.environ[f"PYUCP_{name}"] for name in _TRACING if f"PYUCP_{name}" in os.environ}
         for layer in (*layers, {"RNDV_THRESH": "0"} if self._network.unkind else None):
             if layer is not None and not isinstance(layer, Mapping):
                 raise TypeError(f"config must be a mapping such as {{'RNDV_THRESH': '64'}}, not {type(layer).__name__}")
             for name, value in (layer or {}).items():
-                config.pop(name, None)  # a setting has two spellings, and the one that stands last wins
+                # A setting has several spellings, of which the last in the dict wins. So the name must move to the end.
+                config.pop(name, None)
                 config[name] = value
         settings = read_settings(config, isolated=True)
         warn_unknown(settings, "tls", [SelfTransport.name, TRANSPORT_NAME])
@@ -351,11 +369,12 @@ class Simulation:
         return settings
 
     def _transport(self, settings: Settings, devices: Sequence[SimulatedDevice] | None = None) -> Transport:
+        """Make the simulated transport, with these devices or else the simulation's."""
         described = self._devices if devices is None else checked_devices(devices, self._segment_size)
         return SimulatedTransport(settings, self._network, described)
 
     def _create_driver(self, name: str | None = None) -> SimulatedDriver:
-        """A new host, on which `_transport` can be opened."""
+        """Add a host to the network, and give its driver, with which a device of `_transport` can be opened."""
         if self._choices.stopped:
             raise InvalidParam("the simulation is closed")
         number = len(self._names)
@@ -374,11 +393,14 @@ class Simulation:
         return driver
 
     def _invent_address(self, view: memoryview) -> int:
+        """Give a buffer an address that is the same in every run, as its real address would not be."""
         address = self._next_address
-        self._next_address += (len(view) // _PAGE + 2) * _PAGE  # with a gap, so that an overrun meets no other
+        # A gap is left after each buffer, so that an access past its end does not land in the next.
+        self._next_address += (len(view) // _PAGE + 2) * _PAGE
         return address
 
     def _find_request(self, worker: str, number: int) -> object:
+        """Give the request that has this number in a worker's trace."""
         trace = self._open[worker]._engine.trace
         return trace and trace.subjects[number]
 
@@ -393,6 +415,7 @@ class Simulation:
         return [self._host(worker) for worker in side] if isinstance(side, Iterable) else [self._host(side)]
 
     def _pairs(self, one: Side, other: Side) -> list[tuple[Host, Host]]:
+        """List each pair of a host from one side and a host from the other, once, with the older host first."""
         pairs: dict[tuple[Host, Host], None] = {}
         for a, b in itertools.product(self._side(one), self._side(other)):
             if a is b:
@@ -401,19 +424,22 @@ class Simulation:
         return list(pairs)
 
     def _note(self, fault: str, host: Host, peer: Host | None = None) -> None:
+        """Record a fault in the trace."""
         self._recorder.on_event(FaultStruck(self.now, host.name, fault, None if peer is None else peer.name))
 
-    def _arm(
+    def _add_trigger(
         self, frame: str, action: Callback, handled: bool, nth: int, sender: Worker | None, receiver: Worker | None
     ) -> Trigger:
+        """Make a trigger, and have the network show its frames to the triggers from now on."""
         source, target = (None if worker is None else self._host(worker) for worker in (sender, receiver))
-        trigger = Trigger(frames_named(frame), handled, source, target, counted("nth", nth), _callable(action))
+        trigger = Trigger(frames_named(frame), handled, source, target, checked_count("nth", nth), _callable(action))
         self._triggers.armed.append(trigger)
         self._network.watcher = self._triggers
         return trigger
 
 
-def counted(name: str, count: int) -> int:
+def checked_count(name: str, count: int) -> int:
+    """Check that the argument called `name` is an integer from 1 up, and give it as an int."""
     if not hasattr(count, "__index__"):
         raise TypeError(f"{name} must be an int, not {type(count).__name__}")
     if count < 1:
@@ -427,6 +453,6 @@ def _callable(action: Callback) -> Callback:
     return action
 
 
-def _some(names: Sequence[str]) -> str:
+def _abbreviated(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_EXPLAINED} more" if len(names) > _MOST_EXPLAINED else ""
     return ", ".join(names[:_MOST_EXPLAINED]) + more

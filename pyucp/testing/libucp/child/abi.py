@@ -1,4 +1,4 @@
-"""The part of `ucp/api/ucp.h` that the child calls.
+"""This module declares, for ctypes, the part of `ucp/api/ucp.h` that the child calls.
 
 libucp only ever appends to a structure, and reads a field only if its bit is in the mask. So each structure here
 ends at the last field that we use, and one definition serves 1.12 to 1.22.
@@ -9,8 +9,9 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int8, c_siz
 from ctypes import c_void_p as pointer
 from typing import Any, ClassVar
 
-status = c_int8  # ucs_status_t is a packed enum
-status_or_request = c_ssize_t  # 0: done at once; down to LAST_ERROR: failed; otherwise a request
+status = c_int8  # `ucs_status_t` is a packed enum.
+# A `ucs_status_ptr_t` is 0 if the operation ended at once, an error from -1 down to LAST_ERROR, or else a request.
+status_or_request = c_ssize_t
 
 OK, INPROGRESS, BUSY, CANCELED, LAST_ERROR = 0, 1, -15, -16, -100
 FEATURES = {"tag": 1, "rma": 2, "amo32": 4, "amo64": 8, "wakeup": 16, "stream": 32, "am": 64}
@@ -20,11 +21,15 @@ SocketStorage = c_uint64 * 16
 
 
 def contiguous(element_size: int) -> int:
+    """Give the datatype of contiguous elements of this size, as `ucp_dt_make_contig` does."""
     return element_size << 3
 
 
 class Params(Structure):
-    """A structure that opens with a mask, in which it sets the bit of each field that it is given."""
+    """This is a structure that opens with a field mask, and sets the bit of each field that it is given.
+
+    `BITS` has the number of each field's bit.
+    """
 
     BITS: ClassVar[dict[str, int]] = {}
 
@@ -150,7 +155,7 @@ ErrorCallback = CFUNCTYPE(None, pointer, pointer, status)
 ConnCallback = CFUNCTYPE(None, pointer, pointer)
 AmCallback = CFUNCTYPE(status, pointer, pointer, c_size_t, pointer, c_size_t, POINTER(AmRecvParam))
 
-# The result's type, then each argument's.
+# Each entry has the type of the function's result, and then that of each argument.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ucp_get_version_string": (c_char_p,),
     "ucp_init_version": (status, c_uint, c_uint, pointer, pointer, pointer),
@@ -196,7 +201,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ucp_get_nbx": (status_or_request, pointer, pointer, c_size_t, c_uint64, pointer, pointer),
     "ucp_atomic_op_nbx": (status_or_request, pointer, c_int, pointer, c_size_t, c_uint64, pointer, pointer),
     "ucp_cleanup": (None, pointer),
-    # The C library's, reached through libucp's dependencies.
+    # The rest are the C library's functions, which are reached through libucp's dependencies.
     "open_memstream": (pointer, pointer, pointer),
     "fclose": (c_int, pointer),
     "free": (None, pointer),
@@ -205,6 +210,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 
 def load(path: str) -> ctypes.CDLL:
+    """Load libucp, and declare the types of its functions."""
     library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     for name, (result, *arguments) in PROTOTYPES.items():
         function = getattr(library, name)
@@ -213,6 +219,7 @@ def load(path: str) -> ctypes.CDLL:
 
 
 def address_of(buffer: bytearray) -> int:
+    """Give the address of a buffer's first byte. It is valid while the buffer lives and is not resized."""
     return ctypes.addressof((ctypes.c_char * len(buffer)).from_buffer(buffer))
 
 

@@ -1,4 +1,7 @@
-"""Active messages. Eager data goes to the parent at once; a rendezvous waits for its decision."""
+"""These are the commands for active messages.
+
+Eager data goes to the parent at once. A rendezvous is kept until the parent fetches or declines it.
+"""
 
 import ctypes
 from ctypes import byref
@@ -15,6 +18,8 @@ HAS_REPLY_EP, IS_RENDEZVOUS = 1, 1 << 17
 
 @command
 def am_handler(worker: Worker, call: Call, am_id: int) -> None:
+    """Set a handler that reports each message with this id to the parent, as an event under the command's key."""
+
     def arrive(_: int, header: int, header_length: int, data: int, length: int, param: Any) -> int:
         attributes = param[0].recv_attr
         fields = {
@@ -55,6 +60,7 @@ def am_send(
 
 @command
 def am_fetch(worker: Worker, call: Call, message: int, layout: Layout) -> None:
+    """Receive the data of a rendezvous that the handler has kept."""
     buffer = Buffer(layout)
     descriptor, length = worker.am_messages.take(message)
     worker.submit(
@@ -72,12 +78,13 @@ def am_fetch(worker: Worker, call: Call, message: int, layout: Layout) -> None:
 
 @command
 def am_decline(worker: Worker, _: Call, message: int) -> None:
+    """Release a kept rendezvous without its data."""
     descriptor, _length = worker.am_messages.take(message)
     worker.ucp.ucp_am_data_release(worker.handle, descriptor)
 
 
 def _key_of(worker: Worker, handle: int) -> int:
-    """A reply endpoint is one of ours, or one that libucp made when the sender wired up."""
+    """Give the key of a reply endpoint. One that libucp made by itself, when the sender wired up, gets a new key."""
     key: int | None = next((key for key, known in worker.endpoints.items() if known == handle), None)
     if key is None:
         key = next(worker.own_keys)

@@ -1,6 +1,7 @@
-"""Messages over a pair of pipes: a line of JSON, then as many raw bytes as its "bytes" field says.
+"""This module carries messages between the parent and the child, over a pair of pipes.
 
-Neither side ever blocks on a pipe, so a large message cannot stall libucp or the test.
+A message is a line of JSON, and then as many raw bytes as its "bytes" field says. Neither side ever blocks on a pipe,
+so a large message cannot stall libucp or the test.
 """
 
 import json
@@ -16,26 +17,30 @@ Payload = bytes | bytearray | memoryview
 
 
 class Channel:
+    """A channel is one side's ends of the two pipes. `at_end` becomes true when the other side has closed its end."""
+
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.incoming = incoming
         self.outgoing = outgoing
         self.at_end = False
         self.unsent: deque[memoryview] = deque()
         self._unparsed = bytearray()
-        self._fields: Fields | None = None  # of the message whose bytes are awaited
+        # These are the fields of a message whose line has come and whose raw bytes have not.
+        self._fields: Fields | None = None
         if sys.platform == "win32":
             raise OSError("libucp does not run on Windows")
         os.set_blocking(incoming, False)
         os.set_blocking(outgoing, False)
 
     def send(self, fields: Fields, payload: Payload = b"") -> None:
+        """Queue a message, for `flush` to write."""
         line = json.dumps({**fields, "bytes": len(payload)}) + "\n"
         self.unsent.append(memoryview(line.encode()))
         if payload:
             self.unsent.append(memoryview(payload))
 
     def flush(self) -> None:
-        """Writes as much as the pipe takes."""
+        """Write as much of what is queued as the pipe takes."""
         try:
             while self.unsent:
                 rest = self.unsent[0][os.write(self.outgoing, self.unsent[0]) :]
@@ -45,11 +50,11 @@ class Channel:
                     self.unsent.popleft()
         except BlockingIOError:
             pass
-        except BrokenPipeError:  # the reading side will see the end too
+        except BrokenPipeError:  # The other process has gone, which `receive` will find too.
             self.unsent.clear()
 
     def receive(self) -> Iterator[tuple[Fields, bytearray]]:
-        """The messages that have arrived whole."""
+        """Read what the pipe has, and yield the messages that have arrived whole."""
         try:
             while chunk := os.read(self.incoming, 1 << 16):
                 self._unparsed += chunk
@@ -60,7 +65,7 @@ class Channel:
             yield message
 
     def wait(self, timeout: float | None, also: int | None = None) -> None:
-        """Sleeps until a pipe, or the descriptor `also`, is ready."""
+        """Sleep until a pipe, or the descriptor `also`, is ready."""
         if sys.platform == "win32":
             raise OSError("libucp does not run on Windows")
         poller = select.poll()
@@ -76,6 +81,7 @@ class Channel:
         os.close(self.outgoing)
 
     def _parse(self) -> tuple[Fields, bytearray] | None:
+        """Take one message from the bytes that have been read, or give None if it is not yet whole."""
         if self._fields is None:
             if (end := self._unparsed.find(b"\n")) < 0:
                 return None

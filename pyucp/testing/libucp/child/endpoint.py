@@ -1,4 +1,4 @@
-"""Creating, flushing and closing endpoints."""
+"""These are the commands that make, flush, describe and close endpoints."""
 
 import ctypes
 from ctypes import byref, c_size_t, c_void_p
@@ -11,6 +11,7 @@ CLOSE_FORCE = 1
 
 
 def create_endpoint(worker: Worker, key: int, error_mode: str, **fields: Any) -> None:
+    """Make an endpoint whose errors are reported as events under `key`. `fields` say where it leads."""
     params = abi.EpParams(
         err_mode=choose("error_mode", error_mode, abi.ERROR_MODES),
         err_handler=abi.Handler(abi.function_pointer(worker.on_error), key),
@@ -23,6 +24,7 @@ def create_endpoint(worker: Worker, key: int, error_mode: str, **fields: Any) ->
 
 @command
 def connect(worker: Worker, call: Call, error_mode: str) -> None:
+    """Make an endpoint to the worker address that came with the command."""
     create_endpoint(worker, call.key, error_mode, address=abi.address_of(call.payload))
 
 
@@ -38,6 +40,7 @@ def ep_close(worker: Worker, call: Call, endpoint: int, force: bool) -> None:
 
 @command
 def ep_info(worker: Worker, _: Call, endpoint: int) -> Reply:
+    """Reply with the text of `ucp_ep_print_info`, which can only write to a C stream."""
     handle, text, length = worker.endpoints[endpoint], c_void_p(), c_size_t()
     stream = worker.ucp.open_memstream(byref(text), byref(length))
     worker.ucp.ucp_ep_print_info(handle, stream)

@@ -1,4 +1,4 @@
-"""The child's two programs: one tells which libucp this is, the other serves a worker."""
+"""This module has the child's two programs: `identify` says which libucp this is, and `serve` runs a worker."""
 
 import ctypes
 import faulthandler
@@ -13,25 +13,28 @@ from . import abi, am, endpoint, rma, sockaddr, stream, tag  # noqa: F401 (each 
 from .channel import Channel, Fields
 from .worker import COMMANDS, Call, Refused, Worker
 
-SPIN = 0.0002  # how long an idle worker is polled before the first nap
-SHORTEST_NAP, LONGEST_NAP = 0.001, 0.01
+SPIN = 0.0002  # An idle worker is polled for this many seconds before the child first sleeps.
+SHORTEST_SLEEP, LONGEST_SLEEP = 0.001, 0.01
 
 
 def identify(library: str) -> None:
+    """Print the library's version, and the path of the file that the loader took for it."""
     try:
         ucp = abi.load(library)
     except (OSError, AttributeError) as error:
         sys.exit(str(error))
-    symbol_info = (ctypes.c_char_p * 4)()  # Dl_info, which opens with the file's name
+    symbol_info = (ctypes.c_char_p * 4)()  # This stands for `Dl_info`, whose first field is the file's name.
     ucp.dladdr(abi.function_pointer(ucp.ucp_get_version_string), symbol_info)
     print(ucp.ucp_get_version_string().decode(), os.fsdecode(symbol_info[0] or library), sep="\n")
 
 
 def serve(library: str, incoming: str, outgoing: str) -> None:
+    """Run the parent's commands, and make progress on the worker, until the parent closes its pipe."""
     if sys.platform == "win32":
         raise OSError("libucp does not run on Windows")
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # tests crash libucp on purpose
-    faulthandler.enable()  # names the call that crashed; newer releases install no handler of their own
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Tests crash libucp on purpose, and want no core files.
+    # The fault handler names the call that crashed. Newer releases of libucp install no handler of their own.
+    faulthandler.enable()
     channel = Channel(int(incoming), int(outgoing))
     threading.Thread(target=exit_with_parent, args=(channel.incoming,), daemon=True).start()
     worker = Worker(abi.load(library), channel)
@@ -48,17 +51,22 @@ def serve(library: str, incoming: str, outgoing: str) -> None:
         if not active:
             channel.wait(None)
         elif (idle := time.monotonic() - last_busy) > SPIN:
-            nap(worker, idle)
+            sleep_while_idle(worker, idle)
 
 
-def nap(worker: Worker, idle: float) -> None:
+def sleep_while_idle(worker: Worker, idle: float) -> None:
+    """Sleep until a command comes or the worker may have work.
+
+    A worker without the wakeup feature has no descriptor and must be polled, less often the longer it has been idle.
+    """
     if worker.event_fd is None:
-        worker.channel.wait(min(max(idle / 10, SHORTEST_NAP), LONGEST_NAP))
+        worker.channel.wait(min(max(idle / 10, SHORTEST_SLEEP), LONGEST_SLEEP))
     elif worker.ucp.ucp_worker_arm(worker.handle) != abi.BUSY:
         worker.channel.wait(None, also=worker.event_fd)
 
 
 def execute(worker: Worker, fields: Fields, payload: bytearray) -> None:
+    """Run one command, and queue its reply."""
     call = Call(fields["key"], payload)
     try:
         reply, data = COMMANDS[fields["command"]](worker, call, **fields["arguments"]) or ({}, b"")
@@ -68,7 +76,10 @@ def execute(worker: Worker, fields: Fields, payload: bytearray) -> None:
 
 
 def exit_with_parent(pipe: int) -> None:
-    """Runs in a thread, so that it works while the main one is stuck inside libucp."""
+    """End this process when the parent closes its pipe or dies.
+
+    This runs in a thread of its own, so that it works while the main thread is stuck inside libucp.
+    """
     if sys.platform == "win32":
         raise OSError("libucp does not run on Windows")
     poller = select.poll()

@@ -1,4 +1,4 @@
-"""Mapped memory, remote keys, put, get and atomics."""
+"""These are the commands for mapped memory, remote keys, put, get and atomics."""
 
 import ctypes
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
@@ -12,12 +12,15 @@ ATOMIC_OPS = {"add": 0, "swap": 1, "cswap": 2, "and": 3, "or": 4, "xor": 5}
 
 
 class Region(NamedTuple):
+    """A region is memory that has been mapped with `ucp_mem_map`."""
+
     handle: c_void_p
     address: int
     length: int
-    owner: Buffer | None  # None where libucp allocated
+    owner: Buffer | None  # This keeps the memory alive, and is None if libucp allocated it.
 
     def locate(self, offset: int, length: int) -> int:
+        """Give the address of a range, and refuse one that is not inside the region."""
         if not 0 <= offset <= offset + length <= self.length:
             raise Refused(f"{length} bytes at offset {offset} are outside a region of {self.length}")
         return self.address + offset
@@ -25,6 +28,7 @@ class Region(NamedTuple):
 
 @command
 def mem_map(worker: Worker, call: Call, length: int, allocate: bool) -> Reply:
+    """Map and zero a region, and reply with its address."""
     owner = None if allocate else Buffer(length)
     params = abi.MemMapParams(address=owner and owner.address, length=length, flags=MAP_ALLOCATE * allocate)
     handle, attr = c_void_p(), abi.MemAttr(address=None)
@@ -96,6 +100,7 @@ def atomic(
     compare: int | None,
     fetch: bool,
 ) -> None:
+    """Start an atomic operation, whose event carries the old value if `fetch` is set."""
     opcode = choose("op", op, ATOMIC_OPS)
     word = c_uint32 if choose("size", size, {4: 32, 8: 64}) == 32 else c_uint64
     if (op == "cswap") != (compare is not None):

@@ -1,4 +1,4 @@
-"""Listeners, and connections by socket address."""
+"""These are the commands for listeners, and for connections by socket address."""
 
 import socket
 import struct
@@ -14,6 +14,7 @@ CLIENT_SERVER, SEND_CLIENT_ID = 1, 4
 
 @command
 def listen(worker: Worker, call: Call, host: str, port: int) -> Reply:
+    """Make a listener that reports each connection request as an event, and reply with the address it has bound."""
     handle = c_void_p()
 
     def arrive(request: int, _: int) -> None:
@@ -59,12 +60,13 @@ def reject(worker: Worker, _: Call, request: int) -> None:
 
 
 def _take_request(worker: Worker, key: int) -> tuple[c_void_p, int]:
+    """Give the handles of a connection request's listener and of the request, which can be answered only once."""
     listener, request = worker.conn_requests.take(key)
     return worker.listeners[listener], request
 
 
 def _pack(host: str, port: int) -> bytearray:
-    """A `sockaddr_in` or a `sockaddr_in6`."""
+    """Make a `sockaddr_in` or a `sockaddr_in6`."""
     family, layout = (socket.AF_INET6, "=HH4x16s4x") if ":" in host else (socket.AF_INET, "=HH4s8x")
     try:
         return bytearray(struct.pack(layout, family, socket.htons(port), socket.inet_pton(family, host)))
@@ -73,6 +75,7 @@ def _pack(host: str, port: int) -> bytearray:
 
 
 def _unpack(address: bytes) -> Fields:
+    """Read the host and the port from a `sockaddr_in` or a `sockaddr_in6`."""
     family, port = struct.unpack_from("=HH", address)
     host = address[8:24] if family == socket.AF_INET6 else address[4:8]
     return {"host": socket.inet_ntop(family, host), "port": socket.ntohs(port)}

@@ -1,4 +1,4 @@
-"""Streams."""
+"""These are the commands that send and receive on streams."""
 
 from ctypes import byref, c_size_t
 
@@ -16,6 +16,7 @@ def stream_send(worker: Worker, call: Call, endpoint: int, layout: Layout) -> No
 
 @command
 def stream_recv(worker: Worker, call: Call, endpoint: int, layout: Layout, waitall: bool) -> None:
+    """Post a stream receive. Its length comes in an argument if it ends at once, and otherwise to the callback."""
     buffer, length_if_done_at_once = Buffer(layout), c_size_t()
     worker.submit(
         call.key,

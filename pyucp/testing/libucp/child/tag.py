@@ -1,4 +1,4 @@
-"""Tagged sends, receives and probes."""
+"""These are the commands for tagged sends, receives and probes."""
 
 from ctypes import byref
 
@@ -21,6 +21,7 @@ def tag_recv(worker: Worker, call: Call, layout: Layout, tag: int, mask: int) ->
 
 @command
 def tag_probe(worker: Worker, call: Call, tag: int, mask: int, remove: bool) -> Reply:
+    """Probe, and keep the handle of a removed message under the command's key."""
     info = abi.TagInfo()
     message = worker.ucp.ucp_tag_probe_nb(worker.handle, tag, mask, remove, byref(info))
     if not message:
@@ -36,6 +37,7 @@ def tag_message_recv(worker: Worker, call: Call, message: int, layout: Layout) -
 
 
 def _receive(worker: Worker, call: Call, function: str, buffer: Buffer, *wanted: int) -> None:
+    """Post a receive whose event carries the data. `wanted` is a tag and a mask, or a removed message's handle."""
     arguments = worker.handle, buffer.address, buffer.count, *wanted
     worker.submit(
         call.key, function, *arguments, callback=worker.on_tag, outcome=buffer.received, datatype=buffer.datatype

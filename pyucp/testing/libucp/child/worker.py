@@ -1,4 +1,4 @@
-"""The child's worker: the objects that the parent names by key, and the requests in flight."""
+"""This module has the child's worker: the objects that the parent names by key, and the requests in flight."""
 
 import ctypes
 import itertools
@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from . import abi
 from .channel import Channel, Fields, Payload
 
+# A layout is the size of a contiguous buffer, or the sizes of the entries of an iov.
 Layout = int | list[int]
 Reply = tuple[Fields, Payload] | None
+# An outcome turns the fields of a request that succeeded into the event for the parent, with any data received.
 Outcome = Callable[[Fields], tuple[Fields, Payload]]
 
 COMMANDS: dict[str, Callable[..., Reply]] = {}
@@ -18,30 +20,35 @@ IGNORE_REQUEST_LEAK = 1
 
 
 def command(function: Callable[..., Reply]) -> Callable[..., Reply]:
-    """Lets the parent call `function(worker, call, **arguments)` by its name."""
+    """Register a function, so that the parent can call `function(worker, call, **arguments)` by its name."""
     COMMANDS[function.__name__] = function
     return function
 
 
 class Call(NamedTuple):
-    key: int  # names what the command creates
+    """A call has what every command is given: the key that names what it makes, and the raw bytes sent with it."""
+
+    key: int
     payload: bytearray
 
 
 class Refused(Exception):
+    """A command could not be done. `status` is libucp's, or None if the child itself refused the arguments."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
 
 def choose(name: str, value: Any, choices: dict[Any, int]) -> int:
+    """Give the C constant that an argument stands for, or refuse the command with a list of the choices."""
     if value not in choices:
         raise Refused(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
     return choices[value]
 
 
 class Table(dict[int, Any]):
-    """Live objects by key. A stale key is refused here, where in libucp it would be a wild pointer."""
+    """A table holds live objects by key. It refuses a stale key, which in libucp would be a wild pointer."""
 
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
@@ -50,13 +57,14 @@ class Table(dict[int, Any]):
         raise Refused(self.complaint)
 
     def take(self, key: int) -> Any:
+        """Remove an object and give it, for a call after which libucp's handle is no longer valid."""
         value = self[key]
         del self[key]
         return value
 
 
 class Buffer:
-    """Bytes as libucp is shown them: whole if `layout` is a size, as an iov if it is a list of sizes."""
+    """A buffer is bytes as libucp is shown them: whole if `layout` is a size, and as an iov if it lists sizes."""
 
     def __init__(self, layout: Layout, contents: bytearray | None = None) -> None:
         sizes = layout if isinstance(layout, list) else [layout]
@@ -70,17 +78,22 @@ class Buffer:
             self.address, self.count, self.datatype = ctypes.addressof(self._iov), len(sizes), abi.DATATYPE_IOV
 
     def received(self, fields: Fields) -> tuple[Fields, Payload]:
+        """Give the event for a receive into this buffer: its fields, and the bytes that came."""
         return fields, memoryview(self.contents)[: fields.get("length")]
 
 
 class Worker:
+    """This holds libucp's context and worker, and everything that has been made from them."""
+
     def __init__(self, ucp: ctypes.CDLL, channel: Channel) -> None:
         self.ucp = ucp
         self.channel = channel
         self.context, self.handle = c_void_p(), c_void_p()
         self.event_fd: int | None = None
+        # While the worker is held, the main loop makes no progress on it.
         self.held = False
-        self.own_keys = itertools.count(-1, -1)  # for what libucp creates; the parent's keys are positive
+        # What libucp makes by itself gets a negative key, since the parent's keys are positive.
+        self.own_keys = itertools.count(-1, -1)
         self.endpoints = Table("the endpoint is closed")
         self.listeners = Table("the listener is closed")
         self.conn_requests = Table("the connection request has been answered")
@@ -88,20 +101,25 @@ class Worker:
         self.am_messages = Table("the message is no rendezvous, or has been received or declined")
         self.regions = Table("the memory is unmapped")
         self.rkeys = Table("the rkey belongs to another peer")
-        self.kept: list[object] = []  # callbacks that libucp may call at any time
+        # These callbacks must stay alive, since libucp may call them at any time.
+        self.kept: list[object] = []
+        # `requests` has libucp's pointer for each key. `_unfinished` has the outcome and the objects to keep alive,
+        # until the request ends. `_finished` then has the status, until the request is freed.
         self.requests: dict[int, int] = {}
         self._unfinished: dict[int, tuple[Outcome | None, object]] = {}
-        self._finished: dict[int, int] = {}  # key -> status, until the request is freed
+        self._finished: dict[int, int] = {}
         self.on_sent = abi.SendCallback(lambda _, status, key: self.finish(key, status))
         self.on_length = abi.LengthCallback(lambda _, status, length, key: self.finish(key, status, length=length))
         self.on_tag = abi.TagCallback(self._finish_tag_recv)
         self.on_error = abi.ErrorCallback(lambda key, _, status: self.emit(key, {"status": status}))
 
     def check(self, function: str, *arguments: Any) -> None:
+        """Call a function of libucp that returns a status, and refuse the command unless that is OK."""
         if (status := getattr(self.ucp, function)(*arguments)) != abi.OK:
             raise Refused(function, status)
 
     def emit(self, key: int, fields: Fields, payload: Payload = b"") -> None:
+        """Queue an event for the parent."""
         self.channel.send({"event": key, **fields}, payload)
 
     def submit(
@@ -114,9 +132,14 @@ class Worker:
         outcome: Outcome | None = None,
         **fields: Any,
     ) -> None:
-        """Calls a `ucp_*_nbx` function, and holds on to `keep` until its request has finished."""
+        """Call a `ucp_*_nbx` function, and keep `keep` alive until its request has finished.
+
+        `fields` go into the `ucp_request_param_t`. The key travels as its user data, by which the callback finds the
+        request.
+        """
         param = abi.RequestParam(cb=abi.function_pointer(callback or self.on_sent), user_data=key, **fields)
-        if callback is self.on_tag:  # only the callback learns the tag and length of a truncated message
+        # Only the callback learns the tag and length of a truncated message, so a tag receive must always call it.
+        if callback is self.on_tag:
             param.mask |= param.NO_IMMEDIATE_COMPLETION
         self._unfinished[key] = outcome, keep
         result = getattr(self.ucp, function)(*arguments, byref(param))
@@ -126,18 +149,21 @@ class Worker:
             self.finish(key, result)
 
     def finish(self, key: int, status: int, **fields: Any) -> None:
+        """Report the end of a request to the parent."""
         outcome, _ = self._unfinished.pop(key)
         self._finished[key] = status
         fields["status"] = status
         self.emit(key, *(outcome(fields) if outcome and status == abi.OK else (fields, b"")))
 
     def cancel(self, key: int) -> bool:
+        """Cancel a request, and say whether that took effect, which libucp shows only through the callback."""
         if key not in self._unfinished:
             return False
         self.ucp.ucp_request_cancel(self.handle, self.requests[key])
         return self._finished.get(key) == abi.CANCELED
 
     def free_finished(self) -> None:
+        """Free the requests that have ended. A callback cannot, since it may run before `submit` has the pointer."""
         while self._finished:
             if request := self.requests.pop(self._finished.popitem()[0], None):
                 self.ucp.ucp_request_free(request)
@@ -154,6 +180,7 @@ class Worker:
 
 @command
 def start(worker: Worker, _: Call, features: list[str], client_id: int) -> Reply:
+    """Make the context and the worker, and reply with the worker's address."""
     major, minor = map(int, worker.ucp.ucp_get_version_string().split(b".")[:2])
     context_params = abi.ContextParams(features=sum({choose("a feature", name, abi.FEATURES) for name in features}))
     worker.check("ucp_init_version", major, minor, byref(context_params), None, byref(worker.context))
@@ -172,6 +199,7 @@ def start(worker: Worker, _: Call, features: list[str], client_id: int) -> Reply
 
 @command
 def stop(worker: Worker, _: Call) -> None:
+    """Cancel what is pending, and destroy all that the child has made."""
     ucp = worker.ucp
     for key in list(worker.requests):
         worker.cancel(key)
@@ -195,6 +223,7 @@ def hold(worker: Worker, _: Call, held: bool) -> None:
 
 @command
 def progress(worker: Worker, _: Call) -> Reply:
+    """Make progress until the worker is idle, and reply with how much it did."""
     return {"events": sum(iter(worker.progress, 0))}, b""
 
 
