@@ -5,14 +5,14 @@ import selectors
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
 
 import pyucp
 from tests.support import CONFIG, SIZES, TIMEOUT, TRANSPORTS, pattern, progress_until, run_idle
 
-ASLEEP = 0.05  # time for a thread to fall asleep; a test holds if it has not
+GRACE = 0.05  # seconds in which a call that should be blocked could show that it is not
 
 
 @pytest.fixture
@@ -30,6 +30,19 @@ def shared(make_context, transport="tcp"):
     a = make_context(**CONFIG, TLS=transport).create_worker(thread_mode="multi")
     b = a if transport == "self" else make_context(**CONFIG).create_worker(thread_mode="multi")
     return a, b, a.connect(b.address)
+
+
+def until(condition):
+    """Wait for other threads to bring a condition about, and make no progress meanwhile."""
+    deadline = time.monotonic() + TIMEOUT / 2
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def until_asleep(worker, threads=1):
+    """A thread joins the driver's watchers as it goes to sleep, after its last look for work."""
+    until(lambda: len(worker._driver.watchers) == threads)
 
 
 def promptly(future):
@@ -108,7 +121,8 @@ def test_all_that_a_shared_worker_makes_waits_for_a_callback_in_another_thread(m
     def hold(_):
         futures.extend(pool.submit(call) for call in calls)
         pool.submit(worker.signal).result(TIMEOUT)  # which alone does not wait
-        time.sleep(ASLEEP)
+        until(lambda: all(future.running() or future.done() for future in futures))
+        wait(futures, GRACE, FIRST_COMPLETED)
         early.append([future.done() for future in futures])
 
     trigger.add_done_callback(hold)
@@ -145,7 +159,7 @@ def test_sleepers_wake_when_another_thread_ends_their_request(make_context, pool
     worker, _, endpoint = shared(make_context, "self")  # no descriptor stirs
     request = worker.tag_recv(bytearray(1), 1)
     sleepers = [pool.submit(pyucp.wait_any, [request], TIMEOUT) for _ in range(3)]
-    time.sleep(ASLEEP)
+    until_asleep(worker, 3)
     {"send": lambda: endpoint.tag_send(b"x", 1), "cancel": request.cancel, "close": worker.close}[how]()
     assert [promptly(sleeper) for sleeper in sleepers] == [request] * 3
 
@@ -155,7 +169,7 @@ def test_a_sleeper_does_the_work_that_another_thread_leaves(make_context, pool):
     run_idle(a, b)
     stop = pyucp.Promise(a)
     sleeper = pool.submit(stop.wait, TIMEOUT)
-    time.sleep(ASLEEP)
+    until_asleep(a)
     for _ in range(20):
         endpoint.tag_send(b"x", 1)  # all but the first are held for a round
     pyucp.wait_all([b.tag_recv(bytearray(1), 1) for _ in range(20)], TIMEOUT / 2)
@@ -236,7 +250,7 @@ def test_a_worker_that_is_handed_over_is_never_run_by_two_threads(pair, pool):
     def slow_round():
         inside.append(True)
         in_round.set()
-        time.sleep(ASLEEP)
+        time.sleep(GRACE)
         inside.clear()
 
     def take_over():
