@@ -1,4 +1,7 @@
-"""`pyucp run`: a job on this machine, or this machine's part in a job on several."""
+"""`pyucp run` runs a job on this machine, or this machine's part of a job on several.
+
+This module checks the options and reports the outcome. `cluster/launching/` does the work.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     from pyucp.transports.cm import HostPort
 
 MAX_RANKS = 4096
-"""More interpreters than one machine can serve: a larger count is a slip, and would exhaust its memory."""
+"""No machine can serve more ranks than this. A larger count is a typing mistake, and would exhaust the memory."""
 
 MAX_NODES = 4096
 
@@ -70,7 +73,8 @@ def run(
         raise click.UsageError(f"-n is {ranks}, but a job has 1 to {MAX_RANKS} ranks on a machine")
     if timeout is not None and not 0 < timeout < math.inf:
         raise click.UsageError(f"--timeout is {timeout:g}, not a number of seconds above zero")
-    if trace is not None and trace.suffix.lower() not in (".html", ".htm"):  # it may well be the script
+    # A user who forgot the page's name has given the script's, which must not be overwritten.
+    if trace is not None and trace.suffix.lower() not in (".html", ".htm"):
         raise click.UsageError(f"--trace takes the page to write, such as trace.html, not {str(trace)!r}")
     if trace is not None and not trace.absolute().parent.is_dir():
         raise click.UsageError(f"--trace cannot write {trace}: there is no such folder")
@@ -84,7 +88,7 @@ def run(
         fork = settings.fork_ranks and ranks > 1
         fork_server = stack.enter_context(start_fork_server(ranks, [script, *args], python_options)) if fork else None
 
-        # Only now, so that the launcher's imports and the ranks' go on side by side.
+        # These imports follow the start of the fork server, so that they run side by side with the server's.
         import tempfile
 
         from pyucp.cluster.control import network
@@ -116,7 +120,7 @@ def run(
 
 @contextlib.contextmanager
 def _ending_on_ctrl_c(ctx: click.Context) -> Iterator[None]:
-    """The launcher catches signals only while its job runs. Before and after, Ctrl-C gets the same answer."""
+    """Give Ctrl-C the same message and status before and after the job as the launcher gives it during the job."""
     try:
         yield
     except KeyboardInterrupt:
@@ -125,7 +129,10 @@ def _ending_on_ctrl_c(ctx: click.Context) -> Iterator[None]:
 
 
 def _draw(folder: Path, page: Path, title: str) -> bool:
-    """False if the page could not be written. That must not hide why the job failed."""
+    """Write the diagram of the traces in `folder`, and return False if that fails.
+
+    The failure is reported and not raised, since it must not hide why the job failed.
+    """
     from pyucp.study.trace import Trace
 
     if not any(folder.iterdir()):
@@ -138,7 +145,8 @@ def _draw(folder: Path, page: Path, title: str) -> bool:
         _notify(f"cannot write {page}: {error}")
         return False
     for note in recorded.notes:
-        _notify(note.replace(f"{folder}{os.sep}", "the trace "))  # the folder is about to go
+        # The temporary folder is about to be deleted, so its name is left out.
+        _notify(note.replace(f"{folder}{os.sep}", "the trace "))
     _notify(f"wrote {len(recorded.events)} events to {page}")
     return True
 
@@ -148,6 +156,7 @@ def _notify(line: str) -> None:
 
 
 def _check_nodes(nodes: int | None, node_rank: int | None, coordinator: HostPort | None) -> tuple[int, int]:
+    """Check the options for several machines against each other. Return the number of nodes and this node's."""
     if nodes is None and (node_rank is not None or coordinator is not None):
         raise click.UsageError("--node-rank and --coordinator need --nodes, the number of machines")
     nodes = 1 if nodes is None else nodes
@@ -161,6 +170,7 @@ def _check_nodes(nodes: int | None, node_rank: int | None, coordinator: HostPort
 
 
 def _choose_key(settings: Settings, nodes: int) -> bytes | None:
+    """Return the user's key, or else a random one, which can serve only a job on one machine."""
     if not settings.is_default("key"):
         return settings.key
     if nodes > 1:
@@ -173,7 +183,7 @@ def _choose_key(settings: Settings, nodes: int) -> bytes | None:
 
 
 def _check_settings() -> tuple[Settings, list[str]]:
-    """Report a slip in the settings once, here. Also gives the options that keep each rank from repeating it."""
+    """Read the settings and warn of any mistake once. Also return the options that keep the ranks from repeating it."""
     with warnings.catch_warnings(record=True, action="always", category=ConfigWarning) as slips:
         settings = read_settings()
     for slip in slips:

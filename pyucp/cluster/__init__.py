@@ -1,52 +1,29 @@
-"""A job of numbered processes that exchange tagged messages.
+"""Jobs of numbered processes, with MPI-like messages and collectives, built on pyucp's public interface.
 
-The World communicates through pyucp's public interface alone.
+UCP moves bytes between workers that know each other's addresses. It starts no process, passes no address round, and
+knows no ranks. This package adds those things, as an MPI library does above UCX. A job goes through four stages:
 
-A rank's World:
-    world.py        its public methods
-    peers.py        endpoints, and which ranks have gone
-    sharing.py      what the Worlds of one worker share
-    mailbox.py      receives and probes
-    tags.py         source and tag in one UCP tag
-    arrays.py       dtype and shape on the wire
-    operands.py     what may be given as an array, and how a number comes back
-    rounds.py       runs a collective, and spreads its failure
-    meeting.py      how every collective starts, and a job ends
-    collectives.py  broadcast, allreduce and the rest
-    arithmetic.py   the operations of a reduction, and overflow
-    patterns.py     how their large arrays move
+- Launching. `pyucp run` starts the ranks of one machine and forwards their output, as `mpirun` does.
+- Joining. Each rank calls `join`, which plays the part of `MPI_Init`. The rank makes a worker, sends the worker's
+  address to the job's coordinator, and gets back the addresses of all the ranks. The result is a `World`, which is like
+  `MPI_COMM_WORLD`.
+- Communicating. A World's messages are UCP tagged messages whose tag holds the sender's rank. Its collectives are
+  rounds of such messages. None of this traffic passes through the coordinator.
+- Closing. `World.close` waits for every rank, as `MPI_Finalize` does. The launchers exit when all the ranks have
+  exited, or stop the job when the first rank fails.
 
-How a rank joins:
-    bootstrap.py    `join`: from the environment to a World
-    ticket.py       what `pyucp run` tells a rank
-    placement.py    what other launchers tell it
-    descent.py      whether it is the rank, or only a child of it
-    foreign.py      joining under other launchers
-    membership.py   its connection to the coordinator
+A World needs only a worker and a list of addresses, so it also runs with no launcher, and in the simulator.
 
-The coordinator:
-    coordinator.py  the job's one port
-    messages.py     what is said on it
-    network.py      where it listens, and which devices the job uses
-    exchange.py     hands out the workers' addresses
-    supervisor.py   starts and ends the job, for the launchers
-    muster.py       which machines have come
-    roster.py       who has joined and exited, and whose fault a failure is
+Read `world.py` first, for what a program sees, and then these packages. Each opens with its own explanation.
 
-The launcher:
-    launcher.py     `pyucp run` on one machine
-    node.py         its side of the talk with the supervisor
-    line.py         the connection that carries that
-    processes.py    starts and stops the ranks
-    spares.py       its end of the forker
-    forker.py       on Linux, imports pyucp once and forks the ranks
-    output.py       forwards their lines
-    recordings.py   collects their traces
-    runner.py       the first code of a rank's process
-    guardian.py     stops the ranks if the launcher is killed
-    diagnosis.py    `pyucp doctor`
+    messages/      tags, endpoints and receives: the point-to-point layer of a World
+    collectives/   barrier, broadcast, allreduce and the rest, on top of `messages`
+    control/       the coordinator and its clients, which do the work that PMI does for MPI
+    joining/       `join`, which uses `control` to make a World
+    launching/     `pyucp run`, which uses `control` to start and stop a job
 
-dask/ is Dask's pyucp:// backend, which needs no World.
+Two parts stand aside: `diagnosis.py` is the network test of `pyucp doctor`, and `dask/` is Dask's `pyucp://` backend.
+Neither uses a World. A contract in `pyproject.toml` holds the direction of the imports among all of these.
 """
 
 from typing import TYPE_CHECKING

@@ -1,9 +1,11 @@
-"""What `pyucp doctor` does on each of two hosts: it tries every path to the other, and then real messages.
+"""`pyucp doctor` runs this module on each of two hosts, to try every path to the other and then real messages.
 
-devices(host, devices)   <-->    each device has a port open, which answers with a token
-paths(paths)             <-->    what came of dialling each of the other's
-worker(address)          <-->    of a worker with the devices that a job would open
-trip(seconds, problem)   <-->    what came of a ping-pong between the two
+The two sides send each other the same control messages, in this order:
+
+    devices(host, devices, you)   Each device has a port open, which answers with a token.
+    paths(paths)                  This says what came of dialling each of the other side's devices.
+    worker(address)               This worker has the devices that a job would open.
+    trip(problem)                 This says what came of a ping-pong between the two workers.
 """
 
 import contextlib
@@ -28,7 +30,7 @@ from pyucp.transports.tcp.challenge import NoChallenge, WrongKey
 from pyucp.transports.tcp.wire import SocketAddress
 
 PATH_TIMEOUT: Final = 2.0
-"""Seconds for one path to answer."""
+"""One path has this many seconds to answer."""
 
 _TRIPS: Final = 20
 _TRIP_TIMEOUT: Final = 5.0
@@ -37,12 +39,12 @@ _MOST_DEVICES: Final = 64
 
 @attrs.frozen
 class Path:
-    """From one host to one device of the other."""
+    """A path leads from one host to one device of the other."""
 
     device: str
     address: str
-    by: str  # the dialler's device; empty if it did not dial
-    problem: str  # empty if it works
+    by: str  # This is the dialling host's device, or empty if that host did not dial.
+    problem: str  # The problem is empty if the path works.
 
     @classmethod
     def parse(cls, message: object) -> Self:
@@ -51,21 +53,25 @@ class Path:
 
 @attrs.frozen
 class Side:
+    """A side is one of the two hosts, with the results of dialling its devices."""
+
     host: str
-    seen_as: str  # the address that it has for the other side
+    seen_as: str  # The other side sees this host at this address.
     paths_to_it: list[Path]
 
 
 @attrs.frozen
 class Diagnosis:
+    """A diagnosis is all that the two hosts found out, as one of them sees it."""
+
     here: Side
     there: Side
-    round_trip: float | None  # seconds
-    problem: str  # of the ping-pong; empty if it worked
+    round_trip: float | None  # This is the median time in seconds, or None if the ping-pong failed.
+    problem: str  # This says why the ping-pong failed, and is empty if it worked.
 
 
 def local_devices(settings: Settings) -> dict[str, str]:
-    """The address of each device that is up."""
+    """Return the IP address of each device that is up, by name."""
     transport = TcpTransport(settings)
     return {
         device.name: str(ipaddress.ip_address(transport.paths.devices[device.name].ip))
@@ -74,10 +80,11 @@ def local_devices(settings: Settings) -> dict[str, str]:
 
 
 def await_other(address: HostPort, settings: Settings, notify: Callable[[str], object]) -> ControlConnection:
+    """Listen until the other host calls with the right key, for `PYUCP_JOIN_TIMEOUT` at most."""
     listener, _ = network.listen(address)
     with listener:
         notify(f"waiting; on the other host, run `pyucp doctor {address}`")
-        listener.settimeout(0.2)  # Ctrl-C does not end an accept on Windows
+        listener.settimeout(0.2)  # Ctrl-C does not end an accept on Windows.
         deadline = time.monotonic() + settings.join_timeout
         while time.monotonic() < deadline:
             try:
@@ -91,6 +98,7 @@ def await_other(address: HostPort, settings: Settings, notify: Callable[[str], o
 
 
 def call_other(address: HostPort, settings: Settings) -> ControlConnection:
+    """Connect to the host that is listening, or raise an error that names the likely causes."""
     try:
         return ControlConnection.open(network.connect(address), settings.key, dialling=True)
     except pyucp.Unreachable as error:
@@ -103,7 +111,7 @@ def call_other(address: HostPort, settings: Settings) -> ControlConnection:
 
 
 def diagnose(control: ControlConnection, settings: Settings, *, leading: bool) -> Diagnosis:
-    """Both sides call this, one of them `leading`."""
+    """Run the whole test. Both sides call this, and the one that is `leading` sends the first ping."""
     ours, theirs = network.ends(control.connection)
     outward = network.outward_ip(control.connection)
     with contextlib.ExitStack() as stack:
@@ -125,7 +133,7 @@ def diagnose(control: ControlConnection, settings: Settings, *, leading: bool) -
 
 
 def _usable(settings: Settings, outward: str | None) -> Iterator[tuple[str, str]]:
-    """Loopback alone for a peer on this machine, and all else for one on another."""
+    """Yield the devices to test: loopback for a peer on this machine, and all the others for a peer on another."""
     for name, ip in local_devices(settings).items():
         if settings.net_devices.allows(name) and ipaddress.ip_address(ip).is_loopback == (outward is None):
             yield name, ip
@@ -133,7 +141,10 @@ def _usable(settings: Settings, outward: str | None) -> Iterator[tuple[str, str]
 
 @contextlib.contextmanager
 def _answering(name: str, ip: str, settings: Settings) -> Iterator[protocol.Message]:
-    """Listen where a worker would."""
+    """Listen on a device where a worker would, and yield the device's description for the other side.
+
+    Each caller is sent a random token, by which it knows that it has reached this process and not another host.
+    """
     listener, address = sockets.listen(ipaddress.ip_address(ip).packed, settings)
     listener.settimeout(0.05)
     token, done = secrets.token_hex(8), threading.Event()
@@ -154,6 +165,7 @@ def _answering(name: str, ip: str, settings: Settings) -> Iterator[protocol.Mess
 
 
 def _try_path(device: object, *, elsewhere: bool) -> Path:
+    """Dial one of the other side's devices, and check its token. `elsewhere` says that the hosts differ."""
     name, token = protocol.printable_text(device, "name"), protocol.field(device, "token", str)
     try:
         ip = ipaddress.ip_address(protocol.field(device, "ip", str))
@@ -173,6 +185,7 @@ def _try_path(device: object, *, elsewhere: bool) -> Path:
 
 
 def _ping_pong(control: ControlConnection, config: dict[str, str], leading: bool) -> tuple[float | None, str]:
+    """Exchange tagged messages over tcp. Return the round-trip time and "", or None and the problem."""
     with contextlib.suppress(TimeoutError), pyucp.Context({**config, "TLS": "tcp"}) as context:
         worker = context.create_worker(name=socket.gethostname())
         control.send("worker", address=worker.address.hex())
@@ -190,6 +203,7 @@ def _ping_pong(control: ControlConnection, config: dict[str, str], leading: bool
 
 
 def _time_trips(worker: pyucp.Worker, endpoint: pyucp.Endpoint, leading: bool) -> float:
+    """Return the median time of a few 8-byte round trips, in seconds."""
     times, buffer = [], bytearray(8)
     for _ in range(_TRIPS):
         began = time.perf_counter()

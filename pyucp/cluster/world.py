@@ -1,4 +1,8 @@
-"""The ranks of a job, as one of them sees them."""
+"""This module holds `World`, the object through which a rank talks to the other ranks of its job.
+
+A World is what MPI calls a communicator. Its methods check their arguments, and hand the work to `messages/` and
+`collectives/`. The one procedure that lives here is the orderly close, in `World.leave`, because it needs both.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,8 @@ def _collective(method: Callable[Concatenate[World, P], T]) -> Callable[Concaten
         except BaseException as exception:
             if sequence.count == count:
                 record = agreement.failed(exception, pyucp.Status.INVALID_PARAM)
-                with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
+                # If the worker is closed, the other ranks learn of that from their endpoints.
+                with contextlib.suppress(pyucp.InvalidParam):
                     sequence.start(f"a refused {method.__name__}", agreement.refuse, record).add_done_callback(
                         disregard
                     )
@@ -53,7 +58,7 @@ def _collective(method: Callable[Concatenate[World, P], T]) -> Callable[Concaten
 
 
 class World:
-    """Messages and collectives between the workers at `addresses`, of which `worker` is number `rank`.
+    """A World passes messages and collectives between the workers at `addresses`, of which `worker` is number `rank`.
 
     `pyucp.cluster.join` makes one for a launched job. One made directly leaves its worker open when it closes.
     A worker may be in several Worlds, whose messages stay apart. Every rank must call the same collectives in the same
@@ -72,18 +77,19 @@ class World:
         self._open(shared, shared.world_id_for(addresses), rank, addresses)
 
     def _open(self, shared: SharedWorker, world_id: WorldId, rank: int, addresses: Sequence[bytes]) -> None:
+        """Set up a World whose id is known. `from_workers` and `join` choose the id, so they start here."""
         self._worker = shared.worker
         self._rank, self._size = rank, len(addresses)
         self._peers = Peers(shared, world_id, rank, addresses)
         self._receives = Receives(self._peers)
         self._sequence = CollectiveSequence(self._peers)
-        self._departure: pyucp.Promise[None] | None = None
+        self._departure: pyucp.Promise[None] | None = None  # This is the request of `leave`, once that has been called.
         self._closed = False
         self._peers.open()
 
     @staticmethod
     def from_workers(workers: Iterable[pyucp.Worker]) -> list[World]:
-        """A World for each of these workers, real or simulated, so that one process can be every rank."""
+        """Make a World for each of these workers, real or simulated, so that one process can be every rank."""
         workers = list(workers)
         addresses = tuple(worker.address for worker in workers)
         if len(set(addresses)) < len(addresses):
@@ -113,11 +119,11 @@ class World:
         return f"<World rank {self._rank} of {self.size}{', closed' if self._closed else ''}>"
 
     def endpoint(self, rank: int) -> pyucp.Endpoint:
-        """The endpoint to a rank, which may be this one. It is made on first use, and again if it was closed."""
+        """Return the endpoint to a rank, which may be this one. It is made on first use, and again if it was closed."""
         self._check_open()
         return self._peers.endpoint(self._check_rank("rank", rank))
 
-    # From one rank to another
+    # These methods pass messages from one rank to another.
 
     def send(self, buffer: Any, dest: int, tag: int = 0) -> pyucp.Request[None]:
         """Send to rank `dest`. The request is done when the buffer may be used again."""
@@ -131,37 +137,37 @@ class World:
         return self._receives.recv(buffer, *self._check_pattern(source, tag))
 
     def send_array(self, array: ArrayLike, dest: int, tag: int = 0) -> pyucp.Request[None]:
-        """`send`, with the array's shape and dtype, for `recv_array`."""
+        """Send an array with its shape and dtype, for `recv_array` to receive."""
         from pyucp.cluster.collectives import operands
         from pyucp.cluster.messages import arrays
 
         return self._send(arrays.pack(operands.checked(array)), dest, _check_tag(tag) | tags.ARRAY)
 
     def recv_array(self, source: int = ANY, tag: int = ANY) -> pyucp.Request[ReceivedArray]:
-        """`recv`, into a new array of the sender's shape and dtype. What a plain `send` sent comes as uint8."""
+        """Receive into a new array of the sender's shape and dtype. What a plain `send` sent comes as uint8."""
         return self._receives.recv_array(*self._check_pattern(source, tag))
 
     def probe(self, source: int = ANY, tag: int = ANY) -> RecvInfo | None:
-        """The message that `recv` would take now, if any. It makes progress, but does not wait."""
+        """Describe the message that `recv` would take now, or return None. This makes progress, but does not wait."""
         return self._receives.probe(*self._check_pattern(source, tag))
 
-    # Collectives
+    # These methods are the collectives.
 
     @_collective
     def barrier(self) -> pyucp.Request[None]:
-        """Done when every rank has entered it."""
+        """Start a barrier. The request is done when every rank has entered it."""
         return self._sequence.start("barrier", agreement.barrier)
 
     @_collective
     def broadcast(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Any]:
-        """The root's array. Any other rank gives one like it, which is filled, or None to get a new one."""
+        """Give every rank the root's array. Another rank passes one like it, to be filled, or None for a new one."""
         from pyucp.cluster.collectives import operations
 
         return operations.broadcast(self._sequence, array, self._check_rank("root", root))
 
     @_collective
     def allreduce(self, array: ArrayLike, op: str = "sum", *, out: Array | None = None) -> pyucp.Request[Any]:
-        """The ranks' arrays, combined element by element: "sum", "prod", "min", "max", "and", "or" or "xor".
+        """Combine the ranks' arrays element by element, with "sum", "prod", "min", "max", "and", "or" or "xor".
 
         The result is a new array, or `out`, which may be `array` itself. It has the same bits on every rank.
         A number gives a number, and Python integers are exact at any size.
@@ -172,45 +178,50 @@ class World:
 
     @_collective
     def reduce(self, array: ArrayLike, op: str = "sum", root: int = 0) -> pyucp.Request[Any]:
-        """`allreduce` for the root alone. The others get None."""
+        """Combine the ranks' arrays as `allreduce` does, but for the root alone. The other ranks get None."""
         from pyucp.cluster.collectives import operations
 
         return operations.reduce(self._sequence, array, op, self._check_rank("root", root), None)
 
     @_collective
     def allgather(self, array: ArrayLike) -> pyucp.Request[Array]:
-        """The ranks' arrays, stacked: `result[r]` is rank r's."""
+        """Give every rank the arrays of all the ranks, stacked so that `result[r]` is rank r's."""
         from pyucp.cluster.collectives import operations
 
         return operations.gather(self._sequence, array, None)
 
     @_collective
     def gather(self, array: ArrayLike, root: int = 0) -> pyucp.Request[Array | None]:
-        """`allgather` for the root alone. The others get None."""
+        """Stack the ranks' arrays as `allgather` does, but for the root alone. The other ranks get None."""
         from pyucp.cluster.collectives import operations
 
         return operations.gather(self._sequence, array, self._check_rank("root", root))
 
     @_collective
     def scatter(self, array: ArrayLike | None, root: int = 0) -> pyucp.Request[Any]:
-        """On rank r, a copy of the root's `array[r]`. What the other ranks give is not looked at."""
+        """Give rank r a copy of the root's `array[r]`. What the other ranks pass is not looked at."""
         from pyucp.cluster.collectives import operations
 
         return operations.scatter(self._sequence, array, self._check_rank("root", root))
 
     @_collective
     def alltoall(self, array: ArrayLike) -> pyucp.Request[Array]:
-        """On rank r, `result[s]` is rank s's `array[r]`."""
+        """Exchange rows among all the ranks, so that on rank r, `result[s]` is rank s's `array[r]`."""
         from pyucp.cluster.collectives import operations
 
         return operations.alltoall(self._sequence, array)
 
-    # The end
+    # These methods close the World.
 
     def leave(self) -> pyucp.Request[None]:
-        """The waiting part of `close`, as a request: done when this rank's sends are out and every rank has left.
+        """Start the waiting part of `close`, for asyncio or for a thread that runs several ranks.
 
-        For asyncio, and for a thread that runs several ranks. No operation may be posted afterwards.
+        The request is done when this rank's sends are out and every rank has left. No operation may be posted
+        afterwards.
+
+        The rank flushes its sends and lets its own collectives finish. It then enters one agreement after another,
+        until there is one in which every rank is leaving. Each earlier agreement fails a collective that another rank
+        has called and this one never will.
         """
         if self._departure is not None:
             return self._departure
@@ -233,12 +244,13 @@ class World:
                 step.add_done_callback(advance)
 
         def advance(_: object = None) -> None:
-            # What a flush or the program's own collectives could not do, the meeting finds out for itself.
+            # A failed flush or collective needs no handling here, because the agreement meets the same failure.
             nonlocal step
             if departure.done:
                 return
             if sequence.active:
-                sequence.on_idle = advance  # a callback on their requests would count as taking their errors
+                # A callback on the collectives' requests would count as taking their errors.
+                sequence.on_idle = advance
             else:
                 step = sequence.start("close", agreement.leave)
                 step.add_done_callback(on_agreed)
@@ -267,7 +279,7 @@ class World:
             self.leave().wait(timeout)
         except BaseException as exception:
             if self._departure is not None:
-                self._departure.add_done_callback(disregard)  # the program hears of this exception instead
+                self._departure.add_done_callback(disregard)  # The program gets this exception instead.
             self._end(exception)
             raise
         self._end(None)
@@ -281,9 +293,10 @@ class World:
         if exception is None or (isinstance(exception, SystemExit) and exception.code in (None, 0)):
             self.close()
         else:
-            self._end(exception)  # the others may be waiting for this rank, so it must not wait for them
+            self._end(exception)  # The other ranks may be waiting for this one, so it must not wait for them.
 
     def _end(self, failure: BaseException | None) -> None:
+        """Mark the World as closed. After a `failure` it keeps its tags, since the other ranks may still send to it."""
         if self._closed:
             return
         self._closed = True
@@ -292,12 +305,13 @@ class World:
         if failure is None:
             self._peers.close()
         else:
-            with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
+            # If the worker is closed, the other ranks learn of that from their endpoints.
+            with contextlib.suppress(pyucp.InvalidParam):
                 self._peers.announce_leaving()
                 self._sequence.abandon(pyucp.ConnectionReset(f"rank {self._rank} closed its World on {failure!r}"))
 
     def _release(self, failure: BaseException | None) -> None:
-        """Give up what this World owns. The worker is its caller's."""
+        """Give up what this World owns. A plain World owns nothing, since the worker is its caller's."""
 
     def _send(self, buffer: Any, dest: int, number: int) -> pyucp.Request[None]:
         self._check_open()
@@ -305,6 +319,7 @@ class World:
         return endpoint.tag_send(buffer, tags.pack(tags.MESSAGE, self._peers.source, number))
 
     def _check_pattern(self, source: int, tag: int) -> tuple[int, int]:
+        """Check the source and tag of a receive or probe, either of which may be `ANY`."""
         self._check_open()
         source, tag = _integer("source", source), _integer("tag", tag)
         return ANY if source == ANY else self._check_rank("source", source), ANY if tag == ANY else _check_tag(tag)

@@ -1,16 +1,19 @@
-"""The start of every collective: each rank learns what every other has called, in ceil(log2(size)) rounds.
+"""The agreement starts every collective: each rank learns what every other has called, in ceil(log2(size)) rounds.
 
-    round k:    rank + 2**k  --the cards it has-->  rank  --the cards it has-->  rank - 2**k      (modulo the size)
+It is Bruck's allgather of one `CallRecord` from each rank. In round k, with ranks taken modulo the size:
 
-The pattern is the same whatever was called, so ranks that disagree still meet, and all reach one verdict. A barrier
-is nothing more than this, and small arrays ride on the cards, so they need nothing more either.
+    rank + 2**k  --the records it has-->  rank  --the records it has-->  rank - 2**k
 
-A rank whose call was refused comes to the meeting all the same, with the reason on its card. Otherwise the others
-would take its next collective for this one. Where a rank may fail after the meeting, a second one follows, in which
-each says how it fared.
+The messages go between the same ranks whatever was called, so ranks that disagree still finish the agreement, and all
+draw the same conclusion. A barrier is nothing more than this. Small arrays travel inline in the records, so they need
+nothing more either.
 
-Leaving the World is a meeting too, in the same count. So a collective that some rank will never enter ends, and
-can name that rank.
+A rank whose call was refused takes part all the same, with the reason in its record. Otherwise the others would pair
+its next collective with this one. Where a rank may fail after the agreement, a second one follows, in which each rank
+says whether it succeeded.
+
+Leaving the World is an agreement too, and is numbered with the collectives. So a collective that some rank will never
+enter ends, with an error that names that rank.
 """
 
 import struct
@@ -22,33 +25,35 @@ from pyucp.cluster.messages.peers import LONGEST_TEXT, distances, printable
 
 LEAVE: Final = b"close()"
 
-_HEAD: Final = struct.Struct("<HHIBb")  # the lengths of the call, the layout and the data; the traits; the status
+# A packed record starts with the lengths of its call, layout and data, and then its flags and status.
+_HEAD: Final = struct.Struct("<HHIBb")
+# These statuses have an exception class of their own on the other ranks.
 _KINDS: Final = {int(kind.status): kind for kind in (pyucp.InvalidParam, pyucp.NoMemory)}
 
 
 class CallRecord(NamedTuple):
-    """What one rank says at a meeting."""
+    """A call record is what one rank contributes to an agreement."""
 
-    call: bytes  # as a program would write it, without the array
-    layout: bytes = b""  # empty if the rank gave no array
-    data: bytes = b""  # a small array; or, if the rank has failed, why
-    flags: int = 0  # flags that `operands.py` defines
-    status: int = 0  # below zero if the rank has failed
+    call: bytes  # This is the call as a program would write it, without the array.
+    layout: bytes = b""  # This is the packed dtype and shape, or empty if the rank gave no array.
+    data: bytes = b""  # This is an inline array or, if the rank has failed, the reason.
+    flags: int = 0  # `operands.py` defines the flags.
+    status: int = 0  # The status is below zero if the rank has failed.
 
 
 def failed(exception: BaseException, status: pyucp.Status) -> CallRecord:
-    """The card of a rank that `exception` has stopped. `status` chooses the class of the other ranks' error."""
+    """Return the record of a rank that `exception` has stopped. `status` chooses the other ranks' class of error."""
     why = f"{type(exception).__name__}: {exception}".encode(errors="replace")[:LONGEST_TEXT]
     return CallRecord(b"", data=why, status=pyucp.Status.NO_MEMORY if isinstance(exception, MemoryError) else status)
 
 
 def refuse(collective: Collective, mine: CallRecord) -> Rounds[None]:
-    """Tell the others that this rank's call was refused. Its own program has had the exception."""
+    """Tell the other ranks that this rank's call was refused. This rank's program has already had the exception."""
     yield from _allgather_records(collective, mine)
 
 
 def confirm(collective: Collective, exception: Exception | None) -> Rounds[None]:
-    """Meet again, and fail the collective on every rank if any has had an exception since the first meeting."""
+    """Hold a second agreement, and fail the collective on every rank if any has had an exception since the first."""
     status = exception.status if isinstance(exception, pyucp.UcpError) else pyucp.Status.IO_ERROR
     records = yield from _allgather_records(
         collective, CallRecord(b"") if exception is None else failed(exception, status)
@@ -61,26 +66,31 @@ def barrier(collective: Collective) -> Rounds[None]:
 
 
 def leave(collective: Collective) -> Rounds[bool]:
-    """Says whether every rank came to leave."""
+    """Take part in an agreement as a rank that is leaving, and return whether every other rank is leaving too."""
     records = yield from _allgather_records(collective, CallRecord(LEAVE))
     return all(record.call == LEAVE for record in records)
 
 
 def agree(collective: Collective, mine: CallRecord) -> Rounds[list[CallRecord]]:
-    """Every rank's card, in order, if they all made the same call with the same dtype and shape."""
+    """Return every rank's record, in rank order, if all made the same call with the same dtype and shape.
+
+    A rank that gave no array agrees with any layout. A mismatch or a refused call raises `Disagreement` on every rank.
+    """
     records = yield from _allgather_records(collective, mine)
     for record in records:
         if record.call != mine.call or record.layout != mine.layout:
             break
     else:
         return records
-    _raise_if_any_failed(collective, records, "rank {}'s call was refused with")  # such a card has no call
+    # A failed rank's record has an empty call, so it always leads here.
+    _raise_if_any_failed(collective, records, "rank {}'s call was refused with")
     if len({record.call for record in records}) > 1 or len({record.layout for record in records} - {b""}) > 1:
         raise Disagreement(_describe_mismatch(collective, records))
     return records
 
 
 def _raise_if_any_failed(collective: Collective, records: list[CallRecord], phrase: str) -> None:
+    """Raise `Disagreement` for the lowest rank whose record reports a failure, if there is one."""
     for rank, record in enumerate(records):
         if record.status:
             text = f"{collective} has failed on every rank, because {phrase.format(rank)} {printable(record.data)}"
@@ -88,11 +98,12 @@ def _raise_if_any_failed(collective: Collective, records: list[CallRecord], phra
 
 
 def _allgather_records(collective: Collective, mine: CallRecord) -> Rounds[list[CallRecord]]:
+    """Run the rounds of an agreement, and return every rank's record in rank order."""
     rank, size = collective.rank, collective.size
-    records = [mine]  # from this rank on, round the ring
+    records = [mine]  # The list runs round the ring, starting from this rank.
     packed = _HEAD.pack(len(mine.call), len(mine.layout), len(mine.data), mine.flags, mine.status)
     packed += mine.call + mine.layout + mine.data
-    ends = [len(packed)]
+    ends = [len(packed)]  # Each record ends at its offset in `packed`.
     collective.stage = "; some rank has not come yet"
     for distance in distances(size):
         count = min(distance, size - distance)
@@ -113,6 +124,7 @@ def _allgather_records(collective: Collective, mine: CallRecord) -> Rounds[list[
 
 
 def _describe_mismatch(collective: Collective, records: list[CallRecord]) -> pyucp.UcpError:
+    """Build the error for records that differ. It depends only on the records, so every rank gets the same."""
     calls = [record.call for record in records]
     if LEAVE in calls:
         return pyucp.ConnectionReset(
@@ -133,7 +145,7 @@ def _describe_mismatch(collective: Collective, records: list[CallRecord]) -> pyu
 
 
 def _describe(record: CallRecord) -> str:
-    call = repr(record.call[:100])[2:-1]  # a peer's bytes, so nothing that a terminal would act on
+    call = repr(record.call[:100])[2:-1]  # `repr` escapes whatever a terminal would act on in a peer's bytes.
     if not record.layout:
         return call
     from pyucp.cluster.messages.arrays import parse_layout

@@ -1,9 +1,11 @@
-"""How large arrays move between ranks. Arrays here are flat and contiguous; one with a block for each rank is cut
-into nearly equal parts.
+"""This module holds the rounds that move large arrays between ranks.
+
+Arrays here are flat and contiguous. An array that has a *block* for each rank is cut into nearly equal parts.
 
 `allgather` is Bruck's algorithm, done in place, and `reduce_scatter` is the same backwards. For any number of ranks
 both take ceil(log2(size)) rounds, and each rank sends only the size - 1 blocks that it must. They use the endpoints
-that the meeting has made. In `gather`, `scatter` and `alltoall` no byte is wanted twice, so each goes straight there.
+that the agreement has made. In `gather`, `scatter` and `alltoall` each block is wanted by one rank only, so it goes
+straight to that rank.
 """
 
 from collections.abc import Callable
@@ -16,11 +18,12 @@ from pyucp.cluster.messages.peers import distances
 
 
 def block(array: Array, rank: int, size: int) -> Array:
+    """Return a view of the block of `array` that belongs to `rank`."""
     return array[len(array) * rank // size : len(array) * (rank + 1) // size]
 
 
 def _spans(length: int, first: int, count: int, size: int) -> list[slice]:
-    """Where `count` blocks lie, from block `first` on: in two pieces if they wrap round."""
+    """Return the slices that cover `count` blocks from block `first` on. There are two if the blocks wrap round."""
     first %= size
     runs = (first, min(first + count, size)), (0, max(first + count - size, 0))
     spans = (slice(length * start // size, length * stop // size) for start, stop in runs)
@@ -28,7 +31,10 @@ def _spans(length: int, first: int, count: int, size: int) -> list[slice]:
 
 
 def allgather(collective: Collective, array: Array, complete: int | None = None) -> Rounds[None]:
-    """Each rank has its own block, and ends with all. Rank `complete` has all already, and is sent nothing."""
+    """Fill every block of `array`, of which each rank starts with its own.
+
+    Rank `complete`, the root of a broadcast, has all the blocks already and is sent nothing.
+    """
     rank, size = collective.rank, collective.size
     for distance in distances(size):
         count = min(distance, size - distance)
@@ -42,23 +48,25 @@ def allgather(collective: Collective, array: Array, complete: int | None = None)
 
 
 def scratch_for(work: Array) -> Array:
-    """Room for the most that one round of `reduce_scatter` receives, which is half of the blocks."""
+    """Allocate room for the most that one round of `reduce_scatter` receives, which is half of the blocks."""
     return np.empty(len(work) // 2 + 2, work.dtype)
 
 
 def reduce_scatter(
     collective: Collective, given: Array, work: Array, scratch: Array, combine: Callable[[Array, Array, Array], None]
 ) -> Rounds[None]:
-    """Each rank ends with its own block of the result in `work`, which is either `given` itself or apart from it.
+    """Reduce the ranks' `given` arrays, leaving each rank's own block of the result in its `work`.
 
-    One rank alone computes each element, so all end with the same bits, however floating point rounds.
+    `work` is either `given` itself or does not overlap it. `combine(a, b, out)` is the operation. One rank alone
+    computes each element of the result, so all ranks end with the same bits, however floating point rounds.
     """
     rank, size, length = collective.rank, collective.size, len(given)
     partial = given
     for distance in reversed(list(distances(size))):
         count = min(distance, size - distance)
         kept = _spans(length, rank, count, size)
-        # Until `work` holds anything it can take what comes, which saves a buffer and a copy.
+        # In the first round a separate `work` is still empty, so it receives directly, which saves a buffer and a copy.
+        # Once it holds partial results, the data lands in `scratch`.
         incoming, used = [work[span] for span in kept], 0
         if partial is work:
             for index, piece in enumerate(incoming):
@@ -79,7 +87,7 @@ def reduce_scatter(
 
 
 def tree_broadcast(collective: Collective, array: Array, root: int) -> Rounds[None]:
-    """A binomial tree: the ranks that have the array double in each round."""
+    """Broadcast along a binomial tree, in which the number of ranks that have the array doubles in each round."""
     place = (collective.rank - root) % collective.size
     for distance in distances(collective.size):
         if distance <= place < 2 * distance:
@@ -90,7 +98,7 @@ def tree_broadcast(collective: Collective, array: Array, root: int) -> Rounds[No
 
 
 def gather(collective: Collective, mine: Array, whole: Array, root: int) -> Rounds[None]:
-    """Fills the other ranks' blocks of the root's `whole`."""
+    """Send each other rank's `mine` to its block of the root's `whole`. The caller fills the root's own block."""
     if collective.rank != root:
         collective.send(mine, root)
     else:
@@ -100,7 +108,7 @@ def gather(collective: Collective, mine: Array, whole: Array, root: int) -> Roun
 
 
 def scatter(collective: Collective, whole: Array, mine: Array, root: int) -> Rounds[None]:
-    """Fills `mine` on every rank but the root."""
+    """Send the blocks of the root's `whole` to the other ranks' `mine`. The caller fills the root's own."""
     if collective.rank != root:
         collective.recv(mine, root)
     else:
@@ -110,6 +118,7 @@ def scatter(collective: Collective, whole: Array, mine: Array, root: int) -> Rou
 
 
 def alltoall(collective: Collective, given: Array, result: Array) -> Rounds[None]:
+    """Exchange one block with every other rank, all in one round."""
     for rank in _others(collective):
         collective.recv(block(result, rank, collective.size), rank)
     for rank in _others(collective):
@@ -119,5 +128,5 @@ def alltoall(collective: Collective, given: Array, result: Array) -> Rounds[None
 
 
 def _others(collective: Collective) -> list[int]:
-    """From the next rank on, so that not all begin with the same one."""
+    """List the other ranks, starting from the next one, so that the ranks do not all send to the same one first."""
     return [(collective.rank + step) % collective.size for step in range(1, collective.size)]

@@ -1,8 +1,8 @@
-"""What a program may give a World as an array, and the form in which a number comes back.
+"""This module decides what a program may give a World as an array, and the form in which a number comes back.
 
-Everything travels as a numpy array. A rank's card says in its traits what the array was made from, so that a Python
-number comes back as a Python number, and a numpy scalar as a numpy scalar. A Python integer has the layout of an
-int64, but as many bytes on the card as it needs.
+Everything travels as a numpy array. The flags in a rank's call record say what the array was made from, so that a
+Python number comes back as a Python number, and a numpy scalar as a numpy scalar. A Python integer has the layout of an
+int64, but takes as many bytes in the record as it needs.
 """
 
 import sys
@@ -16,30 +16,32 @@ from pyucp.cluster.messages.arrays import Array
 from pyucp.dt.arrays import iterate_array
 from pyucp.dt.refusals import check_values_stand_alone
 
-# The traits on a card.
-PYTHON: Final = 1  # the array was made from a Python number, or from a list
-SCALAR: Final = 2  # it was made from a numpy scalar
-MAY_FAIL: Final = 4  # this rank's arithmetic may raise an exception, so the ranks must meet again after it
-NO_WRAP: Final = 8  # the array was made from Python integers so large that the result may not fit its dtype
+# These are the flags of a call record.
+PYTHON: Final = 1  # The array was made from a Python number, or from a list.
+SCALAR: Final = 2  # The array was made from a numpy scalar.
+MAY_FAIL: Final = 4  # This rank's arithmetic may raise an exception, so a second agreement must follow it.
+NO_WRAP: Final = 8  # The array was made from Python integers so large that the result may not fit its dtype.
 
 INTEGER: Final = np.dtype(np.int64)
 
 _NUMBERS: Final = frozenset({bool, int, float, complex})
-_DEEPEST_LIST: Final = 64  # numpy allows no more axes
+_DEEPEST_LIST: Final = 64  # numpy allows no more axes than this.
 
 
 class Operand(NamedTuple):
-    """An argument of a collective."""
+    """An operand is an argument of a collective, as an array with the flags that say what it was made from."""
 
     array: Array
     flags: int = 0
-    long_integer: bytes = b""  # a Python integer that is too long for the array, which then holds zero
+    long_integer: bytes = b""  # This is a Python integer that is too long for the array, which then holds zero.
 
 
 def operand(value: Any) -> Operand:
+    """Turn whatever the program gave into an operand, or raise if it is not plain data."""
     if type(value) is np.ndarray:
         return Operand(checked(value))
-    if isinstance(value, np.generic):  # before the others, since a float64 is a float too
+    # numpy's scalars are tested before Python's, because a float64 is a float too.
+    if isinstance(value, np.generic):
         return Operand(checked(value), SCALAR)
     if isinstance(value, int) and not isinstance(value, bool):
         if fits(value):
@@ -50,6 +52,7 @@ def operand(value: Any) -> Operand:
 
 
 def fits(integer: int) -> bool:
+    """Return whether an integer fits an int64."""
     return -(2**63) <= integer < 2**63
 
 
@@ -58,14 +61,14 @@ def parse_integer(data: bytes) -> int:
 
 
 def in_form(result: Array, flags: int) -> Any:
-    """`result`, or its one element if it has no axes and a rank gave a number with these traits."""
+    """Return `result`, or its one element if it has no axes and the flags say that the rank gave a number."""
     if result.ndim or not flags & (PYTHON | SCALAR):
         return result
     return result.item() if flags & PYTHON and result.dtype.kind in "biufc" else result[()]
 
 
 def checked(value: Any) -> Array:
-    """`value` as a plain array that can be sent. It is copied only if it is no array."""
+    """Return `value` as a plain array that can be sent. An array is not copied."""
     array = value if type(value) is np.ndarray else _converted(value)
     if array.dtype.hasobject:
         what = f"an array of dtype {array.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
@@ -74,15 +77,17 @@ def checked(value: Any) -> Array:
 
 
 def writable(noun: str, value: Any) -> Array:
-    """`value` as a plain array that a collective can fill. `noun` is what an error calls it."""
+    """Return `value` as a plain array that a collective can fill. `noun` is what an error calls the value."""
     if not isinstance(value, np.ndarray | bytearray | memoryview):
         raise TypeError(f"the {noun} must be a numpy array or None, not {type(value).__name__}")
     array = checked(value)
-    iterate_array(array, True, noun)  # refuses what a receive would: a read-only array, or one that overlaps itself
+    # This call refuses what a receive would: an array that is read-only or overlaps itself.
+    iterate_array(array, True, noun)
     return array
 
 
 def _converted(value: Any) -> Array:
+    """Make a plain array of `value`, unless that would lose something: a mask, a unit, or an integer's digits."""
     leaves = _leaf_types(value) if _is_list(value) else {type(value)}
     try:
         array = np.asanyarray(memoryview(value) if isinstance(value, bytes) else value)
@@ -95,12 +100,12 @@ def _converted(value: Any) -> Array:
 
 
 def _is_list(value: Any) -> bool:
-    """Whether numpy makes an array of `value` by going through its items."""
+    """Return whether numpy makes an array of `value` by going through its items."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
 
 
 def _leaf_types(items: Sequence[Any], depth: int = 0) -> set[type]:
-    """The types of what a nested list holds. An array in it is refused if numpy would drop its mask or unit."""
+    """Return the types that a nested list holds. An array in it is refused if numpy would drop its mask or unit."""
     if depth > _DEEPEST_LIST:
         raise pyucp.InvalidParam("this list is nested more deeply than an array can be")
     if (types := set(map(type, items))) <= _NUMBERS:

@@ -1,9 +1,10 @@
-"""The collectives on arrays. Each checks its arguments at the call, meets the other ranks, and then moves the data.
+"""This module holds the collectives on arrays. Each checks its arguments, runs the agreement, and then moves the data.
 
-Where all that the ranks give is small, it has come with the meeting, and each rank works out its own result.
+Each has two halves. The public function runs at the call. The private generator is the rounds, which `schedule.py`
+runs. If all that the ranks give is small, it arrives inline with the agreement, and each rank works out its own result.
 
 Whatever may fail on one rank alone is done at the call if it can be, and that includes allocating memory. The other
-ranks then hear of the failure at the meeting, before any of them has begun to move data.
+ranks then hear of the failure in the agreement, before any of them has begun to move data.
 """
 
 from typing import Any, Final
@@ -28,16 +29,17 @@ from pyucp.cluster.messages.arrays import (
 )
 
 SMALL: Final = 16 * 1024
-"""Up to so many bytes, from all ranks together, ride on the meeting's cards."""
+"""Arrays travel inline in the agreement if those of all the ranks together have at most this many bytes."""
 
 LONG_BROADCAST: Final = 512 * 1024
-"""From so many bytes, a tree's root would spend longer sending its copies than the ranks do passing blocks round."""
+"""From this many bytes, a scatter and an allgather are faster than a tree, whose root sends several whole copies."""
 
 CONFIRMED_ALLOCATION: Final = 4 * 1024 * 1024
-"""From so many bytes, ranks that learn a result's size only at the meeting meet again, to say that they had room."""
+"""From this many bytes, a second agreement confirms an allocation whose size a rank learnt only in the first."""
 
 
 def broadcast(sequence: CollectiveSequence, value: Any, root: int) -> pyucp.Request[Any]:
+    """Start a broadcast. On a rank other than the root, `value` is an array to fill, or None for a new one."""
     call, data = f"broadcast(root={root})", None
     if sequence.peers.rank == root:
         given = operands.operand(value)
@@ -58,7 +60,7 @@ def broadcast(sequence: CollectiveSequence, value: Any, root: int) -> pyucp.Requ
 def reduce(
     sequence: CollectiveSequence, value: Any, op: str, root: int | None, out: Array | None
 ) -> pyucp.Request[Any]:
-    """A root of None stands for every rank, here and in `gather`."""
+    """Start a reduction to `root`, or an allreduce if `root` is None."""
     size = sequence.peers.size
     reduction = Reduction(op, operands.operand(value), size)
     given, array, target = reduction.operand, reduction.operand.array, None
@@ -73,17 +75,20 @@ def reduce(
     if _is_inline(array, size):
         return sequence.start(name, _reduce_small, record, reduction, root, target, out)
     flat = np.ascontiguousarray(array).reshape(-1)
+    # The reduction accumulates in `work`, which is `out` itself where that is safe, to save a copy.
     if target is array and array.flags.c_contiguous:
         work = flat
     elif target is not None and target.flags.c_contiguous and not np.may_share_memory(target, flat):
         work = target.reshape(-1)
     else:
         work = np.empty_like(flat)
+    # With two ranks or fewer, only an in-place reduction needs scratch space.
     scratch = algorithms.scratch_for(work if work is flat or size > 2 else work[:0])
     return sequence.start(name, _reduce_large, record, reduction, root, flat, work, scratch, target, out)
 
 
 def gather(sequence: CollectiveSequence, value: Any, root: int | None) -> pyucp.Request[Any]:
+    """Start a gather to `root`, or an allgather if `root` is None."""
     array, size = operands.checked(value), sequence.peers.size
     name, call = ("allgather", "allgather()") if root is None else ("gather", f"gather(root={root})")
     record = _record(call, Operand(array), size)
@@ -94,6 +99,7 @@ def gather(sequence: CollectiveSequence, value: Any, root: int | None) -> pyucp.
 
 
 def scatter(sequence: CollectiveSequence, value: Any, root: int) -> pyucp.Request[Any]:
+    """Start a scatter of the rows of the root's array. The other ranks learn its layout in the agreement."""
     call, data = f"scatter(root={root})", None
     if sequence.peers.rank == root:
         given = _one_row_each("scatter", value, sequence.peers.size)
@@ -106,6 +112,7 @@ def scatter(sequence: CollectiveSequence, value: Any, root: int) -> pyucp.Reques
 
 
 def alltoall(sequence: CollectiveSequence, value: Any) -> pyucp.Request[Array]:
+    """Start an all-to-all exchange, in which row r of each rank's array goes to rank r."""
     size = sequence.peers.size
     given = _one_row_each("alltoall", value, size)
     array, record = given.array, _record("alltoall()", given, size)
@@ -114,13 +121,17 @@ def alltoall(sequence: CollectiveSequence, value: Any) -> pyucp.Request[Array]:
     return sequence.start("alltoall", _alltoall_large, record, as_bytes(array), np.empty(array.shape, array.dtype))
 
 
-# The rounds.
+# The generators below are the rounds of the collectives above.
 
 
 def _broadcast(
     collective: Collective, record: CallRecord, root: int, array: Array | None, data: Array | None, result: Any
 ) -> Rounds[Any]:
-    """`array` is None on a rank that wants a new one. `data` is where the bytes of a large `array` travel."""
+    """Run a broadcast: inline if it is small, by a scatter and an allgather if it is long, or else by a tree.
+
+    `array` is None on a rank that wants a new one. `data` is the flat memory that a large array is sent from or
+    received into. `result` is what the program gets, unless a new array is made here.
+    """
     records = yield from agree(collective, record)
     root_record, layout = records[root], parse_layout(records[root].layout)
     if root_record.data or not layout.nbytes:
@@ -155,7 +166,10 @@ def _reduce_small(
     target: Array | None,
     out: Array | None,
 ) -> Rounds[Any]:
-    """`out` is the caller's own object, and `target` is the same memory as a plain array."""
+    """Run a reduction of inline arrays. Each rank that wants the result computes it from all the records.
+
+    `out` is the caller's own object, and `target` is the same memory as a plain array.
+    """
     records = yield from agree(collective, record)
     flags, array, wanted = _combined_flags(records), reduction.operand.array, root in (None, collective.rank)
     result = np.empty(array.shape, array.dtype) if target is None else target
@@ -187,6 +201,10 @@ def _reduce_large(
     target: Array | None,
     out: Array | None,
 ) -> Rounds[Any]:
+    """Run a large reduction as a reduce-scatter and then a gather or an allgather, as Rabenseifner's does.
+
+    `given` is the flat input, and `work` takes the flat result. `target` and `out` are as in `_reduce_small`.
+    """
     flags = _combined_flags((yield from agree(collective, record)))
     reduction.refuses_to_wrap = bool(flags & NO_WRAP)
     yield from algorithms.reduce_scatter(collective, given, work, scratch, reduction.of_two)
@@ -212,6 +230,7 @@ def _gather_small(collective: Collective, record: CallRecord, root: int | None) 
 def _gather_large(
     collective: Collective, record: CallRecord, root: int | None, mine: Array, result: Array
 ) -> Rounds[Any]:
+    """Run a gather or an allgather of large arrays. `mine` is the bytes of this rank's array."""
     yield from agree(collective, record)
     whole, wanted = raw_bytes(result), root in (None, collective.rank)
     if wanted:
@@ -224,7 +243,7 @@ def _gather_large(
 
 
 def _scatter(collective: Collective, record: CallRecord, root: int, data: Array | None) -> Rounds[Any]:
-    """`data` is the bytes of the root's array, on the root and if it is large."""
+    """Run a scatter. `data` is the bytes of a large array on the root, and is otherwise None."""
     root_record = (yield from agree(collective, record))[root]
     layout = parse_layout(root_record.layout)
     if _is_inline(layout, 1):
@@ -235,7 +254,7 @@ def _scatter(collective: Collective, record: CallRecord, root: int, data: Array 
         if data is not None:
             mine[:] = algorithms.block(data, root, collective.size)
         yield from algorithms.scatter(collective, mine if data is None else data, mine, root)
-    return in_form(result, root_record.flags | SCALAR)  # as indexing gives one element
+    return in_form(result, root_record.flags | SCALAR)  # A single element comes back as a scalar, as from indexing.
 
 
 def _alltoall_small(collective: Collective, record: CallRecord) -> Rounds[Array]:
@@ -250,7 +269,10 @@ def _alltoall_large(collective: Collective, record: CallRecord, data: Array, res
 
 
 def _allocate(collective: Collective, layout: Layout, *, needed: bool) -> Rounds[Any]:
-    """A new array, on the ranks that need one. If it is very large, all ranks come here, and hear of a failure."""
+    """Return a new array on the ranks where it is `needed`, and None on the others.
+
+    For a very large array every rank must call this, since a second agreement tells all of them if one had no memory.
+    """
     array, exception, confirmed = None, None, layout.nbytes >= CONFIRMED_ALLOCATION
     try:
         array = np.empty(layout.shape, layout.dtype) if needed else None
@@ -263,16 +285,19 @@ def _allocate(collective: Collective, layout: Layout, *, needed: bool) -> Rounds
     return array
 
 
-# Cards.
+# The helpers below build and read call records.
 
 
 def _is_inline(array: Array | Layout, contributors: int) -> bool:
-    """Whether the arrays travel on the cards, if so many ranks give one like this. A number always does."""
+    """Return whether arrays travel in the call records when `contributors` ranks each give one like this.
+
+    A single number always does, however many ranks there are.
+    """
     return array.nbytes * contributors <= SMALL or (not array.shape and array.dtype.kind in "biufc")
 
 
 def _record(call: str, given: Operand, contributors: int | None) -> CallRecord:
-    """`givers` is how many ranks give such an array, or None if this one is only to be filled."""
+    """Build this rank's record. `contributors` ranks give such an array; None means that it is only to be filled."""
     array, data = given.array, given.long_integer
     layout = pack_layout(array.dtype, array.shape)
     if not data and contributors is not None and _is_inline(array, contributors):
@@ -281,12 +306,13 @@ def _record(call: str, given: Operand, contributors: int | None) -> CallRecord:
 
 
 def _stacked(records: list[CallRecord]) -> Array:
+    """Return the ranks' inline arrays as one new array, whose first axis is the rank."""
     dtype, shape = parse_layout(records[0].layout)
     return Layout(dtype, (len(records), *shape)).view(bytearray().join([record.data for record in records]))
 
 
 def _combined_flags(records: list[CallRecord]) -> int:
-    """The traits that any rank has."""
+    """Return the flags that are set in any rank's record."""
     flags = 0
     for record in records:
         flags |= record.flags
@@ -294,12 +320,12 @@ def _combined_flags(records: list[CallRecord]) -> int:
 
 
 def _is_integer(array: Array | Layout) -> bool:
-    """Whether this is the layout that a Python integer has."""
+    """Return whether this is the layout that a Python integer is given."""
     return not array.shape and array.dtype == INTEGER
 
 
 def _refuse_long_integer(collective: Collective, takes_int64: list[bool]) -> None:
-    """The result does not fit an int64. Fail on every rank if any must take it as one."""
+    """Fail on every rank if any rank must take, as an int64, a result that does not fit one."""
     if any(takes_int64):
         text = (
             f"the result of {collective} does not fit the numpy int64 that rank {takes_int64.index(True)} gave;"
@@ -309,6 +335,7 @@ def _refuse_long_integer(collective: Collective, takes_int64: list[bool]) -> Non
 
 
 def _one_row_each(name: str, value: Any, size: int) -> Operand:
+    """Return `value` as an operand, after checking that its first axis has one row for each rank."""
     given = operands.operand(value)
     if (shape := given.array.shape)[:1] != (size,):
         raise pyucp.InvalidParam(f"{name} needs a first axis of {size}, one for each rank, not the shape {shape}")

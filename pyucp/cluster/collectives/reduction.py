@@ -1,8 +1,8 @@
-"""The operations of `allreduce` and `reduce`, and what becomes of an overflow in them.
+"""This module holds the operations of `allreduce` and `reduce`, and decides what becomes of an overflow in them.
 
 Each rank computes only a part of a large result, so an exception in the arithmetic strikes one rank alone. That rank
-notes it and goes on with the rounds, and all hear of it at a second meeting. A meeting takes time, so it is held only
-if some rank has said at the first that its arithmetic may fail.
+notes the exception and goes on with the rounds, and all ranks hear of it in a second agreement. An agreement takes
+time, so the second is held only if some rank has said in the first that its arithmetic may fail.
 """
 
 import functools
@@ -17,7 +17,7 @@ import pyucp
 from pyucp.cluster.collectives.operands import MAY_FAIL, NO_WRAP, PYTHON, Operand
 from pyucp.cluster.messages.arrays import Array
 
-# Each operation for arrays, and for Python integers.
+# Each operation has one function for arrays and one for Python integers.
 OPERATIONS: Final[dict[str, tuple[np.ufunc, Callable[[int, int], int]]]] = {
     "sum": (np.add, operator.add),
     "prod": (np.multiply, operator.mul),
@@ -28,23 +28,24 @@ OPERATIONS: Final[dict[str, tuple[np.ufunc, Callable[[int, int], int]]]] = {
     "xor": (np.bitwise_xor, operator.xor),
 }
 
-_HARMLESS: Final = frozenset({"ignore", "print", "warn"})  # the modes of `numpy.errstate` that raise nothing
+_HARMLESS: Final = frozenset({"ignore", "print", "warn"})  # These modes of `numpy.errstate` raise nothing themselves.
 
 
 class Reduction:
-    """One rank's arithmetic in one collective. Making it checks `op` against the operand."""
+    """This object does one rank's arithmetic in one collective. Making it checks `op` against the operand."""
 
     def __init__(self, op: str, given: Operand, size: int) -> None:
         if not isinstance(op, str) or op not in OPERATIONS:
             raise pyucp.InvalidParam(f"op is one of {', '.join(OPERATIONS)}, not {op!r}")
         array, flags = given.array, given.flags
         if op == "sum" and array.dtype.kind == "b":
-            array = array.astype(np.int64)  # a count, as numpy.sum gives
+            array = array.astype(np.int64)  # A sum of booleans is a count, as in `numpy.sum`.
         if not _serves(op, array.dtype):
             raise pyucp.InvalidParam(f"numpy has no {op} of arrays of dtype {array.dtype}")
         self._op = op
         self._ufunc = OPERATIONS[op][0]
-        self._errstate: Any = None  # numpy's, at the call, if it makes an exception of an overflow
+        # This is numpy's error state at the call, if that makes an exception of an overflow.
+        self._errstate: Any = None
         if op in ("sum", "prod"):
             if array.dtype.kind in "fc" and _may_raise(errstate := np.geterr()):
                 self._errstate, flags = errstate, flags | MAY_FAIL
@@ -52,24 +53,30 @@ class Reduction:
                 flags |= MAY_FAIL | NO_WRAP
         unchanged = array is given.array and flags == given.flags
         self.operand = given if unchanged else Operand(array, flags, given.long_integer)
-        self.refuses_to_wrap = False  # set after the meeting, if any rank asks for it
-        self.exception: Exception | None = None
+        self.refuses_to_wrap = False  # This is set after the agreement, if any rank's record has `NO_WRAP`.
+        self.exception: Exception | None = None  # This is the first exception that the arithmetic raised.
 
     def of_integers(self, integers: Iterable[int]) -> int:
+        """Reduce Python integers, exactly."""
         return functools.reduce(OPERATIONS[self._op][1], integers)
 
     def of_rows(self, rows: Array, out: Array) -> None:
-        self._compute(self._ufunc.reduce, (rows,), out)  # along the first axis
+        """Reduce `rows` along its first axis, into `out`."""
+        self._compute(self._ufunc.reduce, (rows,), out)
 
     def of_two(self, first: Array, second: Array, out: Array) -> None:
+        """Combine two arrays element by element, into `out`."""
         self._compute(self._ufunc, (first, second), out)
 
     def _compute(self, function: Callable[..., Any], arguments: tuple[Array, ...], out: Array) -> None:
+        """Apply `function`, and keep in `exception` any error that the caller asked to hear of."""
         if self._errstate is None and not self.refuses_to_wrap:
             try:
                 function(*arguments, out=out)
             except (FloatingPointError, RuntimeWarning):
-                return  # the code that happens to be waiting has asked for this, not the caller. `out` is complete
+                # The code that is driving progress asked for this exception, and the collective's caller did not. numpy
+                # raises it only after it has filled `out`.
+                return
             return
         try:
             if self.refuses_to_wrap:
@@ -81,6 +88,7 @@ class Reduction:
             self.exception = self.exception or exception.with_traceback(None)
 
     def _compute_integers(self, function: Callable[..., Any], arguments: tuple[Array, ...], out: Array) -> None:
+        """Apply `function` to integers, and raise if a result has wrapped round."""
         # A result that wraps is off by a multiple of 2**64, which is far more than floating point is off by rounding.
         with np.errstate(all="ignore"):
             estimate = function(*(argument.astype(float) for argument in arguments))
@@ -92,17 +100,17 @@ class Reduction:
 
 
 def _may_raise(errstate: Any) -> bool:
-    """Whether numpy raises an exception at an overflow, itself or through a warning that is an error."""
+    """Return whether numpy may raise at an overflow, either itself or through a warning that is an error."""
     if not _HARMLESS.issuperset(errstate.values()):
         return True
-    for rule in warnings.filters:  # noqa: SIM110  # `any` takes twice as long, and every sum of floats comes here
+    for rule in warnings.filters:  # noqa: SIM110  # Every float sum comes here, and `any` is twice as slow.
         if rule[0] == "error" and issubclass(RuntimeWarning, rule[2]):
             return True
     return False
 
 
 def _may_wrap(op: str, array: Array, size: int) -> bool:
-    """Whether the result could overflow if every rank had integers as large as these."""
+    """Return whether the result could overflow if every rank had integers as large as these."""
     largest = max(int(array.max(initial=0)), -int(array.min(initial=0)))
     if array.itemsize < 8 or largest <= 1:
         return False
@@ -111,6 +119,7 @@ def _may_wrap(op: str, array: Array, size: int) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _serves(op: str, dtype: np.dtype[Any]) -> bool:
+    """Return whether numpy has this operation for this dtype, with a result of the same kind."""
     sample = np.zeros(0, dtype)
     try:
         return dtype.kind in "biufcmM" and OPERATIONS[op][0](sample, sample).dtype.kind == dtype.kind

@@ -1,12 +1,13 @@
-"""Runs collectives. Each is a generator that posts the sends and receives of one round, and yields until they are done.
+"""This module runs collectives, each of which is a generator that posts one round and yields until it is done.
 
 Ranks number their collectives in the order called, and the number is in the tag, so several may be under way. Within
-one, two ranks post their messages to each other in the same order, so the tag need not hold the round.
+one collective, two ranks post their messages to each other in the same order, so the tag need not hold the round.
 
-Most errors are made known at a meeting (`meeting.py`), and fail one collective on every rank. What is handled here is
-a rank that cannot even go on with the rounds of collective n, because a peer is lost or Ctrl-C has cut a round short.
-It tells the others (`peers.py`), since they may be waiting for it. Some may have finished n by then, so the ranks can
-no longer be kept in step, and every collective from n on fails on every rank, with the first cause.
+Most errors are made known in an agreement (`agreement.py`), and fail one collective on every rank. This module also
+handles a rank that cannot go on with the rounds of collective n, because a peer is lost or an exception has cut a round
+short. That rank sends a BROKEN notice (`messages/peers.py`), since the others may be waiting for it. Some may have
+finished n by then, so the ranks can no longer be kept in step, and every collective from n on fails with the first
+cause.
 """
 
 import contextlib
@@ -23,35 +24,48 @@ Rounds: TypeAlias = Generator[None, None, T]
 
 
 class Disagreement(Exception):
-    """Every rank has found, at the same meeting, that this collective must fail. So the next one is unharmed."""
+    """A generator raises this when every rank has found, in the same agreement, that the collective must fail.
+
+    The ranks are still in step, so the next collective is unharmed. The program gets `error`.
+    """
 
     def __init__(self, error: pyucp.UcpError) -> None:
         self.error = error
 
 
 class _Posted(NamedTuple):
+    """This describes one send or receive of the current round."""
+
     peer: int
     receiving: bool
-    length: int | None  # that a receive must get
+    length: int | None  # A receive must get exactly this many bytes, unless this is None.
 
 
 class Collective:
-    """One rank's part in one collective."""
+    """This object is one rank's part in one collective.
+
+    An algorithm posts its messages through `send`, `recv` and `recv_alloc`, which take ranks modulo the size.
+    """
 
     def __init__(self, sequence: "CollectiveSequence", name: str, number: int) -> None:
         self._sequence = sequence
         self._peers = peers = sequence.peers
         self.rank, self.size = peers.rank, peers.size
         self.name, self.number = name, number
-        self.stage = ""
+        self.stage = ""  # An algorithm may set this text, which ends the request's explanation.
+        # This is the request that the program holds, until the collective ends.
         self.outcome: pyucp.Promise[Any] | None = pyucp.Promise(peers.worker, self.explain)
+        # These are the current round's requests that are not done.
         self._pending: dict[pyucp.Request[Any], _Posted] = {}
-        self._rounds: Rounds[Any] | None = None  # None while it is being run: a post can set off callbacks
+        # The generator is kept here only while it is suspended. A post can run callbacks, which must not resume a
+        # generator that is running.
+        self._rounds: Rounds[Any] | None = None
 
     def __str__(self) -> str:
         return f"{self.name} (collective {self.number})"
 
     def explain(self) -> str:
+        """Say which ranks the current round waits for."""
         waits = dict.fromkeys(
             f"{'receiving from' if posted.receiving else 'sending to'} rank {posted.peer}"
             for posted in self._pending.values()
@@ -59,7 +73,10 @@ class Collective:
         return f"rank {self.rank} of {self.size} is in {self}, {' and '.join(list(waits)[:4])}{self.stage}"
 
     def send(self, buffer: Any, dest: int) -> None:
-        # It is waited for too: a rank that went back to computing with it unsent would hold up the rest.
+        """Post a send in the current round.
+
+        The round waits for its sends too. A rank that went back to computing with one unsent would hold up the others.
+        """
         dest %= self.size
         self._peers.reach(dest)
         if dest in self._peers.lost:
@@ -68,17 +85,20 @@ class Collective:
         self._follow(sent, _Posted(dest, False, None))
 
     def recv(self, array: Any, source: int) -> None:
+        """Post a receive in the current round. The message must fill the array exactly."""
         source %= self.size
         posted = self._peers.worker.tag_recv(array, self._tag_from(source))
         self._follow(posted, _Posted(source, True, array.nbytes))
 
     def recv_alloc(self, source: int) -> pyucp.Request[pyucp.TagData]:
+        """Post a receive of unknown length in the current round. Its result is ready after the `yield`."""
         source %= self.size
         posted = self._peers.worker.tag_recv_alloc(self._tag_from(source))
         self._follow(posted, _Posted(source, True, None))
         return posted
 
     def run(self, rounds: Rounds[Any]) -> None:
+        """Resume the generator until it has to wait for a round, returns the result, or raises."""
         try:
             while not self._pending and self.outcome is not None and not self.outcome.done:
                 next(rounds)
@@ -101,6 +121,7 @@ class Collective:
                 self._cancel_pending()
 
     def fail(self, error: pyucp.UcpError) -> None:
+        """End the collective on this rank with an error, and cancel the requests of its current round."""
         outcome = self._end()
         self._cancel_pending()
         if outcome is not None:
@@ -108,6 +129,7 @@ class Collective:
         self._sequence.notify_if_idle()
 
     def cancel_requests_with(self, rank: int) -> None:
+        """Cancel the current round's requests with a lost rank. Their callbacks then report the loss."""
         for request, posted in list(self._pending.items()):
             if posted.peer == rank:
                 request.cancel()
@@ -116,10 +138,10 @@ class Collective:
         return tags.pack(tags.COLLECTIVE, self._peers.tag_space.first + source, self.number)
 
     def _end(self) -> pyucp.Promise[Any] | None:
-        """Give the request that is to be ended, unless it has been.
+        """Take the collective off the active list, and return the program's request unless that was done before.
 
-        The request refers to this object for its explanation. If this went on referring to the request, then the two,
-        and the result, would outlive the program's last use of them until the garbage collector ran.
+        The request refers to this object for its explanation. If this object went on referring to the request, then the
+        two, and the result, would stay in memory until the garbage collector ran.
         """
         outcome, self.outcome = self.outcome, None
         self._sequence.forget(self)
@@ -132,6 +154,7 @@ class Collective:
             request.cancel()
 
     def _follow(self, request: pyucp.Request[Any], posted: _Posted) -> None:
+        """Add a request to the current round. A waiting receive needs an endpoint, to notice its sender's loss."""
         self._pending[request] = posted
         if posted.receiving and not request.done:
             self._peers.reach(posted.peer)
@@ -140,6 +163,7 @@ class Collective:
         request.add_done_callback(self._on_done)
 
     def _on_done(self, request: pyucp.Request[Any]) -> None:
+        """Check a request of the current round that has ended, and start the next round after the last one."""
         if (posted := self._pending.pop(request, None)) is None:
             return
         try:
@@ -157,18 +181,21 @@ class Collective:
 
 
 class CollectiveSequence:
-    """A World's collectives, in the order called."""
+    """This object numbers a World's collectives in the order called, and tracks those that are under way."""
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
-        self.count = 0
+        self.count = 0  # This is the number of the latest collective.
         self.active: dict[Collective, None] = {}
-        self.on_idle: Callable[[], object] | None = None  # called once, when the last active collective has ended
+        # This is called once, when the last active collective has ended.
+        self.on_idle: Callable[[], object] | None = None
+        # This holds the number of the first collective that cannot finish, and the cause.
         self._broken: tuple[int, pyucp.UcpError] | None = None
         peers.on_gone.append(self._on_gone)
         peers.on_broken = lambda number, why: self.break_from(number, pyucp.ConnectionReset(why))
 
     def start(self, name: str, algorithm: Callable[..., Rounds[T]], *arguments: Any) -> pyucp.Request[T]:
+        """Start the next collective, whose rounds are the generator `algorithm(collective, *arguments)`."""
         collective = Collective(self, name, self.count + 1)
         outcome = collective.outcome
         assert outcome is not None
@@ -189,21 +216,24 @@ class CollectiveSequence:
             on_idle()
 
     def break_from(self, number: int, cause: pyucp.UcpError) -> None:
+        """Fail collective `number` and all later ones, and tell the other ranks if this is news."""
         if self._broken is None or number < self._broken[0]:
             self._broken = number, cause
-            with contextlib.suppress(pyucp.InvalidParam):  # the worker is closed, which tells the others as much
+            # If the worker is closed, the other ranks learn of that from their endpoints.
+            with contextlib.suppress(pyucp.InvalidParam):
                 self.peers.announce_broken(number, str(cause))
         for collective in [each for each in self.active if each.number >= number]:
             self._fail(collective, self._broken[1])
 
     def abandon(self, cause: pyucp.UcpError) -> None:
-        """This rank takes no further part."""
+        """Fail every collective that this rank has not finished, because it takes no further part."""
         self.break_from(next((each.number for each in self.active), self.count + 1), cause)
 
     def _fail(self, collective: Collective, cause: pyucp.UcpError) -> None:
         collective.fail(restate(cause, f"rank {self.peers.rank} cannot finish {collective}: {cause}"))
 
     def _on_gone(self, rank: int) -> None:
-        if rank in self.peers.lost:  # one that has only left still answers every collective, to say so
+        # A rank that has only left still takes part in every agreement, to say that it has left.
+        if rank in self.peers.lost:
             for collective in list(self.active):
                 collective.cancel_requests_with(rank)

@@ -1,6 +1,6 @@
-"""The coordinator's service to ranks: it collects each one's worker address, and gives every rank all of them.
+"""The address exchange serves ranks: it collects each one's worker address, and gives every rank all of them.
 
-UCP leaves this exchange to its user. No message between ranks passes through here.
+UCP leaves this exchange to its user. An MPI library does it with PMI's put, fence and get.
 """
 
 import contextlib
@@ -14,19 +14,22 @@ from pyucp.cluster.control.rank_table import RankTable
 
 
 class AddressExchange:
-    """Each rank is served by a thread of its own. `changed` guards everything, and is notified of every change."""
+    """The exchange serves each rank in that rank's own thread, and records joins and leaves in the rank table.
+
+    The supervisor's condition, `changed`, guards all the state. `timed` says that the job has a `--timeout`.
+    """
 
     def __init__(self, rank_table: RankTable, changed: threading.Condition, *, timed: bool) -> None:
         self.rank_table = rank_table
-        self.job = secrets.token_hex(8)
-        self.explanations: dict[int, str] = {}
+        self.job = secrets.token_hex(8)  # Ranks of another job that find this port lack this token.
+        self.explanations: dict[int, str] = {}  # After a timeout, this holds what each rank says it waits for.
         self._changed = changed
         self._timed = timed
-        self._inside: dict[int, ControlConnection] = {}
-        self._stopped: str | None = None
+        self._inside: dict[int, ControlConnection] = {}  # These are the connections of the ranks that are in a World.
+        self._stopped: str | None = None  # This is why `stop` was called, if it was.
 
     def serve(self, control: ControlConnection, join: Message) -> None:
-        """From a rank's `join` to its `leave`."""
+        """Serve one rank, from its `join` message to its `leave`."""
         rank, addresses = self._admit(join)
         control.connection.settimeout(None)
         try:
@@ -55,10 +58,11 @@ class AddressExchange:
         return self._inside.keys() <= self.explanations.keys()
 
     def stop(self, reason: str) -> None:
-        """Turn away the ranks that wait in `join`."""
+        """Refuse the ranks that wait in `join`. The caller holds `changed`, and notifies it."""
         self._stopped = reason
 
     def _admit(self, join: Message) -> tuple[int, list[str]]:
+        """Record a rank's address and wait for all the others. Return the rank, and the addresses in hexadecimal."""
         if protocol.field(join, "job", str) != self.job:
             raise Rejected("that port serves another job")
         rank, address = protocol.field(join, "rank", int), protocol.parse_address(join.get("address"))
@@ -73,6 +77,7 @@ class AddressExchange:
         return rank, [addresses[peer].hex() for peer in range(size)]
 
     def _await_leaving(self, control: ControlConnection, rank: int) -> bool:
+        """Wait for a rank's `leave`, keeping any explanation that it sends. Return whether it left in good order."""
         while (message := control.expect("leave", "explained"))["kind"] == "explained":
             with self._changed:
                 self.explanations[rank] = protocol.printable_text(message, "text")

@@ -1,4 +1,7 @@
-"""The meeting point of a job: one port, on node 0, for its launchers (`supervisor.py`) and ranks (`exchange.py`)."""
+"""The coordinator is a job's one listening port, on node 0.
+
+It checks each caller's key, and hands a launcher to `supervisor.py` and a rank to `address_exchange.py`.
+"""
 
 import contextlib
 import socket
@@ -16,11 +19,14 @@ from pyucp.transports.tcp.challenge import WrongKey
 
 ACCEPT_RETRY = 0.1
 GRACE = 2.0
-"""Seconds that a caller has for the key challenge even though others wait for its place."""
+"""A caller has this many seconds for the key challenge, even if other callers are waiting for its place."""
 
 
 class Coordinator:
-    """Serves each connection in a thread. Only a holder of the key can affect the job, even by a mistake."""
+    """The coordinator serves each connection in a thread. Only a holder of the key can affect the job.
+
+    `listener` is what `network.listen` returned. `notify` gets a line for the user when a caller has the wrong key.
+    """
 
     def __init__(
         self,
@@ -35,15 +41,16 @@ class Coordinator:
         self._key = key
         self._notify = notify
         self._max_half_open = capacity.half_open(max_half_open)
-        self._half_open: dict[socket.socket, float] = {}  # since when; oldest first
-        self._refused_hosts: set[str] = set()
+        # These callers have not yet proved the key. Each has its time of arrival, oldest first.
+        self._half_open: dict[socket.socket, float] = {}
+        self._refused_hosts: set[str] = set()  # Each host with a wrong key is reported only once.
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="coordinator", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
         with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # on Linux, closing alone does not end an accept
+            self._listener.shutdown(socket.SHUT_RDWR)  # On Linux, closing alone does not end an accept.
         self._listener.close()
         self.supervisor.close()
 
@@ -54,20 +61,27 @@ class Coordinator:
                 self._make_room()
                 self._half_open[connection] = time.monotonic()
                 threading.Thread(target=self._authenticate, args=(connection,), daemon=True).start()
-            except (OSError, RuntimeError):  # closed, or out of descriptors or threads until strangers time out
+            # The listener is closed, or descriptors or threads have run out until idle callers time out.
+            except (OSError, RuntimeError):
                 self._closed.wait(ACCEPT_RETRY)
 
     def _make_room(self) -> None:
+        """Wait until one more caller may start the key challenge, and drop the oldest if its time is up.
+
+        The limit keeps idle connections from using up the launcher's descriptors and threads.
+        """
         while len(waiting := self._half_open.copy()) >= self._max_half_open and not self._closed.is_set():
             oldest, since = next(iter(waiting.items()))
             if time.monotonic() < since + GRACE:
                 self._closed.wait(ACCEPT_RETRY / 10)
             elif self._half_open.pop(oldest, None) is not None:
                 with contextlib.suppress(OSError):
-                    oldest.shutdown(socket.SHUT_RDWR)  # its thread then ends, and closes it
+                    oldest.shutdown(socket.SHUT_RDWR)  # The caller's thread then ends, and closes the socket.
 
     def _authenticate(self, connection: socket.socket) -> None:
-        # A broken connection needs no report here: a stranger's is of no account, and a member's end will be seen.
+        """Run the key challenge with a new caller, and serve the caller if it passes."""
+        # A broken connection needs no report here. A stranger's does not matter, and the two services notice the end of
+        # a launcher's or a rank's.
         with connection, contextlib.suppress(OSError, Rejected):
             try:
                 _, caller = network.ends(connection)
@@ -85,6 +99,7 @@ class Coordinator:
                 control.send("refused", reason=str(error))
 
     def _serve(self, control: ControlConnection) -> None:
+        """Hand a connection to the service that its first message asks for."""
         message = control.expect("join", "apply")
         if message["kind"] == "apply":
             self.supervisor.serve(control, message)

@@ -1,7 +1,7 @@
-"""Where a coordinator listens, how it is reached, and which network devices that says a job should use.
+"""This module opens the control plane's sockets, and chooses a job's network devices from them.
 
-Nobody has to name a device: the one by which a machine reaches the coordinator is known to lead to the others.
-A container bridge or a dead tunnel is never that one.
+The user need not name a device, because the one by which a machine reaches the coordinator is known to lead to another
+machine of the job. A container bridge or a dead tunnel is never that device.
 """
 
 import errno
@@ -20,10 +20,11 @@ from pyucp.transports.tcp.adapters import adapters
 LOOPBACK: Final = HostPort("127.0.0.1", 0)
 
 CONNECT_TIMEOUT: Final = 3.0
-"""Seconds for each of a name's addresses."""
+"""Each of a name's addresses has this many seconds to accept a connection."""
 
 
 def resolve(address: HostPort) -> list[HostPort]:
+    """Return the IP addresses of a host, IPv4 first."""
     try:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
@@ -32,9 +33,10 @@ def resolve(address: HostPort) -> list[HostPort]:
 
 
 def listen(address: HostPort) -> tuple[socket.socket, HostPort]:
-    """A listening socket, and where this machine's own processes find it.
+    """Return a listening socket, and the address at which this machine's own processes reach it.
 
-    A name stands for every address of the machine, since others may not resolve it as this one does.
+    Given a host name, the socket listens on every address of the machine, since other machines may not resolve the name
+    as this one does.
     """
     candidates = resolve(address)
     if not any(sockets.is_local(ipaddress.ip_address(each.host).packed) for each in candidates):
@@ -59,7 +61,10 @@ def listen(address: HostPort) -> tuple[socket.socket, HostPort]:
 
 
 def connect(address: HostPort) -> socket.socket:
-    """Raises `Unreachable` where trying again may help, and `ConfigError` where it will not."""
+    """Connect to the first of a host's addresses that accepts.
+
+    This raises `Unreachable` where trying again may help, and `ConfigError` where it will not.
+    """
     reasons: dict[str, None] = {}
     for candidate in resolve(address):
         try:
@@ -69,25 +74,26 @@ def connect(address: HostPort) -> socket.socket:
             continue
         if connection.getsockname() != connection.getpeername():
             return connection
-        connection.close()  # nothing listens, and the system gave us the very port that we dialled
+        # The socket has connected to itself: nothing listens, and the system chose the dialled port as the source.
+        connection.close()
         reasons["connection refused"] = None
     raise Unreachable(", ".join(reasons))
 
 
 def ends(connection: socket.socket) -> tuple[HostPort, HostPort]:
-    """This end and the other."""
+    """Return the local and the remote address of a connection."""
     ours, theirs = (sockets.address_of(name) for name in (connection.getsockname(), connection.getpeername()))
     return HostPort(ours.host, ours.port), HostPort(theirs.host, theirs.port)
 
 
 def outward_ip(connection: socket.socket) -> str | None:
-    """This machine's address on a connection, if the other end is on another machine."""
+    """Return this machine's address on a connection, or None if the other end is on this machine too."""
     ours, theirs = ends(connection)
     return None if ours.host == theirs.host or ipaddress.ip_address(theirs.host).is_loopback else ours.host
 
 
 def settings_for(ips: Collection[str], settings: Settings) -> dict[str, str]:
-    """The variables that open loopback and the devices with these addresses, unless the user has chosen."""
+    """Return the variables that open loopback and the devices with these addresses, unless the user has chosen."""
     if not ips or not settings.is_default("net_devices"):
         return {}
     wanted = {*ips, LOOPBACK.host}

@@ -1,4 +1,4 @@
-"""One machine's part in a job: its end of the exchange in `supervisor.py`."""
+"""This module is a launcher's end of the protocol in `supervisor.py`."""
 
 import threading
 import time
@@ -17,41 +17,47 @@ from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp.challenge import NoChallenge
 
 TICK = 0.1
-"""Seconds between looks at the clock and at signals, which do not end a wait for a lock on every system."""
+"""A wait lasts this many seconds at most, because on some systems a signal does not end a wait for a lock."""
 
 FIRST_RETRY, LONGEST_RETRY = 0.01, 0.5
 
 Locate = Callable[[], tuple[HostPort, bytes | None]]
-"""Gives the coordinator's address and the key, or raises `Unreachable` if they are not known yet."""
+"""Such a function returns the coordinator's address and the key, or raises `Unreachable` if they are not known yet."""
 
 
 @attrs.frozen
 class Start:
-    first: int  # this machine's lowest rank
+    """This is the supervisor's `start` message, with all else that a launcher needs to start its ranks."""
+
+    first: int  # This is the lowest rank on this machine.
     size: int
     job: str
     coordinator: HostPort
     key: bytes | None = attrs.field(repr=False)
-    ips: tuple[str, ...]  # of this machine, by which the others are known to reach it
+    ips: tuple[str, ...]  # The other machines are known to reach this one at these addresses.
     traced: bool
 
 
 class NodeClient:
-    """Threads write what they hear in the attributes, and the main thread waits for them to change."""
+    """This client registers one node with the supervisor, and follows the job for that node's launcher.
+
+    Background threads connect, and record what they hear in `start`, `job_result` and `finished`. The main thread waits
+    for those to change. `on_report` is called in a background thread with each `report` and `trace` message.
+    """
 
     def __init__(
         self, info: NodeInfo, locate: Locate, settings: Settings, on_report: Callable[[Message], object]
     ) -> None:
         self.start: Start | None = None
-        self.job_result: Failure | None = None  # its status is 0 if the job succeeded
-        self.finished = False  # nothing more will come
+        self.job_result: Failure | None = None  # The result's status is 0 if the job succeeded.
+        self.finished = False  # This is true when nothing more will come from the supervisor.
         self._info = info
         self._settings = settings
         self._on_report = on_report
         self._changed = threading.Condition()
         self._monitored: MonitoredConnection | None = None
-        self._awaited: str | None = None
-        self._own_cause: Failure | None = None
+        self._awaited: str | None = None  # This text tells the user whom the job is waiting for.
+        self._own_cause: Failure | None = None  # This is the first failure that was given to `fail`.
         threading.Thread(target=self._connect, args=(locate,), name="node", daemon=True).start()
 
     @property
@@ -65,7 +71,10 @@ class NodeClient:
     def wait_for_start(
         self, notify: Callable[[str], object], give_up: Callable[[], object] = bool, quiet: float = 2.0
     ) -> Start | None:
-        """Wait for the others, saying for whom after `quiet` seconds. None if the job fails, or once `give_up()`."""
+        """Wait until every node has registered. Return None if the job fails first, or once `give_up()` is true.
+
+        After `quiet` seconds, `notify` is told which nodes are missing.
+        """
         began, told = time.monotonic(), None
         while not self.wait(lambda: self.start or self.job_result) and not give_up():
             waited = time.monotonic() - began
@@ -79,16 +88,17 @@ class NodeClient:
         return self.start if self.job_result is None and self._own_cause is None else None
 
     def wait(self, condition: Callable[[], object]) -> bool:
-        """For one tick at most."""
+        """Wait for `condition`, for one `TICK` at most, and return whether it holds."""
         with self._changed:
             return bool(self._changed.wait_for(condition, TICK))
 
     def send(self, kind: str, **fields: object) -> None:
+        """Queue a message for the supervisor. The message is dropped if this node has not registered."""
         if self._monitored is not None:
             self._monitored.send(kind, **fields)
 
     def fail(self, cause: Failure) -> None:
-        """Tell the job why it must stop. The verdict names this cause, unless an earlier one was on its way."""
+        """Tell the supervisor why the job must stop. The result names this cause, unless another came first."""
         with self._changed:
             self._own_cause = self._own_cause or cause
             if self._monitored is None:
@@ -103,6 +113,7 @@ class NodeClient:
             pass
 
     def outcome(self) -> Failure | None:
+        """Return why the job failed, or None if it did not."""
         return self.job_result if self.job_result is not None and self.job_result.status else self._own_cause
 
     def close(self) -> None:
@@ -113,6 +124,7 @@ class NodeClient:
             self._monitored.wait_closed()
 
     def _connect(self, locate: Locate) -> None:
+        """Keep trying to reach the coordinator, because the machines of a job may be started in any order."""
         pause, place = FIRST_RETRY, "the coordinator"
         while not self.finished:
             try:
@@ -129,6 +141,7 @@ class NodeClient:
             pause = min(2 * pause, LONGEST_RETRY)
 
     def _register(self, control: ControlConnection, key: bytes | None, place: str) -> None:
+        """Send `apply`. Unless the supervisor refuses it, go on to monitor the connection."""
         _, coordinator = network.ends(control.connection)
         outward = network.outward_ip(control.connection)
 
@@ -159,6 +172,7 @@ class NodeClient:
             on_message(first)
 
     def _handle(self, message: Message) -> None:
+        """Act on any message from the supervisor but `start`."""
         match message["kind"]:
             case "waiting":
                 self._awaited = protocol.printable_text(message, "missing")
@@ -176,7 +190,7 @@ class NodeClient:
                 raise ProtocolError("it sent a message out of turn")
 
     def _end(self, cause: Failure) -> None:
-        """The coordinator is out of reach, so this side decides."""
+        """End the job on this node alone, because the coordinator has refused the node or is out of reach."""
         with self._changed:
             if not self.finished:
                 self.job_result = self.job_result or self._own_cause or cause
@@ -185,6 +199,7 @@ class NodeClient:
 
 
 def _parse_start(message: Message, coordinator: HostPort, key: bytes | None, outward: str | None) -> Start:
+    """Check a `start` message. `outward` is this machine's address on its connection to another machine."""
     size = protocol.number(message, "size", 1, tags.MAX_SIZE)
     ips = (outward,) if outward else tuple(map(str, protocol.field(message, "ips", list)))
     first, job = protocol.number(message, "first", 0, size - 1), protocol.printable_text(message, "job")

@@ -1,4 +1,6 @@
-"""What is said to the coordinator: one JSON object a line, over TCP, after both ends have proved the job's key.
+"""The control protocol is one JSON object a line, over TCP, after both ends have proved that they have the job's key.
+
+Each object has a `kind` and named fields. A rank exchanges these messages, and `supervisor.py` lists a launcher's:
 
     rank                                        coordinator
     join(job, rank, address)             -->
@@ -8,8 +10,10 @@
     leave(orderly)                       -->
                                          <--    noted
 
-A rank waits for `noted`, so the launcher knows how a rank left before it, or any other rank, sees the consequences.
-`supervisor.py` has what the launchers say.
+A rank waits for `noted`, so the supervisor knows how the rank left before the rank's exit, or another rank's failure,
+is reported.
+
+A peer's message is never trusted. Its fields are read through `field`, `number` and `printable_text`, which check them.
 """
 
 import contextlib
@@ -25,17 +29,20 @@ from pyucp import ConnectionReset, ProtocolError, Rejected, UcpError
 from pyucp.transports.tcp import challenge
 
 MAX_MESSAGE = 64 * 1024
-"""Bytes in a message that holds one address at most."""
+"""This is the limit, in bytes, for a message that holds one worker address at most."""
 
 ANSWER_TIMEOUT = 30.0
-"""Seconds for what needs only the other end of a conversation, and no other rank."""
+"""This many seconds are allowed for an answer that needs only the other end of the connection, and no other rank."""
 
 Message = dict[str, Any]
 T = TypeVar("T")
 
 
 class ControlConnection:
-    """One end of the connection. Any thread may speak, and one listens. A broken socket raises `OSError`."""
+    """This is one end of a blocking connection that carries control messages.
+
+    Any thread may send, but only one may receive. A broken socket raises `OSError`.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -46,7 +53,10 @@ class ControlConnection:
     def open(
         cls, connection: socket.socket, key: bytes | None, *, dialling: bool, timeout: float = ANSWER_TIMEOUT
     ) -> Self:
-        """A job with no key proves the empty one, so that a key on one side alone is found out like a wrong one."""
+        """Run the key challenge on a new socket, which is closed if the challenge fails.
+
+        A job with no key proves the empty key, so that a key on one side alone is found out like a wrong one.
+        """
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             steps = challenge.begin(connection, key or b"", b"coordinator", dialling=dialling)
@@ -65,7 +75,10 @@ class ControlConnection:
             self.connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
     def expect(self, *kinds: str, limit: int = MAX_MESSAGE) -> Message:
-        """The next message, which must be of one of these kinds, if any are given."""
+        """Wait for the next message, which must be of one of `kinds` if any are given.
+
+        A `refused` message raises `Rejected`, with the peer's reason.
+        """
         try:
             message = json.loads(self._line(limit))
         except (ValueError, RecursionError):
@@ -78,6 +91,7 @@ class ControlConnection:
         return dict(message)
 
     def _line(self, limit: int) -> bytearray:
+        """Read one line, and refuse one that is longer than `limit` before it can fill the memory."""
         searched = 0
         while (end := self._unread.find(b"\n", searched, limit)) < 0:
             searched = len(self._unread)
@@ -92,11 +106,12 @@ class ControlConnection:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RDWR)  # closing alone does not wake the thread that listens
+            self.connection.shutdown(socket.SHUT_RDWR)  # Closing alone does not wake the thread that is receiving.
         self.connection.close()
 
 
 def field(message: object, name: str, kind: type[T]) -> T:
+    """Return a message's field, which must be of exactly this type."""
     value = message.get(name) if isinstance(message, dict) else None
     if type(value) is not kind:
         raise ProtocolError(f"a message has no {name} of type {kind.__name__}")
@@ -104,18 +119,19 @@ def field(message: object, name: str, kind: type[T]) -> T:
 
 
 def number(message: object, name: str, lowest: int, highest: int) -> int:
+    """Return a message's integer field, which must be from `lowest` to `highest`."""
     if not lowest <= (value := field(message, name, int)) <= highest:
         raise ProtocolError(f"a message's {name} is not from {lowest} to {highest}")
     return value
 
 
 def printable_text(message: object, name: str) -> str:
-    """Text that may be printed: it cannot steer a terminal."""
+    """Return a message's text field, with escapes for the characters that could steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in field(message, name, str))
 
 
 def parse_address(text: object) -> bytes:
-    """A worker address, from hexadecimal. Its contents are checked when an endpoint is made from it."""
+    """Decode a worker address from hexadecimal. Its contents are checked when an endpoint is made from it."""
     try:
         if isinstance(text, str) and text:
             return bytes.fromhex(text)
@@ -125,14 +141,19 @@ def parse_address(text: object) -> bytes:
 
 
 HEARTBEAT_INTERVAL = 0.25
-"""Seconds between beats."""
+"""A monitored connection sends a heartbeat after this many seconds with nothing else to send."""
 
-MAX_LAUNCHER_MESSAGE = 1 << 20
-BACKLOG = 64
+MAX_LAUNCHER_MESSAGE = 1 << 20  # A launcher's message may hold a piece of a trace file.
+BACKLOG = 64  # A connection is backlogged when more than this many messages wait to be sent.
 
 
 class MonitoredConnection:
-    """Calls `on_message` for each message and then `on_lost(reason)` once, from a thread of its own."""
+    """This wraps a launcher's control connection, at either end, so that it never blocks and notices silence.
+
+    A machine that sleeps or leaves the network closes no socket. So each end sends a `beat` message when it has nothing
+    else to send, and counts the other as lost after `timeout` seconds of silence. A thread of the connection's own
+    calls `on_message` for each message, and at the end calls `on_lost(reason)` once.
+    """
 
     def __init__(
         self,
@@ -155,10 +176,11 @@ class MonitoredConnection:
 
     @property
     def backlogged(self) -> bool:
-        """Whether a sender of much data should wait."""
+        """This is true while a sender of much data should wait."""
         return self._outgoing.qsize() > BACKLOG
 
     def send(self, kind: str, **fields: object) -> None:
+        """Queue a message for the sending thread."""
         self._outgoing.put({"kind": kind, **fields})
 
     def close(self) -> None:
@@ -170,6 +192,7 @@ class MonitoredConnection:
             thread.join()
 
     def _send_loop(self) -> None:
+        """Send the queued messages and the heartbeats, until `close` queues None or the socket breaks."""
         while True:
             try:
                 message = self._outgoing.get(timeout=HEARTBEAT_INTERVAL)
@@ -180,9 +203,10 @@ class MonitoredConnection:
             try:
                 self._control.send(**message)
             except OSError:
-                return  # the listener will find out, after it has read what came before
+                return  # The receiving thread reports the loss, after it has read what came before.
 
     def _receive_loop(self) -> None:
+        """Pass on each message until the connection ends, and then report why it ended."""
         try:
             while True:
                 message = self._control.expect(limit=MAX_LAUNCHER_MESSAGE)

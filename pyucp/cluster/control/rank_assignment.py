@@ -1,4 +1,4 @@
-"""What a launcher tells a rank, through its environment."""
+"""This module defines the environment variables by which `pyucp run` tells a process which rank it is."""
 
 import contextlib
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from pyucp.transports.cm import HostPort
 
 RANK: Final = "PYUCP_RANK"
 SIZE: Final = "PYUCP_SIZE"
-LOCAL_SIZE: Final = "PYUCP_LOCAL_SIZE"  # how many ranks share this machine, and so its memory
+LOCAL_SIZE: Final = "PYUCP_LOCAL_SIZE"  # This many ranks share this machine, and so its memory.
 COORDINATOR: Final = "PYUCP_COORDINATOR"
 JOB: Final = "PYUCP_JOB"
 KEY: Final = "PYUCP_KEY"
@@ -22,15 +22,17 @@ KEY: Final = "PYUCP_KEY"
 
 @attrs.frozen
 class RankAssignment:
+    """A rank assignment is all that a process needs to join a job: its rank, and how to reach the coordinator."""
+
     rank: int
     size: int
     coordinator: HostPort
-    job: str  # tells this job from another with the same key and port
+    job: str  # This token tells the job from another with the same key and port.
     key: bytes | None = attrs.field(repr=False)
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self | None:
-        """None if `pyucp run` did not start this process."""
+        """Read the assignment, or return None if `pyucp run` did not start this process."""
         if not {RANK, SIZE, JOB} & environment.keys():
             return None
         if missing := [name for name in (RANK, SIZE, COORDINATOR, JOB) if name not in environment]:
@@ -55,10 +57,12 @@ class RankAssignment:
 
 
 def key_text(key: bytes | None) -> str:
+    """Return a key as the value of `PYUCP_KEY`."""
     return "none" if key is None else key.decode(errors="surrogateescape")
 
 
 def read_number(environment: Mapping[str, str], name: str, lowest: int, highest: int) -> int:
+    """Return a variable's value as an integer in this range, or raise a `ConfigError` that names the variable."""
     text = environment[name]
     with contextlib.suppress(ValueError):
         if lowest <= int(text) <= highest:

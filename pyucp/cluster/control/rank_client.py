@@ -1,4 +1,4 @@
-"""A rank's connection to the coordinator, from joining to leaving."""
+"""This module is a rank's end of the protocol in `protocol.py`, from joining the job to leaving it."""
 
 import contextlib
 import socket
@@ -13,12 +13,16 @@ from pyucp.cluster.control import protocol
 from pyucp.cluster.control.protocol import ANSWER_TIMEOUT, ControlConnection
 from pyucp.cluster.control.rank_assignment import RankAssignment
 
-_LONGEST_EXPLANATION = protocol.MAX_MESSAGE // 16  # JSON may need twelve bytes for a character
+_LONGEST_EXPLANATION = protocol.MAX_MESSAGE // 16  # JSON may need twelve bytes for one character.
 _ATTEMPTS = 10
 
 
 class RankClient:
-    """Returns once every rank has joined. `explain()` says what this one waits for, should the job time out."""
+    """This client is a rank's connection to the coordinator.
+
+    Making it sends the worker's `address`, and blocks until every rank has joined. `addresses` then has all of theirs.
+    If the job times out, `explain()` is called in another thread, to say what this rank waits for.
+    """
 
     def __init__(self, assignment: RankAssignment, address: bytes, explain: Callable[[], str] = str) -> None:
         self._listener: threading.Thread | None = None
@@ -37,12 +41,15 @@ class RankClient:
             except OSError as error:
                 raise pyucp.ConnectionReset(f"{failure}: {error}") from None
             on_failure.pop_all()
-        if timed:  # a thread, not a signal: Windows has none to spare, and the script may not return to Python soon
+        # A thread answers `explain`. A signal would not do: Windows has none to spare, and a handler runs only when the
+        # main thread returns to Python.
+        if timed:
             arguments = (explain, threading.get_ident())
             self._listener = threading.Thread(target=self._listen, args=arguments, name="pyucp timeout", daemon=True)
             self._listener.start()
 
     def leave(self, *, orderly: bool) -> None:
+        """Tell the coordinator how this rank has left its World, wait until it has noted that, and disconnect."""
         # If the coordinator has gone, the job is being stopped and there is nobody to tell.
         with contextlib.closing(self._control), contextlib.suppress(OSError, pyucp.UcpError):
             self._control.send("leave", orderly=orderly)
@@ -53,6 +60,7 @@ class RankClient:
                 self._control.expect("noted")
 
     def _exchange(self, assignment: RankAssignment, address: bytes) -> tuple[list[bytes], bool]:
+        """Send `join` and wait for `welcome`. Return the addresses, and whether the job has a timeout."""
         self._control.send("join", job=assignment.job, rank=assignment.rank, address=address.hex())
         self._control.connection.settimeout(None)
         welcome = self._control.expect("welcome", limit=assignment.size * protocol.MAX_MESSAGE)
@@ -62,6 +70,7 @@ class RankClient:
         return addresses, protocol.field(welcome, "timed", bool)
 
     def _listen(self, explain: Callable[[], str], thread: int) -> None:
+        """Answer each `explain` with what the joining thread is doing, until `noted` comes."""
         with contextlib.suppress(OSError, pyucp.UcpError):
             while self._control.expect("explain", "noted")["kind"] == "explain":
                 text = "\n".join(filter(None, [_user_line(thread), _snapshot(explain)]))
@@ -69,7 +78,7 @@ class RankClient:
 
 
 def _snapshot(explain: Callable[[], str]) -> str:
-    """`explain` only reads, but a rank that is still making progress may change what it reads."""
+    """Call `explain`, again if it raises. It only reads, but the rank's own thread may change what it reads."""
     for _ in range(_ATTEMPTS):
         with contextlib.suppress(Exception):
             return explain()
@@ -77,7 +86,7 @@ def _snapshot(explain: Callable[[], str]) -> str:
 
 
 def _user_line(thread: int) -> str | None:
-    """The innermost line of the user's own that the thread is running."""
+    """Describe the innermost line that a thread is running outside pyucp and the standard library."""
     frame = sys._current_frames().get(thread)
     libraries = (str(Path(pyucp.__file__).parent), str(Path(threading.__file__).parent), "<frozen")
     for entry in reversed(traceback.extract_stack(frame) if frame else []):

@@ -1,8 +1,11 @@
-"""Who has joined, left and exited; and so whether the job has failed, and by whose fault. No I/O and no clock.
+"""The rank table records which ranks have joined, left and exited, and finds which one is at fault.
 
-A job fails when a rank exits with a status other than 0, or exits in a way that leaves others waiting for ever.
-The first process to exit is not always the cause: a rank that raises closes its connections, and its peers may
-fail of that and exit while it is still printing its traceback. So ranks report when they abandon their World.
+A job fails when a rank exits with a status other than 0, or exits in a way that leaves others waiting for ever. The
+first process to exit is not always the cause. A rank that raises closes its connections, and its peers may fail of that
+and exit while it is still printing its traceback. So a rank reports at once when it abandons its World, and the first
+to report is blamed.
+
+The table does no I/O and reads no clock, so tests can give it any order of events.
 """
 
 import enum
@@ -14,21 +17,23 @@ import attrs
 from pyucp import Rejected
 
 EXIT_TIMEOUT = 2.0
-"""Seconds to wait for an exit that is expected, and that would explain or excuse an earlier one."""
+"""The table waits this many seconds for an exit that is expected, and that would explain or excuse an earlier one."""
 
 TIMED_OUT = 124
-"""The exit status of a job that ran out of time, as with `timeout`."""
+"""This is the exit status of a job that ran out of time, as with the `timeout` command."""
 
 
 class RankState(enum.Enum):
-    OUTSIDE = enum.auto()  # has not joined, or has left in good order
+    """A rank's state says whether it is in a World."""
+
+    OUTSIDE = enum.auto()  # The rank has not joined, or has left in good order.
     INSIDE = enum.auto()
-    ABANDONED = enum.auto()  # left by an exception
+    ABANDONED = enum.auto()  # The rank left its World by an exception.
 
 
 @attrs.frozen
 class Failure:
-    """Why a job was stopped, and the launcher's exit status."""
+    """A failure says why a job was stopped, and gives the launcher's exit status."""
 
     reason: str
     status: int
@@ -36,12 +41,15 @@ class Failure:
 
 @attrs.frozen
 class Exit:
+    """This records the end of one rank's process."""
+
     rank: int
     name: str
-    returncode: int  # as `subprocess` gives it: a signal is negative
+    returncode: int  # As in `subprocess`, a signal gives a negative code.
     when: float
 
     def failure(self) -> Failure:
+        """Describe this exit as the job's failure. Signal s gives the status 128 + s, as in a shell."""
         if self.returncode >= 0:
             return Failure(f"{self.name} exited with status {self.returncode}", self.returncode)
         return Failure(f"{self.name} was killed by {signal_name(-self.returncode)}", 128 - self.returncode)
@@ -52,21 +60,24 @@ def signal_name(number: int) -> str:
 
 
 class RankTable:
+    """This is the table for one job. `name(rank)` is what a failure's text calls a rank."""
+
     def __init__(self, size: int, name: Callable[[int], str] = "rank {}".format) -> None:
         self.size = size
         self._name = name
         self._states = [RankState.OUTSIDE] * size
-        self._joins = [0] * size
-        self._worlds: list[dict[int, bytes]] = []  # a script may join again after it has closed
-        self._abandoners: list[int] = []
-        self._exits: dict[int, Exit] = {}  # in order of time
+        self._joins = [0] * size  # This counts how often each rank has joined.
+        # These are the addresses of each World, by rank. A script may join again after it has closed.
+        self._worlds: list[dict[int, bytes]] = []
+        self._abandoners: list[int] = []  # These ranks left by an exception or were disconnected, in this order.
+        self._exits: dict[int, Exit] = {}  # The exits are in order of time.
 
     @property
     def all_exited(self) -> bool:
         return len(self._exits) == self.size
 
     def join(self, rank: int, address: bytes) -> dict[int, bytes]:
-        """Returns the addresses of the World that `rank` has entered, which fill up as the others join."""
+        """Enter a rank in its next World, and return that World's addresses, which fill up as the others join."""
         if not 0 <= rank < self.size:
             raise Rejected(f"the job's ranks are 0 to {self.size - 1}")
         if self._states[rank] is RankState.INSIDE:
@@ -87,11 +98,15 @@ class RankTable:
             self._abandoners.append(rank)
 
     def disconnect(self, rank: int) -> None:
-        """Its connection ended with no word, so its exit, which may be on its way from another machine, came first."""
+        """Note that a rank's connection ended with no `leave`.
+
+        The rank has probably died. The report of its exit may still be on its way from another machine, but the rank
+        keeps its place in the order of causes.
+        """
         self._abandoners.append(rank)
 
     def state(self, rank: int) -> str:
-        """What a rank that has not explained itself is doing."""
+        """Say what a rank is doing, for a rank that has not answered `explain`."""
         if rank in self._exits:
             return "has exited"
         if self._states[rank] is not RankState.INSIDE:
@@ -104,7 +119,7 @@ class RankTable:
         self._exits[rank] = Exit(rank, self._name(rank), returncode, now)
 
     def failure(self, now: float) -> Failure | None:
-        """The first cause, if the job has failed and it is time to say so."""
+        """Return the first cause if the job has failed. Return None while an expected exit could change the answer."""
         for end in self._exits.values():
             if end.returncode != 0:
                 return self._first_cause(end, now)
@@ -117,6 +132,7 @@ class RankTable:
         return None
 
     def _first_cause(self, end: Exit, now: float) -> Failure | None:
+        """Find whom to blame for a failed exit, or return None to wait for the first abandoner's exit."""
         failure = end.failure()
         if self._states[end.rank] is not RankState.ABANDONED:
             return failure
@@ -133,7 +149,7 @@ class RankTable:
         return end.returncode == 0 and self._states[end.rank] is not RankState.OUTSIDE
 
     def _members(self) -> list[int]:
-        """The ranks that are still running in a World."""
+        """List the ranks that are still running in a World."""
         return [
             rank for rank, state in enumerate(self._states) if state is RankState.INSIDE and rank not in self._exits
         ]

@@ -1,4 +1,4 @@
-"""The coordinator's service to launchers: it starts the job when all have come, and decides when and why it ends.
+"""The supervisor serves launchers: it starts the job when all have registered, and decides when and why it ends.
 
     launcher                                    supervisor
     apply(node, nodes, ranks, ...)       -->
@@ -11,7 +11,7 @@
     trace(file, data), then done         -->    it passes each `trace` on to those that asked for it
                                          <--    bye, when all are done or lost
 
-Node 0's own launcher is one of these like any other. So a job on one machine takes the same way as a job on many.
+Node 0's own launcher connects like any other, so a job on one machine runs the same code as a job on many.
 """
 
 import math
@@ -32,14 +32,14 @@ from pyucp.cluster.messages import tags
 
 @attrs.frozen(kw_only=True)
 class NodeInfo:
-    """What a launcher says of itself. Under mpirun or srun, each rank applies as a node of one rank."""
+    """This is what a launcher says of itself in `apply`. Under mpirun or srun, each rank is a node of one rank."""
 
     node: int
     nodes: int
-    ranks: int
+    ranks: int  # This many ranks run on the node.
     host: str
-    timed: bool = False
-    traced: bool = False
+    timed: bool = False  # The launcher has `--timeout`, so ranks must be ready to say what they wait for.
+    traced: bool = False  # The launcher has `--trace`, so it wants every node's trace files.
 
     @classmethod
     def parse(cls, message: Message) -> Self:
@@ -55,7 +55,11 @@ class NodeInfo:
 
 
 class NodeTable:
-    """Ranks are numbered through the nodes in order, so machines need not run equally many."""
+    """The node table records which nodes have registered, and which ranks each one runs. It does no I/O.
+
+    Ranks are numbered through the nodes in order, so machines need not run equally many. `noun` is what messages call a
+    node: "node" under `pyucp run`, and "rank" under another launcher.
+    """
 
     def __init__(self, nodes: int, noun: str) -> None:
         self.nodes = nodes
@@ -68,10 +72,12 @@ class NodeTable:
 
     @property
     def missing(self) -> str:
+        """This text names the nodes that have not registered."""
         absent = [node for node in range(self.nodes) if node not in self.present]
         return f"{self._noun}{'s' * (len(absent) > 1)} {_some(absent)}"
 
     def register(self, info: NodeInfo) -> None:
+        """Add a node, or raise `Rejected` if its number is taken or it expects a job of another size."""
         if info.nodes != self.nodes:
             raise Rejected(
                 f"{self._name(info)} was started with --nodes {info.nodes}, but node 0 with"
@@ -86,7 +92,7 @@ class NodeTable:
         self.present[info.node] = info
 
     def assign(self) -> list[range]:
-        """Each node's ranks."""
+        """Return each node's range of ranks. Every node must have registered."""
         shares = [range(0)]
         for node in range(self.nodes):
             shares.append(range(shares[-1].stop, shares[-1].stop + self.present[node].ranks))
@@ -110,28 +116,33 @@ SUCCESS = Failure("", 0)
 
 
 class Supervisor:
-    """`changed` guards everything, the exchange included.
+    """The supervisor follows one job, from the first launcher's `apply` to the last `bye`.
 
-    Without `stops_ranks`, no launcher will stop the ranks that wait in `join` if the job fails, so they are told.
+    The connections' threads record what they hear, and a thread of the supervisor's own announces the end. The
+    condition `changed` guards all the state, the address exchange's included.
+
+    If `stops_ranks` is false, no launcher will stop the ranks that wait in `join` when the job fails, so the supervisor
+    refuses those ranks itself.
     """
 
     def __init__(self, node_table: NodeTable, node_timeout: float, *, stops_ranks: bool = True) -> None:
         self.changed = threading.Condition()
-        self.exchange: AddressExchange | None = None  # once every node has come
+        self.exchange: AddressExchange | None = None  # The exchange is made once every node has registered.
         self._node_table = node_table
         self._node_timeout = node_timeout
         self._stops_ranks = stops_ranks
         self._launchers: dict[int, MonitoredConnection] = {}
-        self._outward: dict[int, str | None] = {}  # our address on each node's connection; None on this machine
-        self._shares: list[range] = []
-        self._gone: set[int] = set()  # done, or lost
-        self._job_result: Failure | None = None
-        self._expired = False
+        # This is our IP address on each node's connection, or None for a node on this machine.
+        self._outward: dict[int, str | None] = {}
+        self._shares: list[range] = []  # These are the ranks of each node.
+        self._gone: set[int] = set()  # These nodes are done or lost.
+        self._job_result: Failure | None = None  # This is None while the job runs.
+        self._expired = False  # This is true if `--timeout` ended the job.
         self._closed = False
         threading.Thread(target=self._supervise, name="supervisor", daemon=True).start()
 
     def serve(self, control: ControlConnection, message: Message) -> None:
-        """From a launcher's `apply` until its connection ends."""
+        """Serve one launcher, from its `apply` message until its connection ends."""
         info = NodeInfo.parse(message)
         node, outward = info.node, network.outward_ip(control.connection)
         with self.changed:
@@ -140,13 +151,15 @@ class Supervisor:
             try:
                 self._node_table.register(info)
             except Rejected as error:
-                if not self._node_table.complete:  # some machine has the wrong command, so the job would never start
+                # Some machine has the wrong command line, so the job would never start.
+                if not self._node_table.complete:
                     self._decide(Failure(str(error), 1))
                 raise
             self._outward[node] = outward
             launcher = self._launchers[node] = MonitoredConnection(
                 control,
-                self._node_timeout if node else math.inf,  # node 0 is this process, and is suspended with it
+                # Node 0 is this process and is suspended with it, so its silence means nothing.
+                self._node_timeout if node else math.inf,
                 lambda message: self._on_message(node, message),
                 lambda reason: self._on_lost(node, reason),
             )
@@ -158,7 +171,8 @@ class Supervisor:
 
     def close(self) -> None:
         with self.changed:
-            # Each launcher closes its line when it has read `bye`. To close first could reset that away.
+            # Each launcher closes its connection when it has read `bye`. If this end closed first, a TCP reset could
+            # discard that message.
             self.changed.wait_for(lambda: not self._launchers, timeout=1)
             self._closed = True
             for launcher in self._launchers.values():
@@ -173,6 +187,7 @@ class Supervisor:
         self.changed.notify_all()
 
     def _start(self) -> None:
+        """Open the address exchange, and tell each launcher to start its ranks."""
         node_table, self._shares = self._node_table, self._node_table.assign()
         rank_table = RankTable(self._shares[-1].stop, self._name_rank)
         self.exchange = AddressExchange(
@@ -181,7 +196,8 @@ class Supervisor:
         traced = any(each.traced for each in node_table.present.values())
         reached_at = sorted({ip for ip in self._outward.values() if ip is not None})
         for node, launcher in self._launchers.items():
-            ips = reached_at if self._outward[node] is None else []  # another machine knows its own
+            # A launcher on another machine finds its own address from its connection.
+            ips = reached_at if self._outward[node] is None else []
             launcher.send(
                 "start",
                 first=self._shares[node].start,
@@ -198,6 +214,7 @@ class Supervisor:
         return f"rank {rank} on {self._node_table.name(node)}"
 
     def _on_message(self, node: int, message: Message) -> None:
+        """Act on a message from a node's launcher."""
         with self.changed:
             match message["kind"]:
                 case "exit" if self.exchange is not None:
@@ -223,11 +240,13 @@ class Supervisor:
                     raise ProtocolError("it sent a message out of turn")
 
     def _from(self, node: int, failure: Failure) -> Failure:
+        """Add the node's name to a failure that it reported, if the job has several nodes."""
         if self._node_table.nodes == 1:
             return failure
         return attrs.evolve(failure, reason=f"{self._node_table.name(node)}: {failure.reason}")
 
     def _on_lost(self, node: int, reason: str) -> None:
+        """Fail the job if a launcher's connection has ended before the launcher said `done`."""
         with self.changed:
             del self._launchers[node]
             if node not in self._gone:
@@ -236,17 +255,21 @@ class Supervisor:
             self.changed.notify_all()
 
     def _check_ranks(self) -> None:
+        """End the job if the rank table shows a failure, or shows that every rank has exited."""
         if self.exchange is not None and self._job_result is None:
             rank_table = self.exchange.rank_table
             if (failure := rank_table.failure(time.monotonic())) is not None or rank_table.all_exited:
                 self._decide(failure or SUCCESS)
 
     def _decide(self, job_result: Failure, *, expired: bool = False) -> None:
+        """Record the job's result. The first one stands, since later failures are usually its consequences."""
         if self._job_result is None:
             self._job_result, self._expired = job_result, expired
             self.changed.notify_all()
 
     def _supervise(self) -> None:
+        """Wait for the job's result, send it to every launcher, and send `bye` when all of them are done or lost."""
+
         def all_gone() -> bool:
             return self._closed or len(self._gone) == len(self._node_table.present) > 0
 
@@ -263,6 +286,7 @@ class Supervisor:
             self._send_to_all("bye")
 
     def _report(self, exchange: AddressExchange) -> None:
+        """Ask the ranks of a job that has timed out what they wait for, and pass the answers to every launcher."""
         exchange.ask_all()
         self.changed.wait_for(lambda: exchange.all_explained, EXPLAIN_TIMEOUT)
         for rank in range(exchange.rank_table.size):

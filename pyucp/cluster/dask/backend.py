@@ -1,4 +1,4 @@
-"""Addresses, connecting and listening. An address is `pyucp://HOST:PORT`, of a UCP listener."""
+"""This module gives Dask its connector and listener. An address is `pyucp://HOST:PORT`, and names a UCP listener."""
 
 import asyncio
 import errno
@@ -25,7 +25,10 @@ _SCHEME: Final = "pyucp://"
 
 
 class PyucpConnector(Connector):
+    """Dask calls this connector to open a `Comm` to a listener."""
+
     async def connect(self, address: str, deserialize: bool = True, **arguments: Any) -> Comm:
+        """Return a `Comm` as soon as the peer's host has taken the connection. Wireup ends in the background."""
         _refuse_encryption(address, arguments)
         target, loop_worker = parse_host_port(address), LoopWorker.current()
         pipe = Pipe(loop_worker, lambda on_error: loop_worker.worker.connect(target, on_error=on_error))
@@ -41,7 +44,8 @@ class PyucpConnector(Connector):
         def note_local_address(_: object) -> None:
             comm._local_addr = _uri(pipe.endpoint.local_address)
 
-        if pipe.endpoint.local_address is None:  # It is known before Dask's handshake can end.
+        # The local address becomes known before Dask's handshake can end.
+        if pipe.endpoint.local_address is None:
             pipe.endpoint.ready().add_done_callback(note_local_address)
         return comm
 
@@ -61,7 +65,9 @@ async def _dialled(endpoint: pyucp.Endpoint) -> None:
 
 
 class PyucpListener(BaseListener):
-    prefix = _SCHEME  # a Dask worker reads this
+    """This listener accepts UCP connection requests, and gives each to Dask's `handle_comm` as a `Comm`."""
+
+    prefix = _SCHEME  # A Dask worker reads this attribute.
 
     def __init__(
         self,
@@ -82,7 +88,7 @@ class PyucpListener(BaseListener):
         self._allow_offload = allow_offload
         self._default_host = default_host
         self._listener: pyucp.Listener | None = None
-        self._serving: set[asyncio.Task[None]] = set()  # a loop does not keep its tasks alive
+        self._serving: set[asyncio.Task[None]] = set()  # An event loop does not keep its tasks alive.
 
     async def start(self) -> None:
         self._loop_worker = LoopWorker.current()
@@ -90,16 +96,19 @@ class PyucpListener(BaseListener):
             self._listener = self._loop_worker.worker.listen(
                 self._host or "0.0.0.0", self._port, on_request=self._on_request
             )
-        except pyucp.Busy as error:  # on this errno Dask tries the next port of a range
+        # On this errno, Dask tries the next port of a range.
+        except pyucp.Busy as error:
             raise OSError(errno.EADDRINUSE, str(error)) from None
         self._host, self._port = self._listener.host, self._listener.port
         self._loop_worker.hold(self)
 
     def stop(self) -> None:
+        """Stop listening. Dask may call this from any thread."""
         if self._listener is not None:
             self._loop_worker.call(self.drop)
 
     def drop(self) -> None:
+        """Close the UCP listener at once, in the event loop's thread."""
         listener, self._listener = self._listener, None
         if listener is not None:
             listener.close()
@@ -117,6 +126,7 @@ class PyucpListener(BaseListener):
         return _uri((ensure_concrete_host(self._host, self._default_host), self._port))
 
     def _on_request(self, request: pyucp.ConnectionRequest) -> None:
+        """Accept a connection, and start the task that serves it."""
         pipe = Pipe(self._loop_worker, request.accept)
         local_address = pipe.endpoint.local_address or (self._host, self._port)
         comm = PyucpComm(pipe, _uri(local_address), _uri(request.client_address), self._deserialize)
@@ -126,7 +136,9 @@ class PyucpListener(BaseListener):
         task.add_done_callback(self._serving.discard)
 
     async def _serve(self, comm: PyucpComm) -> None:
-        if self._listener is None:  # the client would wait for the handshake with no time limit
+        """Run Dask's handshake on a new `Comm`, and then Dask's handler."""
+        # The listener has stopped. Without the abort, the client would wait for the handshake with no time limit.
+        if self._listener is None:
             return comm.abort()
         try:
             await self.on_connection(comm)
@@ -141,6 +153,8 @@ class PyucpListener(BaseListener):
 
 
 class PyucpBackend(Backend):
+    """The entry point names this class, through which Dask parses and opens `pyucp://` addresses."""
+
     def get_connector(self) -> Connector:
         return PyucpConnector()
 
@@ -168,5 +182,6 @@ def _uri(address: tuple[str, int] | None) -> str:
 
 
 def _refuse_encryption(address: str, arguments: dict[str, Any]) -> None:
+    """Raise if Dask's settings require encryption, so that its data is never sent in the clear by mistake."""
     if arguments.get("require_encryption"):
         raise RuntimeError(f"Dask's settings require encryption, which {_SCHEME}{address} cannot give; use tls://")

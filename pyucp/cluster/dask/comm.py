@@ -1,4 +1,4 @@
-"""Dask's `Comm`: its messages become frames, and a pipe carries those."""
+"""This module implements Dask's `Comm`. Dask's functions turn messages into frames, and a pipe carries those."""
 
 import asyncio
 import weakref
@@ -11,21 +11,24 @@ from distributed.utils import ensure_memoryview
 import pyucp
 from pyucp.cluster.dask.pipe import Pipe
 
-_SHARD: Final = 2**30  # Dask cuts frames to this size, for its compressors, and joins them again by copying
+_SHARD: Final = 2**30  # Dask cuts frames to this size, for its compressors, and joins them again by copying.
 
 
 def closed_error(cause: pyucp.UcpError | None, text: str) -> CommClosedError:
-    """Dask tries again unless the error is fatal, and that is of no use with a peer that has refused our key."""
+    """Return Dask's error for a closed comm. A rejection is fatal, so that Dask does not retry with a wrong key."""
     return (FatalCommClosedError if isinstance(cause, pyucp.Rejected) else CommClosedError)(text)
 
 
 class PyucpComm(Comm):
+    """This is one connection between two of Dask's processes. A comm that is garbage-collected is aborted."""
+
     def __init__(self, pipe: Pipe, local_address: str, peer_address: str, deserialize: bool) -> None:
         super().__init__(deserialize=deserialize)
         self._pipe = pipe
-        self._local_addr = local_address  # Dask's `connect` reads these two by name
+        self._local_addr = local_address  # Dask's `connect` reads these two attributes by name.
         self._peer_addr = peer_address
-        # The collector can strike anywhere, so this leaves the work to the loop.
+        # The garbage collector can run in any thread and at any point, so the finalizer leaves the abort to the event
+        # loop.
         weakref.finalize(self, pipe.loop_worker.call_soon, pipe.abort).atexit = False
 
     @property
@@ -37,12 +40,14 @@ class PyucpComm(Comm):
         return self._peer_addr
 
     async def read(self, deserializers: Any = None) -> Any:
+        """Wait for the next message, and deserialize it."""
         try:
             frames = await self._pipe.read()
         except BrokenPipeError as error:
             raise closed_error(self._pipe.error, f"in {self!r}: {error}") from None
         except asyncio.CancelledError:
-            self.abort()  # as over tcp://, or the next reader would get the answer that was meant for this one
+            # The comm is aborted, as over tcp://, or the next reader would get the answer that was meant for this one.
+            self.abort()
             raise
         try:
             return await from_frames(frames, self.deserialize, deserializers, self.allow_offload)
@@ -51,6 +56,7 @@ class PyucpComm(Comm):
             raise CommClosedError(f"in {self!r}: a message was cut short") from None
 
     async def write(self, msg: Any, serializers: Any = None, on_error: Any = "message") -> int:
+        """Serialize a message and post its sends. Return its size in bytes, without waiting for the peer."""
         if self.closed():
             raise CommClosedError(f"in {self!r}: nothing more can be written")
         frames = await to_frames(
@@ -66,7 +72,7 @@ class PyucpComm(Comm):
         except BrokenPipeError as error:
             raise closed_error(self._pipe.error, f"in {self!r}: {error}") from None
         except BaseException:
-            self.abort()  # part of the message may have gone
+            self.abort()  # Part of the message may have been sent.
             raise
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The worker of one event loop. It is made for the first pipe or listener, and closed after the last."""
+"""Each asyncio event loop has one worker, which is made for the first pipe or listener and closed after the last."""
 
 from __future__ import annotations
 
@@ -12,20 +12,27 @@ import pyucp
 
 AM_ID: Final = 0
 
-_CONFIG: Final = {"TLS": "tcp"}  # the one transport of an endpoint made by socket address
+_CONFIG: Final = {"TLS": "tcp"}  # An endpoint that is made by socket address uses no transport but tcp.
 
 
 class User(Protocol):
+    """A user is a pipe or a listener, which keeps the worker open."""
+
     def drop(self) -> None:
-        """The loop is ending: let go of everything now."""
+        """Let go of everything at once, because the event loop is ending."""
 
 
 class LoopWorker:
+    """This object owns an event loop's context and worker, and passes each active message to its pipe."""
+
     _of_loop: ClassVar[dict[asyncio.AbstractEventLoop, LoopWorker]] = {}
 
     @classmethod
     def current(cls) -> LoopWorker:
-        """It stays open until the loop's next turn, and from then on for as long as it has users."""
+        """Return the running event loop's worker, and make one if there is none.
+
+        A new one stays open until the loop's next turn, and from then on for as long as it has users.
+        """
         loop = asyncio.get_running_loop()
         if loop not in cls._of_loop:
             cls._of_loop[loop] = cls(loop)
@@ -35,16 +42,18 @@ class LoopWorker:
         self.loop = loop
         self._context = pyucp.Context(_CONFIG)
         self.worker = self._context.create_worker(name="dask")
+        # Each pipe's handler is kept under its endpoint.
         self.receivers: dict[pyucp.Endpoint, Callable[[pyucp.ActiveMessage], object]] = {}
         self.worker.set_am_handler(AM_ID, self._on_message)
         self._thread = threading.get_ident()
         self._users: set[User] = set()
         self._unused = asyncio.Event()
-        # A task, since being cancelled is the only way to hear that the loop is ending.
+        # A task holds the worker, because being cancelled is the only way to hear that the event loop is ending.
         self._progress_task = loop.create_task(self._run(), name="pyucp worker")
         self._progress_task.add_done_callback(lambda _: self._close())
 
     def hold(self, user: User) -> None:
+        """Keep the worker open until `user` is released."""
         self._users.add(user)
 
     def release(self, user: User) -> None:
@@ -53,17 +62,19 @@ class LoopWorker:
             self._unused.set()
 
     def call(self, function: Callable[[], object]) -> None:
-        """Now in the loop's own thread, and soon from any other."""
+        """Call `function` in the event loop's thread: at once if this is that thread, and otherwise soon."""
         if threading.get_ident() == self._thread:
             function()
         else:
             self.call_soon(function)
 
     def call_soon(self, function: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        # The call raises RuntimeError if the event loop has closed.
+        with contextlib.suppress(RuntimeError):
             self.loop.call_soon_threadsafe(function)
 
     async def _run(self) -> None:
+        """Have the event loop drive the worker for as long as it has users."""
         async with self.worker.running():
             while self._users:
                 self._unused.clear()
@@ -71,11 +82,13 @@ class LoopWorker:
         self._close()
 
     def _close(self) -> None:
+        """Drop the remaining users and close the context. A second call does nothing."""
         if self._of_loop.get(self.loop) is self:
             del self._of_loop[self.loop]
             for user in list(self._users):
                 user.drop()
-            with contextlib.suppress(TimeoutError):  # a wait would block the loop, and each pipe has had its own
+            # A wait would block the event loop, and each pipe has already had its time to deliver.
+            with contextlib.suppress(TimeoutError):
                 self._context.close(timeout=0)
 
     def _on_message(self, message: pyucp.ActiveMessage) -> None:

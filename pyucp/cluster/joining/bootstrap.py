@@ -1,4 +1,4 @@
-"""From a launcher's environment variables to a World."""
+"""This module holds `join`, which goes from a launcher's environment variables to a World."""
 
 import atexit
 import os
@@ -27,9 +27,8 @@ def join(*, config: Mapping[str, str] | None = None) -> "JoinedWorld":
     if place is None or place.size == 1:
         return _enter(None, config)
 
-    from pyucp.cluster.joining.other_launchers import (
-        temporary_coordinator,  # a whole coordinator, which the ranks of `pyucp run` need not load
-    )
+    # This import loads the whole coordinator, which the ranks of `pyucp run` do not need.
+    from pyucp.cluster.joining.other_launchers import temporary_coordinator
 
     with temporary_coordinator(place, read_settings(config)) as (assignment, needed):
         return _enter(assignment, {**(config or {}), **needed}, supervised=False)
@@ -38,13 +37,15 @@ def join(*, config: Mapping[str, str] | None = None) -> "JoinedWorld":
 def _enter(
     assignment: RankAssignment | None, config: Mapping[str, str] | None, *, supervised: bool = True
 ) -> "JoinedWorld":
+    """Make a worker, exchange addresses with the other ranks, and return the World. No assignment means one rank."""
     context = pyucp.Context(config)
     try:
         worker = context.create_worker(name=f"rank {assignment.rank if assignment else 0}")
         if assignment is None:
             return JoinedWorld(context, worker, 0, [worker.address], None)
         client = RankClient(assignment, worker.address, worker.explain)
-        if not supervised:  # the other launcher watches the ranks, and the coordinator is about to close
+        # The other launcher watches the ranks, and the temporary coordinator is about to close.
+        if not supervised:
             client.leave(orderly=True)
         return JoinedWorld(context, worker, assignment.rank, client.addresses, client if supervised else None)
     except BaseException:
@@ -53,7 +54,7 @@ def _enter(
 
 
 class JoinedWorld(World):
-    """A World that owns its context, and tells the launcher how it ended."""
+    """This is the World that `join` returns. It owns its context, and tells the coordinator how it ended."""
 
     def __init__(
         self,
@@ -63,20 +64,24 @@ class JoinedWorld(World):
         addresses: Sequence[bytes],
         client: RankClient | None,
     ) -> None:
-        self._open(SharedWorker.of(worker), WorldId(0, 0), rank, addresses)  # the first World of every rank's worker
+        # The worker is new on every rank, so the first id is free on all of them.
+        self._open(SharedWorker.of(worker), WorldId(0, 0), rank, addresses)
         self._context = context
         self._client = client
         self._pid = os.getpid()
+        # An exception from before the join is not this World's failure.
         self._earlier_exception = _uncaught_exception()
         atexit.register(self._close_at_exit)
 
     @property
     def context(self) -> pyucp.Context:
-        """For `mem_map`: peers reach only the memory that this worker's own context has mapped."""
+        """This is the World's context, for `mem_map`. Peers reach only the memory that this context has mapped."""
         return self._context
 
     def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid:  # a forked child inherits the handler, but is not the rank
+        """Close a World that the program left open, as if a `with` block had ended with the script."""
+        # A forked child inherits the exit handler, but is not the rank.
+        if os.getpid() == self._pid:
             exception = _uncaught_exception()
             self.__exit__(None, None if exception is self._earlier_exception else exception, None)
 
@@ -84,10 +89,11 @@ class JoinedWorld(World):
         atexit.unregister(self._close_at_exit)
         if self._client is not None:
             self._client.leave(orderly=failure is None)
-        # As if the context's own block had ended: a failure is neither held up nor hidden by what is left over.
+        # The context closes as at the end of its own `with` block, so that unfinished requests neither delay nor hide a
+        # failure.
         self._context.__exit__(None if failure is None else type(failure), failure, None)
 
 
 def _uncaught_exception() -> BaseException | None:
-    """What ended the main program. Python records all but `SystemExit`, which `runner.py` adds."""
+    """Return what ended the main program. Python records all but `SystemExit`, which `launching/runner.py` adds."""
     return getattr(sys, "last_value", None)

@@ -1,8 +1,8 @@
-"""Joining under another launcher: mpirun, srun or torchrun.
+"""This module lets ranks join under another launcher, such as mpirun, srun or torchrun.
 
-Those give each process its rank and the size, but no place to meet. So rank 0 runs a coordinator while the ranks
-join, and each rank applies to it as a node of one rank. On one machine rank 0 leaves the port and a new key in a file
-that only this user can read. Across machines the user names both.
+Those launchers give each process its rank and the size, but no coordinator. So rank 0 runs one while the ranks join,
+and each rank registers with it as a node of one rank. On one machine, rank 0 leaves the port and a new key in a contact
+file that only this user can read. Across machines, the user names both.
 """
 
 import contextlib
@@ -31,12 +31,17 @@ from pyucp.transports.cm import HostPort
 
 logger = logging.getLogger("pyucp")
 
-_QUIET: Final = 30.0  # seconds: on a busy cluster, ranks take that long to import their libraries
+# A rank says whom it waits for only after this many seconds, since imports take that long on a busy cluster.
+_QUIET: Final = 30.0
 
 
 @contextlib.contextmanager
 def temporary_coordinator(placement: Placement, settings: Settings) -> Iterator[tuple[RankAssignment, dict[str, str]]]:
-    """A ticket that is good inside the block, and the settings that this rank's worker needs."""
+    """Register with a coordinator that lasts for the `with` block, and which rank 0 starts here.
+
+    The block gets this rank's assignment, and the settings that its worker needs. When the block ends normally, this
+    waits until every other rank has finished with the coordinator too.
+    """
     with contextlib.ExitStack() as stack:
         locate = _prepare(placement, settings, stack)
         info = NodeInfo(node=placement.rank, nodes=placement.size, ranks=1, host=socket.gethostname())
@@ -54,7 +59,7 @@ def temporary_coordinator(placement: Placement, settings: Settings) -> Iterator[
 
 
 def _prepare(placement: Placement, settings: Settings, stack: contextlib.ExitStack) -> Locate:
-    """Start the coordinator, if this is rank 0, and say how to find it."""
+    """Start the coordinator if this is rank 0, and return the function by which this rank finds it."""
     address, key = placement.coordinator, settings.key
     contact = None
     if address is None and placement.one_machine:
@@ -86,7 +91,11 @@ def _prepare(placement: Placement, settings: Settings, stack: contextlib.ExitSta
 
 
 class _ContactFile:
-    """Where rank 0 listens, and the key if it made one. One left by a job that was killed leads nowhere."""
+    """The contact file says where rank 0 listens, and holds the key if rank 0 made one.
+
+    Its name comes from the job's identity, so each rank of the job finds the same file. A file left by a killed job
+    names a closed port, and the ranks keep reading until rank 0 replaces it.
+    """
 
     VERSION: Final = 1
 
@@ -95,12 +104,14 @@ class _ContactFile:
         self._path = _private_folder() / f"pyucp-job-{name[:32]}.v{self.VERSION}.json"
 
     def write(self, port: int, key: bytes | None) -> None:
+        """Replace the file in one step, so that no rank reads half of it."""
         descriptor, draft = tempfile.mkstemp(dir=self._path.parent)
         with open(descriptor, "w", encoding="utf-8") as file:
             json.dump({"port": port, "key": key and key.decode()}, file)
         os.replace(draft, self._path)
 
     def read(self, settings: Settings) -> tuple[HostPort, bytes | None]:
+        """Return the coordinator's address and the key, or raise `Unreachable` if they are not there yet."""
         try:
             contact = json.loads(self._path.read_bytes())
             return HostPort(network.LOOPBACK.host, contact["port"]), contact["key"].encode() if contact[
@@ -115,8 +126,9 @@ class _ContactFile:
 
 
 def _private_folder() -> Path:
+    """Return a temporary folder that no other user can read or write, since a key is kept in it."""
     if sys.platform == "win32":
-        return Path(tempfile.gettempdir())  # each user has their own
+        return Path(tempfile.gettempdir())  # On Windows each user has a temporary folder of their own.
     user = os.getuid()
     folder = Path(tempfile.gettempdir(), f"pyucp-{user}")
     with contextlib.suppress(FileExistsError):

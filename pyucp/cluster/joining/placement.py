@@ -1,4 +1,12 @@
-"""What another launcher, such as mpirun or srun, says of this process through its environment."""
+"""This module finds out from the environment whether this process was launched as a rank, and as which.
+
+`pyucp run` gives a `RankAssignment`. Another launcher, such as mpirun or srun, says less, and that is a `Placement`.
+
+A rank's children inherit its variables, so they must be told from the rank. `pyucp run` knows which process it started,
+and `launching/runner.py` records the id. Under other launchers the rank is the process that claimed it
+(`base/launchers.py`). A child that calls `join` gets a World of one, as it would under plain `python`. An error would
+not do, because a `multiprocessing` pool starts a new child for each one that fails, without end.
+"""
 
 import contextlib
 import logging
@@ -21,18 +29,18 @@ from pyucp.transports.cm import HostPort
 
 @attrs.frozen
 class Placement:
-    """This process's rank in a job of another launcher."""
+    """A placement is this process's rank in a job that another launcher started."""
 
     launcher: str
     rank: int
     size: int
-    one_machine: bool | None  # None if the launcher does not say
-    job: str  # tells this job from others on the machine
+    one_machine: bool | None  # This is None if the launcher does not say.
+    job: str  # This text tells the job from others on the machine.
     coordinator: HostPort | None
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str], launchers: Sequence[Launcher] = LAUNCHERS) -> Self | None:
-        """None if none of these launchers started this process.
+        """Read the placement, or return None if none of these launchers started this process.
 
         A launcher whose variables are all there is preferred, since one launcher often sets some of another's. But
         while any variable says that there are other ranks, the answer is never that this one is alone.
@@ -54,6 +62,7 @@ class Placement:
 
     @classmethod
     def _read(cls, launcher: Launcher, environment: Mapping[str, str]) -> Self:
+        """Read and check the variables of one launcher."""
         if launcher.size not in environment:
             raise _size_unknown(launcher, environment)
         size = rank_assignment.read_number(environment, launcher.size, 1, tags.MAX_SIZE)
@@ -69,11 +78,12 @@ class Placement:
 
 
 def _spread(launcher: Launcher) -> str:
-    """The variable that says whether the job is on one machine. It is empty if the launcher has none."""
+    """Return the name of the variable that says whether the job is on one machine, or "" if the launcher has none."""
     return launcher.local_size or launcher.machines
 
 
 def _has_started(launcher: Launcher, environment: Mapping[str, str]) -> bool:
+    """Return whether the environment shows that this launcher started the process as a rank."""
     if launcher.rank not in environment:
         return False
     # RANK alone could be any program's variable, and Slurm gives a batch script the rank 0.
@@ -90,9 +100,9 @@ def _size_unknown(launcher: Launcher, environment: Mapping[str, str]) -> ConfigE
 
 
 def _starter(launcher: Launcher, environment: Mapping[str, str]) -> int:
-    """The id of the launcher's own process on this machine, which names a job that has no variable for that.
+    """Return the id of the launcher's own process on this machine, to name a job that has no variable for that.
 
-    It is the nearest ancestor that lacks this rank's variables. Any ancestors before it are wrappers.
+    The launcher is the nearest ancestor that lacks this rank's variables. Any nearer ancestors are wrappers.
     """
     import psutil
 
@@ -108,14 +118,14 @@ def _starter(launcher: Launcher, environment: Mapping[str, str]) -> int:
 
 logger = logging.getLogger("pyucp")
 
-_JOINED: Final = "_PYUCP_JOINED_PID"
+_JOINED: Final = "_PYUCP_JOINED_PID"  # This variable holds the id of the process that has joined as the rank.
 
 
 def place_in_job() -> RankAssignment | Placement | None:
-    """The rank that this process was launched as, if any."""
+    """Return the rank that this process was launched as, or None if it is no rank."""
     environment, pid = os.environ, str(os.getpid())
     launchers.claim_ranks()
-    ancestor = environment.get(RANK_PID, pid)  # the process that has the rank
+    ancestor = environment.get(RANK_PID, pid)  # This is the process that `pyucp run` started, or else this one.
     found: RankAssignment | Placement | None = RankAssignment.from_environment(environment) if ancestor == pid else None
     if found is None:
         claims = {each: launchers.claimant(each, environment) for each in launchers.LAUNCHERS}
@@ -125,7 +135,7 @@ def place_in_job() -> RankAssignment | Placement | None:
             # with multiprocessing too, from a parent that is no rank.
             below_a_rank = ancestor != pid or environment.get(_JOINED, pid) != pid
             ours = [each for each in ours if each is launchers.TORCHRUN and not below_a_rank]
-        # A job that a rank of `pyucp run` starts must not meet at the outer job's coordinator.
+        # A job that a rank of `pyucp run` starts must not use the outer job's coordinator.
         visible = {
             name: value for name, value in environment.items() if ancestor == pid or name != rank_assignment.COORDINATOR
         }
@@ -138,6 +148,7 @@ def place_in_job() -> RankAssignment | Placement | None:
 
 
 def _started_by_multiprocessing() -> bool:
+    """Return whether this process is a child of `multiprocessing`, without importing that package."""
     process = sys.modules.get("multiprocessing.process")
     if process is None:
         return False
@@ -146,13 +157,13 @@ def _started_by_multiprocessing() -> bool:
 
 
 def _claimant_of_a_job(claims: dict[launchers.Launcher, str | None]) -> str | None:
-    """The ancestor that has claimed a rank in a job of several, if there is one."""
+    """Return the id of the ancestor that has claimed a rank in a job of several, if there is one."""
     several = (each for each in claims if os.environ.get(each.size, "1") != "1")
     return next((claims[each] for each in several if claims[each] not in (None, str(os.getpid()))), None)
 
 
 def _warn_of_a_wrapper(ancestor: str | None) -> None:
-    """An ancestor that has the rank and has not joined may have been meant as a wrapper for this process."""
+    """Warn if an ancestor has the rank and has not joined, since it may have been meant as a wrapper."""
     if ancestor is not None and os.environ.get(_JOINED) != ancestor:
         logger.warning(
             "this process joins a world of one, because its ancestor, process %s, is the rank that was launched;"

@@ -1,1 +1,26 @@
-"""See `pyucp.cluster`."""
+"""`pyucp run` starts the ranks of one machine, forwards their output, and stops them, as `mpirun` does.
+
+The user starts one launcher on each machine of the job. Each registers with the coordinator (`control/`), which runs in
+node 0's launcher, and waits to be told its range of ranks. A launcher reports each rank's exit to the coordinator,
+which decides for all the machines when the job has ended and why. The launcher then stops whatever ranks still run.
+
+These processes run on each machine:
+
+    launcher              `pyucp run` itself, with threads that wait for the ranks and copy their output
+      +- watchdog         kills the ranks if the launcher is killed
+      +- fork server      on Linux, imports pyucp once, forks the ranks and exits
+      +- rank, rank, ...  each runs the user's script, through `runner.py`
+
+Each rank leads a session of its own. So Ctrl-C reaches the launcher alone, which stops the job in order, and a signal
+to a rank's process group reaches the rank's children too.
+
+Reading order:
+
+    launcher.py          the life of a job on one machine
+    processes.py         starts, waits for and stops the ranks' processes
+    runner.py            the first code in a rank's process
+    watchdog.py          the watchdog's program
+    output.py            copies the ranks' output, a line at a time
+    fork_server.py       starts ranks faster than new interpreters would
+    trace_collector.py   gathers the ranks' trace files for `--trace`
+"""

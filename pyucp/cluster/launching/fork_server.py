@@ -1,16 +1,30 @@
-"""Imports pyucp once for all the ranks of a machine: `python forker.py COUNT SOCKET SCRIPT ARGS`. Linux only.
+"""The fork server imports pyucp once for all the ranks of a machine, and forks them. It runs on Linux only.
 
-    launcher (spares.py)         forker                       each spare
-    starts the forker   ------>  imports pyucp
-                                 forks COUNT spares  ------>  waits on the socket
-    adopts the spares   <------  says READY, and exits
-    orders a rank: its variables and pipes  --------------->  becomes that rank
-                        <-----------------------------------  says its process id
-    tells the guardian, and opens the gate  --------------->  runs the script, in `runner.py`
+Importing pyucp is most of a rank's start-up time. This file is both the server's program, `python fork_server.py COUNT
+SOCKET SCRIPT ARGS`, and the launcher's handle on it, `ForkServer`.
 
-A spare has made no context and read no setting, and numpy is left for its script to import. So a script can still
-set variables first, and has random numbers of its own. If the forker says anything but READY, the launcher starts
-an interpreter for each rank.
+    launcher                     server                       each child
+    starts the server   ------>  imports pyucp
+                                 forks COUNT children  ---->  waits on the socket
+    adopts the children <------  writes READY, and exits
+    sends a rank's variables and pipes  ------------------->  becomes that rank
+                        <-----------------------------------  writes its process id
+    tells the watchdog, and releases the start pipe  ------>  runs the script, in `runner.py`
+
+A child has made no context and read no setting, and numpy is left for the script to import. So a script can still set
+variables first, and has random numbers of its own. If the server writes anything but READY, the launcher starts a new
+interpreter for each rank.
+
+`multiprocessing` has a fork server too, but its children cannot act as `python SCRIPT` does:
+
+- They end with `os._exit`, so the interpreter is never finalized, and what a script has written to a file that it left
+  open is lost. Python 3.11 also skips their exit handlers, one of which closes a World that was left open.
+- Their standard input is replaced by the null device, and rank 0 must read the launcher's.
+- They are marked as children of `multiprocessing`, with the start method already fixed. A script's own call of
+  `set_start_method` would raise.
+
+Its "fork" start method has the same faults. So the children here are forked by hand, and return through `main` to the
+interpreter's ordinary exit.
 """
 
 import contextlib
@@ -33,19 +47,20 @@ from pyucp.cluster.launching.watchdog import stop_tree
 READY: Final = b"ready"
 MAX_REQUEST: Final = 1 << 20
 
-# These are imported in the course of `join`, and not by the module that defines it.
+# `join` imports these modules only when it runs, so importing `bootstrap` does not load them.
 _IMPORTED_LATE: Final = ("pyucp.core.context", "pyucp.core.promise", "hmac", "encodings.idna", "encodings.latin_1")
 
 
 def main() -> None:
+    """Run the server. The server itself exits in here, and each child goes on to run the script."""
     if sys.platform != "linux":
         sys.exit("only Linux forks its ranks")
     count, descriptor = int(sys.argv.pop(1)), int(sys.argv.pop(1))
-    gc.disable()  # imports leave next to no garbage
+    gc.disable()  # Imports leave next to no garbage, so collecting during them wastes time.
     _import_what_join_needs()
     if reason := _why_not_fork(script=sys.argv[1]):
         sys.exit(reason)
-    gc.freeze()  # or each rank's collector would write to, and so copy, every page that they share
+    gc.freeze()  # Otherwise each rank's collector would write to, and so copy, every page that the ranks share.
     gc.enable()
     for _ in range(count):
         if os.fork() == 0:
@@ -64,7 +79,10 @@ def _import_what_join_needs() -> None:
 
 
 def _why_not_fork(script: str) -> str | None:
-    """Start-up hooks, such as `sitecustomize`, may have done anything."""
+    """Return why a forked rank would differ from a new interpreter, or None if it would not.
+
+    Start-up hooks, such as `sitecustomize`, may have done anything before this runs.
+    """
     if len(os.listdir("/proc/self/task")) > 1:
         return "a thread is running, which a fork would lack"
     if "numpy" in sys.modules:
@@ -76,15 +94,20 @@ def _why_not_fork(script: str) -> str | None:
 
 
 def _become_rank(descriptor: int) -> int:
-    """Do what `Processes` has the system do for a new interpreter. Gives the rank's gate."""
+    """Wait for the launcher's request, and set this child up as that rank. Return the rank's start pipe.
+
+    This does for a forked child what `subprocess.Popen` does for a new interpreter in `Processes._spawn`.
+    """
     if sys.platform != "linux":
         raise NotImplementedError
     with socket.socket(fileno=descriptor) as requests:
         request, received, _, _ = socket.recv_fds(requests, MAX_REQUEST, 4)
-    if not request:  # the job has ended before it began
+    # The launcher has closed the socket without needing this child.
+    if not request:
         os._exit(0)
     start_pipe, *streams = received
-    for standard, stream in zip((2, 1, 0), reversed(streams), strict=False):  # rank 0 keeps the launcher's input
+    # Rank 0 is sent no input stream, so it keeps the launcher's.
+    for standard, stream in zip((2, 1, 0), reversed(streams), strict=False):
         os.dup2(stream, standard)
         os.close(stream)
     os.environ.update(json.loads(request))
@@ -93,7 +116,9 @@ def _become_rank(descriptor: int) -> int:
     for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, usual)
-    cast(Any, threading.main_thread())._set_native_id()  # as multiprocessing does after a fork
+    # After a fork, Python 3.11 leaves the parent's id in `Thread.native_id`. `multiprocessing` makes this same private
+    # call.
+    cast(Any, threading.main_thread())._set_native_id()
     os.write(1, b"%d\n" % os.getpid())
     return start_pipe
 
@@ -107,7 +132,7 @@ _PR_SET_CHILD_SUBREAPER: Final = 36
 
 
 class ForkedRank:
-    """A spare that has become a rank, with as much of `subprocess.Popen` as the launcher uses."""
+    """This is a forked child that has become a rank, with as much of `subprocess.Popen` as the launcher uses."""
 
     def __init__(self, pid: int, stdout: IO[bytes], stderr: IO[bytes]) -> None:
         self.pid, self.stdout, self.stderr = pid, stdout, stderr
@@ -117,13 +142,17 @@ class ForkedRank:
 
 
 class ForkServer:
-    """Raises `OSError` where ranks cannot be forked. Spares are this process's children, as other ranks are."""
+    """This is the launcher's handle on a fork server. Making it raises `OSError` where ranks cannot be forked.
+
+    The launcher adopts the server's children when the server exits, so it waits for them as it does for any other rank.
+    """
 
     def __init__(self, command: Sequence[str], count: int, program: Sequence[str]) -> None:
         _adopt_orphans(True)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(_adopt_orphans, False)
-            self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # one spare reads each, whole
+            # With packets, exactly one child reads each request, and reads it whole.
+            self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             on_failure.enter_context(self._socket)
             with theirs:
                 self._process = subprocess.Popen(
@@ -136,12 +165,15 @@ class ForkServer:
                 )
             on_failure.pop_all()
         self._closed = False
-        self.group = self._process.pid  # of the forker, and of the spares that are not yet ranks
+        self.group = self._process.pid  # This process group holds the server, and the children that are not yet ranks.
 
     def wait(self, give_up: Callable[[], object]) -> bool:
-        """False if they will not come. Whatever went wrong, each rank's own interpreter will then say."""
+        """Wait until the children are ready, and return False if they will not be.
+
+        The cause is not reported. If it matters, each rank's own interpreter will meet it again and say so.
+        """
         assert self._process.stdout is not None
-        # A forker that is killed leaves its output open, in the spares that it had made.
+        # If the server is killed, its children keep its output open, so its exit is polled too.
         if not _readable(self._process.stdout, lambda: give_up() or self._process.poll() is not None):
             return False
         if self._process.stdout.read(len(READY) + 1) != READY:
@@ -153,7 +185,7 @@ class ForkServer:
     def take(
         self, variables: Mapping[str, str], start_pipe: int, give_up: Callable[[], object], *, with_input: bool
     ) -> ForkedRank | None:
-        """None if no spare answers."""
+        """Turn one child into a rank with these variables. Return None if no child answers."""
         if sys.platform != "linux":
             return None
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
@@ -167,19 +199,22 @@ class ForkServer:
                     streams.append(writing)
                 socket.send_fds(self._socket, [json.dumps(variables).encode()], [start_pipe, *streams])
             if _readable(pipes[0], give_up) and (pid := pipes[0].readline()):
-                os.waitid(os.P_PID, int(pid), os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises if it was not adopted
+                # This call raises unless the launcher has really adopted the child.
+                os.waitid(os.P_PID, int(pid), os.WEXITED | os.WNOHANG | os.WNOWAIT)
                 on_failure.pop_all()
                 return ForkedRank(int(pid), *pipes)
         return None
 
     def close(self) -> None:
-        """End those that were not taken."""
-        if self._closed:  # the group's id may be another's by now
+        """Kill the server and the children that were not taken, and wait for them."""
+        # The group's id may belong to another process by now.
+        if self._closed:
             return
         self._closed = True
         self._socket.close()
         stop_tree(self.group, force=True)
-        with self._process:  # waits for it
+        # Leaving this block closes the server's output and waits for the server.
+        with self._process:
             pass
         _adopt_orphans(False)
         with contextlib.suppress(ChildProcessError):
@@ -188,6 +223,7 @@ class ForkServer:
 
 
 def _readable(pipe: IO[bytes], give_up: Callable[[], object]) -> bool:
+    """Wait until a pipe can be read or `give_up()` is true, and return whether it can be read."""
     with selectors.DefaultSelector() as selector:
         selector.register(pipe, selectors.EVENT_READ)
         while not selector.select(TICK):
@@ -197,7 +233,10 @@ def _readable(pipe: IO[bytes], give_up: Callable[[], object]) -> bool:
 
 
 def _adopt_orphans(adopt: bool) -> None:
-    """Whether a descendant whose parent exits becomes this process's child."""
+    """Set whether a descendant whose parent exits becomes this process's child.
+
+    Linux calls such a process a subreaper. Neither the standard library nor psutil has a call for it.
+    """
     if sys.platform != "linux":
         raise OSError("only Linux can hand a process to another parent")
     try:

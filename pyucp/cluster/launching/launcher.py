@@ -1,4 +1,4 @@
-"""`pyucp run` on one machine of a job: meets the other machines, runs its share of the ranks, and stops them."""
+"""The launcher runs one machine's part of a job: it waits for the other machines, runs its ranks, and stops them."""
 
 import contextlib
 import math
@@ -26,27 +26,35 @@ from pyucp.transports.cm import HostPort
 
 @attrs.frozen(kw_only=True)
 class Plan:
+    """A plan is what the user asked of `pyucp run`, after the options have been checked."""
+
     script: str
     arguments: Sequence[str] = ()
     python_options: Sequence[str] = ()
-    ranks: int  # on this machine
-    fork_server: ForkServer | None = None  # to make them of
+    ranks: int  # This many ranks run on this machine.
+    fork_server: ForkServer | None = None  # The ranks are forked from this server, if there is one.
     nodes: int = 1
     node: int = 0
     coordinator: HostPort = network.LOOPBACK
     key: bytes | None = attrs.field(repr=False)
     timeout: float | None = None
-    traces: Path | None = None  # an empty folder, for the traces of every rank of the job
+    traces: Path | None = None  # This empty folder takes the traces of every rank of the job.
 
 
 @attrs.frozen
 class Outcome:
-    failure: Failure | None  # the first cause
-    reports: Sequence[str] = ()  # after a timeout, what each rank was doing, in labelled lines
+    """An outcome says how a job ended."""
+
+    failure: Failure | None  # This is the first cause of the job's failure, or None if it succeeded.
+    reports: Sequence[str] = ()  # After a timeout, these labelled lines say what each rank was doing.
 
 
 def launch(plan: Plan, settings: Settings, notify: Callable[[str], object]) -> Outcome:
-    """Run the job to its end, from the main thread. `notify` gets a line now and then about other machines."""
+    """Run the job to its end. Node 0 also runs the coordinator.
+
+    This sets signal handlers, so it must run in the main thread. `notify` gets lines for the user about the other
+    machines.
+    """
     with contextlib.ExitStack() as stack:
         address = plan.coordinator
         try:
@@ -67,12 +75,15 @@ def launch(plan: Plan, settings: Settings, notify: Callable[[str], object]) -> O
 
 
 class Job:
+    """This object is a job as one launcher sees it. It joins the node's client to the ranks' processes."""
+
     def __init__(self, plan: Plan, coordinator: HostPort, settings: Settings, watchdog: Watchdog) -> None:
         self._plan = plan
         self._settings = settings
         self._deadline = time.monotonic() + (math.inf if plan.timeout is None else plan.timeout)
-        self._interruption: Failure | None = None  # a cause on this machine, outside the ranks
-        self._signals = 0
+        # This is a cause on this machine but outside the ranks, such as a signal.
+        self._interruption: Failure | None = None
+        self._signals = 0  # This counts the signals that the launcher has caught.
         self._reports: list[str] = []
         self._traces = TraceCollector(plan.traces)
         program = [plan.script, *plan.arguments]
@@ -89,10 +100,16 @@ class Job:
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
+        """Turn Ctrl-C and the other signals that end a program into a request to stop the job.
+
+        The handler only records the signal, and the main thread acts on it at its next tick. So no exception can cut
+        short the stopping of the ranks.
+        """
         numbers = [signal.SIGINT, signal.SIGTERM]
         for name in ("SIGHUP", "SIGBREAK"):
             number = getattr(signal, name, None)
-            if number is not None and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            # A signal that is ignored, as SIGHUP is under nohup, stays ignored.
+            if number is not None and signal.getsignal(number) != signal.SIG_IGN:
                 numbers.append(number)
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
@@ -102,6 +119,7 @@ class Job:
                 signal.signal(number, handler)
 
     def run(self, notify: Callable[[str], object]) -> Outcome:
+        """Wait for the other nodes, run the ranks until the job ends, and then stop them and collect what they left."""
         node = self._node
         try:
             start = node.wait_for_start(notify, self._should_stop)
@@ -125,6 +143,7 @@ class Job:
         self._traces.close()
 
     def _start_ranks(self, start: Start) -> None:
+        """Start this machine's ranks, each with the variables that tell it how to join."""
         plan = self._plan
         common = network.settings_for(start.ips, self._settings)
         common[LOCAL_SIZE] = str(plan.ranks)
@@ -145,6 +164,7 @@ class Job:
         return bool(self._interruption or self._node.job_result) or time.monotonic() >= self._deadline
 
     def _watch(self) -> None:
+        """Wait until the job ends or is interrupted. At the deadline, ask the supervisor to end it."""
         while not self._node.wait(lambda: self._node.job_result) and self._interruption is None:
             if time.monotonic() >= self._deadline:
                 self._deadline = math.inf
@@ -154,16 +174,20 @@ class Job:
         return f"timed out after {self._plan.timeout:g} s"
 
     def _label(self, rank: int) -> str:
+        """Return the prefix of a rank's lines of output, padded so that all ranks' prefixes are equally wide."""
         size = 1 if self._node.start is None else self._node.start.size
         return f"[{rank:>{len(str(size - 1))}}] "
 
     def _second_signal(self) -> bool:
+        """Return whether the user has signalled twice, which asks the launcher to wait for nothing more."""
         return self._signals > 1
 
     def _interrupt(self, failure: Failure) -> None:
+        """Record a local reason to stop the job, unless there is an earlier one."""
         self._interruption = self._interruption or failure
 
     def _on_report(self, message: protocol.Message) -> None:
+        """Keep a piece of another node's trace, or a rank's account of what it waited for at the timeout."""
         if message["kind"] == "trace":
             self._traces.take(message)
         else:

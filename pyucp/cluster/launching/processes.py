@@ -1,6 +1,8 @@
-"""The ranks on this machine, as processes: starts them, and sees that they all end.
+"""This module starts the processes of one machine's ranks, and sees that they all end.
 
 Each rank leads a session of its own, so Ctrl-C reaches the launcher alone, and stopping a rank stops what it started.
+`multiprocessing` is not used, because a rank must behave as `python SCRIPT` does; `fork_server.py` lists the
+differences.
 """
 
 import contextlib
@@ -19,35 +21,38 @@ from pyucp.cluster.launching.runner import NO_START_PIPE
 from pyucp.cluster.launching.watchdog import stop_tree
 
 GRACE = 2.0
-"""Seconds between asking the ranks to end and killing them."""
+"""The ranks have this many seconds between being asked to end and being killed."""
 
 TICK = 0.1
 
 if sys.platform == "win32":
-    _OWN_GROUP = subprocess.CREATE_NEW_PROCESS_GROUP  # which Ctrl-C does not reach
+    _OWN_GROUP = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C does not reach a new process group.
 else:
     _OWN_GROUP = 0
 
 
 def python_command(program: str, options: Sequence[str] = ()) -> list[str]:
-    # -u: a pipe would make Python hold lines back. -P: this folder's modules must not shadow the script's.
+    """Return the command that runs one of this folder's files under the launcher's own interpreter."""
+    # Without -u, Python holds back lines to a pipe. Without -P, this folder's modules could shadow the script's.
     return [sys.executable, "-u", "-P", *options, str(Path(__file__).with_name(program))]
 
 
 def reset_inherited_state() -> None:
-    """Mend what the launcher's own parent may have left to it, before it opens or starts anything."""
+    """Undo an ignored SIGCHLD and closed standard streams. Call this before opening or starting anything."""
     if sys.platform == "win32":
         return
-    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # no exit status is kept, so all would seem to succeed
+    # While SIGCHLD is ignored the system keeps no exit status, so every rank would seem to succeed.
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:  # or a socket would take a closed stream's place
+    # A closed standard stream is opened on the null device, or a socket would take its number.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 @contextlib.contextmanager
 def start_fork_server(count: int, program: Sequence[str], python_options: Sequence[str]) -> Iterator[ForkServer | None]:
-    """Set about making so many spares, where the system can."""
+    """Start a fork server for `count` ranks, for the length of a `with` block. Yield None if the system cannot."""
     try:
         fork_server = ForkServer(python_command("fork_server.py", python_options), count, program)
     except OSError:
@@ -57,10 +62,14 @@ def start_fork_server(count: int, program: Sequence[str], python_options: Sequen
 
 
 class _StartPipe:
-    """The pipe at which `runner.py` waits. If it is closed without having been opened, the script never runs."""
+    """A new rank waits on this pipe, in `runner.py`, until the watchdog knows its process id.
+
+    If the pipe closes before `release`, because the launcher has died, the rank exits and its script never runs.
+    """
 
     def __init__(self) -> None:
-        self._ends: Sequence[int] = () if sys.platform == "win32" else os.pipe()  # Windows has no `pass_fds`
+        # Windows has no `pass_fds`, so its ranks start without waiting.
+        self._ends: Sequence[int] = () if sys.platform == "win32" else os.pipe()
         self.descriptor = self._ends[0] if self._ends else NO_START_PIPE
 
     def release(self) -> None:
@@ -73,7 +82,7 @@ class _StartPipe:
 
 
 class Watchdog:
-    """The launcher's end of `guardian.py`."""
+    """This object starts `watchdog.py`, and tells it which process groups to kill if the launcher dies."""
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
@@ -93,15 +102,21 @@ class Watchdog:
 
     def _tell(self, line: str) -> None:
         assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # the job can go on without it
+        # The job can go on without its watchdog.
+        with contextlib.suppress(OSError):
             self._process.stdin.write(line.encode())
 
     def close(self) -> None:
+        """Close the watchdog's input, and wait for it to exit."""
         self._process.communicate()
 
 
 class Processes:
-    """`program` is a script and its arguments. `on_exit(rank, returncode)` and `on_output_error` run in threads."""
+    """This object owns the processes of one machine's ranks.
+
+    `program` is a script and its arguments. `on_exit(rank, returncode)` and `on_output_error` are called in background
+    threads.
+    """
 
     def __init__(
         self,
@@ -118,12 +133,15 @@ class Processes:
         self._on_exit = on_exit
         self._on_output_error = on_output_error
         self._changed = threading.Condition()
-        self._running: set[int] = set()  # process ids
+        self._running: set[int] = set()  # These are the process ids of the ranks that still run.
         self._forwarders: list[Forwarder] = []
 
     @contextlib.contextmanager
     def forking_from(self, fork_server: ForkServer | None, give_up: Callable[[], object]) -> Iterator[None]:
-        """The ranks that start within this block are made of the spares, if they come. The rest of those then end."""
+        """Take the ranks that start within this block from the fork server, if it becomes ready.
+
+        The server's unused children are killed when the block ends.
+        """
         with contextlib.ExitStack() as stack:
             if fork_server is not None:
                 self._watchdog.watch(fork_server.group)
@@ -137,7 +155,7 @@ class Processes:
         self._fork_server = None
 
     def start(self, rank: int, label: str, variables: Mapping[str, str], give_up: Callable[[], object]) -> None:
-        """`variables` are added to the launcher's environment."""
+        """Start a rank. `variables` are added to its environment, and `label` starts each line of its output."""
         process = self._fork(rank, variables, give_up) or self._spawn(rank, variables)
         with self._changed:
             self._running.add(process.pid)
@@ -147,6 +165,7 @@ class Processes:
             self._forwarders.append(Forwarder(pipe, label, descriptor, self._on_output_error))
 
     def stop(self, stop_waiting: Callable[[], bool]) -> None:
+        """Send SIGTERM to every rank, and SIGKILL after `GRACE` or once `stop_waiting()`. Wait for all to end."""
         deadline = time.monotonic() + GRACE
         with self._changed:
             for pid in self._running:
@@ -166,6 +185,7 @@ class Processes:
                     return
 
     def _fork(self, rank: int, variables: Mapping[str, str], give_up: Callable[[], object]) -> ForkedRank | None:
+        """Turn one of the fork server's children into the rank. Return None if there is none to take."""
         if self._fork_server is None:
             return None
         with contextlib.closing(_StartPipe()) as start_pipe:
@@ -175,6 +195,7 @@ class Processes:
         return process
 
     def _spawn(self, rank: int, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Start the rank as a new interpreter. Only rank 0 gets the launcher's standard input."""
         with contextlib.closing(_StartPipe()) as start_pipe:
             process = subprocess.Popen(
                 [*python_command("runner.py", self._python_options), str(start_pipe.descriptor), *self._program],
@@ -191,9 +212,11 @@ class Processes:
         return process
 
     def _reap(self, rank: int, process: subprocess.Popen[bytes] | ForkedRank) -> None:
+        """Wait for a rank to exit, kill what it left running, and report the exit. Each rank has a thread for this."""
         returncode = process.wait()
         with self._changed:
-            stop_tree(process.pid, force=True)  # now, before the system gives the id to another process
+            # The rank's children are killed at once, before the system can give the group's id to another process.
+            stop_tree(process.pid, force=True)
             self._watchdog.forget(process.pid)
             self._running.remove(process.pid)
             self._on_exit(rank, returncode)

@@ -1,13 +1,13 @@
-"""The first code of a rank's process: `python runner.py GATE SCRIPT ARGS` behaves as `python SCRIPT ARGS`.
+"""This program is the first code in a rank's process. `python runner.py PIPE SCRIPT ARGS` acts as `python SCRIPT ARGS`.
 
-It exists because Python hides the status of `sys.exit` from exit handlers. A World that was left open is closed
-by one, and must wait for the other ranks only if the script succeeded. So a `SystemExit` is recorded here where
-Python records any other uncaught exception.
+It exists because Python hides the status of `sys.exit` from exit handlers. A World that was left open is closed by such
+a handler, and must wait for the other ranks only if the script succeeded. So this program records a `SystemExit` in
+`sys.last_value`, where Python records any other uncaught exception.
 
-GATE is a pipe, on which the launcher says that its guardian knows of this process. If the launcher is killed before
-that, nothing else would stop the script.
+PIPE is the descriptor on which the launcher says that its watchdog knows of this process. The script must not start
+sooner, since nothing would stop it if the launcher were killed.
 
-It imports nothing of pyucp, so that a script can still set variables before numpy is loaded.
+This file imports nothing of pyucp, so that the script starts with as little loaded as possible.
 """
 
 import builtins
@@ -19,10 +19,11 @@ from importlib.machinery import SourceFileLoader
 NO_START_PIPE = -1
 
 RANK_PID = "_PYUCP_RANK_PID"
-"""The variable that holds the id of the rank's process, so that its children know that they are not the rank."""
+"""This variable holds the id of the rank's process, so that its children know that they are not the rank."""
 
 
 def main(start_pipe: int) -> None:
+    """Wait for the launcher's word on `start_pipe`, and then run the script in `sys.argv` as `__main__`."""
     if start_pipe != NO_START_PIPE:
         if not os.read(start_pipe, 1):
             sys.exit(1)
@@ -42,6 +43,7 @@ def main(start_pipe: int) -> None:
         raise
     except Exception as exception:
         sys.last_value = exception
+        # The traceback is shown without this function's frame, as `python SCRIPT` would show it.
         from_script = exception.__traceback__.tb_next if exception.__traceback__ else None
         sys.excepthook(type(exception), exception.with_traceback(from_script), from_script)
         sys.exit(1)

@@ -1,10 +1,11 @@
-"""A small process that kills the ranks if the launcher is itself killed.
+"""The watchdog is a small process that kills the ranks if the launcher is itself killed.
 
-The launcher writes `+PID` to its input for each rank that starts and `-PID` for each that ends. However the
-launcher goes, the system closes that pipe. A process can do this where a thread in each rank could not: a rank
-may be stopped, or deep in compiled code that keeps the interpreter's lock.
+The launcher writes `+PID` to the watchdog's input for each rank that starts, and `-PID` for each that ends. However the
+launcher ends, the system closes that pipe, and the watchdog then kills the ranks that are still listed. A thread in
+each rank could not do this, because a rank may be suspended, or deep in compiled code that keeps the interpreter's
+lock.
 
-It imports nothing of pyucp, so that it starts at once.
+This file imports nothing of pyucp, so that the watchdog starts at once.
 """
 
 import os
@@ -16,7 +17,7 @@ def stop_tree(pid: int, *, force: bool) -> None:
     """Ask, or force, a rank and the processes that it started to end. It is no error if they have."""
     if sys.platform != "win32" and hasattr(os, "killpg"):
         try:
-            os.killpg(pid, signal.SIGKILL if force else signal.SIGTERM)  # each rank leads a session
+            os.killpg(pid, signal.SIGKILL if force else signal.SIGTERM)  # A rank's id is also its group's id.
         except (ProcessLookupError, PermissionError):
             pass
     else:
@@ -24,6 +25,7 @@ def stop_tree(pid: int, *, force: bool) -> None:
 
 
 def _stop_descendants(pid: int, *, force: bool) -> None:
+    """Stop a process and its descendants one by one, on a system that has no process groups to signal."""
     import psutil
 
     try:
@@ -39,6 +41,7 @@ def _stop_descendants(pid: int, *, force: bool) -> None:
 
 
 def main() -> None:
+    """Follow the launcher's list of ranks until the input ends, and then kill those that remain."""
     running: set[int] = set()
     for line in sys.stdin:
         (running.add if line.startswith("+") else running.discard)(int(line[1:]))

@@ -1,6 +1,7 @@
-"""A numpy array's dtype and shape on the wire. They travel as a Python literal, as in a .npy file; nothing is pickled.
+"""This module puts a numpy array's dtype and shape on the wire.
 
-This module imports numpy, so the others import it only when they meet an array.
+They travel as a Python literal, as in a .npy file, so nothing from a peer is unpickled. The module imports numpy, so a
+World imports it only when the program first passes an array.
 """
 
 import ast
@@ -25,6 +26,8 @@ _ALIGNMENT: Final = 64
 
 
 class Layout(NamedTuple):
+    """A layout is the dtype and shape of an array, without its data."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
@@ -33,6 +36,7 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def view(self, data: bytes | bytearray | memoryview) -> Array:
+        """Return a peer's bytes as an array of this layout, with no copy. Their length is checked first."""
         if len(data) != self.nbytes:
             raise pyucp.ProtocolError(f"an array of {self} came with {len(data)} bytes, not {self.nbytes}")
         try:
@@ -45,17 +49,17 @@ class Layout(NamedTuple):
 
 
 def raw_bytes(array: Array) -> Array:
-    """A view of all the memory of a contiguous array."""
+    """Return a flat view, as bytes, of all the memory of a contiguous array."""
     return array.reshape(-1).view(np.uint8)
 
 
 def is_dense(array: Array) -> bool:
-    """Whether the array's memory is its elements in C order, and nothing else."""
+    """Return whether the array's memory is its elements in C order, and nothing else."""
     return array.flags.c_contiguous and (array.dtype.names is None or not has_gaps(array.dtype))
 
 
 def as_bytes(array: Array) -> Array:
-    """The bytes to send, in C order: a view if the array is dense, or else a copy, with zeros between the fields."""
+    """Return the bytes to send, in C order: a view of a dense array, or else a copy with zeros between the fields."""
     if is_dense(array):
         return raw_bytes(array)
     copy = (np.zeros if has_gaps(array.dtype) else np.empty)(array.shape, array.dtype)
@@ -78,7 +82,9 @@ def of_bytes(data: memoryview) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def pack_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    with contextlib.suppress(ValueError, pyucp.ProtocolError):  # numpy describes no fields that are out of order
+    """Encode a dtype and shape. A dtype that the receiver could not rebuild exactly is refused here."""
+    # numpy raises ValueError for a dtype whose fields are out of order.
+    with contextlib.suppress(ValueError, pyucp.ProtocolError):
         packed = repr((dtype_to_descr(dtype), shape)).encode()
         if len(packed) <= _LONGEST_LAYOUT and parse_layout(packed).dtype == dtype:
             return packed
@@ -88,10 +94,12 @@ def pack_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def parse_layout(packed: bytes) -> Layout:
+    """Decode a peer's dtype and shape. A dtype that holds Python objects is refused, since its bytes are pointers."""
     try:
         description, shape = ast.literal_eval(packed.decode())
         dtype = descr_to_dtype(description)
-    except Exception as error:  # neither of the two says what it raises
+    # Neither `literal_eval` nor `descr_to_dtype` documents all that it raises.
+    except Exception as error:
         raise pyucp.ProtocolError(f"an array's dtype and shape cannot be read: {error!r}") from None
     sound = type(shape) is tuple and all(type(length) is int and length >= 0 for length in shape)
     if not sound or dtype.hasobject:
@@ -100,7 +108,10 @@ def parse_layout(packed: bytes) -> Layout:
 
 
 def pack(array: Array) -> list[Any]:
-    """The buffers of one message: the layout, padded so that the receiver can use the data where it lands."""
+    """Return the buffers of one `send_array` message: the layout and then the data.
+
+    The layout is padded to a multiple of 64 bytes, so that the receiver can use the data where it lands.
+    """
     layout = pack_layout(array.dtype, array.shape)
     head = _LENGTH.pack(len(layout)) + layout
     head += bytes(-len(head) % _ALIGNMENT)
@@ -108,5 +119,6 @@ def pack(array: Array) -> list[Any]:
 
 
 def unpack(message: memoryview) -> Array:
+    """Return the array in a message that `pack` made. The array shares the message's memory."""
     end = _LENGTH.size + int.from_bytes(message[: _LENGTH.size], "little")
     return parse_layout(bytes(message[_LENGTH.size : end])).view(message[end + -end % _ALIGNMENT :])

@@ -1,14 +1,17 @@
-"""The endpoints to the other ranks, and the news of which have gone.
+"""This module keeps a World's endpoints to the other ranks, and finds out which ranks have gone.
 
-A rank that dies is noticed by whoever has an endpoint to it. One that leaves stays connected until all have left, so
-it has to say so; but only to those that ask, or every rank would need an endpoint to every other. These notices are
-active messages, which `sharing.py` passes to the right World:
+A rank is *lost* if it has died or cannot be reached, and has *left* if it has begun to close its World. Either way it
+is *gone*: the program will get no more messages from it.
 
-    WATCH    "I am waiting for a message from you"
-    LEFT     the answer, if all that the leaver sent is known to have arrived
-    LEAVING  the answer otherwise. UCP keeps no order between tags and active messages, so the leaver also sends an
-             empty tagged message. When that one matches, those before it can be matched too
-    BROKEN   "collective n cannot finish", and why. Whoever first hears it passes it on
+A lost rank is noticed by every rank that has an endpoint to it. A rank that leaves stays connected until all have left,
+so it has to say that it is leaving. It tells only the ranks that have asked, or every rank would need an endpoint to
+every other. These notices are active messages, which `shared_worker.py` passes to the right World:
+
+    WATCH    The sender waits for a message from the receiver, and asks to be told when the receiver leaves.
+    LEFT     This answers WATCH if all that the leaving rank sent is known to have arrived.
+    LEAVING  This answers WATCH otherwise. UCP keeps no order between tagged and active messages, so the leaving
+             rank also sends an empty tagged message. When that one matches, those before it can be matched too.
+    BROKEN   Collective n cannot finish, for the reason given. A rank passes this on when it first hears it.
 """
 
 import enum
@@ -20,12 +23,15 @@ import pyucp
 from pyucp.cluster.messages import tags
 from pyucp.cluster.messages.shared_worker import AM_ID, SharedWorker, WorldId, not_a_notice
 
-_NOTICE: Final = struct.Struct("<BIQ")  # kind, sender, a collective's number; text follows
-LONGEST_TEXT: Final = 1000
-_LAST_MESSAGE: Final = 0  # in place of a collective's number, which starts at 1
+# A notice holds its kind, its sender's rank and a collective's number. Text may follow.
+_NOTICE: Final = struct.Struct("<BIQ")
+LONGEST_TEXT: Final = 1000  # The text of an error that goes to another rank is cut to this many bytes.
+_LAST_MESSAGE: Final = 0  # The empty message after LEAVING is tagged as collective 0. Real collectives start at 1.
 
 
 class Notice(enum.IntEnum):
+    """These are the kinds of notice, as the module's docstring describes them."""
+
     WATCH = 1
     LEFT = 2
     BROKEN = 3
@@ -33,58 +39,63 @@ class Notice(enum.IntEnum):
 
 
 def distances(size: int) -> Iterator[int]:
-    """1, 2, 4 and so on: how far round the ring of ranks each round of a logarithmic algorithm reaches."""
+    """Yield 1, 2, 4 and so on: how far round the ring of ranks each round of a logarithmic algorithm reaches."""
     return (1 << power for power in range((size - 1).bit_length()))
 
 
 def restate(cause: pyucp.UcpError, text: str) -> pyucp.UcpError:
-    """The same kind of error, in other words."""
+    """Return an error of the same class and status as `cause`, with another text."""
     error = type(cause)(text)
     error.status = cause.status
     return error
 
 
 def disregard(request: pyucp.Request[Any]) -> None:
-    """The callback for a request of the World's own whose end does not matter. With it, no error counts as untaken."""
+    """Ignore the end of a request that the World made for itself.
+
+    pyucp reports a failed request that nobody looks at. A request that has this callback counts as looked at.
+    """
 
 
 def printable(text: bytes) -> str:
-    """A peer's words, with nothing in them that a terminal would act on."""
+    """Decode a peer's text, with spaces in place of the characters that a terminal would act on."""
     return "".join(each if each.isprintable() else " " for each in text[:LONGEST_TEXT].decode(errors="replace"))
 
 
 class Peers:
-    """The ranks of one World, as one of them sees them. It hears notices from `open` until `close`."""
+    """This object is one rank's view of the other ranks of a World. It hears notices from `open` until `close`."""
 
     def __init__(self, shared: SharedWorker, world_id: WorldId, rank: int, addresses: Sequence[bytes]) -> None:
         self.worker = shared.worker
         self.rank = rank
         self.size = len(addresses)
         self.tag_space = world_id.tag_space(self.size)
-        self.source = self.tag_space.first + rank  # what stands for this rank in the tags that it sends
-        self.lost: dict[int, pyucp.UcpError] = {}
-        self.gone: dict[int, pyucp.UcpError] = {}  # lost or left: no more messages will come from these
-        self.all_arrived = False  # this rank has left, and a flush has confirmed all that it sent
-        self.on_gone: list[Callable[[int], object]] = []
-        self.on_broken: Callable[[int, str], object] = lambda number, why: None
+        self.source = self.tag_space.first + rank  # This value stands for this rank in the tags that it sends.
+        self.lost: dict[int, pyucp.UcpError] = {}  # These ranks have died or cannot be reached.
+        self.gone: dict[int, pyucp.UcpError] = {}  # These ranks are lost or have left.
+        self.all_arrived = False  # This is true once this rank has left and a flush has confirmed all that it sent.
+        self.on_gone: list[Callable[[int], object]] = []  # Each listener is called with a rank that has gone.
+        self.on_broken: Callable[[int, str], object] = lambda number, why: None  # This is called for a BROKEN notice.
         self._shared = shared
         self._world_id = world_id
         self._addresses = addresses
         self._endpoints: dict[int, pyucp.Endpoint] = {}
-        self._ranks: dict[pyucp.Endpoint, int] = {}  # the reverse of `_endpoints`
-        self._watched: set[int] = set()
-        self._watchers: dict[int, None] = {}
+        self._ranks: dict[pyucp.Endpoint, int] = {}  # This is the reverse of `_endpoints`.
+        self._watched: set[int] = set()  # This rank has sent WATCH to these ranks.
+        self._watchers: dict[int, None] = {}  # These ranks have sent WATCH, in this order.
         self._left = False
-        self._last_messages: dict[int, pyucp.Request[pyucp.TagInfo]] = {}  # the receives for them, by rank
+        # These are the receives for the empty messages that follow LEAVING, by rank.
+        self._last_messages: dict[int, pyucp.Request[pyucp.TagInfo]] = {}
 
     def open(self) -> None:
         self._shared.add(self._world_id, self.size, self)
 
     def close(self) -> None:
-        """Give the tags back. That is safe only once every rank has left, when no more messages can come."""
+        """Give the World's tags back. That is safe only once every rank has left, when no more messages can come."""
         self._shared.remove(self._world_id)
 
     def endpoint(self, rank: int) -> pyucp.Endpoint:
+        """Return the endpoint to a rank. It is made on first use, and again if it was closed."""
         endpoint = self._endpoints.get(rank)
         if endpoint is None or endpoint.closed:
             if endpoint is not None:
@@ -94,7 +105,7 @@ class Peers:
         return endpoint
 
     def reach(self, rank: int) -> None:
-        """See to it that the loss of a rank is noticed."""
+        """Make sure of an endpoint to a rank, so that the rank's loss is noticed. An unreachable rank is lost."""
         if rank not in self.lost:
             try:
                 self.endpoint(rank)
@@ -102,31 +113,40 @@ class Peers:
                 self._lose(rank, error)
 
     def watch(self, rank: int) -> None:
-        """See to it that its leaving is noticed too."""
+        """Arrange to hear when a rank is lost or leaves."""
         self.reach(rank)
         if rank not in self._watched:
             self._watched.add(rank)
             self._tell(rank, Notice.WATCH)
 
     def announce_leaving(self) -> None:
+        """Tell the ranks that watch this one that it is leaving. A later WATCH is answered at once."""
         if not self._left:
             self._left = True
             for rank in self._watchers:
                 self._answer(rank)
 
     def announce_broken(self, number: int, why: str) -> None:
+        """Send BROKEN to the ranks that may be waiting for this one in a collective.
+
+        Those are its partners in the logarithmic rounds, and every rank to which it has an endpoint.
+        """
         neighbours = {(self.rank + way * distance) % self.size for distance in distances(self.size) for way in (1, -1)}
         for rank in sorted((neighbours | set(self._endpoints)) - {self.rank}):
             self._tell(rank, Notice.BROKEN, number, why)
 
     def _answer(self, rank: int) -> None:
-        # To wait for a flush would not do. It waits for sends that the watcher has no room for, and may never take.
+        """Tell one watcher that this rank has left."""
+        # The answer cannot wait for a flush, because a flush waits for sends that the watcher has no room for and may
+        # never receive.
         self._tell(rank, Notice.LEFT if self.all_arrived else Notice.LEAVING)
         if not self.all_arrived and rank not in self.lost:
             last = self.endpoint(rank).tag_send(b"", tags.pack(tags.COLLECTIVE, self.source, _LAST_MESSAGE))
             last.add_done_callback(disregard)
 
     def _await_last_message(self, rank: int) -> None:
+        """Post the receive for the empty message after a rank's LEAVING. The rank has left when it matches."""
+
         def on_done(last: pyucp.Request[pyucp.TagInfo]) -> None:
             del self._last_messages[rank]
             if last.status is pyucp.Status.OK:
@@ -138,14 +158,16 @@ class Peers:
             last.add_done_callback(on_done)
 
     def _tell(self, rank: int, notice: Notice, number: int = 0, text: str = "") -> None:
+        """Send a notice to a rank, unless the rank is lost. The whole notice is the active message's header."""
         fixed = self._world_id.pack() + _NOTICE.pack(notice, self.rank, number)
         header = fixed + text.encode(errors="replace")[:LONGEST_TEXT]
         self.reach(rank)
         if rank not in self.lost:
             sent = self.endpoint(rank).am_send(AM_ID, header[: max(self.worker.max_am_header, len(fixed))])
-            sent.add_done_callback(disregard)  # if the rank is lost, the endpoint says so
+            sent.add_done_callback(disregard)  # If the rank is lost, the endpoint's error handler reports it.
 
     def on_notice(self, packed: bytes) -> None:
+        """Act on a notice from another rank of this World."""
         notice, rank, number = _NOTICE.unpack_from(packed) if len(packed) >= _NOTICE.size else (0, 0, 0)
         if rank >= self.size or notice not in tuple(Notice):
             raise not_a_notice()
@@ -161,6 +183,7 @@ class Peers:
             self._watchers[rank] = None
 
     def on_endpoint_error(self, endpoint: pyucp.Endpoint, error: pyucp.UcpError) -> None:
+        """Mark a rank as lost if the endpoint that has failed is one that this World uses."""
         if (rank := self._ranks.get(endpoint)) is not None:
             self._lose(rank, error)
 

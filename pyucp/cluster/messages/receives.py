@@ -1,4 +1,9 @@
-"""Receiving from other ranks: UCP's tag receives, restated in ranks, and ended when no sender is left."""
+"""This module holds a World's receives and probes.
+
+Each receive is a UCP tag receive, wrapped in a promise that gives the result and any error in terms of ranks. A UCP
+receive would wait for ever for a sender that has gone, so the receives that are waiting are listed by source, and are
+cancelled when `peers.py` reports that no message can come from there.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ T = TypeVar("T")
 
 @attrs.frozen
 class RecvInfo:
-    """What `World.recv` received, or `World.probe` found. The length is in bytes."""
+    """This describes the message that `World.recv` received or `World.probe` found. The length is in bytes."""
 
     source: int
     tag: int
@@ -33,7 +38,7 @@ class RecvInfo:
 
 @attrs.frozen(eq=False)
 class ReceivedArray:
-    """What `World.recv_array` received."""
+    """This is the array that `World.recv_array` received, with its source rank and tag."""
 
     source: int
     tag: int
@@ -41,14 +46,19 @@ class ReceivedArray:
 
 
 class Receives:
+    """This object posts and tracks the point-to-point receives of one World. The World has checked the arguments."""
+
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._worker = peers.worker
         self._tags = peers.tag_space
-        self._waiting: defaultdict[int, dict[pyucp.Request[Any], None]] = defaultdict(dict)  # by source, or ANY
-        self._watched_for_any = (peers.rank + 1) % peers.size  # the first rank after this one that has not gone
+        # These are the UCP receives that are not done, by source rank or `ANY`.
+        self._waiting: defaultdict[int, dict[pyucp.Request[Any], None]] = defaultdict(dict)
+        # Receives from `ANY` watch this rank, the first after this one that has not gone.
+        self._watched_for_any = (peers.rank + 1) % peers.size
+        # This wildcard receive is posted while the rank is leaving.
         self._discarding: pyucp.Request[pyucp.TagInfo] | None = None
-        self._discarded = 0  # how many messages
+        self._discarded = 0  # This counts the messages that were discarded.
         self._first_discarded: RecvInfo | None = None
         self._all_left = False
         peers.on_gone.append(self._on_gone)
@@ -60,6 +70,7 @@ class Receives:
         return self._follow(self._worker.tag_recv_alloc(*self._tags.pattern(source, tag)), source, tag, self._as_array)
 
     def probe(self, source: int, tag: int) -> RecvInfo | None:
+        """Describe the earliest matching message, if any has come. Raise if the named source can send no more."""
         pattern = self._tags.pattern(source, tag)
         if (message := self._worker.tag_probe(*pattern)) is None:
             self._worker.progress()
@@ -73,18 +84,22 @@ class Receives:
         return None
 
     def start_discarding(self) -> None:
-        """This rank posts no more receives. The sender of a large message would wait for one for ever."""
+        """Receive and drop every message that matches no posted receive, because this rank is leaving.
+
+        The sender of a rendezvous message would otherwise wait for ever for a receive, and so could not leave either.
+        """
         while (posted := self._worker.tag_recv(bytearray(), *self._tags.pattern(ANY, ANY))).done:
             self._note_discarded(posted)
         self._discarding = posted
         posted.add_done_callback(self._on_discarded)
 
     def note_all_left(self) -> None:
-        """Every rank has left, after its last message had arrived. So a receive that has matched nothing never will."""
+        """Cancel the waiting receives, because every rank has left and its last message has arrived."""
         self._all_left = True
         self._cancel_waiting()
 
     def close(self, *, quiet: bool) -> None:
+        """Cancel every receive. Unless `quiet`, log a warning if messages were discarded."""
         discarding, self._discarding = self._discarding, None
         if discarding is not None:
             discarding.cancel()
@@ -106,6 +121,7 @@ class Receives:
             self.start_discarding()
 
     def _note_discarded(self, posted: pyucp.Request[pyucp.TagInfo]) -> None:
+        """Count a discarded message. Its receive had an empty buffer, so it usually ends as truncated."""
         try:
             info = posted.result()
         except pyucp.MessageTruncated as error:
@@ -119,6 +135,7 @@ class Receives:
     def _follow(
         self, posted: pyucp.Request[Any], source: int, tag: int, convert: Callable[[Any], T]
     ) -> pyucp.Request[T]:
+        """Wrap a UCP receive in the request that the program gets, whose result is made by `convert`."""
         received: pyucp.Promise[T] = pyucp.Promise(
             self._worker, lambda: f"rank {self._peers.rank} is receiving {_wanted(source, tag)}", posted.cancel
         )
@@ -132,7 +149,8 @@ class Receives:
                 # The traceback would tie the request into a cycle, and put off the report of an untaken error.
                 received.set_error(self._restate(error, source, tag).with_traceback(None))
 
-        received.follow(posted, finish)  # so a task that is cancelled leaves the message for the next receive
+        # With `follow`, a task that is cancelled leaves the message for the next receive.
+        received.follow(posted, finish)
         if not posted.done:
             waiting[posted] = None
             self._cancel_if_no_sender(source, [posted])
@@ -144,14 +162,17 @@ class Receives:
                 self._cancel_if_no_sender(source, self._waiting[source])
 
     def _cancel_if_no_sender(self, source: int, receives: Iterable[pyucp.Request[Any]]) -> None:
+        """Watch the source of these receives, and cancel them if it has gone."""
         self._watch(source)
         if self._why_no_sender(source) is not None:
             for posted in list(receives):
-                posted.cancel()  # one that has matched goes on, and ends with its data or its endpoint
+                posted.cancel()  # A receive that has matched goes on, and ends with its data or its endpoint.
 
     def _watch(self, source: int) -> None:
+        """Arrange to hear when `source`, which may be `ANY`, can send no more."""
         peers = self._peers
-        if source == ANY:  # one rank that is still there is enough, so only one needs an endpoint
+        # A receive from `ANY` can match while one other rank remains, so only one is watched.
+        if source == ANY:
             while self._watched_for_any != peers.rank and self._watched_for_any in peers.gone:
                 self._watched_for_any = (self._watched_for_any + 1) % peers.size
             source = self._watched_for_any
@@ -159,7 +180,7 @@ class Receives:
             peers.watch(source)
 
     def _why_no_sender(self, source: int) -> pyucp.UcpError | None:
-        """Why no more messages can come from there, if that is so."""
+        """Return the reason why no more messages can come from `source`, or None if some still can."""
         peers = self._peers
         if source != ANY and source in peers.gone:
             return peers.gone[source]
@@ -175,6 +196,7 @@ class Receives:
         return restate(cause, f"rank {self._peers.rank} cannot receive {_wanted(source, tag)}: {cause}")
 
     def _restate(self, error: pyucp.UcpError, source: int, tag: int) -> pyucp.UcpError:
+        """Turn a UCP receive's error into one that speaks of ranks and of the program's tag."""
         if isinstance(error, pyucp.MessageTruncated):
             wire_tag = error.sender_tag or 0
             source, tag = self._tags.unpack(wire_tag)
@@ -189,6 +211,7 @@ class Receives:
         return self._cannot_receive(source, tag, error) if isinstance(error, ConnectionError) else error
 
     def _as_info(self, info: pyucp.TagInfo) -> RecvInfo:
+        """Make the result of `recv`. A message from `send_array` is an error, since it is not the bare data."""
         source, tag = self._tags.unpack(info.sender_tag)
         if info.sender_tag & tags.ARRAY:
             raise pyucp.InvalidParam(

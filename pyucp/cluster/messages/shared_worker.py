@@ -1,13 +1,13 @@
-"""What the Worlds of one worker share: the tags, the endpoints, and one active message for their notices.
+"""The Worlds of one worker share its tags, its endpoints, and one active message id for their notices.
 
-The ranks of a World must agree on its identity, and so on its tags, without exchanging a message:
+A World's id does the work of a context id in MPI. The ranks must agree on it, and so on the tags, with no message:
 
 - `join` makes a new worker, and `World.from_workers` sees every worker. So these take the next tags that are free on
   all of them, in the lower half of the sources.
-- `World(worker, rank, addresses)` sees one worker. Its identity is a hash of the addresses, and a count of the Worlds
+- `World(worker, rank, addresses)` sees one worker. Its id is a hash of the addresses, and a count of the Worlds
   that have had them. The hash chooses tags in the upper half, and a World whose tags are taken is refused.
 
-A World does not get the identity of one that has closed, because a late message of that one may still come.
+A World does not get the id of one that has closed, because a late message of the closed World may still come.
 """
 
 import hashlib
@@ -22,18 +22,19 @@ from pyucp.cluster.messages.tags import TagSpace
 
 AM_ID: Final = 0xFFF0
 
-_WORLD_ID: Final = struct.Struct("<QQ")  # starts the header of each notice
+_WORLD_ID: Final = struct.Struct("<QQ")  # The header of each notice starts with the World's id.
 _HALF: Final = tags.SOURCES // 2
 _MOST_EARLY_NOTICES: Final = 1 << 16
 
 
 class WorldId(NamedTuple):
-    """Names a World, in the same way on each of its ranks."""
+    """A World's id names it in the same way on each of its ranks, and decides its tags."""
 
-    group: int  # a hash of the addresses, or 0 for a World of `join` or `from_workers`
-    serial: int  # grows, by a World's span, with each World of the group
+    group: int  # The group is a hash of the addresses, or 0 for a World of `join` or `from_workers`.
+    serial: int  # The serial grows, by a World's span, with each World of the group.
 
     def tag_space(self, size: int) -> TagSpace:
+        """Return the tags of the World that has this id and size."""
         first = (self.group + self.serial) % _HALF & -tags.span(size)
         return TagSpace(first + (_HALF if self.group else 0), size)
 
@@ -42,7 +43,7 @@ class WorldId(NamedTuple):
 
 
 class Member(Protocol):
-    """What is needed here of a World's `Peers`."""
+    """A member is a World's `Peers`, as far as `SharedWorker` needs to know it."""
 
     tag_space: TagSpace
 
@@ -52,17 +53,21 @@ class Member(Protocol):
 
 
 class SharedWorker:
-    """One worker, as its Worlds see it. The worker keeps this alive, through its handler of notices."""
+    """This object passes one worker's notices and endpoint errors to its Worlds, and keeps their tags apart.
+
+    The worker keeps this object alive, through its handler for notices.
+    """
 
     def __init__(self, worker: pyucp.Worker) -> None:
         self.worker = worker
         self._members: dict[WorldId, Member] = {}
-        self._next_serials: dict[int, int] = {}  # by group
-        self._endpoints: dict[bytes, pyucp.Endpoint] = {}  # by address
-        self._early: list[tuple[WorldId, bytes]] = []  # notices for Worlds that this rank has not made yet
+        self._next_serials: dict[int, int] = {}  # This is the lowest unused serial of each group.
+        self._endpoints: dict[bytes, pyucp.Endpoint] = {}  # The key is the peer's worker address.
+        self._early: list[tuple[WorldId, bytes]] = []  # These notices are for Worlds that this rank has not made yet.
 
     @staticmethod
     def of(worker: pyucp.Worker) -> "SharedWorker":
+        """Return the worker's one `SharedWorker`, which is made on first use."""
         shared = _by_worker.get(id(worker))
         if shared is None:
             shared = _by_worker[id(worker)] = SharedWorker(worker)
@@ -70,7 +75,7 @@ class SharedWorker:
         return shared
 
     def world_id_for(self, addresses: Sequence[bytes]) -> WorldId:
-        """The identity that every rank gives to its next World with these addresses."""
+        """Return the id that every rank gives to its next World with these addresses."""
         group = int.from_bytes(hashlib.sha256(b"".join(addresses)).digest()[:8], "little") or 1
         world_id = WorldId(group, self._next_serials.get(group, 0))
         if not self._is_free(world_id.tag_space(len(addresses))):
@@ -82,7 +87,7 @@ class SharedWorker:
 
     @staticmethod
     def common_world_id(workers: Sequence["SharedWorker"]) -> WorldId:
-        """An identity for a World of all these workers, whose tags are free on each."""
+        """Return an id for a World of all these workers, whose tags are free on each."""
         size, span = len(workers), tags.span(len(workers))
         start = max(each._next_serials.get(0, 0) for each in workers)
         start += -start % span
@@ -104,7 +109,10 @@ class SharedWorker:
         del self._members[world_id]
 
     def endpoint(self, address: bytes) -> pyucp.Endpoint:
-        """The Worlds share each endpoint, so that a program that makes one World after another gathers none."""
+        """Return the endpoint to an address.
+
+        The Worlds share each endpoint, so that a program that makes one World after another does not accumulate them.
+        """
         endpoint = self._endpoints.get(address)
         if endpoint is None or endpoint.closed:
             endpoint = self.worker.connect(address, on_error=lambda failed, error: self._lose(address, failed, error))
@@ -115,21 +123,24 @@ class SharedWorker:
         return not any(space.overlaps(member.tag_space) for member in self._members.values())
 
     def _lose(self, address: bytes, endpoint: pyucp.Endpoint, error: pyucp.UcpError) -> None:
+        """Tell every World that an endpoint has failed."""
         if self._endpoints.get(address) is endpoint:
-            del self._endpoints[address]  # a World that has not used it yet must find out for itself
+            del self._endpoints[address]  # A World that has not used this endpoint will connect anew.
         for member in list(self._members.values()):
             member.on_endpoint_error(endpoint, error)
 
     def _on_notice(self, message: pyucp.ActiveMessage) -> None:
+        """Pass a notice to its World, or keep it if another rank has made that World before this one."""
         header = bytes(message.header)
         if message.data is None:
-            message.decline()  # the header is all there is
+            message.decline()  # A notice has no data, so a rendezvous is not fetched.
         if len(header) <= _WORLD_ID.size:
             raise not_a_notice()
         world_id, notice = WorldId(*_WORLD_ID.unpack_from(header)), header[_WORLD_ID.size :]
         if (member := self._members.get(world_id)) is not None:
             member.on_notice(notice)
-        elif world_id.serial >= self._next_serials.get(world_id.group, 0):  # otherwise its World has closed
+        # A lower serial belongs to a World that has closed, and its notices are dropped.
+        elif world_id.serial >= self._next_serials.get(world_id.group, 0):
             if len(self._early) >= _MOST_EARLY_NOTICES:
                 raise pyucp.ProtocolError(f"{len(self._early)} notices have come for Worlds that this rank never made")
             self._early.append((world_id, notice))
@@ -139,4 +150,5 @@ def not_a_notice() -> pyucp.ProtocolError:
     return pyucp.ProtocolError(f"active message {AM_ID:#x} is for a World's notices, and this is not one")
 
 
-_by_worker: Final[weakref.WeakValueDictionary[int, SharedWorker]] = weakref.WeakValueDictionary()  # by the worker's id
+# The key is the `id` of the worker.
+_by_worker: Final[weakref.WeakValueDictionary[int, SharedWorker]] = weakref.WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""How a World's messages are laid out in UCP's 64-bit tag.
+"""This module lays out a World's messages in UCP's 64-bit tag.
 
      63      56 55            32 31                                    0
     |  purpose |     source     | array? |  tag                         |    a message
@@ -15,14 +15,14 @@ communicator's context id does in MPI. They are zero for the World that `join` m
 from typing import Final
 
 ANY: Final = -(2**31)
-"""As a source or a tag, matches any. It is not -1, so that `rank - 1` on rank 0 is an error and not a wildcard."""
+"""The wildcard for a source or a tag. It is not -1, so that `rank - 1` on rank 0 is an error and not a wildcard."""
 
-SOURCES: Final = 1 << 24
+SOURCES: Final = 1 << 24  # The source field has this many values, which all the Worlds of a worker share.
 MAX_SIZE: Final = SOURCES // 2
 MAX_TAG: Final = (1 << 31) - 1
-ARRAY: Final = 1 << 31  # the message starts with a dtype and a shape. No mask covers this bit
+ARRAY: Final = 1 << 31  # The message starts with a dtype and a shape. No mask covers this bit.
 
-MESSAGE: Final = 0xF0 << 56
+MESSAGE: Final = 0xF0 << 56  # These two are the values of the purpose field.
 COLLECTIVE: Final = 0xF1 << 56
 
 _PURPOSE_MASK: Final = 0xFF << 56
@@ -30,16 +30,23 @@ _SOURCE_MASK: Final = (SOURCES - 1) << 32
 
 
 def pack(purpose: int, source: int, number: int) -> int:
+    """Build a UCP tag. `number` is the program's tag or a collective's number, and is cut to 32 bits."""
     return purpose | source << 32 | number & 0xFFFF_FFFF
 
 
 def span(size: int) -> int:
-    """How many values of the source a World of this size takes. It is a power of two, so that a mask can match them."""
+    """Return how many values of the source field a World of this size takes.
+
+    The span is a power of two, so that one mask can match every rank of the World and no rank of another.
+    """
     return 1 << (size - 1).bit_length()
 
 
 class TagSpace:
-    """The tags of one World. `first` is the source of its rank 0, and a multiple of its span."""
+    """A tag space is the range of source values that belongs to one World.
+
+    `first` is the source value of the World's rank 0, and is a multiple of the World's span.
+    """
 
     def __init__(self, first: int, size: int) -> None:
         self.first = first
@@ -50,11 +57,11 @@ class TagSpace:
         return self.first < other._end and other.first < self._end
 
     def unpack(self, wire_tag: int) -> tuple[int, int]:
-        """A message's source rank and tag."""
+        """Return the source rank and the program's tag of a message that has this UCP tag."""
         return ((wire_tag & _SOURCE_MASK) >> 32) - self.first, wire_tag & MAX_TAG
 
     def pattern(self, source: int, tag: int) -> tuple[int, int]:
-        """The UCP tag and mask that match the messages with this source and tag, either of which may be `ANY`."""
+        """Return the UCP tag and mask that match this source and tag, either of which may be `ANY`."""
         if source == ANY:
             wire_tag, mask = MESSAGE | self.first << 32, self._world_mask
         else:
