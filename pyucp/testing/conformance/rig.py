@@ -177,6 +177,7 @@ class Rig:
         self.raise_violations()
 
     def _run(self, condition: Callable[[], object], what: str, timeout: float, only: Node | None) -> None:
+        """Run the drivers until the condition holds or time is up, and show the watchdog that the check is alive."""
         self.last_wait = time.monotonic()
         first, *others = self.drivers if only is None else [only.driver]
         # A simulated driver raises `TimeoutError` when nothing more can happen.
@@ -189,6 +190,7 @@ class Rig:
             raise ConformanceError(self.violations[0])
 
     def close(self) -> None:
+        """Close every interface and then every driver, even if some of them raise."""
         with contextlib.ExitStack() as stack:
             for driver in self.drivers:
                 stack.callback(driver.close)
@@ -399,6 +401,7 @@ class Sender:
             self.channel.close(farewell)
 
     def on_room(self) -> None:
+        """Note that sends may be tried again, and run the check's `when_room` if it has one."""
         self._note_call_up("on_room")
         self.refused = False
         self.rooms += 1
@@ -406,6 +409,7 @@ class Sender:
             self.when_room()
 
     def fail(self, error: UcpError) -> None:
+        """Record the channel's failure, which is a violation unless the check has set `may_fail`."""
         self._note_call_up("fail")
         if not isinstance(error, UcpError):
             self.rig.violations.append(f"fail was given {error!r}, which is no UcpError")
@@ -425,6 +429,7 @@ class Sender:
             self.rig.violations.append(f"{call.name} answered {call.status.name}, and yet its completion was called")
 
     def _note_call_up(self, name: str) -> None:
+        """Check that the channel may call its owner now, which it may not once it has closed or failed."""
         self.rig.note_call_up(name, self.node)
         if self.closed or self.error is not None:
             self.rig.violations.append(

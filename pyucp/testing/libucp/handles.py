@@ -69,6 +69,7 @@ class AmInbox(Inbox[ActiveMessage]):
         child.call("am_handler", key=child.new_key(self._arrive), am_id=am_id)
 
     def _arrive(self, fields: Fields, data: bytearray) -> None:
+        """Queue the message that an event from the child's handler describes."""
         reply_ep = None if fields["reply_ep"] is None else self._endpoints.get(fields["reply_ep"])
         header, key = bytes.fromhex(fields["header"]), fields["rendezvous"]
         message = ActiveMessage(header, fields["length"], data if key is None else None, reply_ep, self._child, key)
@@ -107,6 +108,7 @@ class Listener(Inbox[ConnectionRequest]):
         self._child.call("listener_close", listener=self._key)
 
     def _arrive(self, fields: Fields, _: bytearray) -> None:
+        """Queue the connection request that an event from the child's listener describes."""
         address = fields["host"], fields["port"]
         self._arrived.append(
             ConnectionRequest(address, fields["client_id"], self._child, self._endpoints, fields["request"])

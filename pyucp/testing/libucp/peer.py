@@ -67,6 +67,7 @@ class LibucpPeer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Close the peer. After an exception, kill it instead, since an error from closing would hide the first."""
         if kind is None:
             self.close()
         else:
@@ -100,6 +101,7 @@ class LibucpPeer:
         )
 
     def tag_probe(self, tag: int, mask: int = TAG_MASK_FULL, *, remove: bool = False) -> TagMessage | None:
+        """Give the unexpected message that a receive would take, or None."""
         key = self._child.new_key()
         tag, mask = unsigned("tag", tag), unsigned("mask", mask)
         found, _ = self._child.call("tag_probe", key=key, tag=tag, mask=mask, remove=remove)

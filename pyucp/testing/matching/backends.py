@@ -49,12 +49,14 @@ class _WorkerBackend:
         self._endpoint.flush().wait(self._timeout)
 
     def done(self, request: Request[Any], wait: bool) -> bool:
+        """Say whether a request has ended. Truncation is an end like any other, and a timeout is left to the checker."""
         if wait:
             with contextlib.suppress(MessageTruncated, TimeoutError):
                 request.wait(self._timeout)
         return request.done
 
     def result(self, request: Request[TagInfo]) -> tuple[int, int, bool]:
+        """Describe a receive. pyucp reports truncation as an error, which has the tag and the length."""
         try:
             info = request.result()
         except MessageTruncated as error:

@@ -93,6 +93,7 @@ class Checker:
             self._run(step)
 
     def _run(self, step: Step) -> None:
+        """Do one step on both sides. Raise `InvalidParam` if it names an earlier step that does not allow it."""
         position = len(self.program)
         self.program.append(step)
         self._when = f"At step {position}"
@@ -169,6 +170,7 @@ class Checker:
     # Each kind of step is done on both the backend and the model.
 
     def _send(self, position: int, step: Send) -> None:
+        """Start a send on the backend, and let its message arrive in the model at once."""
         data = _contents(position, step.size)
         message = _Message(
             position, step.tag, data, step.sync, self._backend.request("send", data, step.tag, step.sync)
@@ -179,6 +181,7 @@ class Checker:
             receive.message, message.received = message, True
 
     def _recv(self, position: int, step: Recv) -> None:
+        """Post a receive on both sides. What the backend's receive takes is compared at the next flush."""
         buffer = bytearray(_UNWRITTEN * step.capacity)
         request = self._backend.request("recv", buffer, step.tag, step.mask)
         receive = self._receives[position] = _Receive(f"the receive of step {position}", buffer, step.capacity, request)
@@ -196,6 +199,7 @@ class Checker:
         return None if found is None or message is None else (found[2], message)
 
     def _recv_message(self, name: str, handle: object, message: _Message, capacity: int) -> _Receive:
+        """Receive a message that a probe has removed. The model has already let go of it."""
         buffer = bytearray(_UNWRITTEN * capacity)
         receive = _Receive(name, buffer, capacity, self._backend.request("recv_message", handle, buffer), message)
         message.received = True
@@ -203,6 +207,7 @@ class Checker:
         return receive
 
     def _cancel(self, receive: _Receive) -> None:
+        """Cancel a receive on both sides. That must take effect exactly if the model still has it posted."""
         waiting = self._model.cancel(receive)
         if self._backend.ask("cancel", receive.request) != waiting:
             state = "was waiting" if waiting else f"had taken {receive.message}" if receive.message else "had ended"

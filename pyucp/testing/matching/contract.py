@@ -107,6 +107,7 @@ class GuardedBackend:
         return answer
 
     def probe(self, tag: int, mask: int, remove: bool) -> tuple[int, int, object] | None:
+        """Call `probe`, which must give None or (sender's tag, length, handle)."""
         match answer := self.call("probe", tag, mask, remove):
             case None:
                 return None
@@ -115,6 +116,7 @@ class GuardedBackend:
         raise self._wrong_answer("probe", answer, "None or (sender_tag, length, handle)")
 
     def result(self, request: object) -> tuple[int, int, bool]:
+        """Call `result`, which must give (sender's tag, length, truncated)."""
         match answer := self.call("result", request):
             case (int(sender_tag), int(length), bool(truncated)):
                 return sender_tag, length, truncated

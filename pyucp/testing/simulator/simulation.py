@@ -405,6 +405,7 @@ class Simulation:
         return trace and trace.subjects[number]
 
     def _host(self, worker: Worker) -> Host:
+        """Give a worker's host, and refuse anything that is not a worker of this simulation."""
         if not isinstance(worker, Worker):
             raise TypeError(f"expected a Worker, not {type(worker).__name__}")
         if worker not in self._hosts:

@@ -52,6 +52,7 @@ def am_send(
     reply: bool,
     protocol: str | None,
 ) -> None:
+    """Send an active message. Its header is kept until the send ends, since libucp does not copy it."""
     head, buffer = bytearray.fromhex(header), Buffer(layout, call.payload)
     flags = SEND_REPLY * reply | choose("protocol", protocol, SEND_PROTOCOLS)
     arguments = worker.endpoints[endpoint], am_id, abi.address_of(head), len(head), buffer.address, buffer.count

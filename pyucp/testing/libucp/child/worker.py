@@ -172,6 +172,7 @@ class Worker:
         return int(self.ucp.ucp_worker_progress(self.handle))
 
     def _finish_tag_recv(self, _: int, status: int, info: Any, key: int) -> None:
+        """Report the end of a tag receive. A canceled one has no tag or length to report."""
         if info and status != abi.CANCELED:
             self.finish(key, status, sender_tag=info[0].sender_tag, length=info[0].length)
         else:
