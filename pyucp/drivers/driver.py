@@ -15,12 +15,12 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from random import Random
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Final, Protocol
 
 from pyucp.base.errors import Unsupported
+from pyucp.drivers import interrupts
 
 Callback = Callable[[], object]
-F = TypeVar("F", bound=Callable[..., object])
 
 this_thread: Final = threading.get_ident
 
@@ -30,7 +30,7 @@ _CANNOT_SLEEP: Final = "a simulated worker has nothing to sleep on; wait on a re
 
 
 class Goal(Protocol):
-    """What a wait is for: a request, or several."""
+    """What a wait is for: a request, or several. `explain` gives the text for a timeout."""
 
     @property
     def done(self) -> bool: ...
@@ -39,7 +39,7 @@ class Goal(Protocol):
 
 
 class Timer:
-    """A callback that is due at some time."""
+    """A callback that is due at some time. A canceled timer stays in its driver's queue, with no callback."""
 
     __slots__ = ("callback",)
 
@@ -51,24 +51,25 @@ class Timer:
 
 
 class Watcher:
-    """Something that sleeps on a driver's descriptors, and must hear of what they do not show."""
+    """A thread or a loop that sleeps on a driver's descriptors, and must be told of what they do not show."""
 
-    def nudge(self) -> None:
-        """There is new work, or an earlier timer."""
+    def wake(self) -> None:
+        """End the sleep, because there is new work or an earlier timer."""
 
     def on_watch(self, fd: int, events: int) -> None:
-        """A watch has changed. Only where no one descriptor stands for them all."""
-        self.nudge()
+        """Hear that a watch has changed. This is called only on a system whose poller has no descriptor of its own."""
+        self.wake()
 
     def on_finished(self) -> None:
-        """Some thread has finished something. Only where threads share the driver."""
+        """Hear that some thread has finished something. This is called only by a driver that threads share."""
 
     def on_close(self) -> None:
-        self.nudge()
+        """Hear that the driver has closed."""
+        self.wake()
 
 
 class Suspension:
-    """A task that awaits `future`. With none, it only lets its loop go round once."""
+    """What an asyncio task yields to: `future`, or with None just one turn of its loop."""
 
     __slots__ = ()
 
@@ -85,31 +86,27 @@ class Suspension:
 NEXT_TURN: Final = Suspension()
 
 
-def repeatable(function: F) -> F:
-    """Marks a deferred callback of the stack's own that `settle` calls again if Ctrl-C has cut it short."""
-    function.repeatable = True  # type: ignore[attr-defined]
-    return function
-
-
 def log_callback_exception(exception: Exception) -> None:
+    """Log an exception that has no caller to go to. This is a worker's default `on_exception`."""
     logger.error("an exception has no caller to go to; the worker carries on: %s", exception, exc_info=exception)
 
 
 class Driver(abc.ABC):
-    """Runs one worker."""
+    """Runs one worker: calls its transports when they have work, keeps its timers, and waits."""
 
-    follows_collector = False  # whether an endpoint that the user drops is released; a simulation must repeat exactly
+    follows_collector = False
+    """Whether an endpoint that the user drops is released. In a simulation it is not, so that a run repeats exactly."""
 
     def __init__(self, random: Random) -> None:
         self.random = random
-        self.round = 0  # counts calls of `progress`, so that a transport can tell a burst from a lone send
-        self.deferred: deque[Callback] = deque()
-        self.in_callback = False  # or in a round, which is made of the stack's own callbacks
+        self.round = 0  # This counts rounds of progress, so that a transport can tell a burst from a lone send.
+        self.deferred: deque[Callback] = deque()  # `settle` runs these.
+        self.in_callback = False  # A round or `settle` is under way, and neither may be entered again.
         self.on_exception: Callable[[Exception], object] = log_callback_exception
-        self.thread: int | None = this_thread()  # that used the worker last; None if it serves them all
+        self.thread: int | None = this_thread()  # This is the owning thread, or None if all threads share it.
         self.lock = threading.RLock()  # Holding this keeps other threads from running the driver.
-        self.pollers: tuple[tuple[Callable[[], int], Callable[[], bool]], ...] = ()
-        self._last_reports: dict[object, Callback] = {}
+        self.pollers: tuple[tuple[Callable[[], int], Callable[[], bool]], ...] = ()  # See `add_poller`.
+        self._last_reports: dict[object, Callback] = {}  # `close` makes these reports.
 
     @abc.abstractmethod
     def now(self) -> float:
@@ -125,7 +122,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def call_soon(self, callback: Callback) -> None:
-        """Call back in the next progress round. An interrupted callback is called again."""
+        """Call back in the next progress round. A callback that raises is called again in the round after."""
 
     @abc.abstractmethod
     def watch(self, fd: int, on_readable: Callback | None, on_writable: Callback | None = None) -> None:
@@ -167,7 +164,7 @@ class Driver(abc.ABC):
         self.deferred.append(callback)
 
     def claim(self, made: object = None) -> None:
-        """The calling thread is about to use the worker. `made` is a new object that it may hand to the user."""
+        """Note that the calling thread is about to use the worker. `made` is a new object that the user may get."""
         self.thread = this_thread()
 
     def announce_finished(self) -> None:  # noqa: B027
@@ -184,6 +181,7 @@ class Driver(abc.ABC):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Give the context manager of `Worker.running`. The driver stays on the loop after the block."""
         self.serve()
         yield
 
@@ -204,7 +202,7 @@ class Driver(abc.ABC):
         raise Unsupported(_CANNOT_SLEEP)
 
     def report(self, exception: Exception) -> None:
-        """Hand over an exception that has no caller to go to."""
+        """Give `on_exception` an exception that has no caller to go to."""
         try:
             self.on_exception(exception)
         except Exception as failure:
@@ -232,23 +230,18 @@ class Driver(abc.ABC):
         deferred = self.deferred
         try:
             self.in_callback = True
-            while True:
-                if not deferred:
-                    break
-                callback = deferred[0]
-                del deferred[0]  # not `popleft`: Ctrl-C can strike as a call returns, and would lose the callback
+            while deferred:
                 try:
-                    callback()
+                    deferred.popleft()()
                 except Exception as exception:
                     self.report(exception)
-                except BaseException:
-                    if hasattr(getattr(callback, "func", callback), "repeatable"):
-                        deferred.appendleft(callback)
-                    raise
+                if interrupts.held and interrupts.held.overdue:  # Callbacks can keep each other going for ever.
+                    interrupts.checkpoint()
         finally:
             self.in_callback = False
 
     def refuse_reentry(self) -> None:
+        """Raise if a round or a callback is under way, since a second round would find the stack half changed."""
         if self.in_callback:
             raise RuntimeError(
                 "a callback cannot wait or make progress, nor can other code that runs during progress;"

@@ -1,7 +1,8 @@
 """Lets an asyncio loop run a driver. This module is imported only once a loop is running.
 
-A driver is attached at its first `await`, and stays so until it or the loop closes, or another thread takes it.
-The loop watches its descriptors and its earliest timer; there is no task and no thread.
+The loop watches the driver's descriptors and its earliest timer, and runs a round when one fires. There is no task
+and no thread. An `await` first spins for a short while, as a blocking wait does. If its request is still pending, the
+task then sleeps on a future, which one of the request's done callbacks completes.
 """
 
 from __future__ import annotations
@@ -17,33 +18,35 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.base.errors import Canceled, Unsupported
+from pyucp.drivers import interrupts
 from pyucp.drivers.driver import NEXT_TURN, Goal, Suspension, Watcher
 from pyucp.drivers.poller import READABLE, WRITABLE
 
 if TYPE_CHECKING:
     from pyucp.drivers.selector_driver import SelectorDriver
 
-_LONGEST_TURN: Final = 500e-6  # seconds for which a task may go on polling, over all its awaits, before it yields
+_LONGEST_TURN: Final = 500e-6  # A task may spin for this many seconds, over all its awaits, before it must yield.
 _MOST_SKIPS: Final = 64
 
 
 class Pacer:
-    """Decides, for one loop, how long an `await` polls before it yields.
+    """Decides, for one loop, how long an `await` spins before it yields.
 
-    A reply on loopback comes sooner than a loop can sleep and wake. But polling must cost the other tasks little:
+    A reply on loopback comes sooner than a loop can sleep and wake. But spinning must cost the other tasks little:
     it stops once one of them can run, and after it has failed it is skipped for more and more awaits.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.woken = 0  # tasks, ever
-        self.nudged: set[LoopService] = set()  # the services that have a call in the loop's queue
-        self._queue: Sized = getattr(loop, "_ready", ())  # only a hint: asyncio's own loops have it, uvloop has not
+        self.woken = 0  # This counts the tasks that have been resumed.
+        self.queued: set[LoopService] = set()  # These have a round waiting in the loop's queue.
+        # The loop's queue of ready callbacks is only a hint: asyncio's own loops have one, and uvloop has not.
+        self._queue: Sized = getattr(loop, "_ready", ())
         self._turn_ends = 0.0
-        self._skips = 0
-        self._penalty = 0
+        self._skips = 0  # This many more awaits will not spin.
+        self._penalty = 0  # The next spin that fails sets `_skips` to this.
 
     def turn_is_over(self) -> bool:
-        """Whether the task has polled for so long, over several awaits, that it must let the loop go round."""
+        """Whether the task has run for so long, over several awaits, that it must yield to the loop."""
         now = monotonic()
         if not self._turn_ends:
             self._turn_ends = now + _LONGEST_TURN
@@ -53,8 +56,8 @@ class Pacer:
         return False
 
     def poll(self, drivers: Sequence[SelectorDriver], goal: Goal, spin_time: float) -> bool:
-        """False if the task must be suspended."""
-        if self._skips and not self.nudged:
+        """Run the drivers for as long as seems worthwhile. False if the goal is not done and the task must sleep."""
+        if self._skips and not self.queued:
             self._skips -= 1
         elif self._spin(drivers, goal, monotonic() + min(spin_time, _LONGEST_TURN)):
             return True
@@ -62,17 +65,18 @@ class Pacer:
         return False
 
     def _spin(self, drivers: Sequence[SelectorDriver], goal: Goal, until: float) -> bool:
+        """Run rounds until the goal is done, another task can run, or the time is `until`."""
         woken, spun = self.woken, False
         while True:
             for driver in drivers:
-                driver.visit()
+                driver.progress_if_ours()
             if goal.done:
                 if spun:
                     self._penalty = 0
                 return True
-            if self.woken != woken or len(self._queue) > len(self.nudged):
+            if self.woken != woken or len(self._queue) > len(self.queued):
                 return False
-            if self._skips:  # this round was only for the work that was known to be there
+            if self._skips:  # This one round was only for the work that was known to be there.
                 self._skips -= 1
                 return False
             if monotonic() >= until:
@@ -82,14 +86,16 @@ class Pacer:
             spun = True
 
 
-_pacers: Final[weakref.WeakValueDictionary[int, Pacer]] = weakref.WeakValueDictionary()  # by the id of the loop
+# The key is the id of the loop.
+_pacers: Final[weakref.WeakValueDictionary[int, Pacer]] = weakref.WeakValueDictionary()
 
 
 class _Waiter(Suspension):
+    """The suspension of a task that sleeps on a future until its goal is done."""
+
     __slots__ = ("_service", "future")
 
     future: asyncio.Future[None]
-    repeatable = True  # see `Driver.settle`
 
     def __init__(self, service: LoopService) -> None:
         self._service = service
@@ -100,14 +106,16 @@ class _Waiter(Suspension):
         self._service.call(self.resume, None)
 
     def resume(self, error: Exception | None) -> None:
+        """Let the task go on, with `error` raised in it if there is one. Call this in the loop's thread."""
         self._service.waiters.discard(self)
-        if self.future.done():
-            return
+        try:
+            if error is None:
+                self.future.set_result(None)
+            else:
+                self.future.set_exception(error)
+        except asyncio.InvalidStateError:
+            return  # The task has been cancelled, which the SIGINT handler of `asyncio.run` can do at any moment.
         self._service.pacer.woken += 1
-        if error is None:
-            self.future.set_result(None)
-        else:
-            self.future.set_exception(error)
 
     def withdraw(self) -> bool:
         if ended := self.future.done():
@@ -116,13 +124,14 @@ class _Waiter(Suspension):
 
 
 class LoopService(Watcher):
-    """One driver on one loop.
+    """Runs one driver on one loop.
 
-    The loop is given copies of the descriptors. So one that is closed, and whose number is used again before the
-    loop has heard of it, is never taken for ours.
+    The loop is given copies of the descriptors. If an original is closed, and its number is used again before the
+    loop has heard of that, the new descriptor is then not taken for ours.
     """
 
     def __init__(self, driver: SelectorDriver, loop: asyncio.AbstractEventLoop) -> None:
+        interrupts.install()
         self.loop = loop
         self.pacer = _pacers.setdefault(id(loop), Pacer(loop))
         self.waiters: set[_Waiter] = set()
@@ -130,10 +139,10 @@ class LoopService(Watcher):
         self._thread = get_ident()
         self._process = os.getpid()
         self._attached = True
-        self._due = False  # a round is coming or under way, so a nudge has nothing to add
+        self._due = False  # A round is queued or under way, so `wake` has nothing to add.
         self._timer: asyncio.TimerHandle | None = None
         self._timer_time = math.inf
-        self._copies: dict[int, int] = {}
+        self._copies: dict[int, int] = {}  # The key is the driver's own descriptor.
         self._close_copies = weakref.finalize(self, _close_all, self._copies)
         try:
             for fd, events in driver.descriptors():
@@ -146,42 +155,46 @@ class LoopService(Watcher):
             ) from None
 
     def suspend(self, goal: Goal) -> Suspension | None:
+        """Begin an `await`, as `Driver.suspend` describes."""
         driver = self._driver
         if self.pacer.turn_is_over():
             return NEXT_TURN
-        if self.pacer.poll(driver.company(), goal, driver.spin_time):
+        if self.pacer.poll(driver.our_siblings(), goal, driver.spin_time):
             return None
-        if self.pacer.nudged:
-            self._doubt_nudges()
-        self.plan()
+        if self.pacer.queued:
+            self._requeue_rounds()
+        self.prepare_sleep()
         return _Waiter(self)
 
-    def _doubt_nudges(self) -> None:
-        """Ctrl-C can lose a call that the loop has taken off its queue, and no other would ever be made."""
-        for service in list(self.pacer.nudged):
+    def _requeue_rounds(self) -> None:
+        """Stop counting on the rounds that are queued on the loop, and queue them again if they are still needed.
+
+        Ctrl-C in asyncio's own code can lose a call that the loop has taken off its queue. Nothing would replace it.
+        """
+        for service in list(self.pacer.queued):
             service._due = False
             if service is not self:
-                service.plan()
+                service.prepare_sleep()
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Call now in the loop's thread, and soon from any other."""
+        """Have `function` called in the loop's thread: at once if this is that thread, and otherwise soon."""
         if get_ident() != self._thread:
             try:
                 self.loop.call_soon_threadsafe(function, *arguments)
             except RuntimeError:
-                pass  # the loop is closed
+                pass  # The loop is closed.
         elif not self.loop.is_closed():
             function(*arguments)
 
-    def plan(self) -> None:
-        """The loop may sleep next: see that it wakes in time."""
+    def prepare_sleep(self) -> None:
+        """Arm the driver, and see that the loop, which may sleep next, wakes in time for its work."""
         with self._driver.lock:
             if not self._attached:
                 return
             wake = self._driver.prepare_sleep()
         if not wake:
-            self.nudge()
-        elif wake < self._timer_time or self._timer_time < monotonic():  # Ctrl-C can lose the timer's call too
+            self.wake()
+        elif wake < self._timer_time or self._timer_time < monotonic():  # The loop may have lost the old timer.
             if self._timer is not None:
                 self._timer.cancel()
             self._timer, self._timer_time = None, math.inf
@@ -189,13 +202,13 @@ class LoopService(Watcher):
                 self._timer = self.loop.call_later(wake - monotonic(), self._on_timer)
                 self._timer_time = wake
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         if self.loop.is_closed():
             self.on_close()
         elif not self._due:
-            self.pacer.nudged.add(self)
+            self.pacer.queued.add(self)
             self._due = True
-            self.call(self.loop.call_soon, self._on_nudge)
+            self.call(self.loop.call_soon, self._on_queued_round)
 
     def on_watch(self, fd: int, events: int) -> None:
         if self.loop.is_closed():
@@ -207,14 +220,14 @@ class LoopService(Watcher):
         self.detach(Canceled("the worker was closed"))
 
     def detach(self, error: Exception) -> None:
-        """Tasks that still await get the error."""
+        """Take the driver off the loop, and raise `error` in the tasks that still await it."""
         self._attached = False
-        self.pacer.nudged.discard(self)
-        if self.loop.is_closed() or os.getpid() != self._process:  # a forked child shares its parent's epoll
+        self.pacer.queued.discard(self)
+        if self.loop.is_closed() or os.getpid() != self._process:  # A forked child must not edit the loop's epoll.
             self._close_copies()
         else:
             self.call(self._leave_loop, error)
-        self._driver.forget_service(self)  # last, so that it is asked again if Ctrl-C strikes on the way
+        self._driver.loops.forget(self)
 
     def _leave_loop(self, error: Exception) -> None:
         for fd in list(self._copies):
@@ -224,6 +237,7 @@ class LoopService(Watcher):
         self._fail_waiters(error)
 
     def _replace_watch(self, fd: int, copy: int | None, events: int) -> None:
+        """Have the loop watch `copy` for `events`, in place of any earlier copy of `fd`."""
         if (old := self._copies.pop(fd, None)) is not None:
             self.loop.remove_reader(old)
             self.loop.remove_writer(old)
@@ -235,9 +249,9 @@ class LoopService(Watcher):
             if events & WRITABLE:
                 self.loop.add_writer(copy, self._serve)
 
-    def _on_nudge(self) -> None:
+    def _on_queued_round(self) -> None:
         self._due = False
-        self.pacer.nudged.discard(self)
+        self.pacer.queued.discard(self)
         self._serve()
 
     def _on_timer(self) -> None:
@@ -245,26 +259,24 @@ class LoopService(Watcher):
         self._serve()
 
     def _serve(self) -> None:
+        """Run one round for the loop, and arm the driver for the loop's next sleep."""
         if not self._attached:
             return
         was_due = self._due
         try:
             self._due = True
             if self._driver.in_callback and self._driver.is_ours():
-                self._driver.refuse_reentry()  # a loop that is run from inside a callback
-            self._driver.visit()
+                self._driver.refuse_reentry()  # The loop is being run from inside a callback.
+            self._driver.progress_if_ours()
         except Exception as exception:
-            if not self._fail_waiters(exception):  # as a blocking wait would have raised it
+            if not self._fail_waiters(exception):  # The awaits raise it, as a blocking wait would have.
                 raise
         finally:
             self._due = was_due
-            try:
-                self.plan()
-            except BaseException:  # Ctrl-C. The loop may yet run on, and would sleep through work
-                self.plan()
-                raise
+            self.prepare_sleep()
 
     def _fail_waiters(self, error: Exception) -> bool:
+        """Raise `error` in every task that awaits the driver, and say whether there was any."""
         waiters = list(self.waiters)
         for waiter in waiters:
             waiter.resume(error)

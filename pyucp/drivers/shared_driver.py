@@ -10,15 +10,20 @@ from pyucp.drivers.selector_driver import SelectorDriver
 
 
 class SharedDriver(SelectorDriver):
-    """Its callers hold `lock`, which a wait lets go of. `adopt` makes a new object's methods take it."""
+    """The driver for `thread_mode="multi"` (`UCS_THREAD_MODE_MULTI`).
+
+    Every public call holds `lock`, and a wait lets go of it between rounds. `adopt` is called with each new object that
+    the user may be given, and makes that object's methods take the lock.
+    """
 
     def __init__(
         self, siblings: list[SelectorDriver], spin_time: float, lock: RLock, adopt: Callable[[object], object]
     ) -> None:
         self._shared_lock = lock
         self._adopt = adopt
+        # For each thread, these say when it last finished something and last asked about that, on a logical clock.
         self._clock = itertools.count(1)
-        self._finished_at: dict[int, int] = {}  # by thread
+        self._finished_at: dict[int, int] = {}
         self._asked_at: dict[int, int] = {}
         super().__init__(siblings, spin_time)
 
@@ -38,7 +43,7 @@ class SharedDriver(SelectorDriver):
         return any(when > since for thread, when in self._finished_at.items() if thread != asker)
 
     def _join_siblings(self) -> None:
-        self.thread, self.lock = None, self._shared_lock  # before another thread can find it
+        self.thread, self.lock = None, self._shared_lock  # No other thread can find the driver before this.
         super()._join_siblings()
 
     def _run_round(self, spin: bool = False) -> int:

@@ -66,14 +66,14 @@ class SlowToWake:
         return False
 
 
-@pytest.mark.parametrize("in_company", [False, True])
-def test_peers_that_are_slow_to_wake_do_not_sleep_at_every_message_for_ever(driver, monkeypatch, in_company):
+@pytest.mark.parametrize("with_others", [False, True])
+def test_peers_that_are_slow_to_wake_do_not_sleep_at_every_message_for_ever(driver, monkeypatch, with_others):
     peer, sleeps = SlowToWake(driver), []
     for module in "selector_driver", "waiting":
         monkeypatch.setattr(f"pyucp.drivers.{module}.monotonic", lambda: peer.clock)
     for _ in range(40):
         peer.ask()
-        assert driver.run_until(peer, TIMEOUT, [driver] * in_company)
+        assert driver.run_until(peer, TIMEOUT, [driver] * with_others)
         sleeps.append(peer.slept)
     assert sleeps == [True] * 16 + [False] * 24
 
@@ -172,44 +172,44 @@ class Source:
 
 @pytest.fixture
 def sources(driver):
-    """The first has settled."""
-    settled, other = Source(driver), Source(driver)
-    settled.exchange(100)
-    assert driver._short_waits or driver._unplugged or driver.poller_fd is None
-    yield settled, other
-    for source in settled, other:
+    """The first is favored."""
+    favored, other = Source(driver), Source(driver)
+    favored.exchange(100)
+    assert driver._hot.direct_waits or driver._hot.unregistered or driver.poller_fd is None
+    yield favored, other
+    for source in favored, other:
         driver.watch(source.ours.fileno(), None)
         source.ours.close()
         source.theirs.close()
 
 
-def test_a_settled_source_starves_neither_another_nor_a_timer(driver, sources):
-    (settled, other), rung = sources, []
+def test_a_favored_source_starves_neither_another_nor_a_timer(driver, sources):
+    (favored, other), rung = sources, []
     other.stir()
     driver.call_at(driver.now(), lambda: rung.append(True))
-    settled.exchange(17)
+    favored.exchange(17)
     assert other.done
     assert rung
-    settled.exchange(100)
+    favored.exchange(100)
     other.exchange(1)
 
 
-def test_one_round_finds_the_input_of_a_settled_source(driver, sources):
+def test_one_round_finds_the_input_of_a_favored_source(driver, sources):
     sources[0].stir()
     assert driver.progress()
     assert sources[0].done
 
 
-def test_a_settled_source_ends_a_sleep(driver, sources):
-    settled = sources[0]
-    settled.done = False
-    later = threading.Timer(0.05, settled.stir)
+def test_a_favored_source_ends_a_sleep(driver, sources):
+    favored = sources[0]
+    favored.done = False
+    later = threading.Timer(0.05, favored.stir)
     later.start()
-    assert driver.run_until(settled, TIMEOUT)
+    assert driver.run_until(favored, TIMEOUT)
     later.join()
 
 
-def test_a_settled_source_stirs_the_descriptor_of_an_armed_driver(driver, sources):
+def test_a_favored_source_stirs_the_descriptor_of_an_armed_driver(driver, sources):
     if driver.poller_fd is None:
         pytest.skip("no one descriptor stands for many here")
     fd = driver.fileno()
@@ -218,8 +218,8 @@ def test_a_settled_source_stirs_the_descriptor_of_an_armed_driver(driver, source
     assert select.select([fd], [], [], TIMEOUT)[0]
 
 
-def test_a_settled_source_is_not_asked_once_its_watch_has_ended(driver, sources):
-    settled = sources[0]
-    driver.watch(settled.ours.fileno(), None)
-    settled.stir()
-    assert not driver.run_until(settled, 0.01)
+def test_a_favored_source_is_not_asked_once_its_watch_has_ended(driver, sources):
+    favored = sources[0]
+    driver.watch(favored.ours.fileno(), None)
+    favored.stir()
+    assert not driver.run_until(favored, 0.01)
