@@ -31,6 +31,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Final, TypeVar
 
+from pyucp.drivers import poller
+
 T = TypeVar("T")
 
 GRACE: Final = 0.5
@@ -99,7 +101,8 @@ class _HeldInterrupt:
             self._callee, self._time_is_up = callee, False
         if callee is not None and callee is self._stuck:
             frames = frames[frames.index(callee) :]  # The calls that it makes into the stack are still protected.
-        protected = [frame for frame in frames if _is_protected(frame)]
+        # The poller's frames do not count. They are the inside of a `sleep`, or else a protected frame has called them.
+        protected = [frame for frame in frames if _is_protected(frame) and _module_of(frame) != f"{poller.__name__}."]
         if not protected or protected[-1].f_code is sleep.__code__:
             return False
         self._edge = protected[0]
