@@ -17,7 +17,7 @@ from pyucp.tag.receive import checked_tag
 from pyucp.transports.base import Device, Transport
 from pyucp.transports.cm import ConnectionManager, HostPort, ManagesConnections, OnClient, Session
 from pyucp.wireup.client import ClientWiring
-from pyucp.wireup.server import Applicant
+from pyucp.wireup.server import PendingClient
 from pyucp.wireup.wire import ErrorMode
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class ConnectionRequest:
 
     _in_users_hands = False
 
-    def __init__(self, worker: Worker, applicant: Applicant) -> None:
+    def __init__(self, worker: Worker, applicant: PendingClient) -> None:
         self._worker = worker
         self._applicant = applicant
         self._decision: str | None = None
@@ -209,7 +209,7 @@ class Listener:
 
     def _on_client(self, session: Session, data: bytes) -> None:
         try:
-            applicant = Applicant(self._engine, self._worker._wireup.identity, session, data)
+            applicant = PendingClient(self._engine, self._worker._wireup.identity, session, data)
         except ProtocolError:
             raise
         except UcpError as error:

@@ -41,8 +41,8 @@ from pyucp.tag.receiver import TagReceiver
 from pyucp.tracing.trace import Event, Tracer, WorkerClosed, WorkerClosing, WorkerOpened
 from pyucp.tracing.trace_file import TraceFile
 from pyucp.transports.base import Device, Interface, Transport
+from pyucp.wireup.dispatch import Wireup
 from pyucp.wireup.identity import default_name
-from pyucp.wireup.matching import Wireup
 from pyucp.wireup.wire import ErrorMode
 
 _ERROR_MODES: Final = {None: None, "none": ErrorMode.NONE, "peer": ErrorMode.PEER}

@@ -1,15 +1,54 @@
 """The client's half of the handshake in `sockaddr.py`."""
 
+import contextlib
+import enum
 from collections.abc import Callable
+from typing import Final
 
 from pyucp.base.errors import ConnectionReset, ProtocolError, Rejected, UcpError, Unreachable
+from pyucp.base.states import Transitions
 from pyucp.proto.engine import Engine
 from pyucp.transports.cm import ConnectionManager, HostPort, ReplaceableChannel
 from pyucp.wireup.address import WorkerAddress
-from pyucp.wireup.greeting import Greeting
 from pyucp.wireup.identity import Identity
+from pyucp.wireup.private_data import PrivateData
 from pyucp.wireup.sockaddr import SockaddrWiring, offered_pair
 from pyucp.wireup.wire import ErrorMode, Kind
+
+
+class State(enum.Enum):
+    """How far the client's handshake has come."""
+
+    DIALLING = enum.auto()  # The session is not connected yet.
+    AWAITING_ACCEPT = enum.auto()  # We have sent our private data, and the server has yet to send its own.
+    AWAITING_PRE_REQUEST = enum.auto()  # The lane is paired. A server that does no wireup leaves us in this state.
+    SENDING_REQUEST = enum.auto()
+    AWAITING_REPLY = enum.auto()
+    SENDING_ACK = enum.auto()
+    CONNECTED = enum.auto()
+
+
+class Event(enum.Enum):
+    SESSION_CONNECTED = enum.auto()
+    ACCEPTED = enum.auto()  # The server's private data has come.
+    PRE_REQUEST = enum.auto()
+    REPLY = enum.auto()
+    SENT = enum.auto()  # The lane has taken our wireup message.
+
+
+TRANSITIONS: Final = Transitions(
+    "a client's handshake",
+    {
+        (State.DIALLING, Event.SESSION_CONNECTED): State.AWAITING_ACCEPT,
+        (State.AWAITING_ACCEPT, Event.ACCEPTED): State.AWAITING_PRE_REQUEST,
+        (State.AWAITING_PRE_REQUEST, Event.PRE_REQUEST): State.SENDING_REQUEST,
+        (State.SENDING_REQUEST, Event.SENT): State.AWAITING_REPLY,
+        (State.AWAITING_REPLY, Event.REPLY): State.SENDING_ACK,
+        (State.SENDING_ACK, Event.SENT): State.CONNECTED,
+    },
+)
+_EVENTS: Final = {Kind.PRE_REQUEST: Event.PRE_REQUEST, Kind.REPLY: Event.REPLY}
+_NOT_ACCEPTED: Final = (State.DIALLING, State.AWAITING_ACCEPT)
 
 
 class ClientWiring(SockaddrWiring):
@@ -23,14 +62,17 @@ class ClientWiring(SockaddrWiring):
         client_id: int | None,
     ) -> None:
         super().__init__(engine, identity, str(target), error_mode)
+        self.handshake = State.DIALLING
         self._client_id = client_id
         self._dial_callbacks: list[Callable[[], object]] = []
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(engine.links.remove, self.link.id)
             self._session = manager.connect(target, self, self._on_connected)
-            self._session.on_dialled = self._on_dialled
-        except BaseException:  # such as Ctrl-C, while a name is looked up
-            engine.links.remove(self.link.id)
-            raise
+            undo.pop_all()
+        self._session.on_dialled = self._on_dialled
+
+    def _step(self, event: Event) -> None:
+        self.handshake = TRANSITIONS.after(self.handshake, event)
 
     def when_dialled(self, callback: Callable[[], object]) -> None:
         """Call back once the server's host has taken the connection, and never if the link fails before that.
@@ -49,10 +91,10 @@ class ClientWiring(SockaddrWiring):
                 self.link.engine.driver.defer(callback)
 
     def why_blocked(self) -> str | None:
-        if self._channel is None:
+        if self.handshake is State.DIALLING:
             silent = "waiting for that host to answer; is it up, and the port open in its firewall?"
             return self._session.why_blocked() or silent
-        if self._lane is None:
+        if self.handshake is State.AWAITING_ACCEPT:
             return (
                 "the server has taken the connection and says nothing; it has yet to accept or reject the request,"
                 " or its worker makes no progress, or it is not a UCX listener"
@@ -65,36 +107,43 @@ class ClientWiring(SockaddrWiring):
         except UcpError as error:
             self.fail(error)
         else:
-            self._greet("request", version=1, client_id=self._client_id)
+            self._step(Event.SESSION_CONNECTED)
+            self._send_private_data("request", version=1, client_id=self._client_id)
             self._on_dialled()
 
     def on_message(self, data: bytes) -> None:
-        if self._lane is not None:
+        if not TRANSITIONS.allows(self.handshake, Event.ACCEPTED):
             raise ProtocolError("it sent a second reply")
-        reply = Greeting.parse(data)
+        reply = PrivateData.parse(data)
         self._trace("reply", sent=False)
         try:
             self._pair(offered_pair(self._interface, reply.address), reply)
         except Unreachable as error:
             self.fail(error)
             return
-        self._expected = Kind.PRE_REQUEST
+        self._step(Event.ACCEPTED)
         self._trace("notify", sent=True)
         self._session.send(b"")
         if not reply.indexed:  # libucp up to 1.13, which will start wireup, or any that is set not to
             self._open()
 
+    def _expects(self, kind: Kind) -> bool:
+        return kind in _EVENTS and TRANSITIONS.allows(self.handshake, _EVENTS[kind])
+
     def _on_expected(self, kind: Kind, address: WorkerAddress) -> None:
-        if kind is Kind.PRE_REQUEST:
+        self._step(_EVENTS[kind])
+        if self.handshake is State.SENDING_REQUEST:
             self._renew()
-            self._send(Kind.REQUEST, self._await_reply)
+            self._send(Kind.REQUEST)
         else:
             self._follow(offered_pair(self._interface, address))
-            self._send(Kind.ACK, self._open)
+            self._send(Kind.ACK)
 
-    def _await_reply(self) -> None:
-        self._expected = Kind.REPLY
-        if isinstance(self._channel, ReplaceableChannel):
+    def _on_sent(self) -> None:
+        self._step(Event.SENT)
+        if self.handshake is State.CONNECTED:
+            self._open()
+        elif isinstance(self._channel, ReplaceableChannel):
             self._channel.pause()  # if the server swaps its channel, it reads no further on the old one
 
     def on_session_end(self, error: UcpError) -> None:
@@ -103,16 +152,17 @@ class ClientWiring(SockaddrWiring):
         super().on_session_end(error)
 
     def fail(self, error: UcpError) -> None:
-        if isinstance(error, ConnectionReset) and self._lane is None:
-            error = Unreachable(f"the server took the request and gave no reply ({error}). {self._mode_hint()}")
-        elif (
-            isinstance(error, ConnectionReset) and self._expected is Kind.PRE_REQUEST and not self.link.sends.confirmed
-        ):
-            error = type(error)(f"{error}, before wireup. {self._mode_hint()}", error.status)
+        if isinstance(error, ConnectionReset):
+            if self.handshake in _NOT_ACCEPTED:
+                error = Unreachable(f"the server took the request and gave no reply ({error}). {self._mode_hint()}")
+            elif self.handshake is State.AWAITING_PRE_REQUEST and not self.link.sends.confirmed:
+                error = type(error)(f"{error}, before wireup. {self._mode_hint()}", error.status)
         super().fail(error)
 
     def _explain(self, error: UcpError) -> str:
-        return f"cannot connect to {self.link.peer}: {error}" if self._lane is None else super()._explain(error)
+        if self.handshake in _NOT_ACCEPTED:
+            return f"cannot connect to {self.link.peer}: {error}"
+        return super()._explain(error)
 
     def _mode_hint(self) -> str:
         return (

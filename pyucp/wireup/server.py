@@ -1,20 +1,58 @@
 """The server's half of the handshake in `sockaddr.py`."""
 
+import contextlib
+import enum
 from collections.abc import Callable
+from typing import Final
 
-from pyucp.base.errors import ProtocolError, UcpError, interruption
+from pyucp.base.errors import Canceled, ProtocolError, UcpError
+from pyucp.base.states import Transitions
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.tracing.trace import Handshake
 from pyucp.transports.cm import Session
 from pyucp.wireup.address import WorkerAddress
-from pyucp.wireup.greeting import Greeting
 from pyucp.wireup.identity import Identity
+from pyucp.wireup.pairs import Pair
+from pyucp.wireup.private_data import PrivateData
 from pyucp.wireup.sockaddr import SockaddrWiring, offered_pair
 from pyucp.wireup.wire import Kind
 
 
-class Applicant:
+class State(enum.Enum):
+    """How far the server's handshake has come. It begins when the user accepts the client."""
+
+    AWAITING_NOTIFY = enum.auto()  # We have sent our private data, and the client has yet to confirm it.
+    SENDING_PRE_REQUEST = enum.auto()
+    AWAITING_REQUEST = enum.auto()
+    SENDING_REPLY = enum.auto()
+    AWAITING_ACK = enum.auto()
+    CONNECTED = enum.auto()
+
+
+class Event(enum.Enum):
+    NOTIFY = enum.auto()
+    NOTIFY_WITHOUT_WIREUP = enum.auto()  # The notify has come, and `UCX_CM_USE_ALL_DEVICES` is off.
+    REQUEST = enum.auto()
+    ACK = enum.auto()
+    SENT = enum.auto()  # The lane has taken our wireup message.
+
+
+TRANSITIONS: Final = Transitions(
+    "a server's handshake",
+    {
+        (State.AWAITING_NOTIFY, Event.NOTIFY): State.SENDING_PRE_REQUEST,
+        (State.AWAITING_NOTIFY, Event.NOTIFY_WITHOUT_WIREUP): State.CONNECTED,
+        (State.SENDING_PRE_REQUEST, Event.SENT): State.AWAITING_REQUEST,
+        (State.AWAITING_REQUEST, Event.REQUEST): State.SENDING_REPLY,
+        (State.SENDING_REPLY, Event.SENT): State.AWAITING_ACK,
+        (State.AWAITING_ACK, Event.ACK): State.CONNECTED,
+    },
+)
+_EVENTS: Final = {Kind.REQUEST: Event.REQUEST, Kind.ACK: Event.ACK}
+
+
+class PendingClient:
     """A client that waits to be accepted or rejected. It has no link yet.
 
     Raises `ProtocolError` for a stranger's bytes, and another `UcpError` if no lane could reach the client.
@@ -24,7 +62,7 @@ class Applicant:
         assert session.peer_address is not None
         self.address = session.peer_address
         self.session = session
-        self.request = Greeting.parse(data)
+        self.request = PrivateData.parse(data)
         self.pair = offered_pair(session.route()[0], self.request.address)
         self.error: UcpError | None = None  # why the client has gone
         self.on_gone: Callable[[], object] | None = None
@@ -34,11 +72,11 @@ class Applicant:
         self._trace("request", sent=False)
 
     def accept(self) -> Link:
-        try:
-            return ServerWiring(self._engine, self._identity, self).link
-        except BaseException as exception:  # Ctrl-C, after which the client might never have its reply
-            self.abandon(interruption(exception))
-            raise
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.abandon, Canceled(f"the client at {self.address} could not be accepted"))
+            link = ServerWiring(self._engine, self._identity, self).link
+            undo.pop_all()
+        return link
 
     def abandon(self, error: UcpError) -> None:
         """Drop the client, however far its acceptance has come."""
@@ -65,42 +103,50 @@ class Applicant:
 
 
 class ServerWiring(SockaddrWiring):
-    def __init__(self, engine: Engine, identity: Identity, client: Applicant) -> None:
+    _requested_pair: Pair  # This has the channel that the client's REQUEST names.
+
+    def __init__(self, engine: Engine, identity: Identity, client: PendingClient) -> None:
         super().__init__(engine, identity, f"the client at {client.address}", client.request.error_mode)
         self._session = client.session
-        self._notified = False
+        self.handshake = State.AWAITING_NOTIFY
         if (error := client.error) is not None:
             engine.driver.call_soon(lambda: self.fail(error))  # by when the user's handler is in place
             return
         self._session.owner = self
         self._lane_number = client.pair.entry.channels[0].lane
         self._create_channel()
-        self._greet("reply", client.request.version)
+        self._send_private_data("reply", client.request.version)
         self._pair(client.pair, client.request)
 
+    def _step(self, event: Event) -> None:
+        self.handshake = TRANSITIONS.after(self.handshake, event)
+
     def on_message(self, data: bytes) -> None:
-        if self._notified:
+        if not TRANSITIONS.allows(self.handshake, Event.NOTIFY):
             raise ProtocolError("it sent a second notify")
-        self._notified = True
         self._trace("notify", sent=False)
         if self.link.engine.settings.cm_use_all_devices:
-            self._send(Kind.PRE_REQUEST, self._await_request)
+            self._step(Event.NOTIFY)
+            self._send(Kind.PRE_REQUEST)
         else:
+            self._step(Event.NOTIFY_WITHOUT_WIREUP)
             self._open()
 
-    def _await_request(self) -> None:
-        self._expected = Kind.REQUEST
+    def _expects(self, kind: Kind) -> bool:
+        return kind in _EVENTS and TRANSITIONS.allows(self.handshake, _EVENTS[kind])
 
     def _on_expected(self, kind: Kind, address: WorkerAddress) -> None:
-        if kind is Kind.ACK:
+        self._step(_EVENTS[kind])
+        if self.handshake is State.CONNECTED:
             self._open()
             return
-        pair = offered_pair(self._interface, address)
-
-        def await_ack() -> None:
-            self._expected = Kind.ACK
-            self._follow(pair)  # only now, since the REPLY must take the old channel
-
-        self._lane_number = pair.entry.channels[0].lane
+        self._requested_pair = offered_pair(self._interface, address)
+        self._lane_number = self._requested_pair.entry.channels[0].lane
         self._renew()
-        self._send(Kind.REPLY, await_ack)
+        self._send(Kind.REPLY)
+
+    def _on_sent(self) -> None:
+        self._step(Event.SENT)
+        if self.handshake is State.AWAITING_ACK:
+            # The REPLY had to take the old channel, so only now may the lane move to the one that the client named.
+            self._follow(self._requested_pair)

@@ -14,30 +14,71 @@ The session and the lane are in no order with each other, so the other side flus
 """
 
 import abc
+import enum
 from collections.abc import Callable
+from typing import Final
 
 import attrs
 
-from pyucp.base.errors import Canceled, ConnectionReset, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
+from pyucp.base.errors import Canceled, ConnectionReset, PeerClosed, ProtocolError, UcpError, Unreachable
+from pyucp.base.states import Transitions
 from pyucp.base.status import NO_RESOURCE, OK
 from pyucp.drivers.driver import Timer
 from pyucp.proto.engine import Engine
 from pyucp.proto.flush import Flush
 from pyucp.proto.lane import Lane
-from pyucp.proto.link import Link, State, Wiring
+from pyucp.proto.link import Link, Wiring
+from pyucp.proto.link import State as LinkState
 from pyucp.tracing.trace import Handshake
 from pyucp.transports.base import Channel, Completion, Interface
 from pyucp.transports.cm import HostPort, ReplaceableChannel, Session
 from pyucp.wireup.address import ChannelAddress, DeviceEntry, WorkerAddress, transport_name
-from pyucp.wireup.greeting import RESOURCE_INDEX, Greeting
 from pyucp.wireup.identity import Identity, interface_entry
 from pyucp.wireup.lanes import LaneChooser, Route
 from pyucp.wireup.pairs import Pair, pairs
+from pyucp.wireup.private_data import RESOURCE_INDEX, PrivateData
 from pyucp.wireup.release import Release
 from pyucp.wireup.wire import NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 _FIRST_DATA_LANE = 1  # libucp's lane 0 is the session
 _LINGER = 1.0  # seconds for which the lane of a peer that has hung up may stay silent
+
+
+class State(enum.Enum):
+    """How far the disconnect has come. The handshake has its own states, because it may still go on meanwhile."""
+
+    ACTIVE = enum.auto()  # Neither side has begun to disconnect.
+    FLUSHING = enum.auto()  # We are disconnecting, and will hang up the session once the lane is flushed.
+    HUNG_UP = enum.auto()  # We have hung up, and wait for the peer to do so too.
+    DRAINING = enum.auto()  # The peer has hung up, and its last frames may still be on the lane.
+    FLUSHING_AND_DRAINING = enum.auto()  # We are disconnecting, and the peer has hung up already.
+    ENDED = enum.auto()
+
+
+class Event(enum.Enum):
+    DISCONNECT = enum.auto()
+    FLUSHED = enum.auto()
+    PEER_HUNG_UP = enum.auto()
+    END = enum.auto()  # The link has ended, whether in good order or not.
+
+
+TRANSITIONS: Final = Transitions(
+    "the disconnect of a client or server",
+    {
+        (State.ACTIVE, Event.DISCONNECT): State.FLUSHING,
+        (State.ACTIVE, Event.PEER_HUNG_UP): State.DRAINING,
+        (State.ACTIVE, Event.END): State.ENDED,
+        (State.FLUSHING, Event.FLUSHED): State.HUNG_UP,
+        (State.FLUSHING, Event.PEER_HUNG_UP): State.FLUSHING_AND_DRAINING,
+        (State.FLUSHING, Event.END): State.ENDED,
+        (State.HUNG_UP, Event.END): State.ENDED,
+        (State.DRAINING, Event.DISCONNECT): State.FLUSHING_AND_DRAINING,
+        (State.DRAINING, Event.END): State.ENDED,
+        (State.FLUSHING_AND_DRAINING, Event.FLUSHED): State.HUNG_UP,
+        (State.FLUSHING_AND_DRAINING, Event.END): State.ENDED,
+    },
+)
+_DISCONNECTING: Final = (State.FLUSHING, State.FLUSHING_AND_DRAINING, State.HUNG_UP)
 
 
 def offered_pair(interface: Interface, address: WorkerAddress) -> Pair:
@@ -62,6 +103,9 @@ class _Step:
 class SockaddrWiring(Wiring):
     """It owns the session and the lane's channel."""
 
+    claimable = False  # No later `connect` can get this link.
+    is_known_to_peer = True  # The private data has our id.
+
     _session: Session
     _interface: Interface
     _route: Route
@@ -69,17 +113,16 @@ class SockaddrWiring(Wiring):
     def __init__(self, engine: Engine, identity: Identity, peer: str, error_mode: ErrorMode) -> None:
         self.link: Link = engine.new_link(peer)
         self.link.set_wiring(self)
-        self.release: Release | None = None
+        self.release = Release(self.link, self)
+        self.state = State.ACTIVE
         self.error_mode = error_mode
         self._identity = identity
         self._channel: Channel | None = None
         self._lane: Lane | None = None
         self._lane_number = _FIRST_DATA_LANE
         self._peer_device = b""
-        self._expected: Kind | None = None
-        self._unsent: tuple[bytes, Completion] | None = None  # the sides take turns, so there is never a second
-        self._on_disconnected: Completion | None = None
-        self._hung_up = False
+        self._unsent: bytes | None = None  # the sides take turns, so there is never a second
+        self._on_disconnected: list[Completion] = []
         self._linger: Timer | None = None
 
     @property
@@ -91,7 +134,7 @@ class SockaddrWiring(Wiring):
         return self._session.peer_address
 
     def why_blocked(self) -> str | None:
-        if self._on_disconnected is not None:
+        if self.state in _DISCONNECTING:
             return "waiting for the peer to disconnect too, which it does only while its worker makes progress"
         if self._channel is not None and self._lane is not None and not self._channel.connected:
             return (
@@ -103,34 +146,40 @@ class SockaddrWiring(Wiring):
     # The handshake.
 
     def on_wireup(self, kind: Kind, source_id: int, address: WorkerAddress) -> None:
-        if kind is not self._expected or source_id != self.link.remote_id:
+        if not self._expects(kind) or source_id != self.link.remote_id:
             raise ProtocolError(f"a wireup {kind.name} came out of turn")
-        self._expected = None
         self._on_expected(kind, address)
 
     @abc.abstractmethod
-    def _on_expected(self, kind: Kind, address: WorkerAddress) -> None: ...
+    def _expects(self, kind: Kind) -> bool:
+        """Say whether the handshake is in a state that takes this kind of wireup message."""
+
+    @abc.abstractmethod
+    def _on_expected(self, kind: Kind, address: WorkerAddress) -> None:
+        """Take the handshake's next step, now that the message which it waited for has come."""
+
+    @abc.abstractmethod
+    def _on_sent(self) -> None:
+        """Take the handshake's next step, now that the lane has taken the message that was given to `_send`."""
 
     def _create_channel(self) -> None:
         self._interface, self._peer_device = self._session.route()
         self._channel = self._interface.create_channel(self)
 
-    def _greet(self, step: str, version: int, client_id: int | None = None) -> None:
+    def _send_private_data(self, step: str, version: int, client_id: int | None = None) -> None:
         settings = self.link.engine.settings
         address = WorkerAddress(version=settings.address_version, client_id=client_id, devices=(self._own_device(b""),))
         self._trace(step, sent=True)
         self._session.send(
-            Greeting(self.link.id, self.error_mode, address, version, settings.cm_use_all_devices).pack()
+            PrivateData(self.link.id, self.error_mode, address, version, settings.cm_use_all_devices).pack()
         )
 
-    def _pair(self, pair: Pair, greeting: Greeting) -> None:
+    def _pair(self, pair: Pair, data: PrivateData) -> None:
         assert self._channel is not None
         self._channel.connect_to(self._peer_device, pair.entry.channels[0].address)
-        self._route = LaneChooser(self._identity, self.link.engine.settings, greeting.address, self.error_mode).only(
-            pair
-        )
+        self._route = LaneChooser(self._identity, self.link.engine.settings, data.address, self.error_mode).only(pair)
         self._lane = self.link.make_lane(self._route.lanes[0].config, self._channel, self._interface)
-        self.link.learn_remote_id(greeting.link_id)
+        self.link.learn_remote_id(data.link_id)
 
     def _renew(self) -> None:
         if isinstance(self._channel, ReplaceableChannel):
@@ -142,7 +191,7 @@ class SockaddrWiring(Wiring):
 
     def _open(self) -> None:
         assert self._lane is not None
-        if self.link.state is State.WIRING:
+        if self.link.state is LinkState.WIRING:
             self.link.open([self._lane], self._route.locality, self._route.peer)
 
     def _own_device(self, device_address: bytes) -> DeviceEntry:
@@ -155,25 +204,20 @@ class SockaddrWiring(Wiring):
             interfaces=(interface_entry(self._interface, RESOURCE_INDEX, channel),),
         )
 
-    def _send(self, kind: Kind, then: Completion) -> None:
+    def _send(self, kind: Kind) -> None:
         link, address = self.link, self._identity.address(())
         if kind is not Kind.ACK:
             address = attrs.evolve(address, devices=(self._own_device(self._interface.device_address),))
         header = WIREUP.pack(kind, self.error_mode, NO_CONN_SN, link.id, link.remote_id)
-        self._unsent = header + address.pack(in_wireup=True), then
+        self._unsent = header + address.pack(in_wireup=True)
         self.on_room()
 
     def on_room(self) -> None:
         if self._unsent is not None and self._lane is not None:
-            frame, then = self._unsent
-            try:
-                if self._lane.channel.am_send(WIREUP.am_id, frame, b"", None) is NO_RESOURCE:
-                    return
-                self._unsent = None
-                then()
-            except BaseException as exception:  # Ctrl-C, and the handshake has lost its place
-                self.fail(interruption(exception))
-                raise
+            if self._lane.channel.am_send(WIREUP.am_id, self._unsent, b"", None) is NO_RESOURCE:
+                return
+            self._unsent = None
+            self._on_sent()
         self.link.on_room()
 
     # For the link.
@@ -182,7 +226,10 @@ class SockaddrWiring(Wiring):
         """It comes in the greeting."""
 
     def disconnect(self, completion: Completion) -> None:
-        self._on_disconnected = completion
+        self._on_disconnected.append(completion)
+        if not TRANSITIONS.allows(self.state, Event.DISCONNECT):
+            return  # The release and the user's close may both ask, and one disconnect serves both.
+        self._move(Event.DISCONNECT)
         if self._lane is None:  # the server has not answered, and perhaps never will
             self._disconnected()
         else:
@@ -193,7 +240,8 @@ class SockaddrWiring(Wiring):
         self.link.close(error)
 
     def on_end(self) -> tuple[int, bytes] | None:
-        self._unsent = self._expected = None
+        self._move(Event.END)
+        self._unsent = None
         if self._linger is not None:
             self._linger.cancel()
         self._session.close()
@@ -201,15 +249,33 @@ class SockaddrWiring(Wiring):
             self._channel.close()
         return None
 
-    # The end.
+    # The release calls these methods.
+
+    def say_unused(self, numbers: int) -> None:
+        link = self.link
+        if link.handle is not None and not link.handle.closed:  # A closed endpoint is disconnecting already.
+            header = WIREUP.pack(Kind.EP_UNUSED, self.error_mode, numbers, link.id, link.remote_id)
+            link.send_control(WIREUP.am_id, header + self._identity.address(()).pack(in_wireup=True))
+
+    def end_unused(self) -> None:
+        """Disconnect as if the user had closed the endpoint."""
+        if self.link.handle is not None and not self.link.handle.closed:
+            self.disconnect(lambda: None)
+
+    # The link disconnects, or fails.
+
+    def _move(self, event: Event) -> None:
+        self.state = TRANSITIONS.after(self.state, event)
 
     def on_session_end(self, error: UcpError) -> None:
         if isinstance(error, ConnectionReset):
             self._trace("disconnect", sent=False)
         hung_up_on_us = isinstance(error, ConnectionReset) and not error._interrupted
-        if self._hung_up or not hung_up_on_us or not (self._channel and self._channel.connected):
+        can_drain = TRANSITIONS.allows(self.state, Event.PEER_HUNG_UP) and self._channel and self._channel.connected
+        if not (hung_up_on_us and can_drain):
             self.fail(error)
             return
+        self._move(Event.PEER_HUNG_UP)
         # A peer that closes in good order answers the flush. One that has died ends the lane, after its last data.
         self._start_lingering(error)
         if isinstance(self._channel, ReplaceableChannel):
@@ -217,7 +283,7 @@ class SockaddrWiring(Wiring):
         self._flush(lambda: self.fail(PeerClosed("it closed its endpoint")), when_open=False)
 
     def fail(self, error: UcpError) -> None:
-        if self._on_disconnected is not None:
+        if self.state in _DISCONNECTING:
             self._disconnected()
             return
         explained = type(error)(self._explain(error), error.status)
@@ -231,7 +297,7 @@ class SockaddrWiring(Wiring):
     def _flush(self, then: Completion, when_open: bool) -> None:
         def advance() -> bool:
             assert self._channel is not None
-            if when_open and self.link.state is not State.OPEN:
+            if when_open and self.link.state is not LinkState.OPEN:
                 return False
             status = self._channel.flush(then)
             if status is OK:
@@ -241,10 +307,13 @@ class SockaddrWiring(Wiring):
         self.link.enqueue(_Step(advance))
 
     def _hang_up(self) -> None:
-        self._hung_up = True
+        if self.state is State.ENDED:
+            return
+        peer_was_first = self.state is State.FLUSHING_AND_DRAINING
+        self._move(Event.FLUSHED)
         self._trace("disconnect", sent=True)
         self._session.hang_up()
-        if self._linger is not None:  # the peer was first
+        if peer_was_first:
             self._disconnected()
 
     def _start_lingering(self, error: UcpError) -> None:
@@ -257,12 +326,12 @@ class SockaddrWiring(Wiring):
             self._start_lingering(error)  # the peer's last frames are still coming, or our own user has been busy
             return
         # A user who waits for a flush wants the peer's answer, however late.
-        if link.state is not State.OPEN or not any(isinstance(operation, Flush) for operation in link.operations):
+        if link.state is not LinkState.OPEN or not any(isinstance(operation, Flush) for operation in link.operations):
             self.fail(error)
 
     def _disconnected(self) -> None:
-        assert self._on_disconnected is not None
-        self._on_disconnected()
+        for completion in self._on_disconnected:
+            completion()
         self.link.close(Canceled(f"the endpoint to {self.link.peer} was closed"))
 
     def _trace(self, step: str, *, sent: bool) -> None:

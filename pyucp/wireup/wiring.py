@@ -18,79 +18,77 @@ with EP_REMOVED if the end has gone.
 A peer that knows our id may go on sending with it, so a link outlives the user's endpoint. `release.py` ends it.
 """
 
-import math
-from collections import deque
+import contextlib
+import enum
 from collections.abc import Callable
+from typing import Final
 
 import attrs
 
-from pyucp.base.errors import Canceled, PeerClosed, ProtocolError, UcpError, Unreachable, interruption
-from pyucp.base.status import NO_RESOURCE
-from pyucp.drivers.driver import Timer
+from pyucp.base.errors import Canceled, ProtocolError, UcpError, Unreachable
+from pyucp.base.states import Transitions
 from pyucp.proto.lane import Lane, PeerKind
-from pyucp.proto.link import Link, State, Wiring
-from pyucp.transports.base import ChannelOwner, Completion, DroppableOrigin, Interface, Origin
+from pyucp.proto.link import Link, Wiring
+from pyucp.proto.link import State as LinkState
+from pyucp.transports.base import Completion, DroppableOrigin, Interface, Origin
 from pyucp.wireup.address import ChannelAddress, WorkerAddress
 from pyucp.wireup.identity import Identity, peer_name
-from pyucp.wireup.lanes import Choice, Route
+from pyucp.wireup.keepalive import Keepalive, needs_keepalive
+from pyucp.wireup.lanes import Route
+from pyucp.wireup.owners import AuxiliaryLane, SecondaryLaneOwner, connect_lane
 from pyucp.wireup.pairs import pairs
 from pyucp.wireup.release import Release
 from pyucp.wireup.wire import CONN_SN_COUNT, NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 
-def _connect(link: Link, choice: Choice, peer_uuid: int, owner: ChannelOwner) -> Lane:
-    pair, interface = choice.pair, choice.pair.interface
-    if pair.to_interface:
-        entry = pair.entry
-        channel = interface.connect_to_worker(peer_uuid, pair.device.address, entry.address, owner, pyucp=entry.pyucp)
-    else:
-        channel = interface.create_channel(owner)
-    return link.make_lane(choice.config, channel, interface)
+class State(enum.Enum):
+    """How far the exchange of wireup messages has come. The link's own state says whether its lanes can be used."""
+
+    IDLE = enum.auto()  # No REQUEST has been sent or received.
+    AWAITING_REPLY = enum.auto()  # We have sent a REQUEST.
+    AWAITING_ACK = enum.auto()  # We have replied with our channels, to which the peer has yet to connect its own.
+    CROSSED_AWAITING_REPLY = enum.auto()  # Both sides have sent a REQUEST, and the peer has the larger uuid.
+    CROSSED_AWAITING_ACK = enum.auto()  # Both sides have sent a REQUEST, and we have replied with our channels.
+    ANSWERED = enum.auto()  # Wireup is complete, and we never sent a REQUEST.
+    CONNECTED = enum.auto()  # Wireup is complete, and we did send a REQUEST.
 
 
-class _Beside:
-    """Owns a lane other than the `am` lane."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-
-    def on_room(self) -> None:
-        self._link.on_room()
-
-    def fail(self, error: UcpError) -> None:
-        # The `am` lane hears of a close as well, and only after the peer's last frames, which this could overtake.
-        if not isinstance(error, PeerClosed):
-            self._link.fail(error)
+class Event(enum.Enum):
+    SEND_REQUEST = enum.auto()
+    REQUEST = enum.auto()  # A REQUEST has come, and our REPLY completes wireup.
+    REQUEST_WITH_CHANNELS = enum.auto()  # A REQUEST has come with channels that pair with ours, so an ACK must follow.
+    REQUEST_IGNORED = enum.auto()  # A REQUEST has crossed ours, and it is the peer that must reply.
+    REPLY = enum.auto()
+    ACK = enum.auto()
 
 
-class _Auxiliary:
-    """The lane that carries wireup messages while the link has no other."""
-
-    def __init__(self, link: Link, choice: Choice, peer_uuid: int) -> None:
-        self._link = link
-        self._frames: deque[bytes] = deque()
-        self.lane = _connect(link, choice, peer_uuid, self)
-
-    def send(self, frame: bytes) -> None:
-        self._frames.append(frame)
-        self._drain()
-
-    def on_room(self) -> None:
-        self._drain()
-        self._link.on_room()  # the link may have fallen back on this lane
-
-    def fail(self, error: UcpError) -> None:
-        link = self._link
-        if link.lanes and self.lane is not link.lanes[0]:
-            # The peer's last frames may still lie unread on the `am` lane, which this round will empty.
-            link.engine.driver.call_soon(lambda: link.fail(error))
-        else:
-            link.fail(error)
-
-    def _drain(self) -> None:
-        frames = self._frames
-        while frames and self.lane.channel.am_send(WIREUP.am_id, frames[0], b"", None) is not NO_RESOURCE:
-            frames.popleft()
+TRANSITIONS: Final = Transitions(
+    "wireup by worker address",
+    {
+        (State.IDLE, Event.SEND_REQUEST): State.AWAITING_REPLY,
+        (State.IDLE, Event.REQUEST): State.ANSWERED,
+        (State.IDLE, Event.REQUEST_WITH_CHANNELS): State.AWAITING_ACK,
+        (State.AWAITING_REPLY, Event.REPLY): State.CONNECTED,
+        (State.AWAITING_ACK, Event.ACK): State.ANSWERED,
+        # Two REQUESTs cross.
+        (State.AWAITING_REPLY, Event.REQUEST): State.CONNECTED,
+        (State.AWAITING_REPLY, Event.REQUEST_WITH_CHANNELS): State.CROSSED_AWAITING_ACK,
+        (State.AWAITING_REPLY, Event.REQUEST_IGNORED): State.CROSSED_AWAITING_REPLY,
+        (State.CROSSED_AWAITING_REPLY, Event.REPLY): State.CONNECTED,
+        (State.CROSSED_AWAITING_ACK, Event.ACK): State.CONNECTED,
+        # The peer replies although the REQUESTs crossed. It does so if the link that sent its REQUEST has ended.
+        (State.CROSSED_AWAITING_ACK, Event.REPLY): State.CONNECTED,
+        (State.CONNECTED, Event.REPLY): State.CONNECTED,
+        # A further REQUEST is treated as the first was.
+        (State.AWAITING_ACK, Event.REQUEST_WITH_CHANNELS): State.AWAITING_ACK,
+        (State.CROSSED_AWAITING_ACK, Event.REQUEST_WITH_CHANNELS): State.CROSSED_AWAITING_ACK,
+        (State.CROSSED_AWAITING_REPLY, Event.REQUEST_IGNORED): State.CROSSED_AWAITING_REPLY,
+        (State.ANSWERED, Event.REQUEST): State.ANSWERED,
+        (State.CONNECTED, Event.REQUEST): State.CONNECTED,
+    },
+)
+_REPLY_IS_DUE: Final = (State.AWAITING_REPLY, State.CROSSED_AWAITING_REPLY)
+_NEVER_REQUESTED: Final = (State.IDLE, State.AWAITING_ACK, State.ANSWERED)
 
 
 class AddressWiring(Wiring):
@@ -105,6 +103,7 @@ class AddressWiring(Wiring):
         on_end: Callable[["AddressWiring"], object],
     ) -> None:
         self.link = link
+        self.state = State.IDLE
         self.peer_uuid = peer_uuid
         self.number = number  # see `numbering.py`. None for a link that pairs with no endpoint
         self.error_mode = error_mode
@@ -113,19 +112,17 @@ class AddressWiring(Wiring):
         self._identity = identity
         self._route = route
         self._on_end = on_end
-        self._requested = False
         self._crossed_id = 0  # of a peer whose REQUEST has given way to ours, and which now waits for that
         self._lanes: dict[int, Lane] = {}  # by their numbers in the route
         self._paired: dict[int, int] = {}  # for each lane that has been paired, the requester's number for it
-        self._auxiliary: _Auxiliary | None = None
-        self._keepalive: Timer | None = None
+        self._auxiliary: AuxiliaryLane | None = None
+        self._keepalive: Keepalive | None = None
         self._origin: Origin | None = None
         link.set_wiring(self)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(link.close, Canceled(f"a lane to {link.peer} could not be connected"))
             self._connect_lanes()
-        except BaseException as exception:
-            link.close(exception if isinstance(exception, UcpError) else interruption(exception))
-            raise
+            undo.pop_all()
         if route.auxiliary is None:
             self._open()
 
@@ -133,13 +130,18 @@ class AddressWiring(Wiring):
     def passed_over(self) -> tuple[str, ...]:
         return self._route.passed_over
 
+    def _move(self, event: Event) -> None:
+        self.state = TRANSITIONS.after(self.state, event)
+
     def _connect_lanes(self) -> None:
         link, route = self.link, self._route
         if route.auxiliary is not None:
-            self._auxiliary = _Auxiliary(link, route.auxiliary, self.peer_uuid)
+            self._auxiliary = AuxiliaryLane(link, route.auxiliary, self.peer_uuid)
         for number, choice in enumerate(route.lanes):
             if choice is not route.auxiliary:
-                self._lanes[number] = _connect(link, choice, self.peer_uuid, _Beside(link) if number else link)
+                self._lanes[number] = connect_lane(
+                    link, choice, self.peer_uuid, SecondaryLaneOwner(link) if number else link
+                )
 
     def _open(self) -> None:
         for number in list(self._lanes):
@@ -156,12 +158,12 @@ class AddressWiring(Wiring):
     @property
     def awaits_answer(self) -> bool:
         link = self.link
-        asking = self._requested or (bool(link.pending) and not link.am.connected)  # or about to, once connected
-        return self._origin is None and (link.state is State.WIRING or (asking and not link.remote_id))
+        about_to_ask = not link.remote_id and bool(link.pending) and not link.am.connected
+        return self._origin is None and (link.state is LinkState.WIRING or self.state in _REPLY_IS_DUE or about_to_ask)
 
     def request_remote_id(self) -> None:
-        if not self._requested:
-            self._requested = True
+        if self.state is State.IDLE:
+            self._move(Event.SEND_REQUEST)
             self._send(Kind.REQUEST, self._own_address())
 
     def disconnect(self, completion: Completion) -> None:
@@ -170,7 +172,7 @@ class AddressWiring(Wiring):
 
     def abandon(self, error: UcpError) -> None:
         self.link.sends.confirm(self.link.sends.posted)
-        if self.link.operations or self.link.state is State.WIRING:
+        if self.link.operations or self.link.state is LinkState.WIRING:
             self.link.close(error)
         else:
             self.release.when_unused()
@@ -179,7 +181,7 @@ class AddressWiring(Wiring):
         link = self.link
         self._on_end(self)
         if self._keepalive is not None:
-            self._keepalive.cancel()
+            self._keepalive.stop()
         if self._origin is not None:
             link.engine.undepend(self, self._origin)
             self._hang_up_if_unanswered(self._origin)
@@ -200,7 +202,11 @@ class AddressWiring(Wiring):
         """The peer waits for wireup, and has sent nothing since. With our lane gone, only this can tell it."""
         link = self.link
         unsent = {WIREUP.parse(frame)[0] for am_id, frame in link.control if am_id == WIREUP.am_id}
-        if link.state is State.FAILED and unsent & {Kind.REQUEST, Kind.REPLY} and isinstance(origin, DroppableOrigin):
+        if (
+            link.state is LinkState.FAILED
+            and unsent & {Kind.REQUEST, Kind.REPLY}
+            and isinstance(origin, DroppableOrigin)
+        ):
             assert link.error is not None
             origin.abandon(link.error)
 
@@ -208,7 +214,7 @@ class AddressWiring(Wiring):
 
     @property
     def is_known_to_peer(self) -> bool:
-        return self._requested or self.link.remote_id not in (0, self.link.id)
+        return self.state is not State.IDLE or self.link.remote_id not in (0, self.link.id)
 
     def say_unused(self, numbers: int) -> None:
         self.link.send_control(WIREUP.am_id, self._message(Kind.EP_UNUSED, self._identity.address(()), numbers))
@@ -228,49 +234,59 @@ class AddressWiring(Wiring):
             self._origin = origin
 
     def abort(self, error: UcpError) -> None:
-        if self._auxiliary is None or self.link.state is State.WIRING:  # else the news could overtake the last frames
+        if self._auxiliary is None or self.link.state is LinkState.WIRING:
             self.link.fail(error)
 
     def on_request(self, source_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
         link = self.link
-        if not self._requested:
+        if self.state in _NEVER_REQUESTED:
             self.error_mode = error_mode  # libucp fails if the two differ, and to us it makes no difference
-        elif self.peer_uuid > link.engine.uuid and not link.remote_id:
+        elif self.state in _REPLY_IS_DUE and self.peer_uuid > link.engine.uuid:
+            self._move(Event.REQUEST_IGNORED)
             self._crossed_id = source_id
             return
         link.note_remote_id(source_id)
-        if link.state is State.WIRING and self._pair_channels(address, is_reply=False):
+        if link.state is LinkState.WIRING and self._pair_channels(address, is_reply=False):
+            self._move(Event.REQUEST_WITH_CHANNELS)
             self._send(Kind.REPLY, self._own_address())
         else:
+            self._move(Event.REQUEST)
             self._send(Kind.REPLY, self._identity.address(()))
-            if link.state is State.WIRING:
+            if link.state is LinkState.WIRING:
                 self._open()
-        self._plan_check()
-        link.learn_remote_id(source_id)
-        self.release.check()
+        self._on_ids_exchanged(source_id)
 
     def on_reply(self, source_id: int, address: WorkerAddress, wants_ack: bool) -> None:
         link = self.link
-        if not self._requested:
+        if not TRANSITIONS.allows(self.state, Event.REPLY):
             raise ProtocolError("a wireup REPLY came, but no REQUEST was sent")
         if address.uuid != self.peer_uuid:
             link.fail(Unreachable(f"the address of {link.peer} now leads to another worker, {peer_name(address)}"))
             return
+        self._move(Event.REPLY)
         link.note_remote_id(source_id)
-        paired = link.state is State.WIRING and self._pair_channels(address, is_reply=True)
+        paired = link.state is LinkState.WIRING and self._pair_channels(address, is_reply=True)
         if paired or wants_ack:
             link.send_control(WIREUP.am_id, self._message(Kind.ACK, self._identity.address(())))
-        if link.state is State.WIRING:
+        if link.state is LinkState.WIRING:
             self._open()
-        self._plan_check()
-        link.learn_remote_id(source_id)
-        self.release.check()
+        self._on_ids_exchanged(source_id)
 
     def on_ack(self) -> None:
-        if self.link.state is State.WIRING:
-            if not self.link.remote_id:
+        if self.link.state is LinkState.WIRING:
+            if not TRANSITIONS.allows(self.state, Event.ACK):
                 raise ProtocolError("a wireup ACK came before its REQUEST")
+            self._move(Event.ACK)
             self._open()
+
+    def _on_ids_exchanged(self, remote_id: int) -> None:
+        """Start all that needs the peer's id: keepalive, the operations that expect an answer, and the release."""
+        link, device = self.link, self._route.lanes[0].config.device
+        needed = link.error is None and needs_keepalive(device, self.error_mode, link.engine.settings)
+        if needed and self._keepalive is None:
+            self._keepalive = Keepalive(link, self._send_check)
+        link.learn_remote_id(remote_id)
+        self.release.check()
 
     def _pair_channels(self, address: WorkerAddress, is_reply: bool) -> bool:
         """Whether the peer has a channel for any of ours. A REPLY echoes our numbers for the lanes."""
@@ -292,18 +308,8 @@ class AddressWiring(Wiring):
 
     # To the peer.
 
-    def _plan_check(self) -> None:
-        """Set the keepalive timer. No simulated device needs one, so a simulation can fall idle."""
-        engine, needed = self.link.engine, self._route.lanes[0].config.device.needs_keepalive
-        interval = engine.settings.keepalive_interval
-        if self._keepalive is None and needed and self.error_mode is not ErrorMode.NONE and interval < math.inf:
-            self._keepalive = engine.driver.call_at(engine.driver.now() + interval, self._check)
-
-    def _check(self) -> None:
-        self._keepalive = None
-        self._plan_check()
-        if not self.link.control:  # or checks would pile up for a peer that does not read
-            self._send(Kind.EP_CHECK, self._identity.address([self._route.lanes[0].pair.interface]))
+    def _send_check(self) -> None:
+        self._send(Kind.EP_CHECK, self._identity.address([self._route.lanes[0].pair.interface]))
 
     def _own_address(self) -> WorkerAddress:
         route = self._route

@@ -11,7 +11,7 @@ from pyucp.study.capture.addresses import address_facts, fact_lines, key_facts
 from pyucp.transports.posix.wire import FifoAddress, Mark
 from pyucp.transports.tcp.wire import ChannelAddress, DeviceAddress, Host, SocketAddress
 from pyucp.wireup.address import WorkerAddress
-from pyucp.wireup.greeting import Greeting
+from pyucp.wireup.private_data import PrivateData
 from tests.fuzz.target import Target, refusal
 
 
@@ -60,6 +60,6 @@ TARGETS = {
         transport_addresses,
     ),
     "key": Target(each_of(key_facts), lambda: [*vectors("RKEY"), b"\5" + bytes(8) + b"\2ab\1c"], examples=50),
-    "greeting": Target(each_of(Greeting.parse), lambda: [each[16:] for each in vectors("CM_REQUEST", "CM_REPLY")]),
+    "greeting": Target(each_of(PrivateData.parse), lambda: [each[16:] for each in vectors("CM_REQUEST", "CM_REPLY")]),
     "array": Target(each_of(lambda data: arrays.unpack(memoryview(data))), packed_arrays),
 }

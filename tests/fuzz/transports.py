@@ -12,7 +12,7 @@ from pyucp.transports.cm import HostPort
 from pyucp.transports.posix import PosixTransport, wire
 from pyucp.transports.tcp import TcpTransport, challenge
 from pyucp.transports.tcp.wire import LONG_FRAME
-from pyucp.wireup.greeting import Greeting
+from pyucp.wireup.private_data import PrivateData
 from tests.fuzz.formats import vectors
 from tests.fuzz.target import Target
 from tests.support import CM, KEEPALIVE, MAGIC, PUT_REQ, TIMEOUT, frame, progress_until
@@ -78,7 +78,7 @@ def data_port_samples():
 
 class Server:
     def __init__(self, session, greeting):
-        Greeting.parse(greeting)
+        PrivateData.parse(greeting)
         self.on_message, self.on_session_end = len, lambda error: session.close()
         session.owner = self
 

@@ -9,7 +9,7 @@ from tests.support import TIMEOUT, assert_reaches, run_idle
 
 def skip_endpoints(worker, peer, count):
     """As if `worker` had made and closed so many endpoints to `peer`, which would take minutes."""
-    worker._wireup._numberings.of(peer._engine.uuid).made += count
+    worker._wireup._matcher._numberings.of(peer._engine.uuid).made += count
 
 
 @pytest.mark.parametrize("made", [65533, 2 * 65536 - 3])
@@ -64,7 +64,7 @@ def test_a_peer_that_closes_is_forgotten(make_context):
             assert_reaches(endpoint := server.connect(client.address), client, 8)
         run_idle(server)
         endpoint.close()
-    numberings = server._wireup._numberings
+    numberings = server._wireup._matcher._numberings
     assert not numberings._linked
     assert not numberings._idle
 
@@ -75,4 +75,4 @@ def test_only_so_many_peers_with_no_link_are_remembered(make_context, monkeypatc
     server, *clients = (context.create_worker() for _ in range(5))
     for client in clients:
         server.connect(client.address).close().wait(TIMEOUT)
-    assert list(server._wireup._numberings._idle) == [client._engine.uuid for client in clients[-2:]]
+    assert list(server._wireup._matcher._numberings._idle) == [client._engine.uuid for client in clients[-2:]]

@@ -11,7 +11,7 @@ from pyucp.base.errors import ProtocolError
 from pyucp.base.status import Status
 from pyucp.transports.tcp import wire
 from pyucp.wireup.address import WorkerAddress
-from pyucp.wireup.greeting import RESOURCE_INDEX, Greeting
+from pyucp.wireup.private_data import RESOURCE_INDEX, PrivateData
 from pyucp.wireup.wire import WIREUP
 from tests.support import ROOT
 
@@ -27,7 +27,7 @@ def captured(*messages):
     return found
 
 
-GREETINGS = captured("CM_REQUEST", "CM_REPLY")
+CAPTURES = captured("CM_REQUEST", "CM_REPLY")
 
 
 def channels(address):
@@ -43,16 +43,19 @@ def expected_channels(fields):
     return [channel for entry in fields["address"]["entries"] for channel in entry["eps"]]
 
 
-@pytest.mark.parametrize(("message", "fields"), GREETINGS)
-def test_a_greeting_is_read_and_written_as_libucp_does(message, fields):
+@pytest.mark.parametrize(("message", "fields"), CAPTURES)
+def test_private_data_is_read_and_written_as_libucp_does(message, fields):
     data = message[wire.SESSION_MESSAGE.size :]
     assert wire.SESSION_MESSAGE.unpack_from(message) == (len(data), Status.OK)
-    greeting = Greeting.parse(data)
-    assert (greeting.link_id, greeting.error_mode) == (fields["ep_id"], fields["err_mode"])
-    assert (greeting.version, greeting.indexed) == (fields["sa_data_version"], fields["address"]["has_resource_index"])
-    assert greeting.address.client_id == fields["address"].get("client_id")
-    assert channels(greeting.address) == expected_channels(fields)
-    assert greeting.pack() == data
+    private_data = PrivateData.parse(data)
+    assert (private_data.link_id, private_data.error_mode) == (fields["ep_id"], fields["err_mode"])
+    assert (private_data.version, private_data.indexed) == (
+        fields["sa_data_version"],
+        fields["address"]["has_resource_index"],
+    )
+    assert private_data.address.client_id == fields["address"].get("client_id")
+    assert channels(private_data.address) == expected_channels(fields)
+    assert private_data.pack() == data
 
 
 @pytest.mark.parametrize(("message", "fields"), captured("CM_NOTIFY", "CM_REJECT"))
@@ -73,17 +76,17 @@ def test_a_paired_connection_request_names_the_key(message, fields):
 
 
 def with_port(port, **changes):
-    greeting = Greeting.parse(GREETINGS[0].values[0][wire.SESSION_MESSAGE.size :])
-    (device,) = greeting.address.devices
+    private_data = PrivateData.parse(CAPTURES[0].values[0][wire.SESSION_MESSAGE.size :])
+    (device,) = private_data.address.devices
     channel = device.interfaces[0].channels[0]._replace(address=wire.ChannelAddress(port, 3).pack())
     entry = attrs.evolve(device.interfaces[0], address=port.to_bytes(2), channels=(channel,), **changes)
-    return attrs.evolve(greeting, address=WorkerAddress(devices=(attrs.evolve(device, interfaces=(entry,)),)))
+    return attrs.evolve(private_data, address=WorkerAddress(devices=(attrs.evolve(device, interfaces=(entry,)),)))
 
 
 def test_no_port_makes_an_address_without_indexes_look_like_one_with_them():
     for port in (high << 8 | low for high in range(256) for low in (0, 10, 11, 0x81)):
-        greeting = attrs.evolve(with_port(port), indexed=False)
-        assert Greeting.parse(greeting.pack()) == greeting
+        private_data = attrs.evolve(with_port(port), indexed=False)
+        assert PrivateData.parse(private_data.pack()) == private_data
 
 
 def test_a_reader_that_expects_no_index_finds_our_channel_all_the_same():
@@ -92,13 +95,13 @@ def test_a_reader_that_expects_no_index_finds_our_channel_all_the_same():
 
 
 @given(data=st.data())
-def test_a_damaged_greeting_is_read_or_refused_and_never_crashes(data):
-    message = bytearray(data.draw(st.sampled_from(GREETINGS)).values[0][wire.SESSION_MESSAGE.size :])
+def test_damaged_private_data_is_read_or_refused_and_never_crashes(data):
+    message = bytearray(data.draw(st.sampled_from(CAPTURES)).values[0][wire.SESSION_MESSAGE.size :])
     position = data.draw(st.integers(0, len(message) - 1))
     with pytest.raises(ProtocolError):
-        Greeting.parse(bytes(message[:position]))
+        PrivateData.parse(bytes(message[:position]))
     message[position] = data.draw(st.integers(0, 255))
     try:
-        assert Greeting.parse(bytes(message)).link_id
+        assert PrivateData.parse(bytes(message)).link_id
     except ProtocolError as error:
-        assert "malformed" in str(error) or "greeting" in str(error)  # noqa: PT017
+        assert "malformed" in str(error) or "private data" in str(error)  # noqa: PT017

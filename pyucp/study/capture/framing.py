@@ -19,7 +19,7 @@ from pyucp.study.capture.addresses import address_facts
 from pyucp.study.capture.messages import LAST_ID, Message, Side, is_plausible, read_frame
 from pyucp.transports.tcp import challenge
 from pyucp.transports.tcp.wire import FRAME, MAGIC, PUT_REQUEST, SESSION_MESSAGE, SocketAddress
-from pyucp.wireup.greeting import Greeting
+from pyucp.wireup.private_data import PrivateData
 
 _LONGEST_FRAME: Final = 1 << 30
 _LONGEST_GREETING: Final = 4096
@@ -257,7 +257,7 @@ class Framer:
             raise ProtocolError(f"a message has length {length} and status {status}")
         if not length and self.connection.kind is Kind.SESSION:
             return self._message("CM reject" if status else "CM notify")
-        greeting = Greeting.parse(body)
+        greeting = PrivateData.parse(body)
         address = address_facts(greeting.address)
         if port := next((each["port"] for each in address["interfaces"] if "port" in each), None):
             self._source.worker = str(SocketAddress(self._ip, port))

@@ -33,7 +33,7 @@ _MODE_CODES: Final = {
 
 
 @attrs.frozen
-class Greeting:
+class PrivateData:
     link_id: int
     error_mode: ErrorMode
     address: WorkerAddress
@@ -47,12 +47,12 @@ class Greeting:
     @classmethod
     def parse(cls, data: bytes) -> Self:
         if len(data) < _START.size:
-            raise ProtocolError(f"a greeting has {len(data)} bytes; its header needs {_START.size}")
+            raise ProtocolError(f"the private data has {len(data)} bytes; its header needs {_START.size}")
         link_id, header = _START.unpack_from(data)
         version, code = 1 + (header >> _VERSION_SHIFT), header % (1 << _VERSION_SHIFT)
         mode = next((mode for mode, its_code in _MODE_CODES.get(version, {}).items() if its_code == code), None)
         if mode is None or not link_id:
-            raise ProtocolError(f"a greeting has version {version}, error mode {code} and endpoint id {link_id:#x}")
+            raise ProtocolError(f"the private data has version {version}, error mode {code} and link id {link_id:#x}")
         packed = data[_START.size + len(_AFTER_START[version]) :]
         try:
             return cls(link_id, mode, _parse_address(packed, indexed=True), version, indexed=True)
@@ -69,5 +69,5 @@ def _parse_address(packed: bytes, indexed: bool) -> WorkerAddress:
             if entry.checksum == transport_checksum(name) and not (
                 channels_fit and len(entry.address) == interface_size
             ):
-                raise ProtocolError(f"a greeting has a malformed {name} address")
+                raise ProtocolError(f"the private data has a malformed {name} address")
     return address
