@@ -40,7 +40,11 @@ GRACE: Final = 0.5
 _SIGINT: Final = int(signal.SIGINT)
 _PYTHON_HANDLER: Final = signal.default_int_handler
 
-_PACKAGES: Final = "core tag am stream rma wireup rndv proto memory transports dt drivers tracing"
+_PACKAGES: Final = (
+    "core tag am stream rma wireup rndv proto memory transports dt drivers tracing"
+    # These keep a World's protocol state. A collective that is counted and never started would hang the other ranks.
+    " cluster.collectives.schedule cluster.messages.peers cluster.messages.receives cluster.messages.shared_worker"
+)
 # The standard library's weak references run our finalizers, and would swallow an exception as those would.
 _PROTECTED_MODULES: Final = (*(f"pyucp.{name}." for name in _PACKAGES.split()), "weakref.", "_weakrefset.")
 
