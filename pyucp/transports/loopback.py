@@ -117,6 +117,7 @@ class SelfChannel(Channel):
         self._flushes: list[Completion] = []
         self._refusing = False
         self._scheduled = False  # `_deliver` is among the driver's deferred callbacks, or is running.
+        self._round_requested = False  # `_on_round` will run in the next progress round.
         self._ended = False  # The receiver has been told that this origin is lost.
         self._paused = False
 
@@ -164,9 +165,21 @@ class SelfChannel(Channel):
         return channel is self
 
     def _schedule(self) -> None:
+        """Have the frames delivered at the end of this call, and look again in the next progress round.
+
+        Asking for that round wakes a sleeping driver once for a whole burst, where `defer` would for every frame.
+        """
+        driver = self._interface.driver
+        if not self._round_requested:
+            driver.call_soon(self._on_round)
+            self._round_requested = True
         if not self._scheduled:
+            driver.deferred.append(self._deliver)
             self._scheduled = True
-            self._interface.driver.defer(self._deliver)
+
+    def _on_round(self) -> None:
+        self._round_requested = False
+        self._deliver()
 
     def _deliver(self) -> None:
         """Hand the queued frames up. An exception loses a frame, so it fails the channel."""
