@@ -1,4 +1,4 @@
-"""The sending end of a simulated connection. It uses every freedom that `transports/base.py` gives it.
+"""Implements the sending end of a simulated connection, using every freedom that `transports/base.py` gives it.
 
 A send is refused, done at once, done a little later, or done only when the target has handled it. A
 borrowed payload is read as late as it may be. Completions keep the order of their sends.
@@ -18,31 +18,35 @@ from pyucp.transports.simulated.scheduler import Label
 if TYPE_CHECKING:
     from pyucp.transports.simulated.interface import SimulatedInterface
 
+# These are the answers to `Question.COMPLETION`.
 _AT_ONCE, _WHEN_HANDLED, _SOON = range(3)
 _NO_ID: Final = -1
 
 
 class SimulatedChannel(Channel):
-    _connection: Connection  # from `dial` or `connect_to`
+    """A channel whose refusals and completions are decided by the simulation's choices."""
+
+    _connection: Connection  # `dial` or `connect_to` sets this.
 
     def __init__(self, interface: "SimulatedInterface", owner: ChannelOwner) -> None:
         self.interface = interface
-        self.owner: ChannelOwner | None = owner  # None once closed or lost
+        self.owner: ChannelOwner | None = owner  # This is None once the channel is closed or lost.
         self.serial = next(interface.serials)
         self.name = f"{interface.host.name}/{interface.number}.{self.serial}"
         self.connected = False
         self._network = interface.network
-        self._aimed = False
+        self._has_connection = False
         self._refusing = True
-        self._room_promised = False  # `on_room` is followed by room, so that every sender gets on
-        self._unflushed = False
-        self._unfinished: deque[Transfer] | None = None  # made when first needed: most channels never do
+        self._room_promised = False  # The first send after `on_room` is never refused, so every sender advances.
+        self._unflushed = False  # Something has been sent since the last flush.
+        self._unfinished: deque[Transfer] | None = None  # These await completion. Most channels never need the deque.
         interface.channels[self.serial] = self
 
-    # Connecting
+    # These methods connect.
 
     def dial(self, target: "SimulatedInterface", ordinal: int) -> None:
-        if not self._aim(target, (False, ordinal)):
+        """Connect to an interface, either at once or by a handshake. `ordinal` counts earlier connections to it."""
+        if not self._open_connection(target, (False, ordinal)):
             return
         connection = self._connection
         if connection.path.cut or self._network.unkind or self._network.choose(Question.HANDSHAKE, 2):
@@ -56,14 +60,14 @@ class SimulatedChannel(Channel):
 
     def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
         target, serial = self.interface.find_channel(device_address, channel_address)
-        if self._aimed:
+        if self._has_connection:
             raise InvalidParam(f"channel {self.name} is connected already")
-        if self.owner is not None and self._aim(target, (True, serial)):
-            self._locally("accept", self.on_accepted)
+        if self.owner is not None and self._open_connection(target, (True, serial)):
+            self._call_soon("accept", self.on_accepted)
 
-    def _aim(self, target: "SimulatedInterface", twin: tuple[bool, int]) -> bool:
-        """Start a connection, and say whether it has a chance."""
-        self._aimed = True
+    def _open_connection(self, target: "SimulatedInterface", twin: tuple[bool, int]) -> bool:
+        """Start a connection, and say whether it can succeed. If it cannot, the owner will be told."""
+        self._has_connection = True
         connection = self._connection = Connection(self, target, twin)
         if connection.path.given_up:
             connection.receiving = False
@@ -77,7 +81,7 @@ class SimulatedChannel(Channel):
         self.connected = True
         self._on_room(None)
 
-    # Sending
+    # These methods send.
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         return self._send_frame(am_id, header, bytes(payload), completion, self.interface.device.max_bcopy)
@@ -94,6 +98,7 @@ class SimulatedChannel(Channel):
     def _send_frame(
         self, am_id: int, header: bytes, payload: Payload, done: Completion | None, limit: int, tag: int | None = None
     ) -> Status:
+        """Check a frame against the device's limits, and put it on the connection unless it is refused."""
         size = len(header) + len(payload)
         if size > limit:
             raise InvalidParam(f"a frame of {size} bytes is over the segment_size of {self.interface.device}, {limit}")
@@ -137,13 +142,14 @@ class SimulatedChannel(Channel):
         return self._complete_later(flush)
 
     def _has_room(self) -> bool:
+        """Choose whether to take a send. A refusal is followed shortly by `on_room`."""
         if self._refusing:
             return False
         if self._room_promised:
             self._room_promised = False
         elif self._network.choose(Question.ROOM, 2):
             self._refusing = True
-            self._locally("room", self._on_room)
+            self._call_soon("room", self._on_room)
             return False
         return True
 
@@ -153,21 +159,26 @@ class SimulatedChannel(Channel):
             self._call_up(self.owner.on_room)
 
     def _call_up(self, callback: Completion) -> None:
+        """Call the layer above. An exception fails the owner, which might otherwise wait for this call for ever."""
         try:
             callback()
         except BaseException as exception:
-            if self.owner is not None:  # or it would wait for ever for this call
+            if self.owner is not None:
                 self.owner.fail(interruption(exception))
             raise
 
-    def _locally(self, label: Label, function: Callable[..., object], argument: object = None) -> None:
-        """Call up soon. It waits behind what the peer has said, and so does not outrun a partition."""
+    def _call_soon(self, label: Label, function: Callable[..., object], argument: object = None) -> None:
+        """Run `function` shortly on the back track, so that it stays behind the peer's answers and a partition."""
         scheduler = self._network.scheduler
         self._connection.back.add(scheduler.now + self.interface.device.overhead, label, function, argument)
 
-    # Completing
+    # These methods complete sends.
 
     def _complete_by_choice(self, transfer: Transfer) -> Status:
+        """Choose when a send completes: at once, soon, or when the target has handled it.
+
+        A send cannot complete before an earlier one, so the choice is overruled where that would happen.
+        """
         self._unflushed = True
         if transfer.completion is None:
             return OK
@@ -181,7 +192,7 @@ class SimulatedChannel(Channel):
             return OK
         if when == _WHEN_HANDLED or (last is not None and last.awaits_ack):
             return self._complete_later(transfer)
-        self._locally("completion", self.on_completed, transfer)
+        self._call_soon("completion", self.on_completed, transfer)
         return self._complete_later(transfer, awaits_ack=False)
 
     def _complete_later(self, transfer: Transfer, *, awaits_ack: bool = True) -> Status:
@@ -192,6 +203,7 @@ class SimulatedChannel(Channel):
         return INPROGRESS
 
     def on_completed(self, transfer: Transfer) -> None:
+        """Finish the oldest transfer. A get's bytes reach the user's buffer only at this moment."""
         if self.owner is None:
             return
         assert self._unfinished is not None
@@ -204,13 +216,13 @@ class SimulatedChannel(Channel):
             transfer.give_back()
         self._call_up(transfer.completion)
 
-    # Closing
+    # These methods close the channel.
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         if self.owner is None:
             return
         self.detach()
-        if self._aimed:
+        if self._has_connection:
             connection = self._connection
             if farewell is not None:
                 am_id, frame = farewell

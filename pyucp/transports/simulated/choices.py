@@ -1,7 +1,7 @@
-"""The one source of a simulation's decisions.
+"""Makes every decision of a simulation, and records it.
 
-Every decision is a number below some bound, and 0 is always the calm answer: on time, in order, with
-room to spare. So a run is described by the few choices that were not 0, and shrinks by losing them.
+Every decision is a number below some bound, and 0 is always the answer that causes no trouble: on time, in order, with
+room to spare. So a run is described by the few choices that were not 0, and a failing run shrinks by losing them.
 """
 
 import abc
@@ -17,36 +17,37 @@ if TYPE_CHECKING:
     from pyucp.transports.simulated.scheduler import Head
 
 Schedule = Mapping[int, int]
-"""The choices of a run that were not 0, by their position among all its choices."""
+"""A schedule holds the choices of a run that were not 0, by their position among all its choices."""
 
 
 class Question(enum.IntEnum):
-    """What is being decided."""
+    """The kinds of decision that a simulation makes."""
 
-    ORDER = 0  # which track goes next
-    DELAY = enum.auto()  # how late a frame is
-    ROOM = enum.auto()  # whether a send is refused for now
-    COMPLETION = enum.auto()  # when a send gives its buffer back
-    PLACEMENT = enum.auto()  # whether a payload lands in pieces, straight in its destination
-    HANDSHAKE = enum.auto()  # whether a new channel waits for an answer
-    SEGMENT = enum.auto()  # the fragment size of devices that leave it open
-    IDENTITY = enum.auto()  # a worker's uuid and ids, which break ties in wireup
-    LOSS = enum.auto()  # how much of what a crashed host sent is lost
+    ORDER = 0  # Which track goes next?
+    DELAY = enum.auto()  # How late is a frame?
+    ROOM = enum.auto()  # Is a send refused for the moment?
+    COMPLETION = enum.auto()  # When does a send give its buffer back?
+    PLACEMENT = enum.auto()  # Does a payload land in pieces, straight in its destination?
+    HANDSHAKE = enum.auto()  # Does a new channel wait for an answer?
+    SEGMENT = enum.auto()  # What is the fragment size of the devices that leave it open?
+    IDENTITY = enum.auto()  # What are a worker's uuid and ids, which break ties in wireup?
+    LOSS = enum.auto()  # How much of what a crashed host sent is lost?
 
 
 class Choices(abc.ABC):
-    """Answers questions, and remembers the answers."""
+    """Answers a simulation's questions, and remembers the answers. A subclass supplies them, in `decide`."""
 
     def __init__(self) -> None:
-        self.position = 0
-        self.stopped = False  # the run is over; what is left is tidying up, and is calm
-        self._made = array("Q")  # position, value, position, value...: a long run makes millions
+        self.position = 0  # This counts the choices made so far.
+        self.stopped = False  # The run is over, and every choice during the clean-up is 0.
+        self._made = array("Q")  # Positions and values alternate here, compactly, since a long run makes millions.
 
     @abc.abstractmethod
     def decide(self, question: Question, bound: int) -> int:
-        """A number in `range(bound)`, which has at least two."""
+        """Give a number in `range(bound)`. The bound is at least 2."""
 
     def choose(self, question: Question, bound: int) -> int:
+        """Decide and record. A question with only one answer takes no position in the schedule."""
         return self.record(self.decide(question, bound)) if bound > 1 and not self.stopped else 0
 
     def record(self, value: int) -> int:
@@ -56,12 +57,12 @@ class Choices(abc.ABC):
         return value
 
     def next_track(self, heads: Sequence["Head"], limit: float) -> int:
-        """The index of the track that goes next. None may carry the clock past `limit`; the first does not."""
+        """Give the index of the track that goes next. One that is due after `limit` yields to the earliest."""
         index = self.choose(Question.ORDER, len(heads))
         return index if heads[index][0] <= limit else 0
 
     def on_program_ran(self) -> None:  # noqa: B027
-        """Code that can see more than one host has run, so the order of what came before may have shown."""
+        """Note that code which can see several hosts has run, and so may have observed the order of earlier steps."""
 
     @property
     def schedule(self) -> dict[int, int]:
@@ -69,15 +70,15 @@ class Choices(abc.ABC):
 
 
 class SeededChoices(Choices):
-    """Chooses at random. The seed also picks how often each question is not answered calmly.
+    """Chooses at random. The seed also picks how often each question gets an answer other than 0.
 
     Some bugs need one kind of trouble without the others, which a single fixed mixture would seldom give.
     """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
-        random = Random(f"choices {seed}")  # an int would lose its sign
-        self._random = random.random  # the one method whose stream Python promises to keep
+        random = Random(f"choices {seed}")  # The seed is a string because an int would lose its sign.
+        self._random = random.random  # Python promises to keep the stream of this method only.
         self._rates = [rates[int(self._random() * len(rates))] for rates in map(_RATES.__getitem__, Question)]
 
     def decide(self, question: Question, bound: int) -> int:
@@ -85,6 +86,7 @@ class SeededChoices(Choices):
         return int(draw / rate * bound) % bound if draw < rate else 0
 
 
+# For each question, a seed picks one of these rates. That share of its answers is random, and the rest are 0.
 _RATES = {
     Question.ORDER: (0.1, 0.5, 1.0, 1.0),
     Question.DELAY: (0.05, 0.3, 1.0),
@@ -99,7 +101,7 @@ _RATES = {
 
 
 class RecordedChoices(Choices):
-    """Replays a schedule, and is calm wherever it is silent."""
+    """Replays a schedule, and answers 0 wherever the schedule has no entry."""
 
     def __init__(self, schedule: Schedule) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What is in flight between a channel and its target. To the target's receiver, it is the origin.
+"""Carries what is in flight between a simulated channel and its target, and delivers it.
 
     channel --forward: connect, frames, puts, gets, flushes, hang-up--> target interface
     channel <--back: accept, completions, room, the news of a loss-----
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from pyucp.transports.simulated.interface import SimulatedInterface
 
 _LATENCIES: Final = (1, 2, 3, 5, 9, 33)
-"""What a trip may take, in multiples of the device's latency."""
+"""A trip takes one of these multiples of the device's latency."""
 
 _LANDED_FIRST: Final = 4
-"""A placed payload lands in two pieces, the first of up to this many quarters, less one."""
+"""A placed payload lands in two pieces, and is cut at one of this many points: after 0, 1, 2 or 3 quarters."""
 
 
 class Transfer:
-    """One frame, put, get or flush."""
+    """One frame, put, get or flush that is in flight. Only a put or a get has an `address` and a `key`."""
 
     __slots__ = ("address", "am_id", "awaits_ack", "completion", "header", "key", "payload", "shown", "tag", "view")
 
@@ -38,19 +38,27 @@ class Transfer:
     def __init__(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> None:
         self.am_id = am_id
         self.header = header
-        self.payload = payload  # the sender's own memory, for as long as it is borrowed
+        self.payload = payload  # This is the sender's own memory, for as long as it is borrowed.
         self.completion = completion
-        self.view: memoryview | None = None  # where a get's bytes go
-        self.tag: int | None = None  # for the target's device to match
-        self.awaits_ack = False
-        self.shown = False  # to the network's watcher
+        self.view: memoryview | None = None  # A get's bytes go here.
+        self.tag: int | None = None  # The target's device matches the frame by this tag.
+        self.awaits_ack = False  # The completion comes from the target, once that has handled the transfer.
+        self.shown = False  # The network's watcher has seen the frame.
 
     def give_back(self) -> None:
+        """Stop using the sender's buffers, by copying the payload and forgetting the view."""
         self.payload = bytes(self.payload)
         self.view = None
 
 
 class Connection:
+    """One direction between two interfaces. To the target's receiver, it is the origin of the frames.
+
+    `twin` identifies the connection in the other direction, which is dropped with this one, as both directions of a
+    socket are. It is (True, the serial of the peer's channel) after `connect_to`. After `dial` it is (False, n) for the
+    nth connection between the two interfaces.
+    """
+
     __slots__ = (
         *("back", "channel", "forward", "name", "network", "path", "paused", "peer"),
         *("receiving", "reported", "severed", "source", "target", "twin"),
@@ -63,20 +71,21 @@ class Connection:
         self.channel = channel
         self.source = source
         self.target = target
-        self.twin = twin  # (paired by address, number): the connection the other way with which this one dies
+        self.twin = twin
         self.network = source.network
         self.path = source.host.path_to(target.host)
         self.forward = Track(self.network.scheduler, self.name, target.host.driver)
         self.back = Track(self.network.scheduler, f"{self.name} back", source.host.driver)
-        self.receiving = target.gone is None  # the target takes frames, and has not been told of a loss
-        self.reported = False  # the news of a loss is on its way to the channel
-        self.severed = False
+        self.receiving = target.gone is None  # The target takes frames, and has not been told of a loss.
+        self.reported = False  # The news of a loss is on its way to the channel.
+        self.severed = False  # A timeout has ended the connection, and nothing more travels on it.
         self.paused = False
         self.path.connections[self] = None
         if self.path.cut:
             self.hold(True)
 
     def hold(self, held: bool) -> None:
+        """Stop or restart both tracks, for a partition. A paused forward track stays stopped."""
         self.forward.hold(held or self.paused)
         self.back.hold(held)
 
@@ -90,52 +99,57 @@ class Connection:
         self.hold(self.back.held)
 
     def holds_up(self, channel: Channel) -> bool:
-        """A channel to the same host may be answered on this connection."""
+        """Say whether `channel` leads to this connection's sender, and so may be answered on this connection."""
         return any(
             other.channel is channel and other.target.host is self.source.host for other in self.path.connections
         )
 
     def send(self, size: int, label: Label, function: Callable[[Any], object], argument: Any = None) -> None:
+        """Have `function(argument)` run at the target, when `size` bytes would have arrived there."""
         if not self.severed:
-            self.forward.add(self._arrival(self.source, size), label, self._in_turn(function, argument), argument)
+            self.forward.add(self._arrival(self.source, size), label, self._after_reports(function, argument), argument)
 
-    def _in_turn(self, function: Callable[[Any], object], argument: Any) -> Callable[[Any], object]:
-        """Only a tagged frame gets ahead of what the target's device has yet to report."""
+    def _after_reports(self, function: Callable[[Any], object], argument: Any) -> Callable[[Any], object]:
+        """Make `function` wait for the reports of the target's tag list. Only a tagged frame may pass them."""
         tag_list = self.target.tag_list
         if tag_list is None or (isinstance(argument, Transfer) and argument.tag is not None):
             return function
         return partial(tag_list.after_reports, function)
 
     def answer(self, size: int, label: Label, function: Callable[[Any], object], argument: Any = None) -> None:
+        """Have `function(argument)` run at the sender, when `size` bytes would have come back."""
         if not self.severed:
             self.back.add(self._arrival(self.target, size), label, function, argument)
 
     def _arrival(self, sender: "SimulatedInterface", size: int) -> float:
+        """Give the time at which `size` bytes arrive, after their turn on the sender's wire and a chosen latency."""
         device, now = sender.device, self.network.scheduler.now
         start = sender.busy_until if sender.busy_until > now else now
         sender.busy_until = sent = start + device.overhead + size / device.bandwidth
         return sent + device.latency * _LATENCIES[self.network.choose(Question.DELAY, len(_LATENCIES))]
 
-    # What arrives at the target
+    # These methods run at the target, when something arrives.
 
     def on_connect(self, _: None) -> None:
         if self.receiving:
             self.answer(0, "accept", self.channel.on_accepted)
 
     def on_frame(self, frame: Transfer) -> None:
+        """Show a frame to the fault triggers, and then pass it to the tag list or the receiver."""
         if not self.receiving:
             return
         watcher = self.network.watcher
         if watcher is not None and not frame.shown:
             frame.shown = True
             if watcher(frame.am_id, self.source.host, self.target.host, False):
-                return self.forward.put_back(frame.am_id, self._in_turn(self.on_frame, frame), frame)
+                return self.forward.put_back(frame.am_id, self._after_reports(self.on_frame, frame), frame)
         if frame.tag is None or self.target.tag_list is None:
             self.hand_up(frame)
         else:
             self.target.tag_list.arrive(self, frame)
 
     def hand_up(self, frame: Transfer) -> None:
+        """Give a frame to the target's handler, or land it where the receiver places it."""
         data = memoryview(frame.header + frame.payload)
         try:
             if len(data) > MAX_HEADER_SIZE and frame.tag is None and self._place(frame, data):
@@ -143,15 +157,14 @@ class Connection:
             self.target.receiver.handlers[frame.am_id](data, self)
         except BaseException as exception:
             return self._on_exception(exception)
-        data.release()  # it was only lent, so a handler that kept it should find out
+        data.release()  # The frame was only lent, so a handler that has kept it should fail.
         self._handled(frame)
 
     def report_match(self, frame: Transfer, entry: TagEntry, length: int) -> None:
+        """Tell the target that its device has matched a frame to the posted `entry`."""
         try:
             entry.on_matched(frame.am_id, frame.header, length, self)
         except BaseException as exception:
-            if not isinstance(exception, Exception):  # Ctrl-C, and nothing else would end the entry's receive
-                entry.on_matched(frame.am_id, frame.header, length, self)
             return self._on_exception(exception)
         self._handled(frame)
 
@@ -171,6 +184,7 @@ class Connection:
         return True
 
     def _land(self, rest: tuple[Transfer, Placement, memoryview, int]) -> None:
+        """Write the second piece of a placed payload, unless the buffer has been taken back meanwhile."""
         frame, placement, payload, landed = rest
         if not self.receiving:
             return
@@ -183,6 +197,7 @@ class Connection:
         self._handled(frame)
 
     def _handled(self, frame: Transfer) -> None:
+        """Acknowledge a frame if its sender waits for that, and show it to the fault triggers again."""
         if frame.awaits_ack:
             self.answer(0, "completion", self.channel.on_completed, frame)
         if self.network.watcher is not None:
@@ -202,6 +217,7 @@ class Connection:
             self.answer(len(source), "the answer to a get", self.channel.on_completed, get)
 
     def _find(self, transfer: Transfer, operation: str, length: int) -> memoryview | None:
+        """Give the target's memory for a put or get. An access outside its rights drops the connection."""
         if not self.receiving:
             return None
         mapped = self.target.network.mapped
@@ -209,7 +225,7 @@ class Connection:
         try:
             return regions.find(transfer.key, transfer.address, length, write=operation == "put")
         except InvalidParam as error:
-            if self.source.gone is not None:  # the news came by another rail first, and ended the transfer
+            if self.source.gone is not None:  # The news came by another rail first, and ended the transfer.
                 kind, reason = self.source.gone
                 self._lose_origin(kind(reason))
                 return None
@@ -221,10 +237,10 @@ class Connection:
         if self.receiving:
             self.answer(0, "completion", self.channel.on_completed, flush)
 
-    # Endings
+    # These methods end the connection.
 
     def hang_up(self, kind: type[ConnectionReset], reason: str) -> None:
-        """The sending end has gone. The target hears so after the frames that are still on their way."""
+        """Close the sending end. The target hears of it after the frames that are still on their way."""
         if self.paused:
             self.resume()
         if self.receiving:
@@ -232,6 +248,7 @@ class Connection:
         self._retire()
 
     def _lose_origin(self, error: UcpError) -> None:
+        """Tell the target, once, that no more frames will come."""
         if not self.receiving:
             return
         self.stop_receiving()
@@ -250,6 +267,7 @@ class Connection:
         self._report(kind(reason) if self.channel.connected else Unreachable(f"cannot connect: {reason}"))
 
     def _report(self, error: UcpError) -> None:
+        """Send the news of a loss to the channel, behind the answers that are on their way to it."""
         if not self.reported and self.channel.owner is not None:
             self.reported = True
             self.answer(0, "loss", self._lose_channel, error)
@@ -262,14 +280,14 @@ class Connection:
             owner.fail(error)
 
     def _on_exception(self, exception: BaseException) -> None:
-        """A handler has raised it, so the frame is lost."""
+        """Drop the connection, since a handler has raised and its frame is lost. Only a `ProtocolError` stops here."""
         if isinstance(exception, ProtocolError):
             return self._drop(exception)
         self._drop(interruption(exception))
         raise exception
 
     def _drop(self, error: UcpError, for_sender: UcpError | None = None) -> None:
-        """The target will have no more of this sender. Like a socket, the connection dies both ways."""
+        """End the connection from the target's side. Like a socket, it dies in both directions."""
         reset = f"{self.target.host.name} dropped the connection: {error}"
         self._report(for_sender or ConnectionReset(reset))
         for other in list(self.path.connections):
@@ -280,11 +298,12 @@ class Connection:
         self._lose_origin(error)
 
     def _pairs(self, other: "Connection") -> bool:
+        """Say whether `other`, which runs the opposite way between the same interfaces, is this one's twin."""
         by_address, _ = self.twin
         return other.twin == ((True, self.channel.serial) if by_address else self.twin)
 
     def sever(self, for_sender: UcpError, for_target: UcpError) -> None:
-        """All in flight is lost, and each end finds out for itself, whether or not the path is cut."""
+        """Lose all that is in flight, and tell each end at once, even if the path is cut."""
         if self.severed:
             return
         self.severed = self.reported = True
@@ -294,11 +313,12 @@ class Connection:
         self.hold(False)
         now = self.network.scheduler.now
         if self.receiving:
-            self.forward.add(now, "loss", self._in_turn(self._lose_origin, for_target), for_target)
+            self.forward.add(now, "loss", self._after_reports(self._lose_origin, for_target), for_target)
         if self.channel.owner is not None:
             error = for_sender if self.channel.connected else Unreachable(f"cannot connect: {for_sender}")
             self.back.add(now, "loss", self._lose_channel, error)
 
     def _retire(self) -> None:
+        """Leave the path, once neither end has anything more to hear."""
         if not self.receiving and self.channel.owner is None:
             self.path.connections.pop(self, None)

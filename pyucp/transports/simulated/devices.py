@@ -1,4 +1,4 @@
-"""What a user says about a simulated device, and the `Device` that the stack sees for it."""
+"""Checks what a user says about a simulated device, and turns that into the `Device` that the stack sees."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,13 +12,15 @@ from pyucp.transports.base import Capability, Device, DeviceKind, MemoryAccess
 TRANSPORT_NAME: Final = "sim"
 
 SEGMENT_SIZES: Final = (8192, 4096, 2048, 1024, 777, 512)
-"""What a simulation chooses from, for devices that do not say."""
+"""A simulation chooses one of these sizes for the devices that state none."""
 
-MIN_SEGMENT_SIZE: Final = 128  # a wireup message is one frame, and carries an address
-MAX_SEGMENT_SIZE: Final = 1 << 21  # a version 2 address has 16 bits for it, in units of 64
+MIN_SEGMENT_SIZE: Final = 128  # A wireup message is one frame, and carries an address.
+MAX_SEGMENT_SIZE: Final = 1 << 21  # A version 2 address has 16 bits for the size, in units of 64.
 
 
 def _must_be(kinds: tuple[type, ...], rule: str, holds: Callable[[Any], object] = lambda _: True) -> Any:
+    """Make an attrs validator that checks a field's type and value, and quotes `rule` in its error."""
+
     def check(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
         complaint = f"a simulated device's {field.name} must be {rule}, not {value!r}"
         if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
@@ -64,6 +66,7 @@ class SimulatedDevice:
     tag_list_size: int = attrs.field(default=0, validator=_LIST_SIZE, kw_only=True)
 
     def as_device(self) -> Device:
+        """Give the `Device` with these limits and costs. `segment_size` must have been chosen by then."""
         assert self.segment_size is not None, "the simulation chooses one first"
         capabilities = Capability.ACTIVE_MESSAGES | Capability.EVENT_RECV
         if self.connects_to_interface:
@@ -94,7 +97,7 @@ class SimulatedDevice:
 
 
 def checked_devices(devices: Sequence[SimulatedDevice], segment_size: int) -> tuple[SimulatedDevice, ...]:
-    """The devices of one worker, with `segment_size` for those that leave it open."""
+    """Check the devices of one worker, and give `segment_size` to those that leave it open."""
     if not isinstance(devices, Sequence) or not all(isinstance(device, SimulatedDevice) for device in devices):
         raise TypeError(f"devices must be a list of SimulatedDevice, not {devices!r}")
     if not devices:

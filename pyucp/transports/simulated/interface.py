@@ -1,4 +1,4 @@
-"""The simulated transport's interfaces.
+"""Implements one simulated device of one host.
 
 A device address is the name of the rail. An interface address is the interface's number in its network.
 """
@@ -19,6 +19,8 @@ _NUMBER: Final = struct.Struct("<I")
 
 
 class SimulatedInterface(Interface):
+    """A simulated device, opened for one worker. It stays in its network's list after it has closed."""
+
     tag_list: SimulatedTagList | None
 
     def __init__(
@@ -34,11 +36,11 @@ class SimulatedInterface(Interface):
         self.description = f"{host.name} over {device}"
         self.regions = Regions(self.number)
         self.tag_list = SimulatedTagList(self, tag_list_size) if tag_list_size else None
-        self.channels: dict[int, SimulatedChannel] = {}  # the open ones, by serial
+        self.channels: dict[int, SimulatedChannel] = {}  # These are the open channels, by serial.
         self.serials = itertools.count()
-        self.busy_until = 0.0  # its channels share one wire
-        self.gone: tuple[type[ConnectionReset], str] | None = None  # what its peers are told
-        self._connects: Counter[SimulatedInterface] = Counter()
+        self.busy_until = 0.0  # The channels share one wire, which is in use until this time.
+        self.gone: tuple[type[ConnectionReset], str] | None = None  # Once it is down, its peers get this error.
+        self._connects: Counter[SimulatedInterface] = Counter()  # This counts the connections made to each target.
         network.interfaces.append(self)
         host.interfaces.append(self)
 
@@ -50,6 +52,7 @@ class SimulatedInterface(Interface):
         return None
 
     def _find(self, address: bytes) -> "SimulatedInterface | None":
+        """Find the interface that has this address, if it is on the same rail."""
         if len(address) != _NUMBER.size:
             return None
         (number,) = _NUMBER.unpack(address)
@@ -74,7 +77,7 @@ class SimulatedInterface(Interface):
         return self.address + _NUMBER.pack(serial)
 
     def find_channel(self, device_address: bytes, address: bytes) -> tuple["SimulatedInterface", int]:
-        """The interface and the serial that a peer's `channel_address` names."""
+        """Give the interface and the serial that a peer's `channel_address` names."""
         target = self._find(address[: _NUMBER.size]) if len(address) == 2 * _NUMBER.size else None
         if target is None or device_address != self.device_address:
             raise ProtocolError(f"{address.hex()!r} on {device_address!r} names no channel that {self.device} reaches")
@@ -94,6 +97,7 @@ class SimulatedInterface(Interface):
         self.go_down(PeerClosed, f"{self.host.name} closed")
 
     def go_down(self, kind: type[ConnectionReset], reason: str) -> None:
+        """Stop, because of a close or a crash. Peers get `kind(reason)`, after the frames still in flight."""
         if self.gone is not None:
             return
         self.gone = kind, reason

@@ -1,4 +1,4 @@
-"""The simulated connection manager.
+"""Simulates the connection manager, which serves listeners and endpoints that are made by socket address.
 
 Each end of a session is a small interface with one channel to the other, so delays, partitions and crashes strike
 it as they strike any lane. The hosts of a network share one set of ports, and the port alone finds a listener.
@@ -18,12 +18,15 @@ from pyucp.transports.simulated.interface import SimulatedInterface
 from pyucp.transports.simulated.network import Host, Network
 
 _DEVICE: Final = SimulatedDevice("cm", segment_size=4096).as_device()
-_FRAME_ID: Final = 1  # to a fault's trigger, a session's message is a WIREUP frame
+_FRAME_ID: Final = 1  # A fault's trigger sees a session's message as a WIREUP frame.
+# A session's frame starts with one of these bytes.
 _MESSAGE, _REJECT = b"m", b"r"
 _FIRST_FREE_PORT: Final = 32768
 
 
 class SimulatedManager(ConnectionManager):
+    """One host's listening ports and sessions. `rails` holds its interfaces, by device address."""
+
     def __init__(self, network: Network, host: Host, interfaces: Sequence[Interface]) -> None:
         self.network = network
         self.host = host
@@ -51,11 +54,14 @@ class SimulatedManager(ConnectionManager):
             session.release()
 
     def find(self, port: int) -> "SimulatedPort | None":
+        """Find the listener that has this port, on any host."""
         managers = (host.manager for host in self.network.hosts.values())
         return next((each.ports[port] for each in managers if each is not None and port in each.ports), None)
 
 
 class SimulatedPort(Port):
+    """A port on which a host listens."""
+
     def __init__(self, manager: SimulatedManager, address: HostPort, on_client: OnClient) -> None:
         self.manager = manager
         self.address = address
@@ -70,8 +76,8 @@ class SimulatedPort(Port):
             del self.manager.ports[self.address.port]
 
 
-class _Caller:
-    """Owns the server's end until the client's first message."""
+class _NewClient:
+    """Owns the server's end of a session until the client's first message, and then passes it to the listener."""
 
     def __init__(self, port: SimulatedPort, session: Session) -> None:
         self._port = port
@@ -88,7 +94,7 @@ class _Caller:
 
 
 class SimulatedSession(Session):
-    """It is the receiver of its interface, and the owner of its channel."""
+    """One end of a session. It is the receiver of its own interface, and the owner of its channel."""
 
     _peer: SimulatedManager
 
@@ -98,10 +104,11 @@ class SimulatedSession(Session):
         self._interface = SimulatedInterface(manager.network, manager.host, _DEVICE, self)
         self._channel: Channel | None = None
         self._unsent: deque[bytes] = deque()
-        self._when_sent: Callable[[], object] | None = None
+        self._when_sent: Callable[[], object] | None = None  # This is called once `_unsent` is empty.
         manager.sessions[self] = None
 
     def dial(self, number: int, on_connected: Callable[[], object]) -> None:
+        """Find the listener on port `number`, make the server's end, and connect the two ends."""
         if self.owner is None:
             return
         port = self._manager.find(number)
@@ -109,7 +116,7 @@ class SimulatedSession(Session):
             self._end(Unreachable("the connection was refused, so nothing listens on that port"))
             return
         server = SimulatedSession(port.manager)
-        server.owner = _Caller(port, server)
+        server.owner = _NewClient(port, server)
         client_port = _FIRST_FREE_PORT + self._interface.number % _FIRST_FREE_PORT
         self.local_address = server.peer_address = HostPort(self._manager.host.name, client_port)
         self.peer_address = server.local_address = port.address
@@ -119,6 +126,7 @@ class SimulatedSession(Session):
         on_connected()
 
     def route(self) -> tuple[Interface, bytes]:
+        """Choose the rail for the endpoint's lanes: the first, by name, that both hosts have."""
         ours, theirs = self._manager.rails, self._peer.rails
         if not (shared := ours.keys() & theirs.keys()):
             names = [b", ".join(rails).decode() for rails in (ours, theirs)]
@@ -147,7 +155,7 @@ class SimulatedSession(Session):
         self._manager.sessions.pop(self, None)
         self._interface.close()
 
-    # For the interface and the channel.
+    # The interface and the channel call these methods.
 
     def on_room(self) -> None:
         while self._unsent and self._channel is not None:
@@ -170,7 +178,7 @@ class SimulatedSession(Session):
         return None
 
     def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
-        self._end(ConnectionReset(str(error), error.status))  # a socket does not say whether its end was meant
+        self._end(ConnectionReset(str(error), error.status))  # A socket does not say whether its end was meant.
 
     def _on_frame(self, frame: memoryview, origin: Origin) -> None:
         if frame == _REJECT:

@@ -1,4 +1,4 @@
-"""Hosts, the paths between them, and what breaks them."""
+"""Models hosts, the paths between them, and the crashes and partitions that break them."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from pyucp.transports.simulated.manager import SimulatedManager
 
 Watcher = Callable[[int, "Host", "Host", bool], bool]
-"""Shown (frame id, sender, receiver, whether it has been handled). True holds an unhandled frame for one step."""
+"""A watcher is shown each frame's id, sender and receiver, before and after it is handled, as the last argument says.
+
+It answers True to hold an unhandled frame back for one step. Fault triggers are built on this.
+"""
 
 
 class Host:
@@ -27,7 +30,7 @@ class Host:
         self.name = name
         self.driver = driver
         self.interfaces: list[SimulatedInterface] = []
-        self.manager: SimulatedManager | None = None  # once its worker listens or dials
+        self.manager: SimulatedManager | None = None  # This is set once the worker listens or dials.
         self.paths: dict[Host, Path] = {}
 
     def path_to(self, other: "Host") -> "Path":
@@ -37,23 +40,23 @@ class Host:
         return path
 
     def connections(self) -> Iterator["Connection"]:
-        """Those that start or end here. The caller may end them as it goes."""
+        """Yield the connections that start or end here. The caller may end them as it goes."""
         for path in list(self.paths.values()):
             yield from list(path.connections)
 
 
 class Path:
-    """Every connection between two hosts, either way and on any rail."""
+    """All the connections between two hosts, in either direction and on any rail. A partition cuts a path."""
 
     __slots__ = ("connections", "cut", "given_up")
 
     def __init__(self) -> None:
-        self.connections: dict[Connection, None] = {}  # a set that keeps its order
+        self.connections: dict[Connection, None] = {}  # A dict serves as a set that keeps its order.
         self.cut = False
-        self.given_up = False  # it is cut, and both sides know
+        self.given_up = False  # The path is cut, and both sides have timed out.
 
     def set_cut(self, cut: bool) -> None:
-        """A cut loses nothing, since the transport would retry: it holds everything back until it heals."""
+        """Cut or heal the path. A cut only holds everything back, since a real transport would retransmit."""
         self.cut = cut
         self.given_up &= cut
         for connection in self.connections:
@@ -61,7 +64,7 @@ class Path:
                 connection.hold(cut)
 
     def give_up(self) -> None:
-        """Both sides time out."""
+        """Make both sides time out, which ends every connection on the path."""
         self.given_up = self.cut
         for connection in list(self.connections):
             source, target = connection.source.host.name, connection.target.host.name
@@ -83,15 +86,15 @@ class Path:
 
 
 class Network:
-    """What the simulated transport's interfaces share."""
+    """The state that all the interfaces of one simulation share."""
 
     def __init__(self, scheduler: Scheduler, *, unkind: bool = False) -> None:
         self.scheduler = scheduler
         self.choose = scheduler.choices.choose
-        self.unkind = unkind  # no send completes at once
+        self.unkind = unkind  # If this is set, no send or flush completes at once, and every dial has a handshake.
         self.hosts: dict[Driver, Host] = {}
-        self.interfaces: list[SimulatedInterface] = []  # by number, the closed ones too
-        self.mapped = Regions(-1)  # what users have mapped, which every interface serves
+        self.interfaces: list[SimulatedInterface] = []  # The index is the number, so closed ones stay.
+        self.mapped = Regions(-1)  # Every interface serves these regions, which users have mapped.
         self.watcher: Watcher | None = None
 
     def add_host(self, name: str, driver: Driver) -> Host:
@@ -99,7 +102,7 @@ class Network:
         return host
 
     def crash(self, host: Host, *, lose_all: bool) -> None:
-        """The host says no more. Of what it had sent on each channel, the last part may be lost."""
+        """Stop a host without warning. Of what it had sent on each channel, the last part may be lost."""
         for connection in host.connections():
             if connection.source.host is host and not connection.severed:
                 in_flight = len(connection.forward.entries)

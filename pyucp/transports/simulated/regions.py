@@ -1,4 +1,4 @@
-"""The memory that one simulated interface has opened to put and get."""
+"""Keeps the memory that a simulated interface has opened to put and get."""
 
 import itertools
 from functools import partial
@@ -12,14 +12,16 @@ _PAGE: Final = 4096
 
 
 class Regions:
-    """Addresses are made up, and never used twice: real ones would differ from run to run."""
+    """A table of regions, by key. Addresses are made up, since real ones would differ from run to run."""
 
     def __init__(self, interface_number: int) -> None:
         self._keys = (f"{interface_number}.{serial}".encode() for serial in itertools.count())
         self._next_address = 1 << 32
+        # Each has an address, memory, and whether it is writable.
         self._live: dict[bytes, tuple[int, memoryview, bool]] = {}
 
     def register(self, view: memoryview, writable: bool, address: int | None = None) -> Region:
+        """Add a region. Unless `address` is given it gets a new one, with a gap after it that catches overruns."""
         if not view.c_contiguous:
             raise InvalidParam("a region must be contiguous")
         if writable and view.readonly:
@@ -35,7 +37,7 @@ class Regions:
         return key in self._live
 
     def find(self, key: bytes, address: int, length: int, *, write: bool) -> memoryview:
-        """The bytes that a peer names, if it has the right to them."""
+        """Give the bytes that a peer names, or raise `InvalidParam` if it has no right to them."""
         if key not in self._live:
             raise InvalidParam("its key names no live region", Status.INVALID_ADDR)
         start, view, writable = self._live[key]

@@ -1,4 +1,4 @@
-"""A simulated device's tag list. It matches a frame as it arrives, and tells its host in a later step."""
+"""Simulates tag matching in a device, as InfiniBand adapters offer it."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,12 +14,17 @@ if TYPE_CHECKING:
 
 
 class SimulatedTagList(TagList):
+    """Matches a frame as it arrives, and tells its host in a later step, as hardware does.
+
+    The gap between the two is where the races of tag offload lie: the host may post or cancel a receive meanwhile.
+    """
+
     def __init__(self, interface: "SimulatedInterface", size: int) -> None:
         self._size = size
         self._delay = interface.device.overhead
         self._entries: list[TagEntry] = []
-        self._reports: deque[Callable[[], object]] = deque()  # the completion queue
-        self._unmatched = 0  # frames among them that took no entry
+        self._reports: deque[Callable[[], object]] = deque()  # This is the device's completion queue.
+        self._unmatched = 0  # This counts the reports of frames that took no entry.
         self._host = Track(interface.network.scheduler, f"tag list {interface.number}", interface.host.driver)
 
     def post(self, entry: TagEntry) -> bool:
@@ -35,6 +40,10 @@ class SimulatedTagList(TagList):
         return True
 
     def arrive(self, connection: "Connection", frame: "Transfer") -> None:
+        """Match a frame to the oldest entry with its tag, and queue the report.
+
+        Nothing is matched while an unmatched frame is unreported, since the host may owe that frame an earlier receive.
+        """
         entry = None if self._unmatched else next((each for each in self._entries if each.tag == frame.tag), None)
         if entry is None:
             self._unmatched += 1
@@ -48,7 +57,7 @@ class SimulatedTagList(TagList):
         self._host.add(self._host.scheduler.now + self._delay, "the tag list's report", self._report_one)
 
     def after_reports(self, function: Callable[[Any], object], argument: Any) -> None:
-        """Whatever else reaches the interface is behind them in the same queue."""
+        """Deliver the queued reports, and then call `function`, which shares the completion queue with them."""
         while self._reports:
             self._report_one(None)
         function(argument)

@@ -1,4 +1,4 @@
-"""The simulated transport: it opens one host's interfaces and its connection manager."""
+"""Opens one simulated host's interfaces and its connection manager."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from pyucp.transports.simulated.network import Network
 
 
 class SimulatedTransport(Transport):
-    """Has no entry point: it exists only inside a simulation, which makes one for each worker."""
+    """The transport of one simulated worker. It has no entry point, since only a simulation makes one."""
 
     name = TRANSPORT_NAME
 
