@@ -93,7 +93,7 @@ def another_host():
 
         with pyucp.Context({"NET_DEVICES": "near"}) as context:
             child, endpoint = spawn_echo(context.create_worker(), prefix=[*there, "env", "UCX_NET_DEVICES=far"])
-            pyucp_ofi.interface.PATIENCE = 0.2
+            pyucp_ofi.interface.PEER_TIMEOUT = 0.2
             with child:
                 child.kill()
                 with pytest.raises(pyucp.ConnectionReset, match=r"192\.0\.2\.2.* is lost"):

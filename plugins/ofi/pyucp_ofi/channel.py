@@ -1,4 +1,4 @@
-"""A channel, and the origin that it is at the other end. Each is a number within a `Peer`'s session."""
+"""Implements a channel, and the origin that it is at the other end. Each is a number within a `Peer`'s session."""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +19,8 @@ def channel_name(sender: bytes, receiver: bytes, number: int) -> str:
 
 
 class OfiOrigin:
+    """The receiving end of one of a peer's channels."""
+
     def __init__(self, name: str, peer: str, *, trusted: bool) -> None:
         self.name = name
         self.peer = peer
@@ -26,16 +28,20 @@ class OfiOrigin:
 
 
 class OfiChannel(Channel):
+    """Sends frames through its peer's session, whose window all channels to that peer share."""
+
     def __init__(self, peer: "Peer", number: int, name: str, owner: ChannelOwner) -> None:
         self.name = name
-        self.connected = peer.greeted
+        self.connected = peer.connected
         self._peer = peer
         self._number = number
         self._owner: ChannelOwner | None = owner
         self._refusing = not self.connected
-        self._waiting: deque[tuple[int, Completion]] = deque()  # each until the peer has handled so many messages
+        # Each waits until the peer has handled so many messages.
+        self._waiting: deque[tuple[int, Completion]] = deque()
 
     def am_send(self, am_id: int, header: bytes, payload: bytes | memoryview, completion: Completion | None) -> Status:
+        """Copy a frame into the session. If libfabric cannot take it yet, its completion waits for the peer."""
         if self._refusing or not self._peer.has_room():
             self._refusing = True
             return Status.NO_RESOURCE
@@ -44,6 +50,7 @@ class OfiChannel(Channel):
         return Status.INPROGRESS if completion is None else self.flush(completion)
 
     def flush(self, completion: Completion) -> Status:
+        """Ask the peer for an ACK, and complete once it has handled everything up to that request."""
         if self._refusing:
             return Status.NO_RESOURCE
         self._peer.send(Kind.ASK)
@@ -57,7 +64,7 @@ class OfiChannel(Channel):
             self._peer.send(Kind.CLOSE, self._number)
 
     def on_confirmed(self) -> None:
-        """The peer has answered, or has handled more. Any call up may close this channel."""
+        """Run the completions that the peer has confirmed, and report room. Any call up may close this channel."""
         while self._waiting and self._waiting[0][0] <= self._peer.confirmed:
             self._waiting.popleft()[1]()
         if self._refusing and self._owner is not None and self._peer.has_room():
@@ -75,6 +82,7 @@ class OfiChannel(Channel):
         self.close()
 
     def _end(self) -> ChannelOwner | None:
+        """Leave the session, and give the owner if the channel still had one."""
         owner, self._owner, self._refusing = self._owner, None, True
         self._waiting.clear()
         self._peer.channels.pop(self._number, None)

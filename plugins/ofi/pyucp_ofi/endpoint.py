@@ -1,4 +1,4 @@
-"""One reliable datagram endpoint of libfabric, with the buffers that it sends from and receives into."""
+"""Wraps one reliable datagram endpoint of libfabric, with the buffers that it sends from and receives into."""
 
 import atexit
 import ctypes
@@ -15,24 +15,28 @@ from pyucp import UcpError
 from pyucp_ofi import libfabric as fi
 
 _RECEIVES: Final = 64
-_SENDS: Final = 2048  # so that a few busy peers cannot hold them all; a slot costs no memory until it is used
-_CONTEXT_SIZE: Final = 64  # a slot begins with the fi_context2 that a provider may write to
+_SENDS: Final = 2048  # A few busy peers cannot hold so many slots, and a slot costs no memory until it is used.
+_CONTEXT_SIZE: Final = 64  # A slot begins with the `fi_context2` that a provider may write to.
 
-_unreleased: Final[dict[bytes, "Endpoint"]] = {}  # by name; this also keeps their buffers alive
+_unreleased: Final[dict[bytes, "Endpoint"]] = {}  # This finds endpoints by name, and keeps their buffers alive.
 
 
 class Endpoint:
-    """Messages come out in `inbox`, and sends that failed in `failures`, as (destination, reason)."""
+    """A libfabric endpoint that sends and receives whole messages, by copy.
+
+    Messages come out in `inbox`, and failed sends in `failures`, as (destination, reason). A slot is known by its
+    address, which is also the context of its operation, so a completion leads straight to its slot.
+    """
 
     def __init__(self, offer: fi.Offer) -> None:
         self.inbox: deque[bytes] = deque()
         self.failures: deque[tuple[int, str]] = deque()
-        self.sending: dict[int, int] = {}  # the destination, by slot
+        self.sending: dict[int, int] = {}  # This gives the destination of each slot that is being sent.
         self.closed = False
         self._offer = offer
         self._pid = os.getpid()
-        self._objects: list[int] = []
-        self._neighbours: set[Endpoint] = set()
+        self._objects: list[int] = []  # These libfabric objects are closed in the reverse order.
+        self._neighbours: set[Endpoint] = set()  # These shm endpoints of this process share mappings with this one.
         self._entry = fi.CqEntry()
         self._entry_address = ctypes.addressof(self._entry)
         stride = _CONTEXT_SIZE + offer.message_size
@@ -42,7 +46,7 @@ class Endpoint:
         self._first_send_slot = self._slots[_RECEIVES]
         self._unposted, self._free = list(self._slots[:_RECEIVES]), list(self._slots[_RECEIVES:])
         try:
-            with fi.keeping_handlers([signal.SIGINT]):  # shm keeps the fatal signals, to remove its files
+            with fi.keeping_handlers([signal.SIGINT]):  # shm may keep the fatal signals, to remove its files.
                 self._open(offer.info)
         except UcpError as error:
             self._release()
@@ -51,6 +55,7 @@ class Endpoint:
         self._post_receives()
 
     def _open(self, info: fi.Info) -> None:
+        """Make and bind the fabric, domain, address vector, completion queue and endpoint."""
         fabric = self._make("fi_fabric", fi.library().fi_fabric, info.fabric_attr)
         domain = self._make("fi_domain", fi.method(fabric, "domain"), byref(info))
         vector = self._make("fi_av_open", fi.method(domain, "av_open"), byref(fi.AvAttr()))
@@ -68,7 +73,7 @@ class Endpoint:
         self._queues = (c_void_p * 1)(queue)
 
     def _open_queue(self, domain: int) -> tuple[int, int | None]:
-        """With a descriptor to sleep on, if the provider has one."""
+        """Open the completion queue, and give it with a descriptor to sleep on if the provider has one."""
         attributes = fi.CqAttr(size=2 * len(self._slots), format=fi.FI_CQ_FORMAT_MSG, wait_obj=fi.FI_WAIT_FD)
         if self._offer.has_descriptor:
             try:
@@ -82,6 +87,7 @@ class Endpoint:
         return self._make("fi_cq_open", fi.method(domain, "cq_open"), byref(attributes)), None
 
     def _make(self, call: str, function: Callable[..., int], description: object) -> int:
+        """Call a function that makes a libfabric object, and keep the object for `_release`."""
         made = c_void_p()
         fi.check(function(description, byref(made), None), call)
         assert made.value is not None
@@ -89,7 +95,7 @@ class Endpoint:
         return made.value
 
     def insert(self, name: bytes) -> int:
-        """The destination by which `send` knows the endpoint of that name."""
+        """Add a name to the address vector, and give the destination by which `send` knows it."""
         destination = c_uint64()
         if self.closed or self._insert(name, 1, byref(destination), 0, None) != 1:
             raise UcpError("libfabric's fi_av_insert refused its address")
@@ -99,7 +105,7 @@ class Endpoint:
         return destination.value
 
     def send(self, destination: int, message: bytes) -> bool:
-        """False if there is no room, or no connection yet. Then `progress`, and try again."""
+        """Send a message. Gives False if there is no room or no connection yet; then call `progress` and try again."""
         if not self._free or self.closed:
             return False
         slot = self._free.pop()
@@ -109,14 +115,14 @@ class Endpoint:
         if code := self._send(slot + _CONTEXT_SIZE, len(message), None, destination, slot):
             self._end_send(slot, 0 if code == -fi.FI_EAGAIN else code)
             return False
-        self.progress()  # some providers only queue a send, and this process may never come back
+        self.progress()  # Some providers only queue a send, and the caller may not make progress for long.
         return True
 
     def progress(self) -> int:
         """Let the provider work, and take what it has completed. Calls nothing up."""
         entry, count = self._entry, 0
         while not self.closed and count < _RECEIVES:
-            if not entry.op_context:  # else Ctrl-C struck just after the last read
+            if not entry.op_context:  # An entry is left over if an exception cut the last call short.
                 entry.err = 0
                 code = self._read(self._entry_address, 1)
                 if code == -fi.FI_EAVAIL:
@@ -153,11 +159,11 @@ class Endpoint:
                 return
 
     def may_sleep(self) -> bool:
-        """Whether all is quiet, and `fd` will show what comes next."""
+        """Say whether nothing is waiting, and `fd` will show what comes next (`fi_trywait`)."""
         return self.closed or self._try_wait(self._queues, 1) != -fi.FI_EAGAIN
 
     def close(self) -> None:
-        """shm's endpoints in one process use each other's mappings, so one is released only after its neighbours."""
+        """Close the endpoint. It is released only once its neighbours have closed, since they use its mappings."""
         self.closed = True
         for endpoint in (self, *self._neighbours):
             if endpoint.closed and all(neighbour.closed for neighbour in endpoint._neighbours):
@@ -165,13 +171,13 @@ class Endpoint:
                 endpoint._release()
 
     def _release(self) -> None:
-        while self._objects and self._pid == os.getpid():  # a forked child must leave its parent's alone
+        while self._objects and self._pid == os.getpid():  # A forked child must leave its parent's objects alone.
             fi.method(self._objects.pop(), "close")()
 
 
 @atexit.register
 def _remove_files() -> None:
-    """Those of shm's endpoints that were never closed. They stay open: another exit handler may still be sending."""
+    """Remove the files of unclosed shm endpoints. They stay open, since another exit handler may be sending."""
     for endpoint in list(_unreleased.values()):
         if endpoint._offer.is_shared_memory and endpoint._pid == os.getpid():
             Path("/dev/shm", endpoint.name.rstrip(b"\0").decode().partition("://")[2]).unlink(missing_ok=True)

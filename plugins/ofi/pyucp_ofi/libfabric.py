@@ -1,4 +1,4 @@
-"""The part of libfabric's C interface that the transport needs.
+"""Binds the part of libfabric's C interface that the transport needs.
 
 The library exports few functions. The rest are inline in its headers, and go through tables that each object points
 to. A structure that only libfabric allocates is declared just as far as it is read.
@@ -49,15 +49,21 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class TransferAttr(Structure):  # fi_tx_attr and fi_rx_attr begin alike
+class TransferAttr(Structure):
+    """The fields with which both `fi_tx_attr` and `fi_rx_attr` begin."""
+
     _fields_ = _fields(c_uint64, "caps mode op_flags msg_order")
 
 
 class EndpointAttr(Structure):
+    """The start of `fi_ep_attr`."""
+
     _fields_ = (("type", c_int), ("protocol", c_uint32))
 
 
 class DomainAttr(Structure):
+    """The start of `fi_domain_attr`."""
+
     _fields_ = (
         ("domain", c_void_p),
         ("name", c_char_p),
@@ -66,10 +72,14 @@ class DomainAttr(Structure):
 
 
 class FabricAttr(Structure):
+    """The start of `fi_fabric_attr`."""
+
     _fields_ = (("fabric", c_void_p), ("name", c_char_p), ("prov_name", c_char_p))
 
 
 class Info(Structure):
+    """The start of `fi_info`, which describes one way to use one device."""
+
     _fields_ = (
         ("next", c_void_p),
         *_fields(c_uint64, "caps mode"),
@@ -84,6 +94,8 @@ class Info(Structure):
 
 
 class AvAttr(Structure):
+    """The attributes of an address vector, `fi_av_attr`."""
+
     _fields_ = (
         *_fields(c_int, "type rx_ctx_bits"),
         *_fields(c_size_t, "count ep_per_node"),
@@ -93,6 +105,8 @@ class AvAttr(Structure):
 
 
 class CqAttr(Structure):
+    """The attributes of a completion queue, `fi_cq_attr`."""
+
     _fields_ = (
         ("size", c_size_t),
         ("flags", c_uint64),
@@ -112,11 +126,11 @@ class CqEntry(Structure):
 
 
 class Method(NamedTuple):
-    """Both positions count words: of the table in the object, and of the function in the table."""
+    """Locates an inline function: it is word `slot` of the table to which word `table` of its object points."""
 
     table: int
     slot: int
-    arguments: int  # after the object; each fits a word
+    arguments: int  # So many arguments follow the object, and each fits a word.
     result: Any = c_int
 
 
@@ -139,7 +153,7 @@ METHODS: Final = {
 
 
 def method(fid: int, name: str) -> Callable[..., int]:
-    """`fi_<name>`, bound to an object. It keeps the GIL, since none of these blocks."""
+    """Give `fi_<name>`, bound to an object. The call keeps the GIL, since none of these functions blocks."""
     table, slot, arguments, result = METHODS[name]
     function = ctypes.cast(fid, POINTER(POINTER(c_void_p)))[table][slot]
     return functools.partial(ctypes.PYFUNCTYPE(result, *[c_void_p] * (1 + arguments))(function), fid)
@@ -147,9 +161,9 @@ def method(fid: int, name: str) -> Callable[..., int]:
 
 @contextlib.contextmanager
 def keeping_handlers(signals: Iterable[int]) -> Iterator[None]:
-    """Some providers take signals over, after which Ctrl-C is no longer just a `KeyboardInterrupt`."""
+    """Restore these signals' handlers afterwards. Some providers install their own, in place of Python's."""
     sigaction = ctypes.CDLL(None).sigaction
-    saved = {number: ctypes.create_string_buffer(256) for number in signals}  # room for any struct sigaction
+    saved = {number: ctypes.create_string_buffer(256) for number in signals}  # This is room for any `struct sigaction`.
     for number, action in saved.items():
         sigaction(number, None, action)
     try:
@@ -161,6 +175,7 @@ def keeping_handlers(signals: Iterable[int]) -> Iterator[None]:
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """Load libfabric, or raise `Unsupported`."""
     if sys.platform != "linux" or sys.maxsize < 2**32:
         raise Unsupported("it needs 64-bit Linux")
     try:
@@ -183,7 +198,7 @@ def check(code: int, call: str) -> None:
 
 
 def ip_of(name: bytes) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """The IP address in a `sockaddr`, if that is what the name is."""
+    """Give the IP address in an endpoint's name, if the name is a `sockaddr`."""
     family = int.from_bytes(name[:2], sys.byteorder)
     if family == socket.AF_INET and len(name) == 16:
         return ipaddress.IPv4Address(name[4:8])
@@ -197,32 +212,32 @@ class Offer:
 
     def __init__(self, info: Info) -> None:
         self.info = info
-        self.layers: str = info.fabric_attr[0].prov_name.decode()  # such as "tcp;ofi_rxm"
+        self.layers: str = info.fabric_attr[0].prov_name.decode()  # An example is "tcp;ofi_rxm".
         self.provider = self.layers.partition(";")[0]
         self.is_shared_memory = self.provider == "shm"
         self.device: str = "memory" if self.is_shared_memory else info.domain_attr[0].name.decode()
         has_ip = info.addr_format in (FI_SOCKADDR_IN, FI_SOCKADDR_IN6) and info.src_addr
         self.ip = ip_of(ctypes.string_at(info.src_addr, info.src_addrlen)) if has_ip else None
         self.exposed = not (self.is_shared_memory or (self.ip is not None and self.ip.is_loopback))
-        # Others may give one too, which cannot be relied on: that of net is ready though nothing has come.
+        # Other providers may give a descriptor too, but an unreliable one: net's is ready though nothing has come.
         self.has_descriptor = self.layers.endswith(";ofi_rxm")
-        self.retries_for_ever = self.layers.endswith(";ofi_rxd")  # a send to a dead peer neither ends nor fails
+        self.retries_for_ever = self.layers.endswith(";ofi_rxd")  # A send to a dead peer neither ends nor fails.
         # shm sends up to 4 KiB in one step. More would need the sender's help, or the right to read its memory.
         self.message_size = 4096 if self.is_shared_memory else 16384
 
 
 @functools.cache
 def _all_offers() -> tuple[Offer, ...]:
-    """They last as long as the process, so the list that they point into is never freed."""
+    """Ask libfabric for every usable endpoint. The offers point into its list, which is therefore never freed."""
     hints = library().fi_dupinfo(None)
     wanted, domain = hints[0], hints[0].domain_attr[0]
     wanted.caps, wanted.mode = FI_MSG, FI_CONTEXT | FI_CONTEXT2
     wanted.ep_attr[0].type = FI_EP_RDM
     wanted.tx_attr[0].msg_order = wanted.rx_attr[0].msg_order = FI_ORDER_SAS
     domain.threading, domain.data_progress, domain.resource_mgmt = FI_THREAD_DOMAIN, FI_PROGRESS_MANUAL, FI_RM_ENABLED
-    domain.mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY  # these bind only RMA, which is not used
+    domain.mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY  # These bind only RMA, which is not used.
     first = c_void_p()
-    with keeping_handlers(signal.valid_signals()):  # the first call loads the providers
+    with keeping_handlers(signal.valid_signals()):  # The first call loads the providers.
         library().fi_getinfo(API_VERSION, None, None, c_uint64(0), hints, byref(first))
     library().fi_freeinfo(hints)
     offers, address = [], first.value
@@ -233,12 +248,12 @@ def _all_offers() -> tuple[Offer, ...]:
 
 
 def _rank(offer: Offer) -> tuple[bool, bool]:
-    """IPv4 first. Then tcp under ofi_rxm, on which a worker can sleep, though newer releases offer bare tcp first."""
+    """Sort IPv4 first, and then tcp under ofi_rxm, on which a worker can sleep, ahead of bare tcp."""
     return offer.info.addr_format == FI_SOCKADDR_IN6, offer.layers == "tcp"
 
 
 def find_offers(provider: str) -> dict[str, Offer]:
-    """The provider's best offer for each device."""
+    """Give the provider's best offer for each device, or raise `ConfigError` and list the providers there are."""
     usable = [offer for offer in _all_offers() if not (offer.ip and offer.ip.version == 6 and offer.ip.is_link_local)]
     found: dict[str, Offer] = {}
     for offer in sorted(usable, key=_rank):

@@ -1,4 +1,4 @@
-"""Addresses and headers. libucp has no such transport, so the format is this plug-in's own."""
+"""Defines addresses and headers. libucp has no such transport, so the format is this plug-in's own."""
 
 import enum
 import hmac
@@ -11,31 +11,35 @@ VERSION: Final = 1
 TOKEN_SIZE: Final = 16
 
 HEADER: Final = struct.Struct(f"<{TOKEN_SIZE}sQQIBB")
-"""Token, number of this message, count of the other side's that have been handled, channel, kind, AM id."""
+"""A header has a token, a sequence number, the count of the peer's messages handled, a channel, a kind and an AM id."""
 
 WINDOW: Final = 32
-"""How many messages may be unhandled before frames are refused."""
+"""Frames are refused while the peer has yet to confirm this many messages."""
 
 _ADDRESS: Final = struct.Struct("<B8s8s4s4s")
 
 
 class Kind(enum.IntEnum):
-    HELLO = 0  # each side's first message, with its address
+    """The kinds of message in a session."""
+
+    HELLO = 0  # This is each side's first message, and carries its address.
     FRAME = 1
-    ASK = 2  # for an ACK, now
-    ACK = 3  # nothing but the header's count
-    CLOSE = 4  # the sender has closed that channel
-    DROP = 5  # the sender takes no more from that channel, and says why
-    BYE = 6  # the sender's interface is closing
-    ABORT = 7  # the sender has given the session up
+    ASK = 2  # The sender wants an ACK at once.
+    ACK = 3  # This carries nothing but the header's count.
+    CLOSE = 4  # The sender has closed that channel.
+    DROP = 5  # The sender takes no more from that channel, and says why.
+    BYE = 6  # The sender's interface is closing.
+    ABORT = 7  # The sender has given the session up.
 
 
 class Address(NamedTuple):
-    place: bytes  # the machine and network namespace
-    identity: bytes  # random, since a port or a pid comes round again
-    dialect: bytes  # a digest of the provider and its protocol
+    """An interface address: libfabric's name for the endpoint, and what is needed to judge whether it is reachable."""
+
+    place: bytes  # This identifies the machine and the network namespace.
+    identity: bytes  # This is random, since a port or a pid may be used again.
+    protocol: bytes  # This is a digest of the provider and its protocol.
     key_check: bytes
-    name: bytes  # libfabric's
+    name: bytes  # This comes from `fi_getname`.
 
     def pack(self) -> bytes:
         return _ADDRESS.pack(VERSION, *self[:-1]) + self.name
@@ -44,17 +48,17 @@ class Address(NamedTuple):
     def parse(cls, packed: bytes) -> Self:
         if len(packed) <= _ADDRESS.size:
             raise ProtocolError("its address is cut short")
-        version, place, identity, dialect, check = _ADDRESS.unpack_from(packed)
+        version, place, identity, protocol, check = _ADDRESS.unpack_from(packed)
         if version != VERSION:
             raise ProtocolError(f"its address is of version {version}, and this side knows {VERSION}")
-        return cls(place, identity, dialect, check, packed[_ADDRESS.size :])
+        return cls(place, identity, protocol, check, packed[_ADDRESS.size :])
 
 
 def key_check(key: bytes, identity: bytes) -> bytes:
-    """So that a peer with another key is refused with a reason, where its messages would only be ignored."""
+    """Digest the key for an address, so that a peer with another key is refused with a reason and not ignored."""
     return hmac.digest(key, b"check" + identity, "sha256")[:4]
 
 
 def token(key: bytes, sender: bytes, receiver: bytes) -> bytes:
-    """Says whom a message is from, given the two packed addresses. It cannot be made without the key."""
+    """Make the token that says whom a message is from, given both packed addresses. That takes the key."""
     return hmac.digest(key, b"token" + bytes([len(sender)]) + sender + receiver, "sha256")[:TOKEN_SIZE]
