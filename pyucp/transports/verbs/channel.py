@@ -1,11 +1,13 @@
-"""One queue pair: a channel to a peer, and the origin of what that peer sends.
+"""Runs one RC queue pair, which is both a channel to a peer and the origin of what that peer sends.
 
 The device finishes work in the order posted, so `_in_flight` says what each completion is for. It finishes a send when
-the peer's *device* has it. That is all that a flush can learn of libucp; a pyucp peer is also asked for its word:
+the peer's *device* has it. That is all that a flush can learn of libucp. A pyucp peer is also asked to confirm that it
+has handled the frames:
 
     frames, FLUSH -->        <-- FLUSHED
 
-    unpaired --connect_to--> open --close or fail--> draining --last completion--> halted --a second--> destroyed
+A channel that closes or fails first drains what it has posted. Then its queue pair is halted, which means moved to the
+error state, and a second later it is destroyed.
 """
 
 from __future__ import annotations
@@ -34,7 +36,6 @@ from pyucp.transports.base import Channel, ChannelOwner, Completion, Payload
 from pyucp.transports.verbs import wire
 from pyucp.transports.verbs.credits import Credits
 from pyucp.transports.verbs.domain import Pin
-from pyucp.transports.verbs.failures import error_for_status
 from pyucp.transports.verbs.queues import SEND_DEPTH, Slot
 from pyucp.transports.verbs.wire import AM_ID, BARE_GRANT, Notice
 
@@ -42,12 +43,21 @@ if TYPE_CHECKING:
     from pyucp.transports.verbs.interface import VerbsInterface
 
 _GRANT_MESSAGE: Final = bytes([BARE_GRANT])
-_LAST_CHANCE: Final = 1.0  # seconds for an interrupted channel to tell its peer
-_LONGEST_BACKLOG: Final = 8192  # a peer that keeps to its credit cannot be owed a quarter of this
+_DRAIN_TIMEOUT: Final = 1.0  # A channel that an exception has failed gets so many seconds to tell its peer.
+_LONGEST_BACKLOG: Final = 8192  # A peer that keeps to its credit cannot be owed a quarter of this many messages.
+
+# These are values of `enum ibv_wc_status`.
+_LOCAL_LENGTH: Final = 1
+_FLUSHED: Final = 5
+_REMOTE_INVALID_REQUEST: Final = 9
+_REMOTE_ACCESS: Final = 10
+_RETRIES_EXCEEDED: Final = 12
 
 
 @attrs.define(eq=False)
 class _Origin:
+    """The receiving side of a channel. It has the name of the peer's channel, and so cannot be the channel itself."""
+
     pause: Callable[[], None]
     resume: Callable[[], None]
     holds_up: Callable[[Channel], bool]
@@ -57,14 +67,16 @@ class _Origin:
 
 @attrs.define(eq=False)
 class _Access:
-    """A get, or a put that borrows its payload."""
+    """An unfinished get, or an unfinished put that borrows its payload."""
 
     completion: Completion
-    pin: Pin | None  # None if it is small, and goes through its slot
-    view: memoryview | None  # for the bytes in the slot
+    pin: Pin | None  # This is None for a small get, which goes through its slot.
+    view: memoryview | None  # A small get's bytes are copied here from the slot.
 
 
 class VerbsChannel(Channel):
+    """One queue pair (`uct_rc_verbs_ep_t`). Each piece of work that it posts holds a slot until it completes."""
+
     def __init__(self, interface: VerbsInterface, owner: ChannelOwner) -> None:
         self._interface = interface
         self._queues = interface.queues
@@ -72,30 +84,32 @@ class VerbsChannel(Channel):
         self.number: int = self._pair.qp_num
         self.name = _name(interface.here, self.number)
         self.connected = False
-        self.halted = False
-        self._owner: ChannelOwner | None = owner  # until the channel closes or fails
+        self.halted = False  # The queue pair is in the error state, and touches no buffer any more.
+        self._owner: ChannelOwner | None = owner  # This is None once the channel has closed or failed.
         self._peer: wire.ChannelAddress | None = None
-        self._receiving = False
-        self._heard = False  # from the peer's queue pair, which until then may not have been connected
+        self._receiving = False  # Frames are handed up, and the receiver has yet to hear of the origin's loss.
+        self._has_received = False  # A message has come, which shows that the peer's queue pair is connected.
         self._refusing = True
         self._credits = Credits()
         self._origin = _Origin(
             pause=self._credits.withhold, resume=self._resume, holds_up=lambda channel: channel is self
         )
         self._in_flight: deque[tuple[Slot, _Access | None]] = deque()
-        self._finished = 0
-        self._backlog: deque[bytes] = deque()  # whole messages that need no credit, and wait for a slot
-        self._unconfirmed = False  # a frame has gone since the last FLUSH
-        self._asked = self._answered = 0  # FLUSH and FLUSHED
-        self._flushes: deque[tuple[int, int, Completion]] = deque()  # with the `_finished` and `_answered` they need
+        self._finished = 0  # This counts the work requests that have completed.
+        self._backlog: deque[bytes] = deque()  # These control messages need no credit, and wait for a slot.
+        self._unconfirmed = False  # A frame has gone since the last FLUSH.
+        self._asked = self._answered = 0  # These count the FLUSH notices sent and the FLUSHED notices received.
+        # Each flush is kept with the values of `_finished` and `_answered` that complete it.
+        self._flushes: deque[tuple[int, int, Completion]] = deque()
 
-    # Connecting.
+    # These methods connect the queue pair.
 
     @property
     def address(self) -> bytes:
         return wire.ChannelAddress(self.number, pyucp=True).pack()
 
     def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
+        """Bring the queue pair to the ready-to-send state. The owner hears of the result in the next round."""
         device, peer = wire.DeviceAddress.parse(device_address), wire.ChannelAddress.parse(channel_address)
         driver = self._interface.driver
         try:
@@ -114,9 +128,10 @@ class VerbsChannel(Channel):
             self._interface.waiting[self] = None
             self.use_room()
 
-    # Sending.
+    # These methods send.
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        """Copy a frame into a slot, after its header byte, and post it. This takes one credit."""
         if self._refusing or not self._credits.left or not self._has_room():
             return self._refuse()
         slot, start = self._queues.free_slots[-1], 1 + len(header)
@@ -125,12 +140,7 @@ class VerbsChannel(Channel):
         view[start:end] = payload
         view[0] = am_id | self._credits.spend()
         self._unconfirmed = True
-        try:
-            self._in_flight.append((self._queues.free_slots.pop(), None))
-            self._queues.post_send(self._pair, slot, end)
-        except BaseException as exception:
-            self._report_interruption(exception)
-            raise
+        self._post_send(end)
         return OK
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
@@ -140,33 +150,30 @@ class VerbsChannel(Channel):
         return self._access(view, address, key, completion, reads=True)
 
     def flush(self, completion: Completion) -> Status:
+        """Complete once all posted work has, and a pyucp peer has confirmed that it handled the frames."""
         if self._refusing:
             return NO_RESOURCE
         assert self._peer is not None
         if self._unconfirmed and self._peer.pyucp:
-            try:
-                self._unconfirmed = False
-                self._asked += 1
-                self._say(Notice.FLUSH.pack())
-            except BaseException as exception:
-                self._report_interruption(exception)
-                raise
+            self._unconfirmed = False
+            self._asked += 1
+            self._send_control(Notice.FLUSH.pack())
         elif not self._in_flight and not self._flushes:
             return OK
         self._flushes.append((self._finished + len(self._in_flight), self._asked, completion))
         return INPROGRESS
 
     def probe(self) -> None:
-        """Only sending shows that a peer has gone. Its device answers an empty write, so its worker may be busy."""
-        if (self._heard or self._finished) and self._owner is not None and not self._in_flight and self._has_room():
-            try:
-                self._in_flight.append((self._queues.free_slots.pop(), None))
-                self._queues.post_access(self._pair, (0, 0, 0), 0, 0, reads=False)
-            except BaseException as exception:
-                self._report_interruption(exception)
-                raise
+        """Post an empty write if the channel is idle, since only sending shows that a peer has gone.
+
+        The peer's device answers the write, so a worker that is merely busy is not taken for dead.
+        """
+        peer_is_connected = self._has_received or self._finished
+        if peer_is_connected and self._owner is not None and not self._in_flight and self._has_room():
+            self._post_access(None, (0, 0, 0), 0, 0, reads=False)
 
     def _access(self, view: memoryview, address: int, key: bytes, completion: Completion, *, reads: bool) -> Status:
+        """Start a put or a get, through a slot if it fits in one, and otherwise in the user's buffer."""
         if self._refusing or not self._has_room():
             return self._refuse()
         length, remote_key = len(view), wire.parse_key(key)
@@ -175,7 +182,7 @@ class VerbsChannel(Channel):
         if not length:
             return OK
         slot = self._queues.free_slots[-1]
-        if length <= wire.SEGMENT_SIZE:  # a copy costs far less than a registration
+        if length <= wire.SEGMENT_SIZE:  # A copy costs far less than a registration.
             local, access = (slot.address, length, slot.key), _Access(completion, None, view) if reads else None
             if not reads:
                 slot.view[:length] = view
@@ -183,16 +190,36 @@ class VerbsChannel(Channel):
             local, access = (pin.address, length, pin.local_key), _Access(completion, pin, None)
         else:
             return self._refuse()
-        try:
-            self._in_flight.append((self._queues.free_slots.pop(), access))
-            self._queues.post_access(self._pair, local, address, remote_key, reads=reads)
-        except BaseException as exception:
-            self._report_interruption(exception)
-            raise
+        self._post_access(access, local, address, remote_key, reads=reads)
         return OK if access is None else INPROGRESS
 
+    def _post_send(self, length: int) -> None:
+        """Post the message that lies in the last free slot.
+
+        After an exception nobody knows whether the device has the request, and so what later completions are for. The
+        channel then fails in the next round, since the layer above may be the caller.
+        """
+        try:
+            slot = self._queues.free_slots.pop()
+            self._in_flight.append((slot, None))
+            self._queues.post_send(self._pair, slot, length)
+        except BaseException as exception:
+            self._interface.driver.call_soon(partial(self.on_interrupted, exception))
+            raise
+
+    def _post_access(
+        self, access: _Access | None, local: tuple[int, int, int], address: int, key: int, *, reads: bool
+    ) -> None:
+        """Post an RDMA READ or WRITE, which takes the last free slot. An exception is treated as in `_post_send`."""
+        try:
+            self._in_flight.append((self._queues.free_slots.pop(), access))
+            self._queues.post_access(self._pair, local, address, key, reads=reads)
+        except BaseException as exception:
+            self._interface.driver.call_soon(partial(self.on_interrupted, exception))
+            raise
+
     def _pin(self, view: memoryview, reads: bool) -> Pin | None:
-        """None if the locked memory that it needs may come free."""
+        """Register a buffer. Gives None if locked memory is short and an unfinished access will free some."""
         domain = self._interface.domain
         try:
             return Pin(domain, view, self._queues.verbs.IBV_ACCESS_LOCAL_WRITE if reads else 0)
@@ -200,25 +227,21 @@ class VerbsChannel(Channel):
             if isinstance(error, NoMemory):
                 if any(access and access.pin for _, access in self._in_flight):
                     return None
-            elif view.readonly:  # a read-only mapping of a file cannot be registered even for reading
+            elif view.readonly:  # A read-only mapping of a file cannot be registered even for reading.
                 return self._pin(memoryview(bytearray(view)), reads)
             domain.warn_of_limit(error)
             raise Unsupported(str(error)) from None
 
-    def _say(self, message: bytes) -> None:
+    def _send_control(self, message: bytes) -> None:
+        """Send a message that needs no credit (a grant, a notice or a farewell) as soon as there is a slot."""
         self._backlog.append(message)
         self._send_backlog()
 
     def _send_backlog(self) -> None:
         while self._backlog and self._has_room():
-            try:
-                slot, message = self._queues.free_slots.pop(), self._backlog.popleft()
-                slot.view[: len(message)] = message
-                self._in_flight.append((slot, None))
-                self._queues.post_send(self._pair, slot, len(message))
-            except BaseException as exception:
-                self._report_interruption(exception)
-                raise
+            message = self._backlog.popleft()
+            self._queues.free_slots[-1].view[: len(message)] = message
+            self._post_send(len(message))
         if self._backlog:
             self._interface.waiting[self] = None
 
@@ -226,6 +249,7 @@ class VerbsChannel(Channel):
         return len(self._in_flight) < SEND_DEPTH and self._queues.has_slot()
 
     def _refuse(self) -> Status:
+        """Refuse sends, and join the interface's list of channels that wait for room."""
         self._refusing = True
         if self.connected and self._owner is not None:
             self._interface.waiting[self] = None
@@ -237,31 +261,25 @@ class VerbsChannel(Channel):
         A pause only withholds credit. The frames for which the peer still had credit are handled as they come, since
         they lie in the receive queue that all peers share, and leaving them there would stop the others too.
         """
-        try:
-            if self._credits.release() and self._owner is not None:
-                self._say(_GRANT_MESSAGE)
-        except BaseException as exception:
-            self._report_interruption(exception)
-            raise
+        if self._credits.release() and self._owner is not None:
+            self._send_control(_GRANT_MESSAGE)
 
-    # From the interface.
+    # The interface calls these methods.
 
     def use_room(self) -> None:
+        """Give any free slots to the backlog, and then tell a refused owner that there is room."""
         self._send_backlog()
         if self._backlog:
             return
         if self._owner is None or not (self._refusing and self.connected):
             self._interface.waiting.pop(self, None)
         elif self._credits.left and self._has_room():
-            try:
-                self._interface.waiting.pop(self, None)
-                self._refusing = False
-                self._owner.on_room()
-            except BaseException:  # Ctrl-C. The owner is told again
-                self._refuse()
-                raise
+            self._interface.waiting.pop(self, None)
+            self._refusing = False
+            self._owner.on_room()
 
     def on_sent(self) -> None:
+        """Handle the completion of the oldest posted work, and free its slot."""
         if self.halted:
             return
         slot, access = self._in_flight.popleft()
@@ -282,9 +300,10 @@ class VerbsChannel(Channel):
             self._end_flushes()
 
     def on_message(self, message: memoryview) -> None:
+        """Handle a message from the peer: take its credit bits, and hand up its frame or act on its notice."""
         if not self._receiving:
             return
-        self._heard = True
+        self._has_received = True
         try:
             if not message:
                 raise ProtocolError("a message has no header")
@@ -295,31 +314,31 @@ class VerbsChannel(Channel):
                 self._on_notice(message[1])
                 return
             if header > AM_ID and self._credits.note(header) and self._owner is not None:
-                self._say(_GRANT_MESSAGE)
+                self._send_control(_GRANT_MESSAGE)
             if header < BARE_GRANT and not self._interface.closed:
                 self._interface.receiver.handlers[header & AM_ID](message[1:], self._origin)
         except ProtocolError as error:
             self._fail(ProtocolError(f"{self._origin.peer} broke the protocol: {error}"), Notice.REJECTED)
 
     def on_error(self, status: int, *, sending: bool) -> None:
+        """Fail the channel because of a completion with that `ibv_wc_status`."""
         if not self.halted:
-            self._fail(error_for_status(status, self._origin.peer, sending=sending))
+            self._fail(_error_for_status(status, self._origin.peer, sending=sending))
 
     def on_interrupted(self, exception: BaseException) -> None:
-        """A frame or a completion may have been lost."""
+        """Fail the channel because an exception may have lost one of its frames or completions."""
         if not self.halted:
             driver = self._interface.driver
-            driver.call_at(driver.now() + _LAST_CHANCE, self._halt)  # what it waits to drain may never have been posted
+            # The drain needs a time limit, since the work that it waits for may never have been posted.
+            driver.call_at(driver.now() + _DRAIN_TIMEOUT, self._halt)
             self._fail(interruption(exception), Notice.REJECTED)
 
-    def _report_interruption(self, exception: BaseException) -> None:
-        """Later, since the layer above may be the caller."""
         self._interface.driver.call_soon(partial(self.on_interrupted, exception))
 
     def _on_notice(self, notice: int) -> None:
         if notice == Notice.FLUSH:
             if self._owner is not None:
-                self._say(Notice.FLUSHED.pack())
+                self._send_control(Notice.FLUSHED.pack())
         elif notice == Notice.FLUSHED and self._answered < self._asked:
             self._answered += 1
             self._end_flushes()
@@ -335,53 +354,45 @@ class VerbsChannel(Channel):
         while flushes and flushes[0][0] <= self._finished and flushes[0][1] <= self._answered:
             flushes.popleft()[2]()
 
-    # The end.
+    # These methods end the channel.
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         if self._owner is not None:
-            try:
-                self._wind_up(Notice.CLOSED, farewell)
-            except BaseException:  # Ctrl-C. The device must let go of its buffers, and the peer must hear
-                self._wind_up(Notice.CLOSED)
-                raise
+            self._drain(Notice.CLOSED, farewell)
 
     def destroy(self) -> None:
+        """Destroy a halted queue pair, and take back the slots that it still held."""
         self._queues.destroy_pair(self._pair)
         self._queues.free_slots += (slot for slot, _ in self._in_flight)
         self._in_flight.clear()
         self._lose_origin(Canceled("the endpoint on which the message was coming has ended"))
 
     def _fail(self, error: UcpError, notice: Notice | None = None) -> None:
-        """With no `notice`, the peer can be told nothing."""
+        """Tell the owner and the receiver that the channel is lost. The peer is sent `notice`, if there is one."""
         owner = self._owner
-        try:
-            self._end_and_tell(owner, error, notice)
-        except BaseException:  # Ctrl-C. Nothing else would tell the owner
-            self._end_and_tell(owner, error, notice)
-            raise
-
-    def _end_and_tell(self, owner: ChannelOwner | None, error: UcpError, notice: Notice | None) -> None:
         if notice is None:
             self._halt()
         elif owner is not None:
-            self._wind_up(notice)
+            self._drain(notice)
         if owner is not None:
             owner.fail(error)
         self._lose_origin(error)
 
-    def _wind_up(self, notice: Notice, farewell: tuple[int, bytes] | None = None) -> None:
-        self._disown()
+    def _drain(self, notice: Notice, farewell: tuple[int, bytes] | None = None) -> None:
+        """Send the farewell and the notice if that is possible, and halt once all posted work has completed."""
+        self._detach_owner()
         # Only halting takes a buffer back from the device, and then nothing more can be sent.
         if self.halted or self._peer is None or any(access and access.pin for _, access in self._in_flight):
             self._halt()
             return
         if farewell is not None:
-            self._say(bytes([farewell[0]]) + farewell[1])
+            self._send_control(bytes([farewell[0]]) + farewell[1])
         if self._peer.pyucp:
-            self._say(notice.pack())
+            self._send_control(notice.pack())
         self._halt_if_drained()
 
-    def _disown(self) -> None:
+    def _detach_owner(self) -> None:
+        """Make sure that the owner is never called again, and that no small get writes to its buffer."""
         self._owner, self._refusing = None, True
         self._flushes.clear()
         for _, access in self._in_flight:
@@ -393,15 +404,16 @@ class VerbsChannel(Channel):
             self._halt()
 
     def _halt(self) -> None:
+        """Move the queue pair to the error state, and deregister the buffers that it had borrowed."""
         if not self.halted:
-            self._disown()
+            self._detach_owner()
             self._backlog.clear()
             self._queues.halt_pair(self._pair)
             for _, access in self._in_flight:
                 if access is not None and access.pin is not None:
                     access.pin.close()
-            self._interface.retire(self)
-            self.halted = True  # last, so that a second call finishes one that Ctrl-C has cut short
+            self._interface.destroy_later(self)
+            self.halted = True
 
     def _lose_origin(self, error: UcpError) -> None:
         if self._receiving:
@@ -417,3 +429,20 @@ def _name(device: wire.DeviceAddress, queue_pair: int) -> str:
 
 def _nothing() -> None:
     pass
+
+
+def _error_for_status(status: int, peer: str, *, sending: bool) -> UcpError:
+    """Say what a failed completion means to the user."""
+    same_size = f"a libucp peer must keep UCX_RC_VERBS_SEG_SIZE at {wire.SEGMENT_SIZE}"
+    if status == _RETRIES_EXCEEDED:
+        return ConnectionReset(f"{peer} does not answer: it has closed, its process has ended, or the network is down")
+    if status == _REMOTE_ACCESS:
+        problem = "it falls outside the memory that is mapped there, or the access that is allowed"
+        return InvalidParam(f"{peer} refused a put or get: {problem}", Status.OUT_OF_RANGE)
+    if status == _REMOTE_INVALID_REQUEST:
+        return ConnectionReset(f"{peer} refused a request as invalid; {same_size}")
+    if status == _LOCAL_LENGTH and not sending:
+        return ProtocolError(f"{peer} sent a message that is too long; {same_size}")
+    if status == _FLUSHED:
+        return ConnectionReset(f"the device has stopped the connection to {peer}, as it does after a refused access")
+    return ConnectionReset(f"the connection to {peer} failed with ibv_wc_status {status}")

@@ -1,7 +1,8 @@
-"""The credit window of one channel (`uct/ib/rc/base/rc_iface.c`): how many frames may go before the peer reads some.
+"""Counts how many frames a channel may send before the peer reads some (`uct/ib/rc/base/rc_iface.c`).
 
-The size is the sender's own affair. A receiver only answers requests, and a grant fills the window whatever is left.
-To hold a sender back, the receiver withholds its answers. The sender asks only once, so they are owed until then.
+The sender alone chooses the size of its window. When half is left it makes a soft request, which the peer answers on
+its next frame. When a quarter is left it makes a hard request, which the peer answers at once. A grant fills the window
+whatever is left. To hold a sender back, the receiver withholds its grant, and owes it, since the sender asks only once.
 """
 
 from typing import Final
@@ -10,27 +11,29 @@ from pyucp.transports.verbs.wire import BARE_GRANT, GRANT, HARD_REQUEST, SOFT_RE
 
 WINDOW: Final = 512
 
-_REQUESTS: Final = {WINDOW // 2: SOFT_REQUEST, WINDOW // 4: HARD_REQUEST}  # by the credits left
+_REQUESTS: Final = {WINDOW // 2: SOFT_REQUEST, WINDOW // 4: HARD_REQUEST}  # The key is the number of credits left.
 
 
 class Credits:
+    """The credit window of one channel, and the grants that it owes to its peer."""
+
     __slots__ = ("_grant", "_owed", "_withholding", "left")
 
     def __init__(self) -> None:
         self.left = WINDOW
-        self._grant = 0  # the bit for our next frame
+        self._grant = 0  # This is GRANT if our next frame is to carry one.
         self._withholding = False
-        self._owed = False  # a request is unanswered, since grants are withheld
+        self._owed = False  # A request is unanswered because grants are withheld.
 
     def spend(self) -> int:
-        """Gives the bits for the header of the frame that is sent."""
+        """Use one credit, and give the bits for the header of the frame that is sent."""
         bits = _REQUESTS.get(self.left, 0) | self._grant
         self.left -= 1
         self._grant = 0
         return bits
 
     def note(self, header: int) -> bool:
-        """Take in the bits of a header that has come. True if a bare grant is due at once."""
+        """Take in the bits of a header that has come, and say whether a bare grant is due at once."""
         if header & GRANT:
             self.left = WINDOW
         if header >= BARE_GRANT:
@@ -49,6 +52,6 @@ class Credits:
         self._withholding, self._grant = True, 0
 
     def release(self) -> bool:
-        """Answer requests again. True if a bare grant is due at once."""
+        """Answer requests again, and say whether a bare grant is due at once."""
         owed, self._owed, self._withholding = self._owed, False, False
         return owed

@@ -1,4 +1,4 @@
-"""A port's protection domain, and the memory that is registered in it (`uct/ib/base/ib_md.c`).
+"""Holds a port's protection domain, and registers memory in it (`uct/ib/base/ib_md.c`).
 
 The workers of a context share one, so that a key is good for all of them. It is open while anything uses it.
 Registrations are not cached, since Python cannot see memory being unmapped.
@@ -24,6 +24,8 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_open_domains))
 
 
 class Domain:
+    """A port's device context and protection domain (`uct_md_h`). Each `Queues` and each `Pin` is a user of it."""
+
     context: Any
     protection: Any
 
@@ -34,6 +36,7 @@ class Domain:
         self._has_warned = False
 
     def join(self, user: object) -> None:
+        """Add a user. The first one opens the device."""
         with self._lock:
             if not self.users:
                 verbs = library.load()
@@ -44,6 +47,7 @@ class Domain:
             self.users.add(user)
 
     def leave(self, user: object) -> None:
+        """Remove a user. The last one closes the device."""
         with self._lock:
             if user in self.users:
                 self.users.remove(user)
@@ -52,7 +56,7 @@ class Domain:
                     _open_domains.remove(self)
 
     def expose(self, view: memoryview, *, writable: bool) -> Region:
-        """Raises `Unsupported` if the device will not have the memory. The data then goes by frames."""
+        """Register memory for peers to access. If that raises `Unsupported`, the data goes by frames instead."""
         verbs = library.load()
         writing = verbs.IBV_ACCESS_LOCAL_WRITE | verbs.IBV_ACCESS_REMOTE_WRITE if writable else 0
         try:
@@ -63,20 +67,21 @@ class Domain:
         return Region(pin.address, wire.pack_key(pin.remote_key), pin.close)
 
     def warn_of_limit(self, error: UcpError) -> None:
+        """Log, once, that the limit on locked memory has been reached."""
         if isinstance(error, NoMemory) and not self._has_warned:
             self._has_warned = True
             logger.warning("large transfers will be slow or may fail: %s", error)
 
 
 class Pin:
-    """A buffer that is registered where it lies."""
+    """A buffer that is registered where it lies, which pins its pages (`ibv_mr`)."""
 
     def __init__(self, domain: Domain, view: memoryview, access: int) -> None:
         if not view.nbytes:
             raise Unsupported("an empty buffer cannot be registered")
         self.address = address_of(view)
         self._domain = domain
-        self._view: memoryview | None = view  # pyverbs keeps no reference
+        self._view: memoryview | None = view  # This keeps the buffer alive, which pyverbs does not.
         domain.join(self)
         try:
             with library.attempt(f"register {view.nbytes} bytes on {domain.port.name}"):

@@ -1,6 +1,5 @@
-"""A worker's share of a port: it hands each completion to its channel, and sleeps on the completion channel."""
+"""Runs one RDMA port for one worker: hands each completion to its channel, sleeps, and probes idle peers."""
 
-import itertools
 import math
 import time
 import weakref
@@ -17,13 +16,17 @@ from pyucp.transports.verbs.domain import Domain
 from pyucp.transports.verbs.queues import RECEIVES, SENT, Queues
 from pyucp.transports.verbs.routes import why_no_route
 
-_BATCH: Final = 4096  # the whole queue, so that news by another lane cannot overtake frames that have come
-_LAST_WORDS: Final = 0.5  # seconds for which a closing interface lets the device finish sending
-_QUARANTINE: Final = 1.0  # seconds for a halted queue pair's completions to come; destroying it would lose them
+_BATCH: Final = 4096  # A poll takes the whole queue, so that news on another lane cannot overtake frames that came.
+_LINGER: Final = 0.5  # A closing interface gives the device so many seconds to finish sending.
+# A halted queue pair is kept for so many seconds, since destroying it would lose the completions that are still to
+# come.
+_DESTROY_DELAY: Final = 1.0
 
 
 class VerbsInterface(Interface):
-    address = b""  # as libucp's: a peer connects to a channel
+    """An RDMA port, opened for one worker (`uct_rc_verbs_iface_t`)."""
+
+    address = b""  # The address is empty, as in libucp, since a peer connects to a channel.
 
     def __init__(self, device: Device, domain: Domain, settings: Settings, driver: Driver, receiver: Receiver) -> None:
         self.device = device
@@ -34,19 +37,18 @@ class VerbsInterface(Interface):
         self.queues = Queues(domain, settings)
         self.here = self.queues.attachment.address
         self.device_address = self.here.pack()
-        self.waiting: dict[VerbsChannel, None] = {}  # for room of any kind
-        self._channels: dict[int, VerbsChannel] = {}  # by the number of the queue pair
-        self._completions: deque[Any] = deque()  # taken from the device, and not yet handled
-        self._batches = map(self.queues.poll, itertools.repeat(_BATCH))
+        self.waiting: dict[VerbsChannel, None] = {}  # These channels wait for a slot or for credit.
+        self._channels: dict[int, VerbsChannel] = {}  # The key is the number of the queue pair.
+        self._completions: deque[Any] = deque()  # These have been taken from the device and not yet handled.
         self._armed = False
         self._keepalive_interval = settings.keepalive_interval
         self._keepalive: Timer | None = None
-        self._release = weakref.finalize(self, self.queues.close)  # also for a worker that is dropped unclosed
+        self._release = weakref.finalize(self, self.queues.close)  # This also runs if a worker is dropped unclosed.
         self._release.atexit = False
         self._stop_polling = driver.add_poller(self._poll, self._arm)
         driver.watch(self.queues.descriptor, self._on_event)
 
-    # For the layer above.
+    # The layer above calls these methods.
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         try:
@@ -78,19 +80,22 @@ class VerbsInterface(Interface):
         try:
             for channel in self._channels.values():
                 channel.close()
-            self._await_last_words()
+            self._linger()
         finally:
             self._release()
 
-    def _await_last_words(self) -> None:
-        deadline = time.monotonic() + _LAST_WORDS
+    def _linger(self) -> None:
+        """Poll until every channel has drained, or for `_LINGER`, so that peers hear of the close."""
+        deadline = time.monotonic() + _LINGER
         while not all(channel.halted for channel in self._channels.values()) and time.monotonic() < deadline:
             if not self._poll():
                 time.sleep(1e-4)
 
-    # For the channels.
+    # The channels call this method.
 
-    def retire(self, channel: VerbsChannel) -> None:
+    def destroy_later(self, channel: VerbsChannel) -> None:
+        """Destroy a halted channel after `_DESTROY_DELAY`, and offer its slots to the others."""
+
         def destroy() -> None:
             if not self.closed and self._channels.get(channel.number) is channel:
                 del self._channels[channel.number]
@@ -99,20 +104,18 @@ class VerbsInterface(Interface):
 
         self.waiting.pop(channel, None)
         if not self.closed:
-            self.driver.call_at(self.driver.now() + _QUARANTINE, destroy)
+            self.driver.call_at(self.driver.now() + _DESTROY_DELAY, destroy)
 
-    # For the driver.
+    # The driver calls these methods.
 
     def _poll(self) -> int:
+        """Hand each completion to its channel, offer the freed slots to those that wait, and say how many came."""
         completions = self._completions
         self._take_completions()
-        if not completions:
-            return 0
         count, queues = len(completions), self.queues
         while completions:
-            number, channel = completions[0].wr_id, self._channels.get(completions[0].qp_num)
-            completion = completions[0]
-            del completions[0]  # not `popleft`: Ctrl-C can strike as a call returns, and would lose it
+            completion = completions.popleft()
+            number, channel = completion.wr_id, self._channels.get(completion.qp_num)
             try:
                 if channel is None:
                     pass
@@ -123,40 +126,44 @@ class VerbsInterface(Interface):
                 else:
                     channel.on_message(queues.receive_slots[number].view[: completion.byte_len])
             except BaseException as exception:
-                self.driver.call_soon(self._serve_waiting)  # or Ctrl-C here could leave a channel waiting for ever
-                if channel is not None:
-                    channel.on_interrupted(exception)
+                self._fail_after(exception, channel)
                 raise
             finally:
                 if number < RECEIVES:
                     queues.post_receive(number)
-        if self.waiting:
-            try:
-                self._serve_waiting()
-            except BaseException:  # Ctrl-C, and there may be no more completions
-                self.driver.call_soon(self._serve_waiting)
-                raise
+        if count and self.waiting:
+            self._serve_waiting()
         return count
 
     def _take_completions(self) -> None:
+        """Move the device's completions to `_completions`. An exception may lose any channel's, and so fails all."""
         try:
-            for _, found in self._batches:  # an iterator, so that Ctrl-C can strike only while it has taken some
-                self._completions += found
-                break
+            self._completions += self.queues.poll(_BATCH)[1]
         except BaseException as exception:
-            for channel in list(self._channels.values()):  # nothing says whose they were
+            for channel in list(self._channels.values()):
                 channel.on_interrupted(exception)
             raise
 
     def _serve_waiting(self) -> None:
         for channel in list(self.waiting):
-            channel.use_room()
+            try:
+                channel.use_room()
+            except BaseException as exception:
+                self._fail_after(exception, channel)
+                raise
+
+    def _fail_after(self, exception: BaseException, channel: VerbsChannel | None) -> None:
+        """Fail the channel whose work an exception has cut short, and see that the others are still offered room."""
+        self.driver.call_soon(self._serve_waiting)
+        if channel is not None:
+            channel.on_interrupted(exception)
 
     def _arm(self) -> bool:
+        """Ask the device for an event at the next completion, and say whether it is safe to sleep."""
         if not self._armed:
             self.queues.arm()
             self._armed = True
-            self._take_completions()  # what came before the arming wakes nobody
+            self._take_completions()  # A completion from before the arming raises no event.
         return not self._completions
 
     def _on_event(self) -> None:

@@ -1,4 +1,4 @@
-"""Imports pyverbs, and evens out its releases."""
+"""Imports pyverbs, and hides the differences between its releases."""
 
 import contextlib
 import errno
@@ -33,9 +33,9 @@ _finding_descriptor: Final = threading.Lock()
 
 @functools.cache
 def load() -> Any:
-    """A namespace with the classes that are used, and each `IBV_*` as a plain integer."""
+    """Import pyverbs, and give a namespace with the classes that are used and each `IBV_*` as a plain integer."""
     root, guard = logging.getLogger(), logging.NullHandler()
-    root.addHandler(guard)  # pyverbs calls `logging.basicConfig`, which leaves a logger with a handler alone
+    root.addHandler(guard)  # pyverbs calls `logging.basicConfig`, which leaves a logger with a handler alone.
     try:
         found = _constants()
         for module, names in _CLASSES.items():
@@ -68,7 +68,7 @@ def _prepare_for_forks(verbs: Any) -> None:
 def _constants() -> dict[str, object]:
     try:
         module = importlib.import_module("pyverbs.enums")
-    except ImportError:  # from release 59 they are members of enum classes
+    except ImportError:  # From release 59 the constants are members of enum classes.
         module = importlib.import_module("pyverbs.libibverbs_enums")
     found: dict[str, object] = {}
     for name, value in vars(module).items():
@@ -78,7 +78,10 @@ def _constants() -> dict[str, object]:
 
 
 def open_completion_channel(context: Any) -> tuple[Any, int]:
-    """The channel and its descriptor, which pyverbs tells only from release 57."""
+    """Make a completion channel, and give it with its descriptor.
+
+    pyverbs tells the descriptor only from release 57. Before that it is found as the one that is new in /proc/self/fd.
+    """
     channel_class = load().CompChannel
     if hasattr(channel_class, "fd"):
         channel = channel_class(context)
@@ -115,6 +118,7 @@ def attempt(what: str) -> Iterator[None]:
 
 
 def locked_memory_advice() -> str | None:
+    """Tell the user how to raise the limit on locked memory, or give None if there is no limit."""
     if sys.platform == "win32":
         return None
     import resource

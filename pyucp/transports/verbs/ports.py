@@ -1,4 +1,4 @@
-"""The RDMA ports of this machine and their addresses, as sysfs shows them. Reading it opens no device."""
+"""Reads the RDMA ports of this machine and their addresses from sysfs, which opens no device."""
 
 import functools
 import os
@@ -13,13 +13,15 @@ from pyucp.base.errors import ConfigError, Unsupported
 from pyucp.config.settings import Settings
 from pyucp.transports.verbs import wire
 
-_CHANNEL_ADAPTER: Final = "1:"  # iWARP and EFA have other node types, and cannot connect by queue pair number
-_UNKNOWN_RATE: Final = 10.0  # Gbit/s
-_ROCE_V2_TRAFFIC_CLASS: Final = 106  # libucp's: DSCP 26, which networks commonly make lossless, with ECN
+_CHANNEL_ADAPTER: Final = "1:"  # iWARP and EFA have other node types, and cannot connect by queue pair number.
+_UNKNOWN_RATE: Final = 10.0  # A port that states no rate is taken to have so many Gbit/s.
+_ROCE_V2_TRAFFIC_CLASS: Final = 106  # libucp uses this too. It is DSCP 26, which is commonly lossless, with ECN.
 
 
 @attrs.frozen
 class Gid:
+    """One row of a port's table of global identifiers. On RoCE v2 a GID is an IP address."""
+
     index: int
     raw: bytes
     roce: wire.Roce | None
@@ -36,11 +38,13 @@ class Attachment:
     gid_index: int
     partition_index: int
     traffic_class: int
-    network_device: str  # by which RoCE's packets leave; empty on InfiniBand
+    network_device: str  # RoCE's packets leave by this device. It is empty on InfiniBand.
 
 
 @attrs.frozen(slots=False)
 class Port:
+    """One port of an RDMA device, and its folder in sysfs."""
+
     device: str
     number: int
     folder: Path
@@ -51,7 +55,7 @@ class Port:
 
     @property
     def bandwidth(self) -> float:
-        """Bytes a second."""
+        """The port's rate, in bytes a second."""
         try:
             gigabits = float(self._read("rate").partition(" ")[0])
         except ValueError:
@@ -66,6 +70,7 @@ class Port:
         return None if next(self.gids(), None) else "has no GID"
 
     def gids(self) -> Iterator[Gid]:
+        """Yield the rows of the GID table that are in use."""
         ethernet = self._read("link_layer") == "Ethernet"
         for index in self._rows("gids"):
             raw = bytes.fromhex(self._read(f"gids/{index}").replace(":", ""))
@@ -76,7 +81,7 @@ class Port:
     def attach(
         self, settings: Settings, mtu: int, needs_global_route: bool, works: Callable[[Gid], bool]
     ) -> Attachment:
-        """`works` asks the open device whether it can send from a RoCE address."""
+        """Choose the port's GID, partition and traffic class. `works` says whether the device can send from a GID."""
         gid, (partition_index, partition) = self._choose_gid(settings, works), self._choose_partition()
         lid = int(self._read("lid") or "0", 16) if gid.roce is None else 0
         routed = gid.roce is not None or needs_global_route or gid.raw[:8] != wire.LINK_LOCAL
@@ -89,10 +94,11 @@ class Port:
 
     @functools.cached_property
     def _all_gids(self) -> list[Gid]:
-        """Read once for a context, since the table may have a thousand rows."""
+        """The GID table, which is read once for a context because it may have a thousand rows."""
         return list(self.gids())
 
     def _choose_gid(self, settings: Settings, works: Callable[[Gid], bool]) -> Gid:
+        """Choose the GID that `UCX_IB_GID_INDEX` names, or else the best one that works."""
         gids = self._all_gids
         allowed = [gid for gid in gids if settings.ib_gid_index in (None, gid.index)]
         if not allowed:
@@ -101,10 +107,13 @@ class Port:
         allowed.sort(key=_rank)
         if len(allowed) == 1 or allowed[0].roce is None:
             return allowed[0]
-        return next(filter(works, allowed), allowed[0])  # if none works, connecting will say why
+        return next(filter(works, allowed), allowed[0])  # If none works, connecting will say why.
 
     def _choose_traffic_class(self, settings: Settings, gid: Gid) -> int:
-        """libucp's choice, so that both use the same queue of the network: the administrator's for the port, if any."""
+        """Choose as libucp does, so that both use the same queue of the network.
+
+        The user's setting comes first, and on RoCE v2 then the administrator's for the port.
+        """
         if settings.ib_traffic_class is not None:
             return settings.ib_traffic_class
         if gid.roce is not wire.Roce.V2:
@@ -113,7 +122,7 @@ class Port:
         return int(configured[1]) if configured else _ROCE_V2_TRAFFIC_CLASS
 
     def _choose_partition(self) -> tuple[int, int]:
-        """The first of which the port is a full member, or failing that any member."""
+        """Give the index and key of the first partition of which the port is a full member, or else any member."""
         limited = None
         for index in self._rows("pkeys"):
             key = int(self._read(f"pkeys/{index}") or "0", 16)
@@ -133,19 +142,22 @@ class Port:
         try:
             with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
                 return file.read(256).decode().strip()
-        except OSError:  # as an empty row of a table gives
+        except OSError:  # Reading an empty row of a table fails.
             return ""
 
 
 def _rank(gid: Gid) -> tuple[bool, ...]:
-    """libucp's order, so that both choose alike: RoCE v2, then IPv4, then not link-local. On InfiniBand, the first."""
+    """Sort GIDs as libucp does, so that both choose alike: RoCE v2, then IPv4, then not link-local.
+
+    On InfiniBand all rank the same, so the first is taken.
+    """
     if gid.roce is None:
         return ()
     return gid.roce is not wire.Roce.V2, not wire.is_ipv4(gid.raw), gid.raw[:8] == wire.LINK_LOCAL
 
 
 def usable_ports(sysfs: str) -> list[Port]:
-    """Raises `Unsupported`, with each port's reason, if there is none."""
+    """List the ports that can be used. If there is none, raise `Unsupported` with each port's reason."""
     ports = [Port(path.parts[-3], int(path.name), path) for path in sorted(Path(sysfs).glob("*/ports/[0-9]*"))]
     reasons = {port: port.why_unusable() for port in ports}
     if usable := [port for port, reason in reasons.items() if reason is None]:

@@ -1,4 +1,4 @@
-"""One worker's queues on a device: a completion queue, a shared receive queue, and a queue pair for each channel.
+"""Holds one worker's verbs objects: a completion queue, a shared receive queue, and each channel's queue pair.
 
 Every work request is made once and used again. Every send is signalled and takes one slot until it completes, and so
 the completion queue cannot overflow.
@@ -18,24 +18,24 @@ from pyucp.transports.verbs import library, wire, work_requests
 from pyucp.transports.verbs.domain import Domain, Pin
 from pyucp.transports.verbs.ports import Gid
 
-RECEIVES: Final = 256
-SEND_DEPTH: Final = 128  # of one queue pair
-SENT: Final = RECEIVES  # the id of every work request but the receives, which are numbered from 0
+RECEIVES: Final = 256  # The shared receive queue has this many slots.
+SEND_DEPTH: Final = 128  # One queue pair may have this many work requests in flight.
+SENT: Final = RECEIVES  # This is the id of every work request but the receives, which are numbered from 0.
 
 _MOST_SEND_SLOTS: Final = 4096 - RECEIVES - 64
 _SLOTS_AT_A_TIME: Final = 64
-_GRH_REQUIRED: Final = 1  # IBV_QPF_GRH_REQUIRED
+_GRH_REQUIRED: Final = 1  # This is IBV_QPF_GRH_REQUIRED.
 _HOP_LIMIT: Final = 255
-_FIRST_UDP_PORT: Final = 0xC000  # of those from which RoCE v2 sends. Some drivers take the port from the LID
-_READS_IN_FLIGHT: Final = 4  # what libucp 1.13 lets a peer have
+_FIRST_UDP_PORT: Final = 0xC000  # RoCE v2 sends from this port or above. Some drivers take the port from the LID.
+_READS_IN_FLIGHT: Final = 4  # libucp 1.13 lets a peer have no more.
 _RNR_TIMER_1MS: Final = 13
-_RNR_FOR_EVER: Final = 7  # a peer that makes no progress is not dead
+_RNR_FOR_EVER: Final = 7  # "Receiver not ready" is retried without limit, since a peer that is busy is not dead.
 _TIMEOUT_UNIT: Final = 4.096e-6
 
 
 @attrs.frozen(eq=False)
 class Slot:
-    """Registered room for one message."""
+    """A piece of registered memory that holds one message. `key` is its local key."""
 
     view: memoryview
     address: int
@@ -43,13 +43,16 @@ class Slot:
 
 
 class Queues:
+    """Makes, uses and destroys one worker's pyverbs objects, so that channels need not know pyverbs' calls."""
+
     def __init__(self, domain: Domain, settings: Settings) -> None:
         self.verbs = library.load()
         self.free_slots: list[Slot] = []
         self._domain = domain
         self._settings = settings
         self._send_slots = 0
-        self._owned: dict[Any, None] = {}  # in the order made
+        # These objects are closed in the reverse of the order in which they were made.
+        self._owned: dict[Any, None] = {}
         self._borrowed: list[tuple[Any, Any]] = []
         domain.join(self)
         try:
@@ -60,6 +63,7 @@ class Queues:
             raise
 
     def _open(self) -> None:
+        """Make the queues, post every receive, and make the first slots for sending."""
         verbs, context, port = self.verbs, self._domain.context, self._domain.port
         state = context.query_port(port.number)
         if state.max_msg_sz < wire.MAX_ACCESS:
@@ -69,7 +73,7 @@ class Queues:
         self._events, self.descriptor = library.open_completion_channel(context)
         self._own(self._events)
         if sys.platform != "win32":
-            os.set_blocking(self.descriptor, False)  # pyverbs would block with the GIL held
+            os.set_blocking(self.descriptor, False)  # pyverbs would otherwise block with the GIL held.
         self._completions = self._own(verbs.CQ(context, RECEIVES + _MOST_SEND_SLOTS, None, self._events))
         self.poll = self._completions.poll
         self.arm = self._completions.req_notify
@@ -82,7 +86,7 @@ class Queues:
         for number in range(RECEIVES):
             self.post_receive(number)
 
-        # Solicited, since libucp has a mode in which nothing else wakes it.
+        # Sends are solicited, since libucp has a mode in which nothing else wakes it.
         flags = verbs.IBV_SEND_SIGNALED | verbs.IBV_SEND_SOLICITED
         self._send, self._send_piece = self._send_request(flags)
         self._access, self._access_piece = self._send_request(verbs.IBV_SEND_SIGNALED)
@@ -96,7 +100,7 @@ class Queues:
         self._domain.leave(self)
 
     def _works(self, gid: Gid) -> bool:
-        """Whether the device can send from a RoCE address. In a container the table also lists those of others."""
+        """Say whether the device can send from a RoCE address. In a container the table lists others' too."""
         verbs = self.verbs
         route = verbs.GlobalRoute(dgid=verbs.GID(gid.raw.hex(":", 2)), sgid_index=gid.index, hop_limit=_HOP_LIMIT)
         to_itself = verbs.AHAttr(dlid=_FIRST_UDP_PORT, is_global=1, port_num=self._domain.port.number, gr=route)
@@ -106,10 +110,10 @@ class Queues:
             return False
         return True
 
-    # Slots and work requests.
+    # These methods deal with slots and work requests.
 
     def has_slot(self) -> bool:
-        """More are made on demand, so that peers that do not read leave some for those that do."""
+        """Say whether a send slot is free. More are made on demand, so that slow peers leave some for the others."""
         if not self.free_slots and self._send_slots < _MOST_SEND_SLOTS:
             try:
                 self._add_send_slots()
@@ -127,10 +131,10 @@ class Queues:
         pair.post_send(self._send)
 
     def post_access(self, pair: Any, local: tuple[int, int, int], address: int, key: int, *, reads: bool) -> None:
-        """`local` is an address, a length and a key. A write of no bytes needs no remote key."""
+        """Post an RDMA READ or WRITE. `local` is an address, a length and a key. An empty write needs no keys."""
         request, piece = self._access, self._access_piece
         piece.addr, piece.length, piece.lkey = local
-        request.num_sge = 1 if local[1] else 0  # to some devices a length of 0 means 2 GiB
+        request.num_sge = 1 if local[1] else 0  # To some devices a length of 0 means 2 GiB.
         request.opcode = self.verbs.IBV_WR_RDMA_READ if reads else self.verbs.IBV_WR_RDMA_WRITE
         request.set_wr_rdma(key, address)
         pair.post_send(request)
@@ -140,7 +144,7 @@ class Queues:
         try:
             self._events.get_cq_event(self._completions)
         except self.verbs.PyverbsError:
-            return  # there was none
+            return  # There was no event.
         self._completions.ack_events(1)
 
     def _send_request(self, flags: int) -> tuple[Any, Any]:
@@ -152,6 +156,7 @@ class Queues:
         self._send_slots += _SLOTS_AT_A_TIME
 
     def _new_slots(self, count: int) -> list[Slot]:
+        """Register one block of memory, and cut it into `count` slots."""
         size = wire.SEGMENT_SIZE
         slab = memoryview(mmap.mmap(-1, count * size))
         pin = self._own(Pin(self._domain, slab, self.verbs.IBV_ACCESS_LOCAL_WRITE))
@@ -161,7 +166,7 @@ class Queues:
         self._owned[thing] = None
         return thing
 
-    # Queue pairs.
+    # These methods deal with queue pairs.
 
     def create_pair(self) -> Any:
         verbs, queue = self.verbs, self._completions
@@ -171,6 +176,7 @@ class Queues:
             return self._own(verbs.QP(self._domain.protection, wanted))
 
     def connect_pair(self, pair: Any, peer: wire.DeviceAddress, number: int) -> None:
+        """Connect a queue pair to the peer's queue pair `number`, and bring it to the ready-to-send state."""
         verbs, settings, here = self.verbs, self._settings, self.attachment
         wanted = verbs.QPAttr(port_num=self._domain.port.number)
         wanted.pkey_index, wanted.ah_attr = here.partition_index, self._route_to(peer)
@@ -185,11 +191,11 @@ class Queues:
             pair.to_rts(wanted)
 
     def halt_pair(self, pair: Any) -> None:
-        """It sends and takes nothing more. What it had been given completes with an error."""
+        """Move a queue pair to the error state. It sends and takes nothing more, and its posted work fails."""
         try:
             pair.modify(self.verbs.QPAttr(qp_state=self.verbs.IBV_QPS_ERR), self.verbs.IBV_QP_STATE)
         except self.verbs.PyverbsError:
-            pass  # it was never connected, or the device has gone
+            pass  # The queue pair was never connected, or the device has gone.
 
     def destroy_pair(self, pair: Any) -> None:
         del self._owned[pair]
@@ -208,7 +214,7 @@ class Queues:
 
 
 def _timeout_code(seconds: float) -> int:
-    """A device takes a power of two, and 0 for no limit."""
+    """Encode an acknowledgement timeout as a device takes it: as a power of two, or 0 for no limit."""
     if not 0 < seconds < math.inf:
         return 0
     return min(max(round(math.log2(seconds / _TIMEOUT_UNIT)), 1), 31)

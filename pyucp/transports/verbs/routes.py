@@ -1,4 +1,4 @@
-"""Whether a RoCE v2 port has a route to a peer (`uct_ib_iface_roce_is_routable`).
+"""Finds out whether a RoCE v2 port has a route to a peer (`uct_ib_iface_roce_is_routable`).
 
 RoCE v2 packets are IP packets, and leave by the port's own network device whatever the routing table prefers. So on
 a host with a subnet for each port, only some pairs of ports reach each other. The kernel is asked over netlink, which
@@ -13,30 +13,35 @@ from typing import Final, NamedTuple
 
 from pyucp.transports.verbs import wire
 
-_HEADER: Final = struct.Struct("=IHHII")  # struct nlmsghdr: length, type, flags, sequence number, port
-_ROUTE: Final = struct.Struct("=BBBxxxxBI")  # struct rtmsg: family, target's and source's prefix lengths, type, flags
-_ATTRIBUTE: Final = struct.Struct("=HH")  # struct rtattr: length, type
+_HEADER: Final = struct.Struct("=IHHII")  # `struct nlmsghdr` has a length, type, flags, sequence number and port.
+_ROUTE: Final = struct.Struct("=BBBxxxxBI")  # `struct rtmsg` has a family, two prefix lengths, a type and flags.
+_ATTRIBUTE: Final = struct.Struct("=HH")  # `struct rtattr` has a length and a type.
 _NEW_ROUTE, _GET_ROUTE, _REQUEST = 24, 26, 1
 _TARGET, _SOURCE, _EXIT_DEVICE = 1, 2, 4
-_LOCAL: Final = 2  # RTN_LOCAL
-_TABLE_ENTRY: Final = 0x2000  # RTM_F_FIB_MATCH: answer with the entry that matched, which has its prefix length
+_LOCAL: Final = 2  # This is RTN_LOCAL.
+_TABLE_ENTRY: Final = 0x2000  # RTM_F_FIB_MATCH asks for the entry that matched, which has its prefix length.
 
 
 class _Route(NamedTuple):
+    """The entry of the routing table that matches an address."""
+
     prefix_length: int
     is_local: bool
-    device_index: int | None  # None if it has several ways out
+    device_index: int | None  # This is None if the route has several ways out.
 
 
 def why_no_route(network_device: str, own_gid: bytes, peer_gid: bytes) -> str | None:
-    """None if no other device has a more specific route to the peer than `network_device`, or if nobody can tell."""
+    """Say why packets to the peer cannot leave by `network_device`.
+
+    Gives None if no other device has a more specific route to the peer, or if the kernel cannot be asked.
+    """
     source, target = (gid[12:] if wire.is_ipv4(gid) else gid for gid in (own_gid, peer_gid))
     if ipaddress.ip_address(target).is_link_local:
         return None
     try:
         index = socket.if_nametoindex(network_device)
         best, own = _look_up(source, target, 0), _look_up(source, target, index)
-    except OSError:  # the device is in another namespace, or a sandbox forbids netlink
+    except OSError:  # The device is in another namespace, or a sandbox forbids netlink.
         return None
     if any(route is not None and route.is_local for route in (best, own)):
         return None
@@ -49,7 +54,7 @@ def why_no_route(network_device: str, own_gid: bytes, peer_gid: bytes) -> str | 
 
 
 def _look_up(source: bytes, target: bytes, device_index: int) -> _Route | None:
-    """The route that leaves by a device, or by any device if the index is 0."""
+    """Ask the kernel for the route that leaves by a device, or by any device if the index is 0."""
     if sys.platform != "linux":
         raise OSError("only Linux has netlink")
     family, bits = socket.AF_INET if len(target) == 4 else socket.AF_INET6, 8 * len(target)
@@ -67,6 +72,7 @@ def _look_up(source: bytes, target: bytes, device_index: int) -> _Route | None:
 
 
 def _exit_device(attributes: bytes) -> int | None:
+    """Find the index of the outgoing device (RTA_OIF) among a route's attributes."""
     while len(attributes) >= _ATTRIBUTE.size:
         length, kind = _ATTRIBUTE.unpack_from(attributes)
         if kind == _EXIT_DEVICE:

@@ -1,4 +1,4 @@
-"""Says which RDMA ports can be used, and what they cost.
+"""Finds the RDMA ports that can be used, and states their limits and costs.
 
 Every context imports this, so the rest is imported only where there is a device, and pyverbs only when one is opened.
 """
@@ -25,6 +25,8 @@ HOW_TO_GET_PYVERBS: Final = "install your distribution's python3-pyverbs, not Py
 
 
 class VerbsTransport(Transport):
+    """The rc_verbs transport. Each usable port is a device, and has one `Domain` for the whole context."""
+
     name = "rc_verbs"
 
     def __init__(self, settings: Settings) -> None:
@@ -32,6 +34,7 @@ class VerbsTransport(Transport):
         self._domains: dict[str, Domain] = {}
 
     def devices(self) -> Sequence[Device]:
+        """List the active ports from sysfs, without opening any."""
         if not (os.path.isdir(SYSFS) and os.listdir(SYSFS)):
             raise Unsupported(f"this machine has no RDMA device in {SYSFS}")
         from pyucp.transports.verbs.domain import Domain
@@ -71,7 +74,7 @@ def _device(port: Port) -> Device:
 
     puts = Capability.PUT_SHORT | Capability.PUT_BCOPY | Capability.PUT_ZCOPY
     gets = Capability.GET_BCOPY | Capability.GET_ZCOPY
-    # No atomics: libucp uses a device's only if it also has and, or, xor and swap, and verbs has not.
+    # Atomics are not offered: libucp uses a device's only if it also has and, or, xor and swap, and verbs has not.
     return Device(
         transport=VerbsTransport.name,
         name=port.name,
@@ -80,7 +83,7 @@ def _device(port: Port) -> Device:
         max_short=wire.MAX_FRAME,
         max_bcopy=wire.MAX_FRAME,
         max_access=wire.MAX_ACCESS,
-        overhead=2.5e-6,  # an estimate of the interpreter's time, between posix's and tcp's
+        overhead=2.5e-6,  # This estimate of the interpreter's time lies between posix's and tcp's.
         unexpected_copies=1,
         latency=1e-6,
         bandwidth=port.bandwidth,

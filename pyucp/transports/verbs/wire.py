@@ -1,4 +1,4 @@
-"""The bytes of `rc_verbs` (`uct/ib/base/ib_iface.c`, `uct/ib/rc/base/rc_ep.h`). Numbers are little-endian.
+"""Defines the bytes of `rc_verbs` (`uct/ib/base/ib_iface.c`, `uct/ib/rc/base/rc_ep.h`), which are little-endian.
 
     device address    flags, (GID | LID [interface id] [subnet]), [MTU] [GID index] [partition key]
     channel address   flags, u24 queue pair number, [more keys of libucp's]
@@ -18,17 +18,17 @@ import attrs
 
 from pyucp.base.errors import InvalidParam, ProtocolError
 
-SEGMENT_SIZE: Final = 8256  # the default of libucp's UCX_RC_VERBS_SEG_SIZE
+SEGMENT_SIZE: Final = 8256  # This is the default of libucp's UCX_RC_VERBS_SEG_SIZE.
 MAX_FRAME: Final = SEGMENT_SIZE - 1
-MAX_ACCESS: Final = 8 << 20  # Soft-RoCE's limit for one read or write. Hardware takes more
+MAX_ACCESS: Final = 8 << 20  # This is Soft-RoCE's limit for one read or write. Hardware takes more.
 
 AM_ID: Final = 0x1F
-SOFT_REQUEST: Final = 0x20  # put a grant on your next frame
-HARD_REQUEST: Final = 0x40  # send a grant now
-GRANT: Final = 0x80  # your window is full again
-BARE_GRANT: Final = SOFT_REQUEST | HARD_REQUEST | GRANT  # no frame, and it costs no credit
+SOFT_REQUEST: Final = 0x20  # The sender asks for a grant on the receiver's next frame.
+HARD_REQUEST: Final = 0x40  # The sender asks for a grant at once.
+GRANT: Final = 0x80  # The receiver of this bit has a full window again.
+BARE_GRANT: Final = SOFT_REQUEST | HARD_REQUEST | GRANT  # This grant comes with no frame, and costs no credit.
 
-MTU_4096: Final = 5  # `enum ibv_mtu`, in which 1 is 256 bytes
+MTU_4096: Final = 5  # This is a value of `enum ibv_mtu`, in which 1 is 256 bytes.
 DEFAULT_PARTITION: Final = 0xFFFF
 FULL_MEMBER: Final = 0x8000
 LINK_LOCAL: Final = bytes.fromhex("fe80000000000000")
@@ -44,16 +44,20 @@ _SAME_KEY: Final = 0xFFFFFFFF
 
 
 class Notice(enum.IntEnum):
-    FLUSH = 1  # answer when you have handled all before this
+    """A control message between two pyucp channels."""
+
+    FLUSH = 1  # The sender asks for FLUSHED once its earlier frames have been handled.
     FLUSHED = 2
-    CLOSED = 3
-    REJECTED = 4  # a frame of yours broke the protocol
+    CLOSED = 3  # The sender has closed its channel.
+    REJECTED = 4  # The sender has dropped the connection, over a bad frame or an exception.
 
     def pack(self) -> bytes:
         return bytes([BARE_GRANT, self])
 
 
 class Roce(enum.IntEnum):
+    """A version of RDMA over Converged Ethernet, numbered as in a device address."""
+
     V1 = 0
     V1_5 = 1
     V2 = 2
@@ -73,7 +77,10 @@ def gid_text(gid: bytes) -> str:
 
 @attrs.frozen(kw_only=True)
 class DeviceAddress:
-    """`roce` is None on InfiniBand. There the second half of `gid` is zero, unless packets need it to be routed."""
+    """The address of a port (`uct_ib_address_t`).
+
+    `roce` is None on InfiniBand. There the second half of `gid` is zero, unless packets need it to be routed.
+    """
 
     gid: bytes
     roce: Roce | None = None
@@ -83,6 +90,7 @@ class DeviceAddress:
 
     @property
     def is_global(self) -> bool:
+        """Whether packets to this port need a global route header."""
         return self.roce is not None or any(self.gid[8:])
 
     def pack(self) -> bytes:
@@ -104,7 +112,7 @@ class DeviceAddress:
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        """What follows the last field is passed over, since libucp may reserve more than it fills."""
+        """Read an address. Bytes after the last field are ignored, since libucp may reserve more than it fills."""
         offset = 0
 
         def take(size: int) -> bytes:
@@ -135,6 +143,7 @@ class DeviceAddress:
         return cls(gid=gid, roce=roce, lid=lid, mtu=mtu, partition=partition)
 
     def why_apart(self, peer: "DeviceAddress") -> str | None:
+        """Say why this port cannot reach the peer's, as far as the two addresses show."""
         if (self.roce is None) != (peer.roce is None):
             return f"{self} and {peer} are on different link layers"
         if (self.partition ^ peer.partition) & ~FULL_MEMBER or not (self.partition | peer.partition) & FULL_MEMBER:
@@ -155,6 +164,8 @@ class DeviceAddress:
 
 @attrs.frozen
 class ChannelAddress:
+    """The number of a queue pair, and whether its owner is pyucp and so takes notices."""
+
     queue_pair: int
     pyucp: bool
 

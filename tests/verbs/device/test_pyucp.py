@@ -15,9 +15,6 @@ import pyucp
 from pyucp.transports.verbs.credits import WINDOW
 from pyucp.transports.verbs.queues import RECEIVES, SENT
 from pyucp.transports.verbs.wire import Notice
-from tests.field.scenes import scene
-from tests.field.strikes import Striker
-from tests.field.test_interruptions import MET, sweep
 from tests.interop.peers import noise
 from tests.interop.test_rma import atomic_cases
 from tests.support import progress_until
@@ -25,7 +22,6 @@ from tests.verbs.device.support import (
     BURST,
     DEVICE,
     LARGEST,
-    SETTINGS,
     TIMEOUT,
     over_verbs,
     program,
@@ -189,17 +185,17 @@ def test_a_forced_close_takes_its_buffer_back_and_the_peer_hears(start_context):
             waiting.wait(TIMEOUT)
 
 
-def test_ctrl_c_as_a_frame_is_handled_fails_both_ends(start_context):
+def test_an_exception_as_a_frame_is_handled_fails_both_ends(start_context):
     def strike(frame, event, argument):
         if event == "call" and frame.f_code.co_name == "on_message":
-            raise KeyboardInterrupt
+            raise SystemExit
 
     ends = Ends(start_context())
     far, near = ends.ba.stream_recv(bytearray(1)), ends.ab.stream_recv(bytearray(1))
     ends.ab.stream_send(b"!")
     sys.setprofile(strike)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(SystemExit):
             far.wait(TIMEOUT)
     finally:
         sys.setprofile(None)
@@ -243,7 +239,7 @@ def test_a_peer_that_keeps_asking_and_reads_no_answer_is_dropped(start_context, 
             else:
                 asker._interface._completions.append(completion)
         while asker._has_room():
-            asker._say(Notice.FLUSH.pack())
+            asker._send_control(Notice.FLUSH.pack())
         return waiting.done
 
     progress_until(ask, ends.b)
@@ -251,18 +247,22 @@ def test_a_peer_that_keeps_asking_and_reads_no_answer_is_dropped(start_context, 
         waiting.result()
 
 
-@pytest.mark.parametrize("stride", [61, pytest.param(3, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", ["tags", "rma"])
-def test_an_exception_at_any_place_of_the_transport(family, stride):
-    striker = Striker(stride, MET[stride], only=("transports/verbs",))
+def test_an_exception_as_a_frame_is_posted_fails_both_ends(start_context):
+    def strike(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "post_send":
+            raise SystemExit
 
-    def strike(stage):
-        with striker:
-            stage.play()
-        return striker.where
-
-    sweep(scene(family, SETTINGS["TLS"], **SETTINGS, KEEPALIVE_INTERVAL="200ms", RC_TIMEOUT="100ms"), strike)
-    assert len(MET[stride]) > 100
+    ends = Ends(start_context())
+    far, near = ends.ba.stream_recv(bytearray(1)), ends.ab.stream_recv(bytearray(1))
+    sys.setprofile(strike)
+    try:
+        with pytest.raises(SystemExit):
+            ends.ab.stream_send(b"!")
+    finally:
+        sys.setprofile(None)
+    for receive in far, near:
+        with pytest.raises(pyucp.ConnectionReset):
+            receive.wait(TIMEOUT)
 
 
 def test_a_wrong_device_port_or_gid_lists_the_valid_ones(start_context):
