@@ -174,7 +174,7 @@ def operations():
 
 
 def interrupted(stride):
-    """Ctrl-C at any place of the session's handling of a message, the stack's own handlers included."""
+    """Raise an exception at each place where the session or the stack handles a message."""
     import pyucp_ofi.peer
     from tests.field.scenes import scene
     from tests.field.strikes import Striker

@@ -96,7 +96,7 @@ def test_it_binds_to_loopback_until_a_device_is_named_and_then_reaches_another_h
 
 
 @pytest.mark.parametrize("stride", [19, pytest.param(1, marks=pytest.mark.slow)])
-def test_after_ctrl_c_at_any_place_both_ends_know_and_can_connect_again(site, stride):
+def test_after_an_exception_at_any_place_both_ends_know_and_can_connect_again(site, stride):
     call(site, "interrupted", stride, UCX_TLS="ofi_shm")
 
 
