@@ -24,6 +24,7 @@ from pyucp.base.version import __version__
 
 if TYPE_CHECKING:
     from pyucp import cluster as cluster
+    from pyucp import protocols as protocols
     from pyucp import study as study
     from pyucp import testing as testing
     from pyucp.am.message import ActiveMessage
@@ -63,7 +64,7 @@ else:
             "tag.match": "TAG_MASK_FULL",
             "tag.receive": "TagInfo",
         },
-        subpackages=("cluster", "study", "testing"),
+        subpackages=("cluster", "protocols", "study", "testing"),
     )
 
 __all__ = [

@@ -2,12 +2,14 @@
 
 import ast
 import graphlib
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
 import pyucp
+from pyucp.core.threads import LockedEndpoint, LockedWorker
 from pyucp.proto.link import Link
 
 PACKAGE = Path(pyucp.__file__).parent
@@ -27,10 +29,20 @@ def imports_of(name):
             yield from {f"{base}.py", *(f"{base}/{alias.name}.py" for alias in node.names)} & SOURCES.keys()
 
 
-@pytest.mark.parametrize("package", ["proto/"])
+@pytest.mark.parametrize("package", ["proto/", "core/"])
 def test_no_files_import_each_other_in_a_circle(package):
     graph = {name: set(imports_of(name)) for name in SOURCES if name.startswith(package)}
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
+
+
+def test_no_file_changes_the_class_of_an_object():
+    assert files_with(r"\.__class__ *=[^=]|[\"']__class__[\"']") == []
+
+
+@pytest.mark.parametrize(("locked", "unlocked"), [(LockedWorker, {"signal"}), (LockedEndpoint, set())])
+def test_every_public_method_has_a_locked_form_for_threads(locked, unlocked):
+    public = {name for name, _ in inspect.getmembers(locked.__base__, inspect.isfunction) if not name.startswith("_")}
+    assert public - vars(locked).keys() == unlocked
 
 
 def test_a_link_is_narrow_and_only_its_own_module_assigns_to_it():

@@ -64,7 +64,8 @@ class ActiveMessage:
         if self._data is not None:
             self._read = True
             if self._release is not None:
-                self._stop_charging()
+                with self._receiver.engine.driver.lock:
+                    self._stop_charging()
         return self._data
 
     def _dispatch(self) -> None:
@@ -95,12 +96,15 @@ class ActiveMessage:
 
     def recv(self, buffer: Buffer) -> Request[int]:
         """Bring the data into a buffer, once. The result is its length. If it does not fit, the sender sees success."""
-        if self._taken:
-            raise InvalidParam(f"the active message for handler {self.am_id} has been received or declined already")
-        receive = _AmReceive(self, iterate(buffer, True))
-        self._start(receive)
-        if self._receiver.engine.driver.deferred:
-            self._receiver.engine.driver.settle()
+        driver = self._receiver.engine.driver
+        with driver.lock:
+            if self._taken:
+                raise InvalidParam(f"the active message for handler {self.am_id} has been received or declined already")
+            receive = _AmReceive(self, iterate(buffer, True))
+            self._start(receive)
+            driver.announce_finished()
+            if driver.deferred:
+                driver.settle()
         return receive
 
     def _start(self, receive: _AmReceive) -> None:
@@ -126,9 +130,12 @@ class ActiveMessage:
         status = Status(status)
         if status > OK:
             raise InvalidParam(f"a message is declined with OK or with an error, not {status.name}")
-        if (rts := self._take()) is not None:
-            rts.acknowledge(status)
-        self._receiver.engine.driver.settle()
+        driver = self._receiver.engine.driver
+        with driver.lock:
+            if (rts := self._take()) is not None:
+                rts.acknowledge(status)
+            driver.announce_finished()
+            driver.settle()
 
     def __repr__(self) -> str:
         kind = "rendezvous" if self._data is None else "eager"

@@ -33,25 +33,22 @@ logger = logging.getLogger("pyucp")
 _lingering: Final[weakref.WeakSet[threading.Thread]] = weakref.WeakSet()
 
 
-class _Disarmed:
-    """What a guard becomes when its worker closes, so that its collection runs no code."""
-
-
 class CollectionGuard:
     """The worker holds it, and so the two are collected together."""
 
     def __init__(self, engine: Engine, descriptors: Descriptors) -> None:
         self._engine = engine
+        self._armed = True
         self._copies: list[socket.socket] = []
         self._copier = weakref.finalize(self, _copy_connections, descriptors, self._copies)
         self._copier.atexit = False
 
     def disarm(self) -> None:
         self._copier.detach()
-        self.__class__ = _Disarmed  # type: ignore[assignment]
+        self._armed = False
 
     def __del__(self) -> None:
-        if not hasattr(self, "_copier"):  # Ctrl-C has cut `__init__` short
+        if not self._armed:
             return
         name, copies = self._engine.name, self._copies
         unconfirmed = [link for link in self._engine.links.values() if link.sends.unconfirmed]

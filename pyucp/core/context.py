@@ -1,6 +1,7 @@
 """The context: the settings and devices that its workers share (`ucp_init`)."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Self
 
@@ -8,11 +9,11 @@ from pyucp.base.errors import InvalidParam
 from pyucp.config.reading import read_settings, warn_unknown
 from pyucp.core.collection import CollectionGuard
 from pyucp.core.exit import hook_multiprocessing_exit
-from pyucp.core.forks import keep_from_children
+from pyucp.core.forks import ContextLock, ForkAwareDriver, ForkAwareSharedDriver, register_worker
 from pyucp.core.memory import Memory
 from pyucp.core.protocols import PROTOCOLS, checked_plug_ins
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
-from pyucp.core.threads import shared_driver
+from pyucp.core.threads import LockedWorker
 from pyucp.core.worker import Worker
 from pyucp.drivers.selector_driver import SelectorDriver
 from pyucp.dt.buffers import Buffer
@@ -37,6 +38,7 @@ class Context:
         self._drivers: list[SelectorDriver] = []
         self._workers: list[Worker] = []
         self._regions = RegionTable()
+        self._lock = ContextLock()
         self._closed = False
 
     def create_worker(
@@ -51,17 +53,20 @@ class Context:
         With `thread_mode="multi"` any threads may use it at once. `on_exception` gets what its callbacks raise;
         by default that is logged.
         """
-        self._check_open()
         if thread_mode not in ("single", "multi"):
             raise InvalidParam(f"thread_mode is 'single' or 'multi', not {thread_mode!r}")
         if on_exception is not None and not callable(on_exception):
             raise TypeError(f"on_exception must be callable, not {type(on_exception).__name__}")
-        driver = worker = None
-        try:
-            driver = self._make_driver(thread_mode)
+        with self._lock.rlock:
+            self._check_open()
+            shared, spin_time = thread_mode == "multi", self._settings.spin_time
+            if shared:
+                driver: SelectorDriver = ForkAwareSharedDriver(self._drivers, spin_time, self._lock.rlock)
+            else:
+                driver = ForkAwareDriver(self._drivers, spin_time)
             if on_exception is not None:
                 driver.on_exception = on_exception
-            worker = Worker(
+            worker = (LockedWorker if shared else Worker)(
                 name=name,
                 settings=self._settings,
                 driver=driver,
@@ -70,17 +75,10 @@ class Context:
                 plug_ins=self._plug_ins,
                 on_close=self._forget,
             )
-            driver.claim(worker)
+            worker._collection_guard = CollectionGuard(worker._engine, driver.known)
             self._workers.append(worker)
-            keep_from_children(worker)
-            worker._guard_at_collection = CollectionGuard(worker._engine, driver.known)
-            hook_multiprocessing_exit()
-        except BaseException:  # Ctrl-C too. The caller never gets it, and its ports would go on taking peers
-            if worker is not None:
-                worker._release()
-            elif driver is not None and not driver.closed:  # a worker that fails closes its own
-                driver.close()
-            raise
+            register_worker(worker)
+        hook_multiprocessing_exit()
         return worker
 
     def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
@@ -88,15 +86,14 @@ class Context:
 
         `access` says what peers may do: "r" get, "w" put and atomics that fetch nothing, "rw" all.
         """
-        self._check_open()
-        return Memory(self._regions, buffer_or_length, access, devices=self._devices)
+        with self._lock.rlock:
+            self._check_open()
+            return Memory(self._regions, buffer_or_length, access, devices=self._devices, lock=self._lock)
 
     def close(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Close every worker, as `Worker.close` does, and together, so that none waits for another."""
-        try:
+        with self._closing():
             close_workers(self._workers, timeout)
-        finally:
-            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -104,10 +101,8 @@ class Context:
     def __exit__(
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        try:
+        with self._closing():
             leave_with_block(self._workers, exception)
-        finally:
-            self._release()
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"{len(self._workers)} workers"
@@ -117,16 +112,17 @@ class Context:
         if self._closed:
             raise InvalidParam("the context is closed")
 
-    def _make_driver(self, thread_mode: str) -> SelectorDriver:
-        if thread_mode == "multi":
-            return shared_driver(self, self._drivers, self._settings.spin_time)
-        return SelectorDriver(self._drivers, self._settings.spin_time)
-
     def _forget(self, worker: Worker) -> None:
         if worker in self._workers:
             self._workers.remove(worker)
 
-    def _release(self) -> None:
-        if not self._workers:  # else the close was refused, as from inside a callback
-            self._closed = True
-            self._regions.clear()
+    @contextlib.contextmanager
+    def _closing(self) -> Iterator[None]:
+        """Surround the closing of the workers, and then close the context itself if they are all gone."""
+        with self._lock.rlock:
+            try:
+                yield
+            finally:
+                if not self._workers:  # Workers remain if the close was refused, as it is inside a callback.
+                    self._closed = True
+                    self._regions.clear()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from pyucp.am.receiver import checked_am_id
 from pyucp.am.send import AmEnvelope, AmSend, am_operation
 from pyucp.base.errors import Canceled, InvalidParam, UcpError
 from pyucp.base.status import Status
 from pyucp.core.explain import explain_link
+from pyucp.core.worker_base import WorkerBase
 from pyucp.drivers.driver import this_thread
 from pyucp.dt.buffers import Buffer, element_size, iterate, iterator_of, outgoing
 from pyucp.proto.flow.window import MessageSend
@@ -21,10 +22,8 @@ from pyucp.proto.request import Finished, Request
 from pyucp.proto.transfer import Transfer
 from pyucp.rma import direct
 from pyucp.rma.operations import Atomic, Get, Put, RemoteKey
+from pyucp.stream.receiver import Stream
 from pyucp.tag.receive import checked_tag
-
-if TYPE_CHECKING:
-    from pyucp.core.worker import Worker
 
 ErrorHandler = Callable[["Endpoint", UcpError], object]
 
@@ -37,11 +36,12 @@ class Endpoint:
     One that is dropped without a close finishes its work, and is released when the peer has no use for it either.
     """
 
-    def __init__(self, worker: Worker, link: Link) -> None:
+    def __init__(self, worker: WorkerBase, link: Link) -> None:
         self._worker = worker
         self._link = link
         self._driver = link.engine.driver
         self._close_request: Request[None] | None = None
+        self._stream: Stream | None = None  # This is the link's receiving side, kept here after the first receive.
         self._inline_tags: InlineSender[int] = InlineSender(link, Operation.TAG_SEND)
         self._inline_am: InlineSender[AmEnvelope] = InlineSender(link, Operation.AM_SEND)
         self._inline_stream: InlineSender[None] = InlineSender(link, Operation.STREAM_SEND)
@@ -123,7 +123,8 @@ class Endpoint:
         """Read at least one whole element of the buffer, or with `waitall` fill it. The result counts bytes."""
         if self._close_request is not None or self._worker._closed or self._driver.thread != this_thread():
             self._check_open()
-        stream = self._worker._streams.of(self._link)
+        if (stream := self._stream) is None:
+            stream = self._stream = self._worker._streams.of(self._link)
         receive = stream.post(iterate(buffer, True), element_size(buffer), waitall)
         if self._driver.deferred:
             self._driver.settle()
@@ -137,7 +138,7 @@ class Endpoint:
     def unpack_rkey(self, packed: bytes) -> RemoteKey:
         """The key for `put`, `get` and `atomic`, from the peer's `Memory.pack_rkey()`."""
         self._check_open()
-        key = RemoteKey(self._link, packed, self._worker._regions)
+        key = RemoteKey(self._link, packed, self._worker._engine.regions)
         self._worker._key_owners[key] = self
         return key
 

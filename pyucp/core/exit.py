@@ -15,7 +15,7 @@ from typing import Final
 from pyucp.core.collection import wait_for_collected_workers
 from pyucp.core.forks import open_workers
 from pyucp.core.shutdown import close_at_exit
-from pyucp.core.worker import Worker
+from pyucp.core.worker_base import WorkerBase
 from pyucp.drivers.selector_driver import SelectorDriver
 
 logger = logging.getLogger("pyucp")
@@ -90,7 +90,7 @@ def _close_all() -> None:
         logger.warning("Ctrl-C cut the wait at exit short, so what was sent may be lost")
 
 
-def _take(worker: Worker) -> bool:
+def _take(worker: WorkerBase) -> bool:
     """Take a worker for good. A daemon thread may be using it, and is first given time to come to a stop."""
     driver = worker._driver
     assert isinstance(driver, SelectorDriver)

@@ -6,33 +6,33 @@ import functools
 import logging
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable
+from typing import Self
 
 from pyucp.base.errors import Canceled, InvalidParam, ProtocolError, UcpError, Unsupported, interruption
+from pyucp.core.endpoint import Endpoint, ErrorHandler
 from pyucp.core.targets import Target, checked_address, parse_target
+from pyucp.core.worker_base import Devices, WorkerBase
 from pyucp.proto.link import Link
 from pyucp.proto.request import Reclaim, Request
 from pyucp.tag.receive import checked_tag
-from pyucp.transports.base import Device, Transport
 from pyucp.transports.cm import ConnectionManager, HostPort, ManagesConnections, OnClient, Session
 from pyucp.wireup.client import ClientWiring
 from pyucp.wireup.server import PendingClient
 from pyucp.wireup.wire import ErrorMode
 
-if TYPE_CHECKING:
-    from pyucp.core.endpoint import Endpoint, ErrorHandler
-    from pyucp.core.worker import Worker
-
 logger = logging.getLogger("pyucp")
 
 RequestHandler = Callable[["ConnectionRequest"], object]
+EndpointFor = Callable[[Link, ErrorHandler | None], Endpoint]
+"""`Worker._endpoint_for`, which gives the user's endpoint on a link and sets its error handler."""
 
 
 class Connections:
     """A worker's part in client and server: it makes links from socket addresses, and listeners."""
 
-    def __init__(self, worker: Worker, devices: Sequence[tuple[Transport, Device]]) -> None:
+    def __init__(self, worker: WorkerBase, devices: Devices, endpoint_for: EndpointFor) -> None:
+        self._endpoint_for = endpoint_for
         self._worker = worker
         self._devices = devices
         self._manager: ConnectionManager | None = None
@@ -49,7 +49,7 @@ class Connections:
     def listen(self, host: str, port: int, on_request: RequestHandler | None) -> Listener:
         address = checked_address(host, port)
         _check_callback("on_request", on_request)
-        listener = Listener(self._worker, self._open_manager(), address, on_request, self._forget)
+        listener = Listener(self._worker, self._endpoint_for, self._open_manager(), address, on_request, self._forget)
         self._listeners[listener] = None
         return listener
 
@@ -81,10 +81,10 @@ class ConnectionRequest:
     If the program drops it undecided, the client is rejected.
     """
 
-    _in_users_hands = False
-
-    def __init__(self, worker: Worker, applicant: PendingClient) -> None:
+    def __init__(self, worker: WorkerBase, endpoint_for: EndpointFor, applicant: PendingClient) -> None:
         self._worker = worker
+        self._endpoint_for = endpoint_for
+        self._in_users_hands = False  # This is set once `on_request` has been given the request.
         self._applicant = applicant
         self._decision: str | None = None
 
@@ -100,16 +100,18 @@ class ConnectionRequest:
 
     def accept(self, on_error: ErrorHandler | None = None) -> Endpoint:
         """The endpoint to the client, in the client's error mode. If the client has gone, the endpoint fails."""
-        self._worker._check_open()
-        _check_callback("on_error", on_error)
-        self._decide("accepted")
-        return self._worker._endpoint_for(self._applicant.accept(), on_error)
+        with self._worker._driver.lock:
+            self._worker._check_open()
+            _check_callback("on_error", on_error)
+            self._decide("accepted")
+            return self._endpoint_for(self._applicant.accept(), on_error)
 
     def reject(self) -> None:
         """Refuse the client, whose endpoint fails with `Rejected`."""
-        self._decide("rejected")
-        if not self._worker._closed:
-            self._applicant.reject()
+        with self._worker._driver.lock:
+            self._decide("rejected")
+            if not self._worker._closed:
+                self._applicant.reject()
 
     def __repr__(self) -> str:
         return f"<ConnectionRequest from {self._applicant.address}: {self._decision or 'undecided'}>"
@@ -140,7 +142,8 @@ class Listener:
 
     def __init__(
         self,
-        worker: Worker,
+        worker: WorkerBase,
+        endpoint_for: EndpointFor,
         manager: ConnectionManager,
         address: HostPort,
         on_request: RequestHandler | None,
@@ -148,6 +151,7 @@ class Listener:
     ) -> None:
         self._worker = worker
         self._engine = worker._engine
+        self._endpoint_for = endpoint_for
         self._on_request = on_request
         self._on_close = on_close
         self._waiting: dict[ConnectionRequest, None] = {}  # not yet shown to the user, oldest first
@@ -167,21 +171,26 @@ class Listener:
 
     def accept(self, on_error: ErrorHandler | None = None) -> Request[Endpoint]:
         """The endpoint to the next client. It can be canceled until one has come."""
-        self._worker._check_open()
-        _check_callback("on_error", on_error)
-        if self._closed:
-            raise InvalidParam(f"the listener on {self._port.address} is closed")
-        if self._on_request is not None:
-            raise InvalidParam("this listener gives its clients to on_request; call accept() on the request there")
-        accept = _Accept(self, on_error)
-        self._match()
+        with self._engine.driver.lock:
+            self._worker._check_open()
+            _check_callback("on_error", on_error)
+            if self._closed:
+                raise InvalidParam(f"the listener on {self._port.address} is closed")
+            if self._on_request is not None:
+                raise InvalidParam("this listener gives its clients to on_request; call accept() on the request there")
+            accept = _Accept(self, on_error)
+            self._match()
+            self._engine.driver.announce_finished()
         return accept
 
     def close(self) -> None:
         """Stop listening, and reject the clients that the user has not seen. Endpoints and kept requests go on."""
-        if not self._worker._closed:
-            self._stop()
-            self._engine.driver.settle()
+        driver = self._engine.driver
+        with driver.lock:
+            if not self._worker._closed:
+                self._stop()
+                driver.announce_finished()
+                driver.settle()
 
     def __enter__(self) -> Self:
         return self
@@ -205,7 +214,7 @@ class Listener:
             self._given_back.pop().close(force=True)
         for accept in list(self._accepts):
             accept.end(None, Canceled(f"the listener on {self._port.address} was closed"))
-        self._on_close(self)  # last, so that the worker's close finishes one that Ctrl-C has cut short
+        self._on_close(self)
 
     def _on_client(self, session: Session, data: bytes) -> None:
         try:
@@ -216,7 +225,7 @@ class Listener:
             logger.warning("%s rejected the client at %s: %s", self._port.address, session.peer_address, error)
             session.reject()
             return
-        request = ConnectionRequest(self._worker, applicant)
+        request = ConnectionRequest(self._worker, self._endpoint_for, applicant)
         self._waiting[request] = None
         applicant.on_gone = functools.partial(self._waiting.pop, request, None)
         if self._on_request is None:
@@ -229,10 +238,10 @@ class Listener:
             next(iter(self._accepts)).take_over(self._given_back.popleft())
         while self._waiting and self._accepts:
             request, accept = next(iter(self._waiting)), next(iter(self._accepts))
+            del self._waiting[request]
             try:
-                del self._waiting[request]
                 accept.end(request.accept(accept.on_error), None)
-            except BaseException as exception:  # Ctrl-C. The client would wait for an endpoint that nobody has
+            except BaseException as exception:  # The client would otherwise wait for an endpoint that nobody has.
                 request._applicant.abandon(interruption(exception))
                 raise
 
@@ -249,7 +258,7 @@ class Listener:
             raise
 
 
-class _Accept(Request["Endpoint"]):
+class _Accept(Request[Endpoint]):
     __slots__ = ("_listener", "on_error")
 
     def __init__(self, listener: Listener, on_error: ErrorHandler | None) -> None:
@@ -258,7 +267,7 @@ class _Accept(Request["Endpoint"]):
         self._listener = listener
         listener._accepts[self] = self._engine.unattached[self] = None
 
-    def cancel(self) -> bool:
+    def _cancel(self) -> bool:
         if self.done:
             return False
         self.end(None, Canceled("the accept was canceled"))
@@ -273,7 +282,7 @@ class _Accept(Request["Endpoint"]):
     def take_over(self, endpoint: Endpoint) -> None:
         """End with a client that an earlier accept gave back."""
         link = endpoint._link
-        self._listener._worker._endpoint_for(link, self.on_error)
+        self._listener._endpoint_for(link, self.on_error)
         self.end(endpoint, None)
         if link.error is not None and link.on_failure is not None:
             link.on_failure(link.error)

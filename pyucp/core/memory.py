@@ -5,17 +5,17 @@ import functools
 import mmap
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Final, Self
 
 from pyucp.base.errors import InvalidParam, NoMemory, Unsupported
+from pyucp.core.forks import ContextLock
+from pyucp.core.worker_base import Devices
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.dt.memory_types import DeviceMemory, MemoryType
 from pyucp.memory.regions import MappedRegion, RegionTable, address_of
 from pyucp.memory.rkey import PackedKey, memory_domains
 from pyucp.transports.base import Allocation, Device, MemoryAccess, Transport
-
-Devices = Sequence[tuple[Transport, Device]]
 
 _NO_SYSTEM_DEVICE: Final = b"\xff"  # libucp ends a key that has entries with the device where the memory is
 
@@ -34,10 +34,12 @@ class Memory:
         access: str,
         locate: Callable[[memoryview], int] = address_of,
         devices: Devices = (),
+        lock: ContextLock | None = None,
     ) -> None:
         if access not in ("r", "w", "rw"):
             raise InvalidParam(f"access is 'r', 'w' or 'rw', not {access!r}")
         self._table = table
+        self._lock = lock or ContextLock()
         self._view: memoryview | None = None
         self._keys: dict[int, bytes] = {}
         domains = memory_domains(device for _, device in devices)
@@ -61,7 +63,6 @@ class Memory:
             for transport, device in keyed:
                 if MemoryAccess.REGISTERS in device.memory and domains[device] not in self._keys:
                     self._register(transport, device, domains[device])
-                continue  # for Ctrl-C: see test_loop_jumps.py
             self._watch_for_drop()
             table.add(region)
         except BaseException:
@@ -89,13 +90,15 @@ class Memory:
 
     def pack_rkey(self) -> bytes:
         """What a peer, pyucp or libucp, passes to `unpack_rkey`. Carry it there, with `address`, by any means."""
-        view = self._mapped().view
+        with self._lock.rlock:
+            view = self._mapped().view
         memory_type = MemoryType.HOST if isinstance(view, memoryview) else view.memory_type
         return PackedKey(self._keys, memory_type).pack() + (_NO_SYSTEM_DEVICE if self._keys else b"")
 
     def unmap(self) -> None:
         """Close it to peers. Views that the user holds stay valid."""
-        self._table.remove(self._region)
+        with self._lock.rlock:
+            self._table.remove(self._region)
 
     def __enter__(self) -> Self:
         return self

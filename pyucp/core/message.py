@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pyucp.base.errors import InvalidParam
+from pyucp.core.worker_base import WorkerBase
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.proto.request import Request
 from pyucp.tag.arrivals import Arrival
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.tag.receive import TagInfo, TagReceive
 
-if TYPE_CHECKING:
-    from pyucp.core.worker import Worker
-
 
 class Message:
     """A message that has arrived: its `sender_tag`, and its whole `length` in bytes."""
 
-    def __init__(self, worker: Worker, arrival: Arrival, removed: bool) -> None:
+    def __init__(self, worker: WorkerBase, arrival: Arrival, removed: bool) -> None:
         self.sender_tag = arrival.tag
         self.length = arrival.length
         self._worker = worker
@@ -27,16 +23,18 @@ class Message:
 
     def recv(self, buffer: Buffer) -> Request[TagInfo]:
         """Receive a message that was probed with `remove=True`. Only once."""
-        worker, arrival = self._worker, self._arrival
-        worker._check_open()
-        if not self._removed:
-            raise InvalidParam("the message is still in the queue; probe with remove=True to receive it this way")
-        if arrival is None:
-            raise InvalidParam(f"the message with tag {self.sender_tag:#x} has been received already")
-        receive = TagReceive(worker._tags, iterate(buffer, True), arrival.tag, TAG_MASK_FULL)
-        self._arrival = None
-        worker._tags.post(receive, arrival)
-        worker._driver.settle()
+        worker = self._worker
+        with worker._driver.lock:
+            worker._check_open()
+            if not self._removed:
+                raise InvalidParam("the message is still in the queue; probe with remove=True to receive it this way")
+            if (arrival := self._arrival) is None:
+                raise InvalidParam(f"the message with tag {self.sender_tag:#x} has been received already")
+            receive = TagReceive(worker._tags, iterate(buffer, True), arrival.tag, TAG_MASK_FULL)
+            self._arrival = None
+            worker._tags.post(receive, arrival)
+            worker._driver.announce_finished()
+            worker._driver.settle()
         return receive
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pyucp.base.errors import Canceled, UcpError
-from pyucp.core.worker import Worker
+from pyucp.core.worker_base import WorkerBase
 from pyucp.proto.request import Reclaim, Request
 
 T = TypeVar("T")
@@ -20,22 +20,24 @@ class Promise(Request[T]):
     __slots__ = ("_explain", "_followed", "_on_cancel")
 
     def __init__(
-        self, worker: Worker, explain: Callable[[], str] | None = None, on_cancel: Callable[[], bool] | None = None
+        self, worker: WorkerBase, explain: Callable[[], str] | None = None, on_cancel: Callable[[], bool] | None = None
     ) -> None:
-        worker._check_open()
-        super().__init__(worker._engine)
         self._explain = explain
         self._on_cancel = on_cancel
         self._followed: tuple[Request[Any], Callable[[Any], object]] | None = None
-        self._engine.unattached[self] = None
+        with worker._driver.lock:
+            worker._check_open()
+            super().__init__(worker._engine)
+            self._engine.unattached[self] = None
 
     def follow(self, receive: Request[Any], callback: Callable[[Any], object]) -> None:
         """As `receive.add_done_callback(callback)`, for a promise whose result is made from that receive's message.
 
         If a task that awaits the promise is cancelled, the message is then left for the next receive.
         """
-        self._followed = receive, callback
-        receive.add_done_callback(callback)
+        with self._engine.driver.lock:
+            self._followed = receive, callback
+            receive.add_done_callback(callback)
 
     def set_result(self, value: T) -> None:
         self._end(value, None)
@@ -43,18 +45,21 @@ class Promise(Request[T]):
     def set_error(self, error: UcpError) -> None:
         if not isinstance(error, UcpError):
             raise TypeError(f"a request fails with a UcpError, not {type(error).__name__}")
-        if not self.done:
-            vars(error).pop("_known", None)  # the layer above has taken it from a request, but the program has not
-        self._end(None, error)
+        with self._engine.driver.lock:
+            if not self.done:
+                # The layer above may have taken this error from another request, but the program has yet to see it.
+                vars(error).pop("_known", None)
+            self._end(None, error)
 
-    def cancel(self) -> bool:
+    def _cancel(self) -> bool:
         if self.done or self._on_cancel is None or not self._on_cancel():
             return False
         self.set_error(Canceled("the operation was canceled"))
         return True
 
     def explain(self) -> str:
-        return super().explain() if self._explain is None or self.done else self._explain()
+        with self._engine.driver.lock:
+            return super().explain() if self._explain is None or self.done else self._explain()
 
     def _prepare_to_give_back(self) -> object:
         return None if self._followed is None else self._followed[0]._prepare_to_give_back()
@@ -79,7 +84,10 @@ class Promise(Request[T]):
         return reclaim
 
     def _end(self, value: T | None, error: UcpError | None) -> None:
-        if not self.done:
-            del self._engine.unattached[self]
-            self._finish(value, error)
-            self._engine.driver.settle()
+        driver = self._engine.driver
+        with driver.lock:
+            if not self.done:
+                del self._engine.unattached[self]
+                self._finish(value, error)
+                driver.announce_finished()
+                driver.settle()

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from pyucp.core.explain import listing
+from pyucp.core.worker_base import WorkerBase
 from pyucp.proto.flow.window import Credit
 from pyucp.proto.flush import Confirmation, Flush
 from pyucp.proto.link import Link
 from pyucp.proto.request import check_timeout
 from pyucp.proto.wait import AllEnded
 from pyucp.transports.base import SentData
-
-if TYPE_CHECKING:
-    from pyucp.core.worker import Worker
 
 logger = logging.getLogger("pyucp")
 
@@ -25,13 +23,13 @@ _FAILURE_TIMEOUT: Final = 2.0
 _CTRL_C_TIMEOUT: Final = 0.2
 
 
-def close_workers(workers: Sequence[Worker], timeout: float | None, *, quiet: bool = False) -> None:
+def close_workers(workers: Sequence[WorkerBase], timeout: float | None, *, quiet: bool = False) -> None:
     complaint = _close(workers, timeout, list_losses=not quiet, list_leftovers=not quiet)
     if complaint and not quiet:
         raise TimeoutError(complaint)
 
 
-def leave_with_block(workers: Sequence[Worker], exception: BaseException | None) -> None:
+def leave_with_block(workers: Sequence[WorkerBase], exception: BaseException | None) -> None:
     """An exception on its way out is not held up for long, and is not hidden behind one of ours."""
     if exception is None or (isinstance(exception, SystemExit) and not exception.code):
         close_workers(workers, CLOSE_TIMEOUT)
@@ -41,7 +39,7 @@ def leave_with_block(workers: Sequence[Worker], exception: BaseException | None)
         logger.warning("%s", complaint)
 
 
-def close_at_exit(workers: Sequence[Worker], uncaught: BaseException | None) -> None:
+def close_at_exit(workers: Sequence[WorkerBase], uncaught: BaseException | None) -> None:
     """The program has ended, so pending requests are no oversight, and their callbacks do not hear of the close."""
     timeout = _CTRL_C_TIMEOUT if isinstance(uncaught, KeyboardInterrupt) else CLOSE_TIMEOUT
     if complaint := _close(workers, timeout, at_exit=True):
@@ -49,7 +47,7 @@ def close_at_exit(workers: Sequence[Worker], uncaught: BaseException | None) -> 
 
 
 def _close(
-    workers: Sequence[Worker],
+    workers: Sequence[WorkerBase],
     timeout: float | None,
     *,
     list_losses: bool = True,
@@ -83,7 +81,7 @@ def _close(
     return "\n".join([f"closed after {timeout:g} s, so what was sent may be lost", *unconfirmed])
 
 
-def _confirm_sends(workers: Sequence[Worker], timeout: float | None, wanted: Callable[[Link], bool]) -> list[str]:
+def _confirm_sends(workers: Sequence[WorkerBase], timeout: float | None, wanted: Callable[[Link], bool]) -> list[str]:
     """Flush until nothing new has been sent: a flush can set off a rendezvous that was waiting for its answer."""
     now = workers[0]._driver.now
     started = now()
@@ -126,7 +124,7 @@ def _describe_unconfirmed(flush: Flush) -> str:
     return f"{count} sends from {link.engine.name} to {link.peer}: {link.why_blocked()}"
 
 
-def _report_losses(worker: Worker) -> None:
+def _report_losses(worker: WorkerBase) -> None:
     """Log what a flush would raise for links that have failed. Nothing can be done about it, so this is no error."""
     engine = worker._engine
     if (loss := engine.losses.take()) is not None:
@@ -135,7 +133,7 @@ def _report_losses(worker: Worker) -> None:
         logger.warning("%s closed with a put or atomic that may be lost: %s", worker.name, engine.losses.lost_write)
 
 
-def _report_leftovers(worker: Worker, messages: Sequence[object]) -> None:
+def _report_leftovers(worker: WorkerBase, messages: Sequence[object]) -> None:
     lines = listing("requests canceled", worker.pending_requests(), lambda request: request.explain())
     lines += listing("messages never received", messages)
     if lines:

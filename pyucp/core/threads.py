@@ -1,115 +1,96 @@
-"""`thread_mode="multi"`: one lock around every call into a worker, or into anything made from it.
+"""The worker and the endpoint of `thread_mode="multi"`, whose calls take a lock (`UCP_WORKER_THREAD_CS_ENTER`).
 
-The classes know nothing of this, so a single-threaded worker pays nothing. An object of a shared worker is *adopted*:
-its class is swapped for a subclass whose public methods take the lock, and which adopt in turn what they return and
-what they pass to the user's callbacks. So a new class in `pyucp.core` is safe with no more work.
+Two rules make a worker safe for many threads:
 
-The shared workers of a context have one lock between them, so a callback of one may use another in any order.
+1. Whatever changes the worker's state holds `driver.lock`. A blocking wait lets go of it between rounds of progress.
+2. Whatever may have finished a request calls `driver.announce_finished`, which wakes the threads that wait for one.
+
+Most classes follow both rules in either mode, since their methods are off the path of a small message. `Worker` and
+`Endpoint` are on that path, so they take no lock, and a multi-threaded worker is built from the subclasses here.
+
+The multi-threaded workers of a context have one lock between them, so a callback of one may use another in any order.
 """
 
-from __future__ import annotations
-
 import functools
-import inspect
-import threading
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Any, TypeVar, cast
 
-from pyucp.am.message import ActiveMessage
-from pyucp.drivers.selector_driver import SelectorDriver
-from pyucp.drivers.shared_driver import SharedDriver
-from pyucp.proto.request import Request
-from pyucp.rma.operations import RemoteKey
+from pyucp.core.endpoint import Endpoint
+from pyucp.core.worker import Worker
 
-T = TypeVar("T")
-
-_ALSO_LOCKED: Final = frozenset({"__enter__", "__exit__", "__repr__", "_suspend", "_stop_awaiting"})
-_NEVER_LOCKED: Final = frozenset({"signal"})  # a signal handler calls it
-
-_first_use: Final = threading.Lock()
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
-def shared_driver(context: object, siblings: list[SelectorDriver], spin_time: float) -> SharedDriver:
-    """The driver for a shared worker of `context`. Pass the worker to its `claim` before any thread sees it."""
-    with _first_use:
-        guard = getattr(type(context), "_guard", None) or Guard()
-        guard.adopt(context)
-    return SharedDriver(siblings, spin_time, guard.lock, guard.adopt)
+def _locked(method: Method) -> Method:
+    """Wrap a method that finishes no request, or that announces what it finishes as a round of progress does."""
+
+    @functools.wraps(method)
+    def locked(self: Worker | Endpoint, /, *arguments: Any, **keywords: Any) -> object:
+        with self._driver.lock:
+            return method(self, *arguments, **keywords)
+
+    return cast(Method, locked)
 
 
-def _faces_user(kind: type) -> bool:
-    return kind in (Request, ActiveMessage, RemoteKey) or kind.__module__.startswith("pyucp.core.")
+def _announcing(method: Method) -> Method:
+    """Wrap a method that may finish a request, as a send to the same worker finishes a receive."""
+
+    @functools.wraps(method)
+    def announcing(self: Worker | Endpoint, /, *arguments: Any, **keywords: Any) -> object:
+        with self._driver.lock:
+            try:
+                return method(self, *arguments, **keywords)
+            finally:
+                self._driver.announce_finished()
+
+    return cast(Method, announcing)
 
 
-class Guard:
-    """The lock of one context, and the subclasses that take it."""
+class LockedEndpoint(Endpoint):
+    """An endpoint that any thread may use. Its properties only read, and need no lock."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self._subclasses: dict[type, type | None] = {}  # None where there is nothing to do
-
-    def adopt(self, thing: T) -> T:
-        kind = type(thing)
-        if kind is list or kind is tuple:
-            for item in thing:  # type: ignore[attr-defined]
-                self.adopt(item)
-            return thing
-        if kind not in self._subclasses:
-            self._subclasses[kind] = self._subclass(kind)
-        if (subclass := self._subclasses[kind]) is not None and not _is_single_threaded(thing):
-            object.__setattr__(thing, "__class__", subclass)
-        return thing
-
-    def _subclass(self, kind: type) -> type | None:
-        if hasattr(kind, "_guard"):
-            return None
-        members: dict[str, Any] = {}
-        for name in {name for base in kind.__mro__ if _faces_user(base) for name in vars(base)} - _NEVER_LOCKED:
-            if name in _ALSO_LOCKED or not name.startswith("_"):
-                member = inspect.getattr_static(kind, name)
-                if inspect.isfunction(member):
-                    members[name] = self._locked(member)
-                elif isinstance(member, property) and member.fget is not None:
-                    members[name] = property(self._locked(member.fget), member.fset and self._locked(member.fset))
-        if members.keys() <= {"__repr__"}:
-            return None  # a plain value, or none of ours
-        if issubclass(kind, Request):
-            members["_finish"] = _announcing(kind._finish)
-        return type(kind.__name__, (kind,), {**members, "__slots__": (), "__module__": kind.__module__, "_guard": self})
-
-    def _locked(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        lock, adopt, adopting = self.lock, self.adopt, self._adopting
-
-        @functools.wraps(method)
-        def locked(this: object, /, *arguments: Any, **keywords: Any) -> Any:
-            if keywords:
-                keywords = {name: adopting(value) for name, value in keywords.items()}
-            with lock:
-                return adopt(method(this, *map(adopting, arguments), **keywords))
-
-        return locked
-
-    def _adopting(self, argument: Any) -> Any:
-        """A callback is made to adopt what it is given. Any other argument is left as it is."""
-        if not callable(argument) or isinstance(argument, type) or hasattr(argument, "packed_size"):
-            return argument
-
-        @functools.wraps(argument, updated=())
-        def callback(*arguments: Any) -> Any:
-            return argument(*self.adopt(arguments))
-
-        return callback
+    ready = _announcing(Endpoint.ready)
+    tag_send = _announcing(Endpoint.tag_send)
+    am_send = _announcing(Endpoint.am_send)
+    stream_send = _announcing(Endpoint.stream_send)
+    stream_recv = _announcing(Endpoint.stream_recv)
+    stream_recv_data = _locked(Endpoint.stream_recv_data)
+    unpack_rkey = _locked(Endpoint.unpack_rkey)
+    put = _announcing(Endpoint.put)
+    get = _announcing(Endpoint.get)
+    atomic = _announcing(Endpoint.atomic)
+    flush = _announcing(Endpoint.flush)
+    close = _announcing(Endpoint.close)
+    explain = _locked(Endpoint.explain)
+    __repr__ = _locked(Endpoint.__repr__)
 
 
-def _is_single_threaded(thing: object) -> bool:
-    """A shared context makes such workers too."""
-    driver = getattr(thing, "_driver", None)
-    return driver is not None and driver.thread is not None
+class LockedWorker(Worker):
+    """A worker that any thread may use. Only `signal` takes no lock, because a signal handler may call it.
 
+    The calls that a user's own event loop repeats must not announce, or two such loops would keep each other awake.
+    """
 
-def _announcing(finish: Callable[..., None]) -> Callable[..., None]:
-    def finish_and_announce(request: Any, *arguments: Any) -> None:
-        finish(request, *arguments)
-        request._engine.driver.announce_finished()
+    _endpoint_class = LockedEndpoint
 
-    return finish_and_announce
+    connect = _announcing(Worker.connect)
+    listen = _locked(Worker.listen)
+    progress = _locked(Worker.progress)
+    wait = _locked(Worker.wait)
+    fileno = _locked(Worker.fileno)
+    arm = _locked(Worker.arm)
+    running = _locked(Worker.running)
+    tag_recv = _announcing(Worker.tag_recv)
+    tag_recv_alloc = _announcing(Worker.tag_recv_alloc)
+    tag_probe = _locked(Worker.tag_probe)
+    set_am_handler = _locked(Worker.set_am_handler)
+    stream_poll = _locked(Worker.stream_poll)
+    fence = _locked(Worker.fence)
+    flush = _announcing(Worker.flush)
+    close = _locked(Worker.close)
+    pending_requests = _locked(Worker.pending_requests)
+    unexpected_messages = _locked(Worker.unexpected_messages)
+    explain = _locked(Worker.explain)
+    __exit__ = _locked(Worker.__exit__)
+    __repr__ = _locked(Worker.__repr__)
+    _endpoint_for = _locked(Worker._endpoint_for)  # `ActiveMessage.reply_ep` calls this method from any thread.

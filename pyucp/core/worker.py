@@ -1,13 +1,13 @@
 """The worker: an address, the queues of tag matching, and the progress that moves everything (`ucp_worker_h`)."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Final, Self, cast
+from typing import ClassVar, Final, Self, cast
 
-from pyucp.am.receiver import AmHandler, AmReceiver, checked_am_id
-from pyucp.am.wire import HEADER_MARGIN
+from pyucp.am.receiver import AmHandler, checked_am_id
 from pyucp.base.errors import Canceled, InvalidParam
 from pyucp.config.settings import Settings
 from pyucp.core.collection import CollectionGuard
@@ -19,29 +19,23 @@ from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
 from pyucp.core.tables import table_printer
 from pyucp.core.targets import Target as SocketTarget
+from pyucp.core.worker_base import Devices, WorkerBase
 from pyucp.drivers.driver import Driver
 from pyucp.dt.buffers import Buffer, iterate
 from pyucp.memory.regions import RegionTable
-from pyucp.proto.agreement import agree_on_protocols, handle_agreement
-from pyucp.proto.engine import Engine, Installs
-from pyucp.proto.flow.grants import handle_credit_frames
+from pyucp.proto.agreement import agree_on_protocols
+from pyucp.proto.engine import Engine
 from pyucp.proto.flush import WorkerFlush
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import SomeProtocol
 from pyucp.proto.request import Request, check_timeout
 from pyucp.proto.select import Selector
 from pyucp.rma.fence import fence
-from pyucp.rma.operations import RemoteKey
-from pyucp.stream.receiver import Streams
 from pyucp.tag.allocating import AllocatingReceive, TagData
 from pyucp.tag.match import TAG_MASK_FULL
-from pyucp.tag.offload import offload_matching
 from pyucp.tag.receive import TagInfo, TagReceive, checked_tag
-from pyucp.tag.receiver import TagReceiver
 from pyucp.tracing.trace import Event, Tracer, WorkerClosed, WorkerClosing, WorkerOpened
 from pyucp.tracing.trace_file import TraceFile
-from pyucp.transports.base import Device, Interface, Transport
-from pyucp.wireup.dispatch import Wireup
 from pyucp.wireup.identity import default_name
 from pyucp.wireup.wire import ErrorMode
 
@@ -49,8 +43,10 @@ _ERROR_MODES: Final = {None: None, "none": ErrorMode.NONE, "peer": ErrorMode.PEE
 _CONNECTS_FOR_A_ROUND: Final = 8
 
 
-class Worker:
+class Worker(WorkerBase):
     """Made by `Context.create_worker`. Nothing moves except while it makes progress, or something waits on it."""
+
+    _endpoint_class: ClassVar[type[Endpoint]] = Endpoint
 
     def __init__(
         self,
@@ -58,20 +54,14 @@ class Worker:
         name: str | None,
         settings: Settings,
         driver: Driver,
-        devices: Sequence[tuple[Transport, Device]],
+        devices: Devices,
         regions: RegionTable | None = None,
         plug_ins: Sequence[type[SomeProtocol]] = (),
         on_event: Callable[[Event], object] | None = None,
         on_close: Callable[["Worker"], object] | None = None,
     ) -> None:
-        self._driver = driver
-        self._on_close = on_close
-        self._interfaces: list[Interface] = []
-        self._closed = False
-        self._guard_at_collection: CollectionGuard | None = None
-        self._key_owners: weakref.WeakKeyDictionary[RemoteKey, Endpoint] = weakref.WeakKeyDictionary()  # kept in use
-        self._recent: list[weakref.ref[Endpoint]] = []  # the latest endpoints that `connect` has made
-        try:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(driver.close)
             if name is not None and not isinstance(name, str):
                 raise TypeError(f"a worker's name must be a str, not {type(name).__name__}")
             uuid = driver.random.getrandbits(64)
@@ -80,41 +70,15 @@ class Worker:
                 on_event = TraceFile(settings.trace, name).write_until_closed
             trace = None if on_event is None else Tracer(name, driver.trace_time, on_event, settings.trace_payload)
             selector = Selector(PROTOCOLS, settings, table_printer(name, settings), plug_ins)
-            self._engine = engine = Engine(name, uuid, settings, driver, selector, trace, regions)
-            self._regions = engine.regions
-
-            self._wireup = Wireup(engine, self._interfaces)
-            handle_credit_frames(engine)
-            handle_agreement(engine)
-            for protocol in reversed(selector.protocols):
-                if issubclass(protocol, Installs):
-                    protocol.install(engine)
-            self._tags, self._am, self._streams = (
-                engine.part(TagReceiver),
-                engine.part(AmReceiver),
-                engine.part(Streams),
-            )
-            self._am.endpoint_for = self._endpoint_for
-
-            for transport, device in devices:  # after the handlers, which an interface may copy
-                self._interfaces.append(transport.open(device, driver, engine))
-                self._regions.attach(self._interfaces[-1])
-            offload_matching(self._tags, self._interfaces)
-            self._connections = Connections(self, devices)
-            self._max_am_header = max(0, min(device.max_bcopy or 2**32 for _, device in devices) - HEADER_MARGIN)
-            self._address = self._wireup.identity.address(self._interfaces).pack()
-        except BaseException:
-            for interface in self._interfaces:
-                self._regions.detach(interface)
-                interface.close()
-            driver.close()
-            raise
+            super().__init__(Engine(name, uuid, settings, driver, selector, trace, regions), devices)
+            on_failure.pop_all()
+        self._on_close = on_close
+        self._collection_guard: CollectionGuard | None = None  # The context sets this. A simulated worker has none.
+        self._recent: list[weakref.ref[Endpoint]] = []  # These are the latest endpoints that `connect` has made.
+        self._connections = Connections(self, devices, self._endpoint_for)
+        self._am.endpoint_for = self._endpoint_for
         if trace is not None:
             trace.emit(WorkerOpened, uuid)
-
-    @property
-    def name(self) -> str:
-        return self._engine.name
 
     @property
     def address(self) -> bytes:
@@ -265,16 +229,6 @@ class Worker:
         """
         close_workers([self], timeout)
 
-    def pending_requests(self) -> list[Request[Any]]:
-        """The requests that have not finished."""
-        on_links = [
-            operation
-            for link in self._engine.links.values()
-            for operation in link.operations
-            if isinstance(operation, Request) and not operation._internal
-        ]
-        return [*self._tags.posted, *self._tags.receiving, *on_links, *self._engine.unattached]
-
     def unexpected_messages(self) -> list[TagInfo]:
         """The messages that have arrived and that no receive has taken, oldest first."""
         return [TagInfo(arrival.tag, arrival.length) for arrival in self._tags.unexpected.tags]
@@ -295,11 +249,6 @@ class Worker:
         state = "closed" if self._closed else f"on {', '.join(str(each.device) for each in self._interfaces)}"
         return f"<Worker {self.name} {state}>"
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise InvalidParam(f"{self.name} is closed")
-        self._driver.claim()
-
     def _endpoint_for(self, link: Link, on_error: ErrorHandler | None = None) -> Endpoint:
         """The one endpoint on a link. It is made when the user first meets the link, by any route."""
         handle = link.meet_user(self._driver.follows_collector)
@@ -307,7 +256,7 @@ class Worker:
         if isinstance(met, Endpoint) and not (handle.closed and link.error is None):
             endpoint = met
         else:
-            handle.attach(endpoint := Endpoint(self, link))
+            handle.attach(endpoint := self._endpoint_class(self, link))
             agree_on_protocols(link)
         if on_error is not None:
             link.report_failure_to(lambda error: self._driver.deferred.append(lambda: on_error(endpoint, error)))
@@ -326,37 +275,26 @@ class Worker:
                 self._check_open()
 
     def _release(self) -> None:
-        """Let go of everything, whatever is unfinished."""
         if self._closed:
             return
-        try:
-            self._closed = True
-            if self._engine.trace is not None:
-                self._engine.trace.emit(WorkerClosing)
-            self._end_all()
-            self._close_driver()
-        except BaseException:  # Ctrl-C. Nothing else would end the requests, or tell the peers
-            try:
-                self._end_all()
-            finally:
-                self._close_driver()
-            raise
-
-    def _end_all(self) -> None:
         engine, error = self._engine, Canceled(f"{self.name} was closed")
-        self._connections.close()
-        for interface in self._interfaces:
-            self._regions.detach(interface)
-            interface.close()
-        engine.abort_all(error)
-        self._tags.abort_all(error)
-        if engine.trace is not None:
-            engine.trace.emit(WorkerClosed)
-        self._driver.settle()
+        self._mark_closed()
+        try:
+            if engine.trace is not None:
+                engine.trace.emit(WorkerClosing)
+            self._connections.close()
+            self._close_interfaces()  # A request must not end while an interface may still use its buffer.
+            engine.abort_all(error)
+            self._tags.abort_all(error)
+            if engine.trace is not None:
+                engine.trace.emit(WorkerClosed)
+            self._driver.settle()
+        finally:  # A callback may raise `SystemExit` or `KeyboardInterrupt` through `settle`.
+            self._driver.close()
+            if self._on_close is not None:
+                self._on_close(self)
 
-    def _close_driver(self) -> None:
-        if isinstance(self._guard_at_collection, CollectionGuard):
-            self._guard_at_collection.disarm()
-        self._driver.close()
-        if self._on_close is not None:
-            self._on_close(self)
+    def _mark_closed(self) -> None:
+        self._closed = True
+        if self._collection_guard is not None:
+            self._collection_guard.disarm()

@@ -163,8 +163,8 @@ class Driver(abc.ABC):
         """Call back at the next `settle`, and wake what sleeps on the driver. Safe in a finalizer, in any thread."""
         self.deferred.append(callback)
 
-    def claim(self, made: object = None) -> None:
-        """Note that the calling thread is about to use the worker. `made` is a new object that the user may get."""
+    def claim(self) -> None:
+        """Note that the calling thread is about to use the worker."""
         self.thread = this_thread()
 
     def announce_finished(self) -> None:  # noqa: B027

@@ -33,7 +33,7 @@ class OwnedDriver(Driver):
     def _enter_new_thread(self) -> None:
         """Tie the driver to the calling thread, which now owns it."""
 
-    def claim(self, made: object = None) -> None:
+    def claim(self) -> None:
         if self.thread != get_ident():
             with self.lock:
                 self.thread = get_ident()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from threading import RLock, get_ident
 
 from pyucp.drivers.selector_driver import SelectorDriver
@@ -12,24 +11,19 @@ from pyucp.drivers.selector_driver import SelectorDriver
 class SharedDriver(SelectorDriver):
     """The driver for `thread_mode="multi"` (`UCS_THREAD_MODE_MULTI`).
 
-    Every public call holds `lock`, and a wait lets go of it between rounds. `adopt` is called with each new object that
-    the user may be given, and makes that object's methods take the lock.
+    Whatever changes the worker's state holds `lock`, and a wait lets go of it between rounds. See `core/threads.py`.
     """
 
-    def __init__(
-        self, siblings: list[SelectorDriver], spin_time: float, lock: RLock, adopt: Callable[[object], object]
-    ) -> None:
+    def __init__(self, siblings: list[SelectorDriver], spin_time: float, lock: RLock) -> None:
         self._shared_lock = lock
-        self._adopt = adopt
         # For each thread, these say when it last finished something and last asked about that, on a logical clock.
         self._clock = itertools.count(1)
         self._finished_at: dict[int, int] = {}
         self._asked_at: dict[int, int] = {}
         super().__init__(siblings, spin_time)
 
-    def claim(self, made: object = None) -> None:
-        if made is not None:
-            self._adopt(made)
+    def claim(self) -> None:
+        """Do nothing, since no thread owns a shared driver."""
 
     def announce_finished(self) -> None:
         """Wake the threads that may be waiting for what this one has just done."""

@@ -65,32 +65,38 @@ class Request(Generic[T]):
         # While a task sleeps on the request, this is its buffer. If it then gives its message back, it is `_GivenBack`.
         self._awaited: object = _NEVER_AWAITED
         if engine.driver.thread != this_thread():
-            engine.driver.claim(self)
+            engine.driver.claim()
 
     @property
     def status(self) -> Status:
         """How it ended, or `INPROGRESS`. To read an error here counts as taking it."""
+        if not self.done:  # Another thread may be finishing the request, and it sets `done` after the error.
+            return INPROGRESS
         if self._error is None:
-            return OK if self.done else INPROGRESS
+            return OK
         if self._on_taken is not None:
             self._on_taken()
         return self._error.status
 
     def result(self) -> T:
         """The operation's value. Raises its error if it failed, and `RuntimeError` while it is pending."""
-        if self._error is not None:
-            self._take_message_again(at_once=True)
-        self._taken = self.done
-        if self.done and self._error is None:
-            self._awaited = None
-        if self._on_taken is not None:
-            self._on_taken()
-        if self._error is None:
-            if self.done:
-                return self._value  # type: ignore[return-value]
-            raise RuntimeError(f"the request has no result yet; wait for it first. It is {self.explain()}")
-        # Every request of a lost peer holds the same error, which would otherwise collect all their tracebacks.
-        raise self._error.with_traceback(None)
+        if self.done and self._error is None and self._on_taken is None:  # This is the usual case, and needs no lock.
+            self._taken, self._awaited = True, None
+            return self._value  # type: ignore[return-value]
+        with self._engine.driver.lock:
+            if self._error is not None:
+                self._take_message_again(at_once=True)
+            self._taken = self.done
+            if self.done and self._error is None:
+                self._awaited = None
+            if self._on_taken is not None:
+                self._on_taken()
+            if self._error is None:
+                if self.done:
+                    return self._value  # type: ignore[return-value]
+                raise RuntimeError(f"the request has no result yet; wait for it first. It is {self.explain()}")
+            # Every request of a lost peer holds the same error, which would otherwise collect all their tracebacks.
+            raise self._error.with_traceback(None)
 
     def wait(self, timeout: float | None = None) -> T:
         """Make progress until the request is done, then give `result()`.
@@ -117,7 +123,8 @@ class Request(Generic[T]):
             except GeneratorExit:
                 raise  # from the collector, at a moment when the worker may not be touched
             except BaseException as exception:
-                self._stop_awaiting(exception)
+                with self._engine.driver.lock:
+                    self._stop_awaiting(exception)
                 raise
         return self.result()
 
@@ -134,10 +141,11 @@ class Request(Generic[T]):
 
     def throw(self, exception: Any, value: Any = None, traceback: Any = None, /) -> Any:
         """For asyncio: the task is cancelled."""
-        if self._error is None and self.done and self._value is not None and self._awaited is _NEVER_AWAITED:
-            # It ended before the task's first step, as under `wait_for(request, 0)`, and has let go of its buffer.
-            raise StopIteration(self.result())
-        self._stop_awaiting(exception() if isinstance(exception, type) else exception)
+        with self._engine.driver.lock:
+            if self._error is None and self.done and self._value is not None and self._awaited is _NEVER_AWAITED:
+                # It ended before the task's first step, as under `wait_for(request, 0)`, and has let go of its buffer.
+                raise StopIteration(self.result())
+            self._stop_awaiting(exception() if isinstance(exception, type) else exception)
         raise exception
 
     def close(self) -> None:
@@ -152,29 +160,38 @@ class Request(Generic[T]):
 
     def cancel(self) -> bool:
         """Give up a receive that has taken nothing yet. Says whether that took effect."""
-        return False
+        with self._engine.driver.lock:
+            if canceled := self._cancel():
+                self._engine.driver.announce_finished()
+            return canceled
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Call `callback(request)` once, when the request finishes, or at once if it has."""
         if not callable(callback):
             raise TypeError(f"a callback must be callable, not {type(callback).__name__}")
-        if self.done:
-            if self._error is not None:
-                self._hand_over()
-            callback(self)
-        elif self._callbacks is None:
-            self._callbacks = [functools.partial(callback, self)]
-        else:
-            self._callbacks.append(functools.partial(callback, self))
+        with self._engine.driver.lock:
+            if self.done:
+                if self._error is not None:
+                    self._hand_over()
+                callback(self)
+            elif self._callbacks is None:
+                self._callbacks = [functools.partial(callback, self)]
+            else:
+                self._callbacks.append(functools.partial(callback, self))
 
     def explain(self) -> str:
         """What the operation is, and what it waits for."""
-        if not self.done:
-            return f"{self._describe()}: {self._stage()}"
-        return f"{self._describe()}: {(OK if self._error is None else self._error.status).name}"
+        with self._engine.driver.lock:
+            if not self.done:
+                return f"{self._describe()}: {self._stage()}"
+            return f"{self._describe()}: {(OK if self._error is None else self._error.status).name}"
 
     def __repr__(self) -> str:
         return f"<Request {self.explain()}>"
+
+    def _cancel(self) -> bool:
+        """Do the work of `cancel`, which holds the driver's lock. Most operations cannot be given up."""
+        return False
 
     def _describe(self) -> str:
         return "an operation"
@@ -184,15 +201,16 @@ class Request(Generic[T]):
 
     def _suspend(self) -> Suspension | None:
         """What the task must yield to, or None if the request is done."""
-        if self.done or (suspension := self._engine.driver.suspend(self)) is None:
-            return None
-        self._awaited = self._prepare_to_give_back()
-        if suspension.future is not None:
-            if self._callbacks is None:
-                self._callbacks = []
-            self._callbacks.append(suspension)
-            suspension.future._asyncio_future_blocking = True  # as awaiting it would
-        return suspension
+        with self._engine.driver.lock:
+            if self.done or (suspension := self._engine.driver.suspend(self)) is None:
+                return None
+            self._awaited = self._prepare_to_give_back()
+            if suspension.future is not None:
+                if self._callbacks is None:
+                    self._callbacks = []
+                self._callbacks.append(suspension)
+                suspension.future._asyncio_future_blocking = True  # as awaiting it would
+            return suspension
 
     def _stop_awaiting(self, exception: BaseException) -> None:
         if isinstance(exception, Exception):
@@ -207,10 +225,17 @@ class Request(Generic[T]):
             return
         if self.cancel() or not self._result_is_message:
             return
-        if self._error is None and not self._taken and not self._callbacks:  # Nobody else will see the result.
-            reclaim = self._give_back(None if buffer is _NEVER_AWAITED else buffer)
+        if self._error is None and not self._callbacks:
+            # While `_on_taken` is set, another thread's `wait` or `result` needs the lock that this thread holds. So
+            # the message cannot be both taken there and given back here.
+            on_taken, self._on_taken = self._on_taken, lambda: None
+            try:
+                reclaim = None if self._taken else self._give_back(None if buffer is _NEVER_AWAITED else buffer)
+            finally:
+                self._on_taken = on_taken
             if reclaim is not None:
                 self._awaited = _GivenBack(reclaim)
+                self._engine.driver.announce_finished()
                 return self._engine.driver.settle()
         self._awaited = buffer
         if self.done:
@@ -236,11 +261,13 @@ class Request(Generic[T]):
         self._finish(None, error)
 
     def _take_message_again(self, *, at_once: bool = False) -> bool:
-        if not isinstance(self._awaited, _GivenBack) or not self._awaited.reclaim(at_once):
-            return False
-        self._awaited = None
-        self._engine.driver.settle()
-        return True
+        with self._engine.driver.lock:
+            if not isinstance(self._awaited, _GivenBack) or not self._awaited.reclaim(at_once):
+                return False
+            self._awaited = None
+            self._engine.driver.announce_finished()
+            self._engine.driver.settle()
+            return True
 
     def _reopen(self) -> None:
         self.done, self._error, self._taken = False, None, False

@@ -55,6 +55,10 @@ class RemoteKey:
 
         Raises `Unreachable` unless the peer is this worker, or has allocated the memory and shares it with us.
         """
+        with self._link.engine.driver.lock:
+            return self._view(remote_address, length)
+
+    def _view(self, remote_address: int, length: int) -> memoryview:
         link, config = self._link, self._link.config
         if (length := _integer(length, "a length")) < 0:
             raise InvalidParam(f"a view cannot have {length} bytes")

@@ -38,7 +38,7 @@ class StreamReceive(Request[int]):
         self.filled = 0
         self.buffer: DataIterator | None = None  # This is the user's buffer while `data` is a stash in its place.
 
-    def cancel(self) -> bool:
+    def _cancel(self) -> bool:
         if self.done or self.filled:
             return False
         self.abort(Canceled(f"the {self._describe()} was canceled"))

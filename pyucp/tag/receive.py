@@ -101,7 +101,7 @@ class TagReceive(Request[TagInfo]):
             self._finish(self._value, error if isinstance(data, memoryview) else finish(data, error))
         self.receiver.receiving.pop(self, None)
 
-    def cancel(self) -> bool:
+    def _cancel(self) -> bool:
         if self.done or self.matched:
             return False
         self.receiver.posted.remove(self, self.tag, self.mask)
