@@ -1,11 +1,8 @@
 """Finds the installed transports, and the devices that the settings allow."""
 
-import os
-import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.machinery import PathFinder
 from operator import attrgetter
 from typing import Final, NamedTuple
 
@@ -17,7 +14,7 @@ from pyucp.transports.base import Device, DeviceKind, Transport
 
 GROUP: Final = "pyucp.transports"
 
-# As pyproject.toml declares them. Repeated here for a source tree that was never installed, and for their order.
+# The built-in transports are no entry points, so that a source tree that was never installed has them too.
 BUILT_IN: Final = {
     "self": "pyucp.transports.loopback:SelfTransport",
     "tcp": "pyucp.transports.tcp:TcpTransport",
@@ -44,38 +41,11 @@ class Finding(NamedTuple):
 
 
 def _entry_points() -> dict[str, str]:
-    """The class of each transport, as "module:name"."""
-    if not _may_have_plugins():
-        return BUILT_IN
-    from importlib.metadata import entry_points
+    """Return the class of each transport by its name, as "module:class". The built-in ones come first."""
+    from importlib.metadata import entry_points  # A simulation imports this module too, and loads no transport.
 
     found = sorted(entry_points(group=GROUP), key=lambda entry: entry.name)
     return BUILT_IN | {entry.name: f"{entry.module}:{entry.attr}" for entry in found}
-
-
-def _may_have_plugins() -> bool:
-    """A glance at what `importlib.metadata` would read. To import it is a sixth of pyucp's start-up."""
-    if any(finder is not PathFinder and hasattr(finder, "find_distributions") for finder in sys.meta_path):
-        return True
-    for folder in sys.path:
-        try:
-            names = os.listdir(folder or ".")
-        except NotADirectoryError:  # an archive
-            return True
-        except OSError:
-            continue
-        if any(_declares_plugin(os.path.join(folder, name)) for name in names if name.lower().endswith("-info")):
-            return True
-    return False
-
-
-def _declares_plugin(metadata: str) -> bool:
-    try:
-        with open(os.path.join(metadata, "entry_points.txt"), encoding="latin-1") as file:
-            section = file.read().partition(f"[{GROUP}]")[2].partition("\n[")[0]
-    except OSError:
-        return False
-    return any(line.partition("=")[2].strip() not in ("", *BUILT_IN.values()) for line in section.splitlines())
 
 
 def _load(name: str, target: str, settings: Settings) -> Transport:

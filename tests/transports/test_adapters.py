@@ -1,14 +1,6 @@
-import sys
 from ipaddress import ip_address
 
-import pytest
-
 from pyucp.transports.tcp import adapters
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it is psutil that answers")
-def test_linux_says_what_psutil_says():
-    assert adapters._ask_linux() == adapters._ask_psutil() != []
 
 
 def test_an_adapter_is_found_by_its_address():

@@ -48,7 +48,15 @@ READY: Final = b"ready"
 MAX_REQUEST: Final = 1 << 20
 
 # `join` imports these modules only when it runs, so importing `bootstrap` does not load them.
-_IMPORTED_LATE: Final = ("pyucp.core.context", "pyucp.core.promise", "hmac", "encodings.idna", "encodings.latin_1")
+_IMPORTED_LATE: Final = (
+    "pyucp.core.context",
+    "pyucp.core.promise",
+    "importlib.metadata",
+    "psutil",
+    "hmac",
+    "encodings.idna",
+    "encodings.latin_1",
+)
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from typing import Final
 from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver
 from pyucp.transports.tcp import sockets
-from pyucp.transports.tcp.gate import Gatekeeper
-from pyucp.transports.tcp.lobby import GRACE, Lobby
+from pyucp.transports.tcp.authentication import Authenticator
+from pyucp.transports.tcp.half_open import GRACE, HalfOpenSockets
 from pyucp.transports.tcp.unwatched import unwatched
 
 logger = logging.getLogger("pyucp")
@@ -19,7 +19,7 @@ _ACCEPTS_PER_ROUND: Final = 64
 
 
 class Acceptor:
-    """Whoever takes a socket calls `watch_stranger`, and has it leave `lobby` once its peer has said who it is."""
+    """Whoever takes a socket calls `await_identity`, and has it leave `half_open` once its peer has said who it is."""
 
     def __init__(
         self,
@@ -27,27 +27,25 @@ class Acceptor:
         settings: Settings,
         driver: Driver,
         on_socket: Callable[[socket.socket], object],
-        keeper: Gatekeeper | None,
+        authenticator: Authenticator | None,
     ) -> None:
         self.closed = False
         self._port = listener.getsockname()[1]
-        self.lobby = Lobby(self._port, settings, driver, self._watch)
+        self.half_open = HalfOpenSockets(self._port, settings, driver, self._watch)
         self._listener = listener
         self._settings = settings
         self._driver = driver
-        self._keeper = keeper
-        self._on_socket = on_socket if keeper is None else lambda sock: keeper.admit(sock, self.lobby, on_socket)
-        self._starved = False
-        try:
-            self._watch()
-        except BaseException:  # Ctrl-C, so the caller never gets this acceptor
-            self.close()
-            raise
+        self._authenticator = authenticator
+        self._on_socket = (
+            on_socket if authenticator is None else lambda sock: authenticator.admit(sock, self.half_open, on_socket)
+        )
+        self._cannot_accept = False
+        self._watch()
 
     def accept(self) -> None:
         for taken in range(_ACCEPTS_PER_ROUND):
             # Only the first client of a round is known to be there.
-            if self.lobby.full and (taken or not self.lobby.make_room()):
+            if self.half_open.full and (taken or not self.half_open.make_room()):
                 return None if taken else self._pause()
             try:
                 sock, _ = self._listener.accept()
@@ -56,8 +54,8 @@ class Acceptor:
             except OSError as error:
                 if not sockets.is_from_system(error):
                     raise
-                return None if taken or self.lobby.make_room() else self._starve(error)
-            self._starved = False
+                return None if taken or self.half_open.make_room() else self._on_accept_error(error)
+            self._cannot_accept = False
             try:
                 self._pass_on(sock)
             except BaseException:
@@ -65,10 +63,10 @@ class Acceptor:
                     sock.shutdown(socket.SHUT_RDWR)
                 raise
 
-    def watch_stranger(self, sock: socket.socket, drop: Callable[[], object]) -> None:
-        """Hold a socket to the lobby's limits. One that has proved the key is a peer's, and may take its time."""
-        if self._keeper is None:
-            self.lobby.enter(sock, drop)
+    def await_identity(self, sock: socket.socket, drop: Callable[[], object]) -> None:
+        """Hold a socket to the half_open's limits. One that has proved the key is a peer's, and may take its time."""
+        if self._authenticator is None:
+            self.half_open.add(sock, drop)
 
     def _pass_on(self, sock: socket.socket) -> None:
         try:
@@ -82,18 +80,18 @@ class Acceptor:
         self.closed = True
         self._driver.watch(self._listener.fileno(), None)
         self._listener.close()
-        if self._keeper is not None:
-            self._keeper.close()
+        if self._authenticator is not None:
+            self._authenticator.close()
 
     def _watch(self) -> None:
         if not self.closed:
             self._driver.watch(self._listener.fileno(), self.accept)
             unwatched.discard(self._listener)
 
-    def _starve(self, error: OSError) -> None:
+    def _on_accept_error(self, error: OSError) -> None:
         """Most likely no descriptor is free."""
-        if not self._starved:
-            self._starved = True
+        if not self._cannot_accept:
+            self._cannot_accept = True
             logger.warning("cannot accept on port %d: %s; its clients wait. See ulimit -n", self._port, error.strerror)
         self._pause()
 

@@ -9,20 +9,28 @@ from pyucp.base.errors import ProtocolError, UcpError, Unreachable
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.transports.base import Channel, ChannelOwner, Completion, Payload
 from pyucp.transports.tcp import wire
-from pyucp.transports.tcp.connection import Connection, Name
-from pyucp.transports.tcp.early import EarlyFrames
 from pyucp.transports.tcp.sockets import is_reset
+from pyucp.transports.tcp.wire import ConnectionName
 from pyucp.transports.tcp.writer import FrameWriter
 
 if TYPE_CHECKING:
+    from pyucp.transports.tcp.connection import Connection
     from pyucp.transports.tcp.interface import TcpInterface
+
+_MOST_EARLY_BYTES: Final = 2**18  # Early frames are copied, and a peer's ring must hold each one whole.
 
 _pack_frame: Final = wire.FRAME.pack
 
 
 class TcpChannel(Channel):
     def __init__(
-        self, interface: TcpInterface, key: Name, owner: ChannelOwner, peer_uuid: int = 0, *, early: bool = False
+        self,
+        interface: TcpInterface,
+        key: ConnectionName,
+        owner: ChannelOwner,
+        peer_uuid: int = 0,
+        *,
+        early: bool = False,
     ) -> None:
         self.peer_uuid = peer_uuid  # 0 for whichever worker has the port
         self._early = EarlyFrames() if early else None  # only until it is connected
@@ -41,7 +49,7 @@ class TcpChannel(Channel):
         )
         self.rename(key)
 
-    def rename(self, key: Name) -> None:
+    def rename(self, key: ConnectionName) -> None:
         """Take the name of the connection that this channel will use."""
         self.key = key
         self.name = f"tcp {self._interface.listening}>{key.peer}#{key.number}"
@@ -101,7 +109,7 @@ class TcpChannel(Channel):
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         connection, writer = self.connection, self._writer
-        self._let_go()
+        self._detach()
         if connection is None or connection.closed:
             return
         if writer is not None:
@@ -113,6 +121,7 @@ class TcpChannel(Channel):
     # From the connection.
 
     def on_requested(self, connection: Connection) -> None:
+        self.connection = connection
         if self._early is not None:
             self._early.write_to(connection.writer)
 
@@ -164,11 +173,55 @@ class TcpChannel(Channel):
 
     def fail(self, error: UcpError) -> None:
         owner = self._owner
-        self._let_go()
+        self._detach()
         if owner is not None:
             owner.fail(error)
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         self._owner = self._writer = self._early = self.connection = None
         self.connected = False
         self._flushes.clear()
+        self._interface.stop_dialling(self)
+
+
+class EarlyFrames:
+    """The frames that a channel takes before its CONN_ACK has come.
+
+    The CONN_ACK needs the progress of both workers. A program that connects, sends and then computes would keep its
+    first messages back for all that time. So to a pyucp peer they go right behind the CONN_REQ.
+
+    A peer handles them only after it has written CONN_ACK. If the socket ends or is replaced with no CONN_ACK, none of
+    them has been handled, and they are written again on the next socket. Their sends complete only after the CONN_ACK.
+    """
+
+    def __init__(self) -> None:
+        self.frames = bytearray()
+        self._completions: list[Completion] = []
+        self._writer: FrameWriter | None = None  # the one that has been given all of `frames`
+
+    def take(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> bool:
+        """False if there is no room for the frame."""
+        if len(self.frames) + wire.FRAME.size + len(header) + len(payload) > _MOST_EARLY_BYTES:
+            return False
+        frame = wire.frame(am_id, header + payload)
+        self.frames += frame
+        self._completions.append(completion)
+        if self._writer is not None:
+            self._writer.send(frame)
+        return True
+
+    def write_to(self, writer: FrameWriter) -> None:
+        """Write the frames, and those that are taken later, unless that writer has them already."""
+        if writer is not self._writer:
+            self._writer = writer
+            if self.frames:
+                writer.send(bytes(self.frames))
+
+    def stop_writing(self) -> None:
+        self._writer = None
+
+    def complete(self, writer: FrameWriter) -> None:
+        """The peer has acknowledged the socket of this writer."""
+        self.write_to(writer)
+        for completion in self._completions:
+            writer.when_written(completion)

@@ -19,8 +19,8 @@ from typing import Final
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.unwatched import unwatched
 
-_PATIENCE: Final = 120.0  # seconds for which a peer may take nothing; the kernel gives a closed socket about as long
-_LOOK_EVERY: Final = 0.02  # seconds; no event says that the last byte has been acknowledged
+_LINGER_TIMEOUT: Final = 120.0  # A peer may take nothing for this many seconds. The kernel waits about as long.
+_POLL_INTERVAL: Final = 0.02  # seconds; no event says that the last byte has been acknowledged
 _MOST_READS: Final = 256  # so that a peer that never stops sending cannot hold up a close
 _READ_SIZE: Final = 2**16
 
@@ -29,15 +29,13 @@ THREAD_NAME: Final = "pyucp closing"
 
 def close_gently(socks: Sequence[socket.socket]) -> None:
     """Take over sockets that no driver watches any more, and close each once it has delivered its bytes."""
-    try:
-        if unfinished := [sock for sock in socks if not _close_if_finished(sock)]:
-            unwatched.update(unfinished)
+    if unfinished := [sock for sock in socks if not _close_if_finished(sock)]:
+        unwatched.update(unfinished)
+        try:
             threading.Thread(target=_linger, args=(unfinished,), name=THREAD_NAME, daemon=True).start()
-    except BaseException as exception:
-        for sock in socks:
-            sock.close()
-        if not isinstance(exception, RuntimeError):  # which says that no thread is to be had, as during the exit
-            raise
+        except RuntimeError:  # No thread can be started, as happens while the interpreter exits.
+            for sock in unfinished:
+                sock.close()
 
 
 def _linger(socks: list[socket.socket]) -> None:
@@ -45,8 +43,8 @@ def _linger(socks: list[socket.socket]) -> None:
         with contextlib.suppress(OSError):
             sock.shutdown(socket.SHUT_WR)
     left, last_change = 0, time.monotonic()
-    while socks and time.monotonic() < last_change + _PATIENCE:
-        time.sleep(_LOOK_EVERY)
+    while socks and time.monotonic() < last_change + _LINGER_TIMEOUT:
+        time.sleep(_POLL_INTERVAL)
         socks = [sock for sock in socks if not _close_if_finished(sock)]
         if (undelivered := sum(map(_undelivered, socks))) != left:
             left, last_change = undelivered, time.monotonic()

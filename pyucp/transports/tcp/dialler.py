@@ -12,7 +12,7 @@ from pyucp.base.errors import UcpError, interruption
 from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver, Timer
 from pyucp.transports.tcp import sockets
-from pyucp.transports.tcp.lobby import shortest_stay
+from pyucp.transports.tcp.half_open import shortest_timeout
 from pyucp.transports.tcp.wire import SocketAddress
 
 
@@ -80,7 +80,7 @@ class Dialler:
                 self._on_failure(error)
             else:
                 self._hand_over(sock)
-        except BaseException as exception:  # Ctrl-C, after which nothing else would end the owner's wait
+        except BaseException as exception:  # Nothing else would end the owner's wait.
             self.close()
             self._on_failure(interruption(exception))
             raise
@@ -90,7 +90,7 @@ class Dialler:
         age = self._driver.now() - self._dialled_at
         if age > self._settings.handshake_timeout / 2 and not self._redialled:
             return True
-        return age >= shortest_stay(self._settings) and sockets.has_hung_up(sock)
+        return age >= shortest_timeout(self._settings) and sockets.has_hung_up(sock)
 
     def _hand_over(self, sock: socket.socket) -> None:
         self._driver.watch(sock.fileno(), None)

@@ -1,28 +1,29 @@
 """tcp on one device: the listening socket, and which connection each channel gets."""
 
 import socket
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from pyucp.base.errors import ProtocolError, UcpError, Unreachable, interruption
+from pyucp.base.errors import ProtocolError, UcpError, Unreachable
 from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver
 from pyucp.transports.base import Channel, ChannelOwner, Device, Interface, Receiver, Region
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
+from pyucp.transports.tcp.authentication import Authenticator, DiallerExchange, Exchange
 from pyucp.transports.tcp.channel import TcpChannel
 from pyucp.transports.tcp.closing import close_gently
-from pyucp.transports.tcp.connection import Connection, Name, handler_table
+from pyucp.transports.tcp.connection import Connection, handler_table
 from pyucp.transports.tcp.dialler import Dialler
-from pyucp.transports.tcp.gate import DiallingGate, Gate, Gatekeeper
 from pyucp.transports.tcp.paired import PairedChannel
 from pyucp.transports.tcp.paths import AddressPair, Paths
 from pyucp.transports.tcp.silence import SilenceWatch
+from pyucp.transports.tcp.states import State
 from pyucp.transports.tcp.targets import PutTargets
-from pyucp.transports.tcp.wire import FRAME, DeviceAddress, Event, SocketAddress
+from pyucp.transports.tcp.wire import FRAME, ConnectionName, DeviceAddress, SocketAddress
 
 _RING_SIZE: Final = 2**18
+_REMEMBERED_PEERS: Final = 4096  # The channel counts of this many recent peers are kept, with or without a connection.
 
 
 class TcpInterface(Interface):
@@ -45,18 +46,19 @@ class TcpInterface(Interface):
         self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
         self._own = address
         self._paths = paths
-        self._keeper = None if settings.key is None else Gatekeeper(settings, driver, b"data")
-        self._dials: dict[TcpChannel, Gate | Dialler] = {}  # of the channels that wait for their sockets
+        self._authenticator = None if settings.key is None else Authenticator(settings, driver, b"data")
+        self._dials: dict[TcpChannel, Exchange | Dialler] = {}  # of the channels that wait for their sockets
         listener, self.listening = sockets.listen(address.ip, settings)
         self.device_address = address.pack()
         self.address = self.listening.port.to_bytes(2, "big")
         self._connections: dict[Connection, socket.socket] = {}
         self._silence = SilenceWatch(driver, self._connections, Connection.on_silence)
-        self._named: dict[Name, Connection] = {}
-        self._channels_made: Counter[SocketAddress] = Counter()
+        self._named: dict[ConnectionName, Connection] = {}
+        self._channels_made: dict[SocketAddress, int] = {}  # The peer that was last connected to comes last.
+        self._prune_at = 2 * _REMEMBERED_PEERS
         self._expected: dict[int, PairedChannel] = {}  # by key
         self.closed = False
-        self._acceptor = Acceptor(listener, settings, driver, lambda sock: self.adopt(sock, None), self._keeper)
+        self._acceptor = Acceptor(listener, settings, driver, lambda sock: self.adopt(sock, None), self._authenticator)
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
         try:
@@ -86,28 +88,41 @@ class TcpInterface(Interface):
         self, uuid: int, device_address: bytes, interface_address: bytes, owner: ChannelOwner, *, pyucp: bool
     ) -> Channel:
         peer = SocketAddress(DeviceAddress.parse(device_address).ip, int.from_bytes(interface_address, "big"))
-        kind = TcpChannel if self._keeper is None else _GatedChannel
-        channel = kind(self, self._next_name(peer), owner, uuid, early=pyucp)
+        channel = TcpChannel(self, self._next_name(peer), owner, uuid, early=pyucp)
         self.attach(channel)
         return channel
 
-    def _next_name(self, peer: SocketAddress) -> Name:
-        self._channels_made[peer] += 1
-        return Name(peer, self._channels_made[peer] - 1)
+    def _next_name(self, peer: SocketAddress) -> ConnectionName:
+        """Return the name of the connection for our next channel to a peer."""
+        number = self._channels_made.pop(peer, 0)
+        self._channels_made[peer] = number + 1
+        if len(self._channels_made) >= self._prune_at:
+            self._forget_old_peers()
+        return ConnectionName(peer, number)
+
+    def _forget_old_peers(self) -> None:
+        """Drop the channel counts of peers that have no connection and have not been connected to for a long time.
+
+        A count cannot go as soon as its last connection does. The peer may not have read that socket to its end, and
+        until it has, it refuses another with the same name.
+        """
+        in_use = {name.peer for name in self._named} | {channel.key.peer for channel in self._dials}
+        for peer in list(self._channels_made)[:-_REMEMBERED_PEERS]:
+            if peer not in in_use:
+                del self._channels_made[peer]
+        self._prune_at = 2 * len(self._channels_made)
 
     def attach(self, channel: TcpChannel) -> None:
         """Give a channel its connection. If the peer has opened it, it must be shared: libucp refuses a second.
 
         A channel that cannot use the connection with its name takes the next number, which the peer does not mind.
         """
-        while (opened := self._named.get(channel.key)) is not None:
-            if not opened.paused and opened.leads_to(channel.peer_uuid):
-                break
+        while (opened := self._named.get(channel.key)) is not None and not opened.can_carry(channel):
             channel.rename(self._next_name(channel.key.peer))
-        if channel.key in self._named:
-            self._request(channel, dialling=False)
+        if opened is not None:
+            opened.request(channel)
             return
-        if self._keeper is not None:
+        if self._authenticator is not None:
             self.dial(channel, lambda sock: self._on_dialled(channel, sock))
             return
         try:
@@ -123,17 +138,9 @@ class TcpInterface(Interface):
             sock.close()
             return self.attach(channel)
         connection = self._named[channel.key] = self.adopt(sock, channel.key)
-        try:
-            self._request(channel, dialling=True)
-        except BaseException as exception:  # Ctrl-C. With no request sent, it would hold the name and serve nobody
-            connection.fail(interruption(exception))
-            raise
+        connection.request(channel)
 
-    def _request(self, channel: TcpChannel, dialling: bool) -> None:
-        channel.connection = self._named[channel.key]
-        channel.connection.request(channel, dialling)
-
-    def on_request(self, accepted: Connection, key: Name) -> None:
+    def on_request(self, accepted: Connection, key: ConnectionName) -> None:
         """The first CONN_REQ on an accepted socket."""
         self._identify(accepted, key)
         ours = self._named.get(key)
@@ -145,20 +152,15 @@ class TcpInterface(Interface):
         elif not ours.leads_to(accepted.peer_uuid):
             # Two workers have had that port, and one of these sockets is the closed one's. Neither may replace the
             # other, and no later channel of ours may dial with this name, which the peer would refuse.
-            self._channels_made[key.peer] = max(self._channels_made[key.peer], key.number + 1)
+            self._channels_made[key.peer] = max(self._channels_made.get(key.peer, 0), key.number + 1)
             accepted.acknowledge()
-        elif not ours.awaiting_ack or ours.peer_sends or ours.rival is not None:
+        elif ours.state is not State.WAITING_ACK or ours.duplicate is not None:
             accepted.close()
-        elif self.listening < key.peer:
-            # Both dialled, and the lower address wins. To close the loser now would make libucp dial again.
-            ours.rival = accepted
-            accepted.ignore_frames()
+        elif self.listening < key.peer:  # Both sides have dialled, and the socket from the lower address wins.
+            accepted.lose_to(ours)
         else:
-            accepted.channel = ours.channel
-            ours.close()
             self._named[key] = accepted
-            accepted.acknowledge(Event.ACK_AND_REQUEST)
-            accepted.on_acknowledged()
+            accepted.win_over(ours)
 
     def create_channel(self, owner: ChannelOwner) -> Channel:
         return PairedChannel(self, owner)
@@ -171,7 +173,7 @@ class TcpInterface(Interface):
     def stop_expecting(self, key: int) -> None:
         self._expected.pop(key, None)
 
-    def on_paired_request(self, accepted: Connection, key: Name) -> None:
+    def on_paired_request(self, accepted: Connection, key: ConnectionName) -> None:
         channel = self._expected.pop(key.number, None)
         if channel is None:
             accepted.close()
@@ -180,8 +182,8 @@ class TcpInterface(Interface):
         accepted.pair(dialling=False)
         channel.on_dialled(accepted, key.number)
 
-    def _identify(self, accepted: Connection, key: Name) -> None:
-        self._acceptor.lobby.leave(self._connections[accepted])
+    def _identify(self, accepted: Connection, key: ConnectionName) -> None:
+        self._acceptor.half_open.discard(self._connections[accepted])
         accepted.identify(key)
 
     def register(self, view: memoryview, *, writable: bool) -> Region:
@@ -192,7 +194,7 @@ class TcpInterface(Interface):
 
     def forget(self, connection: Connection) -> None:
         if (sock := self._connections.pop(connection, None)) is not None:
-            self._acceptor.lobby.leave(sock)
+            self._acceptor.half_open.discard(sock)
         if connection.key is not None and self._named.get(connection.key) is connection:
             del self._named[connection.key]
 
@@ -204,17 +206,11 @@ class TcpInterface(Interface):
         for channel in list(self._dials):
             self.stop_dialling(channel)
         socks: list[socket.socket] = []
-        try:
-            for connection in list(self._connections):
-                if not connection.closed:
-                    connection.say_goodbye()
-                    connection.close(socks.append)
-                continue  # for Ctrl-C: see test_loop_jumps.py
-            close_gently(socks)
-        except BaseException:  # Ctrl-C. A second close would not find these sockets
-            for sock in socks:
-                sock.close()
-            raise
+        for connection in list(self._connections):
+            if not connection.closed:  # A duplicate closes with the connection that it lost to.
+                connection.say_goodbye()
+                connection.close(socks.append)
+        close_gently(socks)
 
     def dial(self, channel: TcpChannel, on_socket: Callable[[socket.socket], object]) -> None:
         """Give a socket that is connected and has passed any key challenge, now or later. Or fail the channel later."""
@@ -235,15 +231,15 @@ class TcpInterface(Interface):
                 channel.fail(Unreachable(f"{failure}: {error.strerror}; `pyucp doctor` tests the way to its host"))
 
         self.stop_dialling(channel)
-        if self._keeper is None:
+        if self._authenticator is None:
             dialler = self._dials[channel] = Dialler(channel.key.peer, self.settings, self.driver, on_open, on_failure)
             dialler.start(at_once=True)
         else:
-            self._dials[channel] = DiallingGate(self._keeper, channel.key.peer, on_open, on_failure)
+            self._dials[channel] = DiallerExchange(self._authenticator, channel.key.peer, on_open, on_failure)
 
     def stop_dialling(self, channel: TcpChannel) -> None:
-        if (gate := self._dials.pop(channel, None)) is not None:
-            gate.close()
+        if (exchange := self._dials.pop(channel, None)) is not None:
+            exchange.close()
 
     def _fail_soon(self, channel: TcpChannel, error: OSError) -> None:
         def report() -> None:
@@ -252,24 +248,12 @@ class TcpInterface(Interface):
 
         self.driver.call_soon(report)
 
-    def adopt(self, sock: socket.socket, dialled: Name | None) -> Connection:
+    def adopt(self, sock: socket.socket, dialled: ConnectionName | None) -> Connection:
         connection = Connection(self, sock, dialled)
-        try:
-            self._connections[connection] = sock
-            if dialled is None:
-                self._acceptor.watch_stranger(sock, connection.close)
-            connection.watch_writable(None)
-            if self._own.host is None:  # on loopback the system always answers
-                self._silence.start(sock)
-        except BaseException:  # Ctrl-C
-            connection.close()
-            raise
+        self._connections[connection] = sock
+        if dialled is None:
+            self._acceptor.await_identity(sock, connection.close)
+        connection.watch_writable(None)
+        if self._own.host is None:  # On loopback the system always answers.
+            self._silence.start(sock)
         return connection
-
-
-class _GatedChannel(TcpChannel):
-    """A channel that may end while its socket is still in the key challenge."""
-
-    def _let_go(self) -> None:
-        super()._let_go()
-        self._interface.stop_dialling(self)

@@ -21,7 +21,7 @@ from pyucp.transports.cm import ConnectionManager, HostPort, OnClient, Port, Ses
 from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.acceptor import Acceptor
 from pyucp.transports.tcp.interface import TcpInterface
-from pyucp.transports.tcp.session import ClientSession, TcpSession, gatekeeper
+from pyucp.transports.tcp.session import ClientSession, TcpSession, authenticator_for
 from pyucp.transports.tcp.wire import DeviceAddress, SocketAddress
 
 if TYPE_CHECKING:
@@ -110,20 +110,24 @@ class TcpPort(Port):
         self.address = HostPort(*listener.getsockname()[:2])
         self.manager = manager
         self.on_client = on_client
-        self.callers: dict[_Caller, None] = {}
+        self.unknown_clients: dict[_UnknownClient, None] = {}
         self.acceptor = Acceptor(
-            listener, manager.settings, manager.driver, lambda sock: _Caller(self, sock), gatekeeper(manager)
+            listener,
+            manager.settings,
+            manager.driver,
+            lambda sock: _UnknownClient(self, sock),
+            authenticator_for(manager),
         )
         manager.ports[self] = None
 
     def close(self) -> None:
         self.acceptor.close()
-        for caller in list(self.callers):
+        for caller in list(self.unknown_clients):
             caller.drop("the listener has closed")
         self.manager.ports.pop(self, None)
 
 
-class _Caller:
+class _UnknownClient:
     """Owns an accepted socket until its first message shows it to be a client's."""
 
     def __init__(self, port: TcpPort, sock: socket.socket) -> None:
@@ -131,8 +135,8 @@ class _Caller:
         self._socket = sock
         self._session = TcpSession(port.manager)
         self._session.owner = self
-        port.acceptor.watch_stranger(sock, lambda: self.drop("it sent no request in time"))
-        port.callers[self] = None
+        port.acceptor.await_identity(sock, lambda: self.drop("it sent no request in time"))
+        port.unknown_clients[self] = None
         try:
             self._session.begin(sock)
         except OSError as error:
@@ -151,5 +155,5 @@ class _Caller:
         self._session.close()
 
     def _leave(self) -> None:
-        self._port.acceptor.lobby.leave(self._socket)
-        self._port.callers.pop(self, None)
+        self._port.acceptor.half_open.discard(self._socket)
+        self._port.unknown_clients.pop(self, None)

@@ -14,8 +14,8 @@ from pyucp.base.errors import Canceled, ConnectionReset, UcpError
 from pyucp.transports.base import ChannelOwner
 from pyucp.transports.cm import ReplaceableChannel
 from pyucp.transports.tcp.channel import TcpChannel
-from pyucp.transports.tcp.connection import Connection, Name
-from pyucp.transports.tcp.wire import ChannelAddress, DeviceAddress, SocketAddress
+from pyucp.transports.tcp.connection import Connection
+from pyucp.transports.tcp.wire import ChannelAddress, ConnectionName, DeviceAddress, SocketAddress
 
 if TYPE_CHECKING:
     from pyucp.transports.tcp.interface import TcpInterface
@@ -27,7 +27,7 @@ _RENEWED: Final = 1  # the bit in which our second key differs from the first, b
 class PairedChannel(TcpChannel, ReplaceableChannel):
     def __init__(self, interface: TcpInterface, owner: ChannelOwner) -> None:
         self._own_keys = [interface.expect(self, _OWN_KEY | interface.driver.random.getrandbits(63))]
-        super().__init__(interface, Name(interface.listening, self._own_keys[0]), owner)
+        super().__init__(interface, ConnectionName(interface.listening, self._own_keys[0]), owner)
         self._peer_key: int | None = None
         self._awaited: int | None = None  # the key that the peer is to dial
         self._connections: dict[int, Connection] = {}  # by the acceptor's key; more than one if the peer has swapped
@@ -41,7 +41,7 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         peer, listening = SocketAddress(DeviceAddress.parse(device_address).ip, theirs.port), self._interface.listening
         dials = (listening, ours) < (peer, theirs.key)  # the keys decide when a worker is its own client
         self._peer_key = theirs.key
-        self.rename(Name(peer, theirs.key if dials else ours))
+        self.rename(ConnectionName(peer, theirs.key if dials else ours))
         if dials:
             self._interface.dial(self, self._on_socket)
         elif ours in self._connections:
@@ -74,7 +74,7 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         """No farewell is needed: the end of the socket says as much."""
-        self._let_go()
+        self._detach()
 
     def on_dialled(self, connection: Connection, key: int) -> None:
         self._connections[key] = connection
@@ -107,9 +107,8 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
     def _fail_soon(self, error: UcpError) -> None:
         self._interface.driver.call_soon(lambda: self.fail(error))
 
-    def _let_go(self) -> None:
-        super()._let_go()
-        self._interface.stop_dialling(self)
+    def _detach(self) -> None:
+        super()._detach()
         for key in self._own_keys:
             self._interface.stop_expecting(key)
         while self._connections:

@@ -7,9 +7,8 @@ again before each read, since a receive may be posted at any moment.
 The ring belongs to the interface, so an idle connection holds no buffer: only what has come of a frame is kept.
 """
 
-import itertools
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from pyucp.base.errors import ProtocolError
@@ -17,19 +16,12 @@ from pyucp.transports.base import AM_ID_COUNT, MAX_HEADER_SIZE, Handler, Origin,
 from pyucp.transports.tcp.sockets import acknowledge_now, quiet_reader
 from pyucp.transports.tcp.wire import FRAME, LONG_FRAME
 
-_HEAD_SIZE: Final = FRAME.size + MAX_HEADER_SIZE
+_PREFIX_SIZE: Final = FRAME.size  # Each frame starts with its id and its length.
+_HEAD_SIZE: Final = _PREFIX_SIZE + MAX_HEADER_SIZE
 _SMALLEST_PLACED: Final = 16384  # below this, copying from the ring costs less than one more system call
 _MOST_READS: Final = 64  # in one round, so that one large message does not starve the other connections
 
 _unpack_frame: Final = FRAME.unpack_from
-
-
-class RawBytesFollow(Exception):
-    """Raised by the handler of a frame that is followed by bytes outside any frame, to say where they belong."""
-
-    def __init__(self, length: int, placement: Placement) -> None:
-        self.length = length
-        self.placement = placement
 
 
 class FrameReader:
@@ -54,7 +46,6 @@ class FrameReader:
         self._socket = sock
         self._read_into = quiet_reader(sock)
         self._ring = ring
-        self._ring_reads: Iterator[int | None] = map(self._read_into, itertools.repeat(ring))
         self._receiver = receiver
         self._origin = origin
         self._on_exception = on_exception
@@ -71,32 +62,34 @@ class FrameReader:
                 if found and self.in_burst:
                     acknowledge_now(self._socket)
                 return found
-            # A signal's exception can strike as a call returns, but not as an iterator does. So Ctrl-C never
-            # leaves it in doubt whether an idle read took something, and cannot cost a waiting worker its peer.
-            for end in self._ring_reads:
-                if end is None:
-                    return False
-                if self.in_burst:
-                    acknowledge_now(self._socket)
-                if end >= 5:
-                    am_id, length = _unpack_frame(self._ring)
-                    if length + 5 == end and am_id < AM_ID_COUNT:  # one whole frame, as in a ping-pong
-                        self.handlers[am_id](self._ring[5:end], self._origin)
-                        return True
-                elif not end:
-                    raise EOFError
-                self._handle_frames(self._ring, end)
-                return True
-            return False
+            ring = self._ring
+            end = self._read_into(ring)
+            if end is None:
+                return False
+            if self.in_burst:
+                acknowledge_now(self._socket)
+            if end >= _PREFIX_SIZE:
+                am_id, length = _unpack_frame(ring)
+                # A ping-pong reads exactly one frame each time, which needs no loop.
+                if length + _PREFIX_SIZE == end and am_id < AM_ID_COUNT:
+                    self.handlers[am_id](ring[_PREFIX_SIZE:end], self._origin)
+                    return True
+            elif not end:
+                raise EOFError
+            self._handle_frames(ring, end)
         except BaseException as exception:
             self._on_exception(exception)
         return True
+
+    def expect_raw(self, length: int, placement: Placement) -> None:
+        """Take the next `length` bytes of the stream as data for `placement`. The handler of PUT_REQ calls this."""
+        self._placement, self._placed, self._to_place = placement, 0, length
 
     def stop(self, ignore: Sequence[Handler]) -> None:
         self.handlers = ignore
         self.may_place = False
         self._placement, self._kept = None, bytearray()
-        self._read_into, self._ring_reads = lambda view: None, iter(())  # the descriptor's number may soon be another's
+        self._read_into = lambda view: None  # The descriptor's number may soon belong to another file.
 
     def _resume(self) -> bool:
         """Go on with an unfinished frame."""
@@ -139,50 +132,48 @@ class FrameReader:
 
     def _handle_frames(self, data: memoryview, end: int) -> None:
         start = 0
-        while (body := start + 5) <= end:
+        while (body := start + _PREFIX_SIZE) <= end:
             am_id, length = _unpack_frame(data, start)
             start = body + length
             if start > end:
                 # Loopback cuts a frame of just over 64 KiB in two, and its last bytes are seldom far behind.
                 if start - end < _SMALLEST_PLACED and start <= len(data) and (more := self._read_into(data[end:])):
-                    start, end = body - 5, end + more
+                    start, end = body - _PREFIX_SIZE, end + more
                     if self.in_burst:
                         acknowledge_now(self._socket)
                     continue
-                self._begin_frame(data[body - 5 : end], length)
+                self._begin_frame(data[body - _PREFIX_SIZE : end], length)
                 return
-            try:
-                self.handlers[am_id](data[body:start], self._origin)
-            except RawBytesFollow as raw:
-                start += self._begin_raw(raw.length, raw.placement, data[start:end])
-            if start == end:
-                return
-        self._kept += data[start:end]
+            self.handlers[am_id](data[body:start], self._origin)
+            if self._placement is not None:  # The handler has called `expect_raw`.
+                start += self._begin_raw(self._placement, data[start:end])
+        if start < end:
+            self._kept += data[start:end]
 
-    def _begin_raw(self, length: int, placement: Placement, following: memoryview) -> int:
-        """Gives how many of the following bytes were the raw ones."""
-        here = min(length, len(following))
+    def _begin_raw(self, placement: Placement, following: memoryview) -> int:
+        """Copy those raw bytes that were read along with their PUT_REQ, and return how many they were."""
+        here = min(self._to_place, len(following))
         if placement.view is not None:
             placement.view[:here] = following[:here]
-        if here == length:
+        self._placed, self._to_place = here, self._to_place - here
+        if not self._to_place:
+            self._placement = None
             placement.on_landed()
-        else:
-            self._placement, self._placed, self._to_place = placement, here, length - here
         return here
 
     def _begin_frame(self, begun: memoryview, length: int) -> None:
-        limit = max(len(self._ring) - FRAME.size, LONG_FRAME if self.may_place else 0)
+        limit = max(len(self._ring) - _PREFIX_SIZE, LONG_FRAME if self.may_place else 0)
         if length > limit:
             raise ProtocolError(
                 f"a frame of {length} bytes is over the limit of {limit};"
                 " if the peer's segments are that large, raise UCX_TCP_RX_SEG_SIZE here too"
             )
-        if not self._find_place(begun, FRAME.size + length - len(begun)):
+        if not self._find_place(begun, _PREFIX_SIZE + length - len(begun)):
             self._kept += begun
 
     def _find_place(self, begun: memoryview, missing: int) -> bool:
         """Ask where a frame should land, and move there what has come of it."""
-        head, length = begun[FRAME.size :], len(begun) - FRAME.size + missing
+        head, length = begun[_PREFIX_SIZE:], len(begun) - _PREFIX_SIZE + missing
         if length < _SMALLEST_PLACED or len(begun) < _HEAD_SIZE or begun[0] >= AM_ID_COUNT or not self.may_place:
             return False
         if (placement := self._receiver.place(begun[0], head, length, self._origin)) is None:
@@ -215,5 +206,5 @@ class FrameReader:
 
 def _missing(begun: bytearray) -> int:
     """How many more bytes a frame is known to need."""
-    length: int = _unpack_frame(begun)[1] if len(begun) >= FRAME.size else 0
-    return FRAME.size + length - len(begun)
+    length: int = _unpack_frame(begun)[1] if len(begun) >= _PREFIX_SIZE else 0
+    return _PREFIX_SIZE + length - len(begun)

@@ -18,8 +18,8 @@ from pyucp.drivers.driver import Timer
 from pyucp.transports.base import Interface
 from pyucp.transports.cm import HostPort, Session, SessionOwner
 from pyucp.transports.tcp import sockets
+from pyucp.transports.tcp.authentication import Authenticator, DiallerExchange
 from pyucp.transports.tcp.dialler import Dialler
-from pyucp.transports.tcp.gate import DiallingGate, Gatekeeper
 from pyucp.transports.tcp.wire import SESSION_MESSAGE, SocketAddress
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ _LONGEST_MESSAGE: Final = 4096  # twice what libucp sends or takes
 _NEEDS_KEY: Final = SESSION_MESSAGE.pack(0, Status.REJECTED)[:-7] + b"the key"
 
 
-def gatekeeper(manager: TcpManager) -> Gatekeeper | None:
+def authenticator_for(manager: TcpManager) -> Authenticator | None:
     settings = manager.settings
-    return None if settings.key is None else Gatekeeper(settings, manager.driver, b"session", _NEEDS_KEY)
+    return None if settings.key is None else Authenticator(settings, manager.driver, b"session", _NEEDS_KEY)
 
 
 class TcpSession(Session):
@@ -76,7 +76,7 @@ class TcpSession(Session):
     def _drop_socket(self) -> None:
         if (sock := self._socket) is not None:
             self._driver.watch(sock.fileno(), None)
-            self._socket = None  # only now: after Ctrl-C, a second call must still end the watch
+            self._socket = None
             sock.close()
 
     def _write(self, message: bytes) -> None:
@@ -128,13 +128,6 @@ class TcpSession(Session):
     def _end(self, error: UcpError) -> None:
         """The socket stays open: a peer that has hung up takes our closing it to mean that we have all its data."""
         owner, self.owner = self.owner, None
-        try:
-            self._tell(owner, error)
-        except BaseException as exception:  # Ctrl-C, and the owner would never hear
-            self._tell(owner, interruption(exception))
-            raise
-
-    def _tell(self, owner: SessionOwner | None, error: UcpError) -> None:
         if self._socket is not None:
             self._driver.watch(self._socket.fileno(), None)
         if owner is not None:
@@ -149,8 +142,8 @@ class ClientSession(TcpSession):
     ) -> None:
         self._on_connected = on_connected
         self._timer: Timer | None = None
-        self._keeper = gatekeeper(manager)
-        self._attempt: Dialler | DiallingGate | None = None
+        self._authenticator = authenticator_for(manager)
+        self._attempt: Dialler | DiallerExchange | None = None
         self._failure: type[UcpError] = Unreachable
         self._reasons: list[str] = []
         self._host = target.host
@@ -159,21 +152,16 @@ class ClientSession(TcpSession):
             self._untried += sockets.resolve(target, manager.settings)
         except UcpError as error:
             self._reasons.append(str(error))
-        try:
-            super().__init__(manager)
-            self.owner = owner
-            self._dial_next()
-        except BaseException:  # Ctrl-C, so the owner never gets this session
-            if self in manager.sessions:
-                self.close()
-            raise
+        super().__init__(manager)
+        self.owner = owner
+        self._dial_next()
 
     @property
     def dialled(self) -> bool:
         return super().dialled or self._in_challenge()
 
     def _in_challenge(self) -> bool:
-        return isinstance(self._attempt, DiallingGate) and self._attempt.answered
+        return isinstance(self._attempt, DiallerExchange) and self._attempt.answered
 
     def why_blocked(self) -> str | None:
         if not self._in_challenge():
@@ -201,11 +189,7 @@ class ClientSession(TcpSession):
     def _dial(self, address: SocketAddress) -> None:
         def on_socket(sock: socket.socket) -> None:
             self._socket = sock
-            try:
-                self._on_socket(sock, address)
-            except BaseException as exception:  # Ctrl-C, after which the request may never be sent
-                self._end(interruption(exception))
-                raise
+            self._on_socket(sock, address)
 
         def on_failure(error: UcpError | OSError) -> None:
             if isinstance(error, UcpError) and error._interrupted:
@@ -213,11 +197,11 @@ class ClientSession(TcpSession):
             else:
                 self._pass_over(address, error)
 
-        if self._keeper is None:
+        if self._authenticator is None:
             self._attempt = Dialler(address, self._manager.settings, self._driver, on_socket, on_failure)
             self._attempt.start(at_once=False)
         else:
-            self._attempt = DiallingGate(self._keeper, address, on_socket, on_failure)
+            self._attempt = DiallerExchange(self._authenticator, address, on_socket, on_failure)
             self._attempt.on_connected = lambda: self.on_dialled and self.on_dialled()
 
     def _on_silence(self, address: SocketAddress) -> None:

@@ -19,10 +19,10 @@ T = TypeVar("T")
 _TCP_INFO: Final = struct.Struct("=BxBB48xII")
 _ESTABLISHED: Final = 1
 _LEAST_UNANSWERED: Final = 2  # a single one may have been sent just now
-_LOOKS: Final = 4  # in the time for which a peer may stay silent
+_CHECKS: Final = 4  # in the time for which a peer may stay silent
 
 
-def _patience(sock: socket.socket) -> float:
+def _timeout(sock: socket.socket) -> float:
     """The seconds after which keepalive would give up on this socket, were it idle."""
     if sys.platform != "linux" or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
         return math.inf
@@ -57,23 +57,23 @@ class SilenceWatch(Generic[T]):
         self._driver = driver
         self._sockets = sockets
         self._on_silent = on_silent
-        self._patience = math.inf
+        self._timeout = math.inf
         self._timer: Timer | None = None
 
     def start(self, sock: socket.socket) -> None:
         """That socket has been added."""
         if self._timer is None:
-            self._patience = _patience(sock)
+            self._timeout = _timeout(sock)
             self._plan()
 
     def _plan(self) -> None:
-        if self._patience < math.inf:
-            self._timer = self._driver.call_at(self._driver.now() + self._patience / _LOOKS, self._look)
+        if self._timeout < math.inf:
+            self._timer = self._driver.call_at(self._driver.now() + self._timeout / _CHECKS, self._check)
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         self._timer = None
         if self._sockets:
             self._plan()
         for owner, sock in list(self._sockets.items()):
-            if owner in self._sockets and (seconds := _silence(sock)) >= self._patience:
+            if owner in self._sockets and (seconds := _silence(sock)) >= self._timeout:
                 self._on_silent(owner, seconds)

@@ -17,7 +17,6 @@ from pyucp.transports.cm import ConnectionManager
 from pyucp.transports.locality import system_id
 from pyucp.transports.tcp.adapters import Adapter, adapter_with, adapters
 from pyucp.transports.tcp.interface import TcpInterface
-from pyucp.transports.tcp.manager import TcpManager
 from pyucp.transports.tcp.paths import Paths
 from pyucp.transports.tcp.wire import FRAME, LONG_FRAME, PUT_REQUEST, DeviceAddress, Host
 
@@ -51,6 +50,8 @@ class TcpTransport(Transport):
         return TcpInterface(device, self._addresses[device.name], self.settings, driver, receiver, self.paths)
 
     def open_manager(self, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]) -> ConnectionManager:
+        from pyucp.transports.tcp.manager import TcpManager  # Most programs never listen or connect to a port.
+
         return TcpManager(self, driver, receiver, interfaces)
 
     def device_address(self, ip: bytes) -> DeviceAddress:

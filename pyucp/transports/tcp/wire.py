@@ -112,6 +112,13 @@ class SocketAddress(NamedTuple):
         raise ProtocolError(f"a socket address of {len(data)} bytes has family {family}")
 
 
+class ConnectionName(NamedTuple):
+    """What identifies a connection within one interface."""
+
+    peer: SocketAddress  # This is where the peer listens, whichever side dialled.
+    number: int  # This is libucp's `conn_sn`, or the acceptor's key if the channels are paired.
+
+
 class ChannelAddress(NamedTuple):
     """A channel that waits to be paired: its interface's listening port, and the key that a CONN_REQ must give."""
 

@@ -41,7 +41,7 @@ class WriterOwner(Protocol):
     def on_drained(self) -> None:
         """All that was queued has been written."""
 
-    def on_broken(self, cause: BaseException) -> None:
+    def on_broken(self) -> None:
         """Nothing more can be written. May be called from inside a send."""
 
 
@@ -51,6 +51,7 @@ class FrameWriter:
         self._handle: Any = sock if sys.platform == "win32" else sock.fileno()
         self._driver = driver
         self._owner = owner
+        # Windows has no `sendmsg`.
         self._send_many = getattr(sock, "sendmsg", None) or (lambda buffers: sock.send(b"".join(buffers)))
         self.queue: deque[Payload] = deque()
         self.full = False  # the owner should queue no more until `on_drained`
@@ -66,6 +67,7 @@ class FrameWriter:
         self._scheduled = False
         self._blocked = False  # the socket is full, and watched for room
         self._stopped = False
+        self.broken_by: BaseException | None = None  # This is what stopped the writer, unless its owner did.
 
     def send(self, frame: bytes, completion: Completion | None = None) -> Status:
         try:
@@ -164,9 +166,7 @@ class FrameWriter:
             self._scheduled = False
             self._write()
             completions = self._completions
-            while True:
-                if not completions or completions[0][0] > self._written:
-                    break
+            while completions and completions[0][0] <= self._written:
                 completions.popleft()[1]()
             if self._stopped:
                 return
@@ -210,4 +210,5 @@ class FrameWriter:
     def _break(self, cause: BaseException) -> None:
         if not self._stopped:
             self.stop()
-            self._owner.on_broken(cause)
+            self.broken_by = cause
+            self._owner.on_broken()

@@ -20,12 +20,12 @@ GRACE: Final = 0.25
 """Seconds for which a socket may stay silent even though others wait for its place."""
 
 
-def shortest_stay(settings: Settings) -> float:
-    """No lobby with these settings drops a socket sooner. A dialler tells by this whether it may have been too slow."""
+def shortest_timeout(settings: Settings) -> float:
+    """Return the least time for which a port keeps a silent socket, by which a dialler knows if it was too slow."""
     return min(GRACE, settings.handshake_timeout)
 
 
-class Lobby:
+class HalfOpenSockets:
     def __init__(self, port: int, settings: Settings, driver: Driver, on_room: Callable[[], object]) -> None:
         self._port = port
         self._settings = settings
@@ -40,13 +40,13 @@ class Lobby:
     def full(self) -> bool:
         return len(self._waiting) >= self._limit
 
-    def enter(self, sock: socket.socket, drop: Callable[[], object]) -> None:
+    def add(self, sock: socket.socket, drop: Callable[[], object]) -> None:
         """`drop` is to close the socket. For a socket that is here already, its time begins anew."""
         self._waiting[sock] = self._driver.now(), drop
         self._waiting.move_to_end(sock)
         self._plan()
 
-    def leave(self, sock: socket.socket) -> None:
+    def discard(self, sock: socket.socket) -> None:
         was_full = self.full
         if self._waiting.pop(sock, None) and was_full:
             self._on_room()
@@ -73,7 +73,7 @@ class Lobby:
             if self._driver.now() < since + least_age:
                 break
             if not sockets.has_unread(sock):
-                self.leave(sock)
+                self.discard(sock)
                 drop()
                 return True
         return False
@@ -85,11 +85,6 @@ class Lobby:
 
     def _expire(self) -> None:
         self._timer = None
-        try:
-            timeout = self._settings.handshake_timeout
-            while True:
-                if not self._drop_oldest(timeout):
-                    break
-                continue  # for Ctrl-C: see test_loop_jumps.py
-        finally:
-            self._driver.call_soon(self._plan)  # by then the unread bytes have been read
+        self._driver.call_soon(self._plan)  # By the next round, any unread bytes have been read.
+        while self._drop_oldest(self._settings.handshake_timeout):
+            pass

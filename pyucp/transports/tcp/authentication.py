@@ -14,7 +14,7 @@ from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver
 from pyucp.transports.tcp import challenge, sockets
 from pyucp.transports.tcp.dialler import Dialler
-from pyucp.transports.tcp.lobby import Lobby, shortest_stay
+from pyucp.transports.tcp.half_open import HalfOpenSockets, shortest_timeout
 from pyucp.transports.tcp.wire import SocketAddress
 
 logger = logging.getLogger("pyucp")
@@ -26,7 +26,7 @@ OnOpen = Callable[[socket.socket], object]
 OnFailure = Callable[[UcpError | OSError], object]
 
 
-class Gatekeeper:
+class Authenticator:
     """The gates of one listening socket, or of one client. `purpose` says which kind of port they belong to."""
 
     def __init__(self, settings: Settings, driver: Driver, purpose: bytes, refusal: bytes = b"") -> None:
@@ -36,15 +36,15 @@ class Gatekeeper:
         self.driver = driver
         self.purpose = purpose
         self.refusal = refusal  # what is said to a caller that offers no proof
-        self.gates: dict[Gate, None] = {}
+        self.exchanges: dict[Exchange, None] = {}
         self._warned: set[bytes] = set()
 
-    def admit(self, sock: socket.socket, lobby: Lobby, on_open: OnOpen) -> None:
-        AcceptingGate(self, sock, lobby, on_open)
+    def admit(self, sock: socket.socket, half_open: HalfOpenSockets, on_open: OnOpen) -> None:
+        AcceptorExchange(self, sock, half_open, on_open)
 
     def close(self) -> None:
-        for gate in list(self.gates):
-            gate.dismiss()
+        for exchange in list(self.exchanges):
+            exchange.say_goodbye_and_close()
 
     def report(self, caller: SocketAddress, error: Rejected) -> None:
         """Once for each host, since a peer with no key dials again and again."""
@@ -53,22 +53,22 @@ class Gatekeeper:
             logger.warning("turned away a connection from %s: %s", caller.host, error)
 
 
-class Gate:
-    def __init__(self, keeper: Gatekeeper, on_open: OnOpen) -> None:
-        self._keeper = keeper
+class Exchange:
+    def __init__(self, authenticator: Authenticator, on_open: OnOpen) -> None:
+        self._authenticator = authenticator
         self._on_open = on_open
         self._socket: socket.socket | None = None
         self._steps: challenge.Steps | None = None
         self._received = b""
         self._wanted = 0
-        keeper.gates[self] = None
+        authenticator.exchanges[self] = None
 
     def close(self) -> None:
         """Drop the socket, and tell nobody."""
         self._drop_socket()
-        self._keeper.gates.pop(self, None)
+        self._authenticator.exchanges.pop(self, None)
 
-    def dismiss(self) -> None:
+    def say_goodbye_and_close(self) -> None:
         self.close()
 
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
@@ -80,7 +80,7 @@ class Gate:
 
     def _release(self) -> socket.socket | None:
         if self._socket is not None:
-            self._keeper.driver.watch(self._socket.fileno(), None)
+            self._authenticator.driver.watch(self._socket.fileno(), None)
         sock, self._socket, self._steps, self._received = self._socket, None, None, b""
         return sock
 
@@ -89,10 +89,10 @@ class Gate:
             sock.close()
 
     def _begin(self, sock: socket.socket, *, dialling: bool) -> None:
-        self._steps = challenge.begin(sock, self._keeper.key, self._keeper.purpose, dialling=dialling)
+        self._steps = challenge.begin(sock, self._authenticator.key, self._authenticator.purpose, dialling=dialling)
         outgoing, self._wanted = next(self._steps)
         self._send(outgoing)
-        self._keeper.driver.watch(sock.fileno(), self._read)
+        self._authenticator.driver.watch(sock.fileno(), self._read)
 
     def _send(self, data: bytes) -> None:
         """These few bytes always fit a new socket. If it is broken, the next read says so."""
@@ -127,7 +127,7 @@ class Gate:
         assert sock is not None
         try:
             self._release()
-            self._keeper.gates.pop(self, None)
+            self._authenticator.exchanges.pop(self, None)
             self._on_open(sock)
         except BaseException:
             with contextlib.suppress(OSError):  # whoever has it by now finds it ended
@@ -160,62 +160,63 @@ class Gate:
         pass
 
 
-class AcceptingGate(Gate):
-    def __init__(self, keeper: Gatekeeper, sock: socket.socket, lobby: Lobby, on_open: OnOpen) -> None:
-        super().__init__(keeper, on_open)
+class AcceptorExchange(Exchange):
+    def __init__(
+        self, authenticator: Authenticator, sock: socket.socket, half_open: HalfOpenSockets, on_open: OnOpen
+    ) -> None:
+        super().__init__(authenticator, on_open)
         self._socket = sock
-        self._lobby = lobby
+        self._half_open = half_open
         self._run(lambda: self._greet(sock))
 
     def _greet(self, sock: socket.socket) -> None:
-        self._lobby.enter(sock, self.close)
+        self._half_open.add(sock, self.close)
         self._caller = sockets.address_of(sock.getpeername())
         self._begin(sock, dialling=False)
 
     def _on_answered(self) -> None:
         """The dialler's time for its proof runs from our answer, which is late if our own user has been busy."""
         if self._socket is not None:
-            self._lobby.enter(self._socket, self.close)
+            self._half_open.add(self._socket, self.close)
 
-    def dismiss(self) -> None:
+    def say_goodbye_and_close(self) -> None:
         self._send(_GOODBYE)
         self.close()
 
     def _release(self) -> socket.socket | None:
         if self._socket is not None:
-            self._lobby.leave(self._socket)
+            self._half_open.discard(self._socket)
         return super()._release()
 
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
         if isinstance(error, challenge.NoChallenge) and self._socket is not None:
             with contextlib.suppress(OSError):
                 self._socket.recv(4096)  # unread bytes would turn the close into a reset, which may lose the refusal
-            self._send(self._keeper.refusal)
+            self._send(self._authenticator.refusal)
         if isinstance(error, Rejected):
-            self._keeper.report(self._caller, error)
+            self._authenticator.report(self._caller, error)
         self.close()
 
 
-class DiallingGate(Gate):
-    """It has no time limit, since a peer answers only while it makes progress. It calls back later, never at once.
+class DiallerExchange(Exchange):
+    """The dialler's side, which also dials. It calls back later, never at once.
 
-    The acceptor does have one, which we miss if our own user is busy. So a socket that ends early is dialled again.
+    The dialler has no time limit, since a peer answers only while it makes progress. The acceptor does have one, which
+    we miss if our own user is busy. So a socket that ends early is dialled again.
     """
 
-    def __init__(self, keeper: Gatekeeper, address: SocketAddress, on_open: OnOpen, on_failure: OnFailure) -> None:
-        self._dialler = Dialler(address, keeper.settings, keeper.driver, self._on_socket, self._on_no_socket)
-        super().__init__(keeper, on_open)
+    def __init__(
+        self, authenticator: Authenticator, address: SocketAddress, on_open: OnOpen, on_failure: OnFailure
+    ) -> None:
+        self._dialler = Dialler(address, authenticator.settings, authenticator.driver, self._on_socket, self._fail)
+        super().__init__(authenticator, on_open)
         self.on_connected: Callable[[], object] | None = None
         self._connected = False
         self._challenged = False  # the acceptor has answered on this socket
         self._began = 0.0
         self._on_failure = on_failure
         self._retries = 0
-        try:
-            self._dial()
-        except BaseException:  # Ctrl-C, so the caller never gets this gate
-            self.close()
-            raise
+        self._dial()
 
     @property
     def answered(self) -> bool:
@@ -231,21 +232,20 @@ class DiallingGate(Gate):
         super()._drop_socket()
 
     def _on_socket(self, sock: socket.socket) -> None:
-        self._socket, self._connected, self._challenged, self._began = sock, True, False, self._keeper.driver.now()
+        self._socket, self._connected, self._challenged, self._began = (
+            sock,
+            True,
+            False,
+            self._authenticator.driver.now(),
+        )
         try:
             self._begin(sock, dialling=True)
         except OSError as error:  # it has been reset already, which a read will say again
             if not sockets.is_from_system(error):
                 raise
-            self._keeper.driver.watch(sock.fileno(), self._read)
+            self._authenticator.driver.watch(sock.fileno(), self._read)
         if self.on_connected is not None:
             self.on_connected()
-
-    def _on_no_socket(self, error: UcpError | OSError) -> None:
-        if isinstance(error, UcpError):  # Ctrl-C
-            self._dial()
-        else:
-            self._fail(error)
 
     def _on_data(self) -> None:
         if self._received == _GOODBYE:
@@ -253,12 +253,12 @@ class DiallingGate(Gate):
         self._challenged = True
 
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
-        keeper, challenged, self._challenged = self._keeper, self._challenged, False
+        authenticator, challenged, self._challenged = self._authenticator, self._challenged, False
         if not isinstance(error, EOFError) and not sockets.is_reset(error):
             self._give_up(error)
-        elif challenged and keeper.driver.now() >= self._began + shortest_stay(keeper.settings):
+        elif challenged and authenticator.driver.now() >= self._began + shortest_timeout(authenticator.settings):
             self._dial()  # the acceptor has a key, and we were too slow for it. That is no failed try
-        elif self._retries < keeper.settings.tcp_max_conn_retries:
+        elif self._retries < authenticator.settings.tcp_max_conn_retries:
             self._retries += 1
             self._dial()
         else:
@@ -266,10 +266,7 @@ class DiallingGate(Gate):
             self._give_up(Unreachable(reason))
 
     def _on_interruption(self, exception: BaseException) -> None:
-        if self in self._keeper.gates:
-            self._dial()
-        else:
-            self._on_failure(interruption(exception))
+        self._give_up(interruption(exception))
 
     def _give_up(self, error: UcpError | OSError) -> None:
         self.close()
