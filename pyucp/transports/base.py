@@ -1,17 +1,18 @@
-"""What a transport is. It moves frames between workers, and knows nothing of UCP's protocols.
+"""The contract between the protocol stack and a transport, which moves frames and knows nothing of UCP's protocols.
 
     Transport   one kind, such as tcp; lists the devices       uct_component
     Interface   one device, opened for one worker; receives    uct_iface
     Channel     one direction to one peer; sends               uct_ep
     Origin      the connection on which a frame came
 
-Rules that every transport keeps:
+To "call up" is to call the layer above: a handler, a completion, a `Receiver` or a `ChannelOwner`. Every transport
+keeps these rules:
 
 - A channel is reliable and ordered.
-- It calls up only from the driver, never from inside a call made to it. So a protocol is never re-entered.
+- A transport calls up only from the driver, never from inside a call made to it. So a protocol is never re-entered.
 - A send answers `OK` (gone; no completion is called), `INPROGRESS` (taken; the completion will be called,
-  unless the channel fails or is closed first) or `NO_RESOURCE` (not taken). After `NO_RESOURCE` it refuses
-  every send until it has called its owner's `on_room`.
+  unless the channel fails or is closed first) or `NO_RESOURCE` (not taken). After `NO_RESOURCE` the channel
+  refuses every send until it has called its owner's `on_room`.
 - A frame for which there is room is not held back: its sender may compute for a long time before it makes progress.
 - A lost peer is reported once to the channel's owner, and once for each origin to the receiver.
 """
@@ -39,7 +40,7 @@ Completion = Callable[[], object]
 
 
 class Capability(enum.IntFlag):
-    """What an interface can do. The values are the bits of a version 1 worker address."""
+    """The operations that an interface supports. The values are the bits of a version 1 worker address."""
 
     AM_BCOPY = 1 << 8
     PENDING = 1 << 9
@@ -65,7 +66,7 @@ _NO_CAPABILITY: Final = Capability(0)
 
 
 class DeviceKind(enum.Enum):
-    """Says which `UCX_*_DEVICES` setting chooses among a transport's devices."""
+    """The class of a device, which says which `UCX_*_DEVICES` setting can choose it."""
 
     NETWORK = "network"
     SHARED_MEMORY = "intra-node"
@@ -76,11 +77,11 @@ class MemoryAccess(enum.Flag):
     """What a device's memory domain does for one-sided operations (`uct_md_attr`)."""
 
     NONE = 0
-    REGISTERS = enum.auto()  # `Interface.register` takes any host memory
-    ALLOCATES = enum.auto()  # `Transport.allocate` gives memory that it can reach
-    NEEDS_KEY = enum.auto()  # a peer needs the region's key, and not only its address
-    MAPS = enum.auto()  # `Channel.map` turns a key into local memory
-    UNCHECKED = enum.auto()  # the target cannot hold a peer to its regions, so it serves rendezvous only
+    REGISTERS = enum.auto()  # `Interface.register` takes any host memory.
+    ALLOCATES = enum.auto()  # `Transport.allocate` gives memory that the device can reach.
+    NEEDS_KEY = enum.auto()  # A peer needs the region's key, and not only its address.
+    MAPS = enum.auto()  # `Channel.map` turns a key into local memory.
+    UNCHECKED = enum.auto()  # The target cannot confine a peer to its regions, so only rendezvous uses the device.
 
 
 class SentData(enum.Enum):
@@ -93,27 +94,33 @@ class SentData(enum.Enum):
 
 @attrs.frozen(kw_only=True)
 class Device:
-    """One device of a transport, with its limits (bytes of header plus payload) and its costs."""
+    """One device of a transport, with its limits and its costs (`uct_iface_attr`).
+
+    The limits count the bytes of a frame's header and payload together. The costs are estimates, by which lanes and
+    protocols are chosen.
+    """
 
     transport: str
     name: str
     kind: DeviceKind
     capabilities: Capability
-    max_short: int
-    max_bcopy: int
-    max_zcopy: int = 0  # 0: it cannot send from the user's buffer
-    max_long: int = 0  # a longer frame that only pyucp peers take; by `am_zcopy` if there is one, else `am_send`
-    max_access: int = INF  # the most in one put or get
-    overhead: float  # seconds of CPU for one frame, at each end
-    zcopy_overhead: float = 0.0  # seconds more for a frame sent from the user's buffer
-    unexpected_copies: float = 0.0  # extra copies charged to data that may arrive before its receive
-    latency: float  # seconds
-    bandwidth: float  # bytes a second
-    priority: int = 0
-    exposed: bool = False  # other hosts can reach it, so it is opened only when the user asks
+    max_short: int  # This is the longest frame for the "short" protocols.
+    max_bcopy: int  # This is the longest frame that `Channel.am_send` copies.
+    max_zcopy: int = 0  # This is the longest frame for `Channel.am_zcopy`, or 0 if there is no zero-copy send.
+    # A pyucp peer takes frames of up to this size, sent by `am_zcopy` if there is one and by `am_send` if not.
+    max_long: int = 0
+    max_access: int = INF  # One put or get moves at most this many bytes.
+    overhead: float  # One frame costs this many seconds of CPU at each end.
+    zcopy_overhead: float = 0.0  # A zero-copy frame costs this many seconds more.
+    unexpected_copies: float = 0.0  # Data that arrives before its receive is copied this many more times.
+    latency: float  # A frame takes this many seconds to reach the peer.
+    bandwidth: float  # The device moves this many bytes a second.
+    priority: int = 0  # Of two devices that score alike, the one with the higher priority is chosen.
+    exposed: bool = False  # Other hosts can reach the device, so it is opened only if the user asks.
     memory: MemoryAccess = MemoryAccess.NONE
-    peer_failure: bool = True  # libucp, too, will use it in error mode peer
-    unstated: Capability = _NO_CAPABILITY  # those that its address leaves out, and only pyucp peers know of
+    peer_failure: bool = True  # libucp, too, will use the device in error mode peer.
+    # These capabilities are left out of the worker address, so that only pyucp peers use them.
+    unstated: Capability = _NO_CAPABILITY
     # If `peer_failure` is false, this is the assignment that makes it true, to be quoted in an error message.
     peer_failure_setting: str = ""
     # A closing worker waits for a flush, or not, according to where completed sends may still be.
@@ -200,23 +207,23 @@ class PausableOrigin(Origin, Protocol):
         """Hand up what waits in the next progress round, even if nothing new arrives."""
 
     def holds_up(self, channel: "Channel") -> bool:
-        """Whether a pause may also stop the answers to what this worker sends on `channel`."""
+        """Say whether a pause may also stop the answers to what this worker sends on `channel`."""
 
 
 @attrs.define(eq=False)
 class Placement:
-    """Where the payload of a frame that is still arriving should land."""
+    """The buffer in which the payload of a frame that is still arriving should land, to save a copy."""
 
-    header_size: int
-    view: memoryview | None  # set to None if the buffer is taken back; the rest is then dropped
-    on_landed: Completion  # called in place of the frame's handler
+    header_size: int  # The payload starts this many bytes into the frame.
+    view: memoryview | None  # If the buffer is taken back, this becomes None and the rest is dropped.
+    on_landed: Completion  # The transport calls this in place of the frame's handler.
 
 
 Handler = Callable[[memoryview, Origin], object]
-"""Takes a frame, which is lent until it returns. `ProtocolError` tells the transport to drop that origin."""
+"""A function that is lent a frame until it returns. It raises `ProtocolError` to have that origin dropped."""
 
 MAX_HEADER_SIZE = 48
-"""How much of a frame `Receiver.place` is shown, at least."""
+"""`Receiver.place` is shown at least this many bytes of a frame, which hold any protocol's header."""
 
 
 class Receiver(Protocol):
@@ -228,23 +235,26 @@ class Receiver(Protocol):
 
     @property
     def handlers(self) -> Sequence[Handler]:
-        """One for each of the `AM_ID_COUNT` ids; fixed before any interface opens."""
+        """The handler of each of the `AM_ID_COUNT` frame ids. They are fixed before any interface opens."""
 
     def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> Placement | None:
-        """Shown the start of a frame of `length` bytes, perhaps name a destination. Asking is optional."""
+        """Return where a frame of `length` bytes that starts with `head` should land, or None if nowhere yet.
+
+        A transport need not ask. If it gets no placement, it must collect the frame and call its handler.
+        """
 
     def on_origin_lost(self, origin: Origin, error: UcpError) -> None:
-        """No more frames will come from `origin`."""
+        """Take note that no more frames will come from `origin`."""
 
 
 class ChannelOwner(Protocol):
     """The layer above, as a channel sees it."""
 
     def on_room(self) -> None:
-        """The channel has connected, or takes sends again after `NO_RESOURCE`."""
+        """Take note that the channel has connected, or takes sends again after `NO_RESOURCE`."""
 
     def fail(self, error: UcpError) -> None:
-        """The channel is lost. `PeerClosed` says that the peer's worker closed in good order."""
+        """Take note that the channel is lost. `PeerClosed` says that the peer's worker closed in good order."""
 
 
 @attrs.frozen
@@ -253,47 +263,49 @@ class Region:
 
     address: int
     key: bytes
-    deregister: Callable[[], object]  # the memory is not touched after this
-    # A transport that does a peer's puts in software may let them land in another buffer, even in mid-put.
+    deregister: Callable[[], object]  # After this is called, the transport does not touch the memory.
+    # A transport that does a peer's puts in software may offer this, which redirects them to another buffer, even in
+    # the middle of a put.
     move_to: Callable[[memoryview], object] | None = None
 
 
 @attrs.frozen
 class Allocation:
-    """Zeroed memory that a transport has made so that peers can reach it, and the region that it is."""
+    """Zeroed memory that a transport has allocated so that peers can reach it, with the region that describes it."""
 
     view: memoryview
     region: Region
 
 
 class Channel(abc.ABC):
-    """Sends to one peer."""
+    """One direction from an interface to one peer (`uct_ep`). Its sends answer as the module's rules say."""
 
-    name: str  # unique among the channels of all workers that talk to each other
-    connected: bool  # False until the peer has answered, where the transport has a handshake
+    name: str  # The name is unique among the channels of all workers that talk to each other.
+    connected: bool  # If the transport has a handshake, this is false until the peer has answered.
 
     @abc.abstractmethod
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
         """Send header and payload as one frame, of at most `max_bcopy` bytes, by copy."""
 
     def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
-        """The same, up to `max_zcopy` bytes, borrowing the payload until the completion."""
+        """Send one frame of at most `max_zcopy` bytes, borrowing the payload until the completion."""
         return self.am_send(am_id, header, payload, completion)
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
-        """With `PUT_ZCOPY`: write to a peer's region, borrowing the payload. It is there once a flush completes.
+        """Write to a peer's region, borrowing the payload until the completion. This needs `PUT_ZCOPY`.
 
-        Answers as a send does. A range or right that the region lacks changes nothing, and fails the channel.
-        If the system forbids the access, this raises `Unsupported`, and a rendezvous then goes by frames.
+        The data is in the region once a later flush completes. The status is that of a send. A range or a right that
+        the region lacks changes nothing there, and fails the channel. If the system forbids the access, this raises
+        `Unsupported`, and a rendezvous then goes by frames.
         """
         raise Unsupported(f"channel {self.name} cannot put")
 
     def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
-        """With `GET_ZCOPY`: fill `view` from a peer's region by the completion. Answers and fails as `put` does."""
+        """Fill `view` from a peer's region by the completion. This needs `GET_ZCOPY`, and fails as `put` does."""
         raise Unsupported(f"channel {self.name} cannot get")
 
     def map(self, address: int, length: int, key: bytes) -> memoryview:
-        """With `MemoryAccess.MAPS`: that range of a peer's region, as local memory.
+        """Return a range of a peer's region as local memory. This needs `MemoryAccess.MAPS`.
 
         Raises `InvalidParam` for a range that the key does not cover, and `Unreachable` if it cannot be mapped.
         """
@@ -306,16 +318,22 @@ class Channel(abc.ABC):
         """
 
     def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
-        """With `ATOMIC32` or `ATOMIC64`: add, and, or, xor, swap or cswap, at once. Gives the old value."""
+        """Do an add, and, or, xor, swap or cswap at once, and return the old value.
+
+        This needs `ATOMIC32` or `ATOMIC64`, according to `size`.
+        """
         raise Unsupported(f"channel {self.name} has no atomics")
 
     def tag_send(self, tag: int, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
-        """With `TAG_EAGER`: a frame that the peer's `TagList` may match. With a completion it borrows the payload."""
+        """Send a frame that the peer's `TagList` may match. This needs `TAG_EAGER`.
+
+        If there is a completion, the payload is borrowed until it is called.
+        """
         raise Unsupported(f"channel {self.name} sends no tagged frames")
 
     @abc.abstractmethod
     def flush(self, completion: Completion) -> Status:
-        """Complete when the peer has handled all that was sent before. Answers as a send does."""
+        """Complete when the peer has handled all that was sent before. The status is that of a send."""
 
     @abc.abstractmethod
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
@@ -325,44 +343,53 @@ class Channel(abc.ABC):
         """
 
     def peer_has_ended(self) -> bool:
-        """With `MemoryAccess.UNCHECKED`: whether the peer is known to be unable ever to write to our memory again.
+        """Say whether the peer is known to be unable ever to write to our memory again.
 
-        The buffer of a failed receive is kept alive until this is true. It may be called after `close`.
+        This matters only with `MemoryAccess.UNCHECKED`, where the buffer of a failed receive is kept alive until it is
+        true. It may be called after `close`.
         """
         return False
 
     @property
     def address(self) -> bytes:
-        """What the peer passes to `connect_to`. Only for channels from `Interface.create_channel`."""
+        """The address that the peer passes to `connect_to`, for a channel from `Interface.create_channel`."""
         raise Unsupported(f"channel {self.name} has no address of its own")
 
+    # This tells a peer how to reach the device, as an IP address does.
     def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
         """Pair with the peer's channel. A malformed address raises `ProtocolError`."""
         raise Unsupported(f"channel {self.name} does not connect to another channel")
 
 
 class Interface(abc.ABC):
-    """One device, opened for one worker."""
+    """One device, opened for one worker (`uct_iface`). It receives frames, and makes channels."""
 
     device: Device
     device_address: bytes
-    address: bytes
-    tag_list: "TagList | None" = None  # if the device matches tags
+    address: bytes  # This tells a peer which interface on the device is ours, as a port does.
+    tag_list: "TagList | None" = None  # Only a device that matches tags has a list.
 
     @abc.abstractmethod
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
-        """Why a peer's interface of the same transport cannot be reached from here; None if it can."""
+        """Return why a peer's interface of this transport cannot be reached from here, or None if it can."""
 
     def why_passed_over(self, offered: tuple[bytes, bytes], among: Sequence[tuple[bytes, bytes]]) -> str | None:
-        """Why a reachable (device address, interface address) is not to be used, given all that the peer has."""
+        """Return why a reachable interface should not be used, or None if it may be.
+
+        `offered` is its device address and interface address, and `among` has those of all the peer's interfaces of
+        this transport.
+        """
         return None
 
     def frame_limit(self, interface_address: bytes) -> int | None:
-        """The largest frame that a reachable peer's interface takes, if the transport can tell."""
+        """Return the size of the largest frame that a reachable peer's interface takes, or None if unknown."""
         return None
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
-        """With `CONNECT_TO_IFACE`: a channel to a reachable interface. A failure goes to the owner, later."""
+        """Make a channel to a reachable interface. This needs `CONNECT_TO_IFACE`.
+
+        A failure to connect is reported to the owner, later.
+        """
         raise Unsupported(f"{self.device} does not connect to an interface")
 
     def connect_to_worker(
@@ -376,7 +403,7 @@ class Interface(abc.ABC):
         return self.connect(device_address, interface_address, owner)
 
     def create_channel(self, owner: ChannelOwner) -> Channel:
-        """A channel that refuses sends until `connect_to` has paired it with one of the peer's."""
+        """Make a channel that refuses sends until `connect_to` has paired it with one of the peer's."""
         raise Unsupported(f"{self.device} does not connect channel to channel")
 
     def register(self, view: memoryview, *, writable: bool) -> Region:
@@ -384,7 +411,10 @@ class Interface(abc.ABC):
         raise Unsupported(f"{self.device} has no put or get")
 
     def register_at(self, view: memoryview, address: int, *, writable: bool) -> Region:
-        """The same, for a view that peers know by `address` already. Override it if addresses are made up."""
+        """Register a view that peers already know by `address`.
+
+        A transport that makes up the addresses of its regions must override this.
+        """
         region = self.register(view, writable=writable)
         if region.address != address:
             region.deregister()
@@ -397,32 +427,35 @@ class Interface(abc.ABC):
 
 
 class Transport(abc.ABC):
-    """One kind of transport. Named in the `pyucp.transports` entry-point group; made once for a context."""
+    """One kind of transport, such as tcp (`uct_component`). A context makes one of each, which its workers share."""
 
     name: ClassVar[str]
-    on_request: ClassVar[bool] = False  # used only where `UCX_TLS` names it; `all` leaves it out
+    on_request: ClassVar[bool] = False  # If this is true, `UCX_TLS` must name the transport, and `all` leaves it out.
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
     @abc.abstractmethod
     def devices(self) -> Sequence[Device]:
-        """The devices of this machine. Raises `Unsupported`, with the reason, where the transport cannot work."""
+        """Return this machine's devices, or raise `Unsupported` with the reason why the transport cannot work."""
 
     @abc.abstractmethod
     def open(self, device: Device, driver: Driver, receiver: Receiver) -> Interface:
         """Start receiving on one of `devices`."""
 
     def remark(self) -> str | None:
-        """What keeps it from working in full on this machine, and the cure, for `pyucp info -d`."""
+        """Return what keeps the transport from working in full here, and the cure, for `pyucp info -d`."""
         return None
 
     def allocate(self, length: int) -> Allocation:
-        """With `MemoryAccess.ALLOCATES`. Its key is good for every worker of the context. May raise `NoMemory`."""
+        """Allocate memory whose key is good for every worker of the context, or raise `NoMemory`.
+
+        This needs `MemoryAccess.ALLOCATES`.
+        """
         raise Unsupported(f"{self.name} allocates no memory")
 
     def register(self, device: Device, view: memoryview, address: int, *, writable: bool) -> Region:
-        """`Interface.register_at` for memory that a user maps: its key is good for every worker of the context.
+        """Register memory that a user maps, with a key that is good for every worker of the context.
 
         Raises `Unsupported` if the device has no such keys. The target's worker then serves the accesses.
         """

@@ -1,4 +1,4 @@
-"""What a connection manager is. It lets two workers that share only a host and a port swap their addresses.
+"""The contract of a connection manager, by which two workers that share only a host and a port swap addresses.
 
     ConnectionManager   one worker's way to listen and to dial          uct_cm
     Port                a socket address that is listened on            uct_listener
@@ -24,6 +24,8 @@ The private data of a session has two layouts and no flag to tell them apart, so
 
 
 class HostPort(NamedTuple):
+    """A socket address as a user gives it. The host may be a name or an IP address."""
+
     host: str
     port: int
 
@@ -35,16 +37,22 @@ class SessionOwner(Protocol):
     """The layer above, as a session sees it."""
 
     def on_message(self, data: bytes) -> None:
-        """`ProtocolError` tells the session to end with that error."""
+        """Handle one message. Raising `ProtocolError` ends the session with that error."""
 
     def on_session_end(self, error: UcpError) -> None:
-        """No more will come: `Unreachable`, `Rejected`, or the peer has hung up. The owner must still close it."""
+        """Take note that no more messages will come. The owner must still close the session.
+
+        The error is `Unreachable` or `Rejected`, or says that the peer has hung up or broken the protocol.
+        """
 
 
 class Session(abc.ABC):
-    owner: SessionOwner | None = None  # None once it has ended
-    on_dialled: Callable[[], object] | None = None  # called if `dialled` becomes true before the session is connected
-    local_address: HostPort | None = None  # these two are None until it is connected
+    """One end of the connection between a client and its server, which carries wireup's messages."""
+
+    owner: SessionOwner | None = None  # This is None once the session has ended.
+    # The session calls this if `dialled` becomes true before it is connected.
+    on_dialled: Callable[[], object] | None = None
+    local_address: HostPort | None = None  # Both addresses are None until the session is connected.
     peer_address: HostPort | None = None
 
     @property
@@ -53,14 +61,15 @@ class Session(abc.ABC):
         return self.peer_address is not None
 
     def why_blocked(self) -> str | None:
-        """What a client that is not yet connected waits for, if it is more than an answer from the host."""
+        """Return what a client that is not yet connected waits for, if that is more than an answer from the host."""
         return None
 
     @abc.abstractmethod
     def route(self) -> tuple[Interface, bytes]:
-        """For the data lane: the interface on this session's device, opened if need be, and the peer's device address.
+        """Return the interface and the peer's device address for the data lane.
 
-        Raises `UcpError` if that device may not or cannot be used.
+        The interface is on this session's device, and is opened if need be. Raises `UcpError` if that device may not or
+        cannot be used.
         """
 
     @abc.abstractmethod
@@ -81,10 +90,15 @@ class Session(abc.ABC):
 
 
 OnClient = Callable[[Session, bytes], object]
-"""Takes a client's session and its first message, and becomes its owner. `ProtocolError` marks a stranger."""
+"""A function that takes a new session and its first message, and gives the session an owner.
+
+It raises `ProtocolError` if the message is not a UCX client's.
+"""
 
 
 class Port(abc.ABC):
+    """A socket address on which a worker listens for clients."""
+
     address: HostPort
 
     @abc.abstractmethod
@@ -93,13 +107,18 @@ class Port(abc.ABC):
 
 
 class ConnectionManager(abc.ABC):
+    """One worker's means of listening for clients, and of connecting to servers."""
+
     @abc.abstractmethod
     def listen(self, address: HostPort, on_client: OnClient) -> Port:
-        """Port 0 picks a free one. Raises `Busy` for one that is in use."""
+        """Start to listen, or raise `Busy` if the port is in use. Port 0 picks a free one."""
 
     @abc.abstractmethod
     def connect(self, address: HostPort, owner: SessionOwner, on_connected: Callable[[], object]) -> Session:
-        """Every failure goes to the owner, later."""
+        """Start to connect to a server, and call `on_connected` when the session can send.
+
+        Every failure is reported to the owner, later.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -111,7 +130,7 @@ class ManagesConnections(Protocol):
     """A transport that has a connection manager."""
 
     def open_manager(self, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]) -> ConnectionManager:
-        """`interfaces` are all that the worker has open, of any transport."""
+        """Make a worker's manager. `interfaces` are all that the worker has open, of any transport."""
 
 
 class ReplaceableChannel(Channel):
@@ -127,11 +146,11 @@ class ReplaceableChannel(Channel):
 
     @abc.abstractmethod
     def follow(self, device_address: bytes, channel_address: bytes) -> None:
-        """Go on, with the end that the peer now names, be it the old one or not."""
+        """Take sends again, to the end that the peer names, which may or may not be the old one."""
 
     @abc.abstractmethod
     def is_receiving(self, seconds: float) -> bool:
-        """Whether bytes of the peer's are unread, or have come within so many seconds."""
+        """Say whether bytes of the peer's are unread, or have arrived within so many seconds."""
 
     @abc.abstractmethod
     def touch(self) -> None:

@@ -20,7 +20,7 @@ _INITIAL_NAMESPACES: Final = {"ipc": 0xEFFFFFFF, "pid": 0xEFFFFFFC}
 
 
 def system_id() -> int:
-    """This boot of this machine, as libucp works it out (`ucs_get_system_id`). Raises `OSError` off Linux."""
+    """Return the id of this boot of this machine, as `ucs_get_system_id` does. Raises `OSError` off Linux."""
     a, b, c, d, e = Path("/proc/sys/kernel/random/boot_id").read_text().strip().split("-")
     low = int(a, 16) | int(b, 16) << 32 | int(c, 16) << 48
     high = int(d, 16) | int.from_bytes(bytes.fromhex(e), "little") << 16
@@ -28,12 +28,13 @@ def system_id() -> int:
 
 
 def _namespace(kind: str) -> int | None:
+    """Return the inode of one of this process's namespaces, or None if it is the machine's initial one."""
     inode = os.stat(f"/proc/self/ns/{kind}").st_ino
     return None if inode == _INITIAL_NAMESPACES[kind] else inode
 
 
 class Locality(NamedTuple):
-    """A namespace is None if it is the machine's initial one."""
+    """The machine and the namespaces in which a process runs. A namespace is None if it is the initial one."""
 
     host: int
     ipc_namespace: int | None
@@ -41,7 +42,7 @@ class Locality(NamedTuple):
 
     @classmethod
     def find(cls) -> Self:
-        """Of this process. Raises `Unsupported` where the system cannot say."""
+        """Return this process's locality, or raise `Unsupported` where the system cannot say."""
         if sys.platform != "linux" or sys.byteorder != "little" or sys.maxsize < 2**32:
             raise Unsupported("it needs 64-bit little-endian Linux")
         try:
@@ -58,7 +59,7 @@ class Locality(NamedTuple):
         return struct.pack("<QQ", self.host | _HAS_NAMESPACE, self.ipc_namespace)
 
     def why_apart(self, device_address: bytes, pid_namespace: int | None) -> str | None:
-        """What keeps this process from one with that device address and pid namespace, if anything."""
+        """Return why this process cannot share memory with another, or None if it can."""
         try:
             (host,) = _HOST.unpack_from(device_address)
             ipc_namespace = INODE.unpack_from(device_address, _HOST.size)[0] if host & _HAS_NAMESPACE else None

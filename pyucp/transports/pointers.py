@@ -1,11 +1,15 @@
-"""Where a buffer is. ctypes will say so only of writable ones, and importing numpy takes longer than most messages."""
+"""Finds the address of a buffer in memory.
+
+ctypes gives the address only of a writable buffer, and importing numpy takes longer than most messages do. So for a
+read-only buffer this module asks the interpreter's C API.
+"""
 
 import ctypes
 from typing import Final
 
 
 class _Buffer(ctypes.Structure):
-    """`Py_buffer`, which is part of the stable ABI."""
+    """The C API's `Py_buffer`, which is part of the stable ABI. Only its first field, the address, is needed."""
 
     _fields_ = (("buf", ctypes.c_size_t), ("rest", ctypes.c_size_t * 10))
 
@@ -16,7 +20,7 @@ _release_buffer.restype = None
 
 
 def address_of(view: memoryview) -> int:
-    """Of a contiguous view, which the caller keeps for as long as it uses the address."""
+    """Return the address of a contiguous view. The caller must keep the view while it uses the address."""
     if view.nbytes and not view.readonly:
         return ctypes.addressof(ctypes.c_char.from_buffer(view))
     buffer = _Buffer()

@@ -1,4 +1,8 @@
-"""Finds the installed transports, and the devices that the settings allow."""
+"""Finds the installed transports, and the devices that the settings allow.
+
+A context calls `load_transports`, which imports those that `UCX_TLS` allows, and then `choose_devices`, which applies
+`UCX_NET_DEVICES` and its like. `pyucp info -d` calls `survey`, which ignores both settings.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -22,7 +26,7 @@ BUILT_IN: Final = {
     "cma": "pyucp.transports.cma:CmaTransport",
     "rc_verbs": "pyucp.transports.verbs:VerbsTransport",
 }
-_OPTIONAL: Final = ("posix", "cma")
+_OPTIONAL: Final = ("posix", "cma")  # These need ctypes, which a Python may lack.
 
 _DEVICE_SETTINGS: Final = {
     DeviceKind.NETWORK: "net_devices",
@@ -49,6 +53,7 @@ def _entry_points() -> dict[str, str]:
 
 
 def _load(name: str, target: str, settings: Settings) -> Transport:
+    """Import a transport's class and make an instance of it."""
     module, _, attribute = target.partition(":")
     transport = attrgetter(attribute)(import_module(module))(settings)
     if not isinstance(transport, Transport) or transport.name != name:
@@ -57,21 +62,25 @@ def _load(name: str, target: str, settings: Settings) -> Transport:
 
 
 def survey(settings: Settings) -> list[Finding]:
-    """Every installed transport, whatever the settings allow. Opens nothing."""
+    """Describe every installed transport, whatever the settings allow. No device is opened."""
     findings = []
     for name, entry in _entry_points().items():
         try:
             transport = _load(name, entry, settings)
             findings.append(Finding(name, tuple(transport.devices()), remark=transport.remark()))
-        except Exception as error:  # a plug-in can raise anything
+        except Exception as error:  # A plug-in can raise anything.
             findings.append(Finding(name, absent=_reason(error)))
     return findings
 
 
 def load_transports(settings: Settings) -> list[Transport]:
-    """The transports that `UCX_TLS` allows. The others are not even imported."""
+    """Return the transports that `UCX_TLS` allows, and warn of those that fail to load.
+
+    The others are not even imported.
+    """
     entries, transports = _entry_points(), []
-    failed: dict[tuple[str, str], list[str]] = {}  # by module and reason, since one plug-in may have several
+    # The names are grouped by module and reason, so that a plug-in with several transports warns once.
+    failed: dict[tuple[str, str], list[str]] = {}
     warn_unknown(settings, "tls", entries)
     for name, entry in entries.items():
         if settings.tls.allows(name):
@@ -79,7 +88,7 @@ def load_transports(settings: Settings) -> list[Transport]:
                 transports.append(_load(name, entry, settings))
             except Exception as error:
                 if name in _OPTIONAL and isinstance(error, ImportError) and settings.tls.denies:
-                    continue  # a Python with no ctypes, and nobody has asked for it
+                    continue  # This Python has no ctypes, and nobody asked for the transport by name.
                 failed.setdefault((entry.partition(":")[0], _reason(error)), []).append(repr(name))
     for (_, reason), names in failed.items():
         which = f"transport{'s' * (len(names) > 1)} {', '.join(names)}"
@@ -90,10 +99,10 @@ def load_transports(settings: Settings) -> list[Transport]:
 
 
 def choose_devices(settings: Settings, transports: Sequence[Transport]) -> list[tuple[Transport, Device]]:
-    """The devices that a worker opens. One that other hosts can reach is opened only if the user has asked."""
+    """Return the devices that a worker opens, or raise `ConfigError` if there are none."""
     found: list[tuple[Transport, Device]] = []
-    absent: list[str] = []
-    missed: list[str] = []  # those of them that only the user can have asked for
+    absent: list[str] = []  # This says why each transport that has no devices has none.
+    missed: list[str] = []  # These are the reasons of the transports that the user must have asked for by name.
     for transport in transports:
         if settings.tls.allows(transport.name) and not (transport.on_request and settings.tls.denies):
             try:
@@ -104,7 +113,8 @@ def choose_devices(settings: Settings, transports: Sequence[Transport]) -> list[
                     missed.append(absent[-1])
     for kind, field in _DEVICE_SETTINGS.items():
         names = [device.name for _, device in found if device.kind is kind]
-        # Where UCX_TLS has left a whole kind out, naming a device of that kind is no slip. Naming a transport is.
+        # If UCX_TLS has left a whole kind of device out, a setting that names such a device is no mistake. One that
+        # names a transport in place of a device is.
         if names or settings.is_default("tls") or TRANSPORT_NAMES.intersection(getattr(settings, field).items):
             warn_unknown(settings, field, names)
     chosen = [(transport, device) for transport, device in found if _is_allowed(device, settings)]
@@ -118,6 +128,7 @@ def choose_devices(settings: Settings, transports: Sequence[Transport]) -> list[
 
 
 def _is_allowed(device: Device, settings: Settings) -> bool:
+    """Say whether the settings allow a device. By default they allow those that no other host can reach."""
     field = _DEVICE_SETTINGS[device.kind]
     return not device.exposed if settings.is_default(field) else bool(getattr(settings, field).allows(device.name))
 

@@ -1,4 +1,4 @@
-"""Takes the clients off a listening socket. With a key, it passes on only those that have proved it."""
+"""Accepts the clients of a listening socket. If there is a key, it passes on only those that have proved it."""
 
 import contextlib
 import logging
@@ -19,7 +19,11 @@ _ACCEPTS_PER_ROUND: Final = 64
 
 
 class Acceptor:
-    """Whoever takes a socket calls `await_identity`, and has it leave `half_open` once its peer has said who it is."""
+    """The accepting side of an interface's port, or of a listener's.
+
+    `on_socket` is given each new socket. Its taker must call `await_identity`, and must discard the socket from
+    `half_open` once the client has said who it is.
+    """
 
     def __init__(
         self,
@@ -39,12 +43,13 @@ class Acceptor:
         self._on_socket = (
             on_socket if authenticator is None else lambda sock: authenticator.admit(sock, self.half_open, on_socket)
         )
-        self._cannot_accept = False
+        self._cannot_accept = False  # The last `accept` failed, and that has been logged.
         self._watch()
 
     def accept(self) -> None:
+        """Accept the waiting clients, as far as the limit on half-open sockets allows."""
         for taken in range(_ACCEPTS_PER_ROUND):
-            # Only the first client of a round is known to be there.
+            # Only the first client of a round is known to be there, so only it may displace a silent socket.
             if self.half_open.full and (taken or not self.half_open.make_room()):
                 return None if taken else self._pause()
             try:
@@ -59,19 +64,23 @@ class Acceptor:
             try:
                 self._pass_on(sock)
             except BaseException:
-                with contextlib.suppress(OSError):  # whoever has it by now finds it ended, and the client dials again
+                # Whoever has the socket by now finds it ended, and the client dials again.
+                with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
                 raise
 
     def await_identity(self, sock: socket.socket, drop: Callable[[], object]) -> None:
-        """Hold a socket to the half_open's limits. One that has proved the key is a peer's, and may take its time."""
+        """Hold a socket to the limits on half-open sockets. `drop` closes it if it exceeds them.
+
+        A client that has proved the key is a peer, and may take its time.
+        """
         if self._authenticator is None:
             self.half_open.add(sock, drop)
 
     def _pass_on(self, sock: socket.socket) -> None:
         try:
             sockets.configure(sock, self._settings)
-        except OSError:  # some systems refuse options on a socket that has been reset already
+        except OSError:  # Some systems refuse options on a socket that has been reset already.
             sock.close()
         else:
             self._on_socket(sock)
@@ -89,14 +98,17 @@ class Acceptor:
             unwatched.discard(self._listener)
 
     def _on_accept_error(self, error: OSError) -> None:
-        """Most likely no descriptor is free."""
+        """Warn once and pause, because `accept` has failed. Most likely no descriptor is free."""
         if not self._cannot_accept:
             self._cannot_accept = True
             logger.warning("cannot accept on port %d: %s; its clients wait. See ulimit -n", self._port, error.strerror)
         self._pause()
 
     def _pause(self) -> None:
-        """The listener stays readable, so watching it would spin. The system keeps the clients meanwhile."""
+        """Stop accepting for a moment, while the system keeps the clients in its backlog.
+
+        The listening socket stays readable, so to go on watching it would make every wait spin.
+        """
         unwatched.add(self._listener)
         self._driver.watch(self._listener.fileno(), None)
         self._driver.call_at(self._driver.now() + GRACE, self._watch)

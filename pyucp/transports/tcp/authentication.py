@@ -1,6 +1,7 @@
-"""Holds a new socket back until both ends have passed the key challenge. It reads no byte beyond that.
+"""Runs the key challenge of `challenge.py` on a new socket, before anything else may use that socket.
 
-With no `PYUCP_KEY` there are no gates, and the wire is libucp's.
+An exchange reads no byte beyond the challenge, so the socket's next owner finds the stream as libucp would start it.
+With no `PYUCP_KEY` none of this runs.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from pyucp.transports.tcp.wire import SocketAddress
 
 logger = logging.getLogger("pyucp")
 
-_GOODBYE: Final = b"PYUCPBYE"  # in place of its next words, from an acceptor that is closing in good order
+_GOODBYE: Final = b"PYUCPBYE"  # An acceptor that is closing in good order sends this in place of its next message.
 _MOST_WARNINGS: Final = 16
 
 OnOpen = Callable[[socket.socket], object]
@@ -27,7 +28,10 @@ OnFailure = Callable[[UcpError | OSError], object]
 
 
 class Authenticator:
-    """The gates of one listening socket, or of one client. `purpose` says which kind of port they belong to."""
+    """The key, and the exchanges that are under way, of one listening socket or one client.
+
+    `purpose` says which kind of port this is, so that a proof for a listener is of no use at an interface.
+    """
 
     def __init__(self, settings: Settings, driver: Driver, purpose: bytes, refusal: bytes = b"") -> None:
         assert settings.key is not None
@@ -35,11 +39,12 @@ class Authenticator:
         self.settings = settings
         self.driver = driver
         self.purpose = purpose
-        self.refusal = refusal  # what is said to a caller that offers no proof
+        self.refusal = refusal  # This is sent to a client that offers no proof.
         self.exchanges: dict[Exchange, None] = {}
         self._warned: set[bytes] = set()
 
     def admit(self, sock: socket.socket, half_open: HalfOpenSockets, on_open: OnOpen) -> None:
+        """Challenge an accepted socket, and give it to `on_open` if it passes."""
         AcceptorExchange(self, sock, half_open, on_open)
 
     def close(self) -> None:
@@ -47,38 +52,42 @@ class Authenticator:
             exchange.say_goodbye_and_close()
 
     def report(self, caller: SocketAddress, error: Rejected) -> None:
-        """Once for each host, since a peer with no key dials again and again."""
+        """Warn of a rejected client, but once for each host, since a peer with no key dials again and again."""
         if caller.ip not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(caller.ip)
             logger.warning("turned away a connection from %s: %s", caller.host, error)
 
 
 class Exchange:
+    """One run of the challenge on a non-blocking socket. A subclass plays the acceptor or the dialler."""
+
     def __init__(self, authenticator: Authenticator, on_open: OnOpen) -> None:
         self._authenticator = authenticator
         self._on_open = on_open
         self._socket: socket.socket | None = None
         self._steps: challenge.Steps | None = None
         self._received = b""
-        self._wanted = 0
+        self._wanted = 0  # The next step needs this many bytes, of which `_received` have come.
         authenticator.exchanges[self] = None
 
     def close(self) -> None:
-        """Drop the socket, and tell nobody."""
+        """Drop the socket, and call no callback."""
         self._drop_socket()
         self._authenticator.exchanges.pop(self, None)
 
     def say_goodbye_and_close(self) -> None:
+        """End the exchange because its port is closing. Only an acceptor has anything to say."""
         self.close()
 
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
         self.close()
 
     def _on_interruption(self, exception: BaseException) -> None:
-        """Nobody can tell how far the exchange has got. A dialler whose socket ends dials again."""
+        """End the exchange after an unexpected exception, since nobody can tell how far it had got."""
         self.close()
 
     def _release(self) -> socket.socket | None:
+        """Stop watching the socket and return it, so that the caller owns it."""
         if self._socket is not None:
             self._authenticator.driver.watch(self._socket.fileno(), None)
         sock, self._socket, self._steps, self._received = self._socket, None, None, b""
@@ -89,13 +98,14 @@ class Exchange:
             sock.close()
 
     def _begin(self, sock: socket.socket, *, dialling: bool) -> None:
+        """Send this side's first message, if it has one, and wait for the other's."""
         self._steps = challenge.begin(sock, self._authenticator.key, self._authenticator.purpose, dialling=dialling)
         outgoing, self._wanted = next(self._steps)
         self._send(outgoing)
         self._authenticator.driver.watch(sock.fileno(), self._read)
 
     def _send(self, data: bytes) -> None:
-        """These few bytes always fit a new socket. If it is broken, the next read says so."""
+        """Send a message. Its few bytes always fit a new socket, and if that is broken the next read says so."""
         try:
             if data and self._socket is not None:
                 self._socket.sendall(data)
@@ -107,6 +117,7 @@ class Exchange:
         self._run(self._advance)
 
     def _run(self, step: Callable[[], object]) -> None:
+        """Run a step, and turn whatever it raises into waiting, success or failure."""
         try:
             try:
                 step()
@@ -123,6 +134,7 @@ class Exchange:
             raise
 
     def _open(self) -> None:
+        """Hand on the socket, because both ends have passed."""
         sock = self._socket
         assert sock is not None
         try:
@@ -130,12 +142,12 @@ class Exchange:
             self._authenticator.exchanges.pop(self, None)
             self._on_open(sock)
         except BaseException:
-            with contextlib.suppress(OSError):  # whoever has it by now finds it ended
+            with contextlib.suppress(OSError):  # Whoever has the socket by now finds it ended.
                 sock.shutdown(socket.SHUT_RDWR)
             raise
 
     def _advance(self) -> None:
-        """Raises `StopIteration` once both ends have passed."""
+        """Feed the challenge with what has arrived. Raises `StopIteration` once both ends have passed."""
         while self._socket is not None:
             if self._wanted:
                 if not (data := self._socket.recv(self._wanted - len(self._received))):
@@ -154,13 +166,15 @@ class Exchange:
                     self._on_answered()
 
     def _on_answered(self) -> None:
-        pass
+        """Let a subclass act after this side has answered a message."""
 
     def _on_data(self) -> None:
-        pass
+        """Let a subclass act after some bytes have arrived."""
 
 
 class AcceptorExchange(Exchange):
+    """The acceptor's side. Its socket counts as half-open, and so has a time limit, until it passes."""
+
     def __init__(
         self, authenticator: Authenticator, sock: socket.socket, half_open: HalfOpenSockets, on_open: OnOpen
     ) -> None:
@@ -175,7 +189,7 @@ class AcceptorExchange(Exchange):
         self._begin(sock, dialling=False)
 
     def _on_answered(self) -> None:
-        """The dialler's time for its proof runs from our answer, which is late if our own user has been busy."""
+        """Restart the dialler's time limit, since our answer is late if our own user has been busy."""
         if self._socket is not None:
             self._half_open.add(self._socket, self.close)
 
@@ -191,7 +205,7 @@ class AcceptorExchange(Exchange):
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
         if isinstance(error, challenge.NoChallenge) and self._socket is not None:
             with contextlib.suppress(OSError):
-                self._socket.recv(4096)  # unread bytes would turn the close into a reset, which may lose the refusal
+                self._socket.recv(4096)  # Unread bytes would turn the close into a reset, which may lose the refusal.
             self._send(self._authenticator.refusal)
         if isinstance(error, Rejected):
             self._authenticator.report(self._caller, error)
@@ -212,7 +226,7 @@ class DiallerExchange(Exchange):
         super().__init__(authenticator, on_open)
         self.on_connected: Callable[[], object] | None = None
         self._connected = False
-        self._challenged = False  # the acceptor has answered on this socket
+        self._challenged = False  # The acceptor has answered on this socket.
         self._began = 0.0
         self._on_failure = on_failure
         self._retries = 0
@@ -240,7 +254,7 @@ class DiallerExchange(Exchange):
         )
         try:
             self._begin(sock, dialling=True)
-        except OSError as error:  # it has been reset already, which a read will say again
+        except OSError as error:  # The socket has been reset already, which a read will say again.
             if not sockets.is_from_system(error):
                 raise
             self._authenticator.driver.watch(sock.fileno(), self._read)
@@ -253,11 +267,12 @@ class DiallerExchange(Exchange):
         self._challenged = True
 
     def _fail(self, error: UcpError | OSError | EOFError) -> None:
+        """Dial again if the socket merely ended and tries remain, and otherwise report the failure."""
         authenticator, challenged, self._challenged = self._authenticator, self._challenged, False
         if not isinstance(error, EOFError) and not sockets.is_reset(error):
             self._give_up(error)
         elif challenged and authenticator.driver.now() >= self._began + shortest_timeout(authenticator.settings):
-            self._dial()  # the acceptor has a key, and we were too slow for it. That is no failed try
+            self._dial()  # The acceptor has a key, and we were too slow for it. That does not count as a try.
         elif self._retries < authenticator.settings.tcp_max_conn_retries:
             self._retries += 1
             self._dial()

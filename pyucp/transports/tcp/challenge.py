@@ -1,4 +1,4 @@
-"""How the two ends of a socket prove that they know `PYUCP_KEY`, before either reads anything else. No I/O.
+"""The challenge by which both ends of a socket prove that they know `PYUCP_KEY`.
 
     dialler                                     acceptor
     MAGIC, nonce                          -->
@@ -27,14 +27,14 @@ from pyucp.base.errors import Rejected
 from pyucp.transports.tcp.sockets import address_of
 from pyucp.transports.tcp.wire import SocketAddress
 
-MAGIC: Final = b"PYUCPK01"  # ends in the version of this exchange
+MAGIC: Final = b"PYUCPK01"  # The last two characters are the version of this exchange.
 
 _NONCE_SIZE = _PROOF_SIZE = 32
 _ADDRESS: Final = struct.Struct("!17pH")
 _ACCEPTED, _WRONG_KEY, _WRONG_ADDRESS = b"\0", b"\1", b"\2"
 
 Steps = Generator[tuple[bytes, int], bytes, None]
-"""Yields what to send, and how many bytes to be given next. It wants none after its last words."""
+"""One side's part, which does no I/O. Each step yields the bytes to send, and how many it must be given next."""
 
 
 class NoChallenge(Rejected):
@@ -46,13 +46,14 @@ class WrongKey(Rejected):
 
 
 def begin(sock: socket.socket, key: bytes, purpose: bytes, *, dialling: bool) -> Steps:
-    """This side's part, on a connected socket."""
+    """Return this side's steps for a connected socket."""
     if dialling:
         return dial(key, purpose, address_of(sock.getpeername()))
     return accept(key, purpose, address_of(sock.getsockname()))
 
 
 def dial(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
+    """Play the dialler's part, and raise `Rejected` if the acceptor does not prove the key."""
     nonce, address = os.urandom(_NONCE_SIZE), _ADDRESS.pack(*acceptor)
     if (yield MAGIC + nonce, len(MAGIC)) != MAGIC:
         raise NoChallenge("it does not answer pyucp's key challenge")
@@ -66,6 +67,7 @@ def dial(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
 
 
 def accept(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
+    """Play the acceptor's part, and raise `Rejected` if the dialler does not prove the key."""
     if (yield b"", len(MAGIC)) != MAGIC:
         raise NoChallenge("it offered no proof of PYUCP_KEY")
     theirs, nonce = (yield b"", _NONCE_SIZE), os.urandom(_NONCE_SIZE)
@@ -82,19 +84,23 @@ def accept(key: bytes, purpose: bytes, acceptor: SocketAddress) -> Steps:
 
 
 def _proof(key: bytes, role: bytes, transcript: bytes) -> bytes:
-    import hmac  # it loads OpenSSL, which is megabytes
+    import hmac  # This loads OpenSSL, which takes megabytes.
 
     return hmac.digest(key, MAGIC + role + transcript, "sha256")
 
 
 def _proves(proof: bytes, key: bytes, role: bytes, transcript: bytes) -> bool:
+    """Say whether a proof is right, in a time that does not depend on where it differs."""
     import hmac
 
     return hmac.compare_digest(proof, _proof(key, role, transcript))
 
 
 def run_blocking(sock: socket.socket, steps: Steps, timeout: float) -> None:
-    """Raises `Rejected`, `TimeoutError` or another `OSError`; `EOFError` if the other end closes first."""
+    """Run one side's steps to their end on a blocking socket.
+
+    Raises `Rejected`, `TimeoutError` or another `OSError`, and `EOFError` if the other end closes first.
+    """
     deadline = time.monotonic() + timeout
     try:
         outgoing, wanted = next(steps)

@@ -1,4 +1,8 @@
-"""The sending direction of a connection. Until the peer has acknowledged it, its socket may still be replaced."""
+"""The sending direction of a connection (`tcp_ep.c`).
+
+A channel exists before its connection is open. Until the peer's CONN_ACK has come, the socket may still be replaced: by
+the peer's after a simultaneous connect, or by a new one after a reset.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,11 @@ _pack_frame: Final = wire.FRAME.pack
 
 
 class TcpChannel(Channel):
+    """A channel that turns sends into frames for its connection's writer, and counts PUTs in order to flush.
+
+    With `early`, it takes frames before the CONN_ACK too (`EarlyFrames`).
+    """
+
     def __init__(
         self,
         interface: TcpInterface,
@@ -32,21 +41,21 @@ class TcpChannel(Channel):
         *,
         early: bool = False,
     ) -> None:
-        self.peer_uuid = peer_uuid  # 0 for whichever worker has the port
-        self._early = EarlyFrames() if early else None  # only until it is connected
+        self.peer_uuid = peer_uuid  # 0 means whichever worker has the port.
+        self._early = EarlyFrames() if early else None  # This is dropped once the channel is connected.
         self.connected = False
         self.connection: Connection | None = None
         self._interface = interface
         self._owner: ChannelOwner | None = owner
-        self._writer: FrameWriter | None = None  # only while connected
-        self._refused = False
-        self._unflushed = False
+        self._writer: FrameWriter | None = None  # This is set only while the channel may write.
+        self._refused = False  # A send was refused, so the owner is owed a call of `on_room`.
+        self._unflushed = False  # Something has been sent since the last flush.
         self._puts_sent = 0
-        self._flushes: deque[tuple[int, Completion]] = deque()  # each waits for the ack of so many PUTs
-        self._retries = 0
-        self.slow_dial_began: float | None = (
-            None  # if its socket was not connected in time to carry the request at once
-        )
+        # Each flush waits until so many PUTs have been acknowledged.
+        self._flushes: deque[tuple[int, Completion]] = deque()
+        self._retries = 0  # This counts the sockets that were lost before a CONN_ACK.
+        # If the socket was not connected in time to carry the CONN_REQ at once, this is when it was dialled.
+        self.slow_dial_began: float | None = None
         self.rename(key)
 
     def rename(self, key: ConnectionName) -> None:
@@ -69,7 +78,10 @@ class TcpChannel(Channel):
         return writer.send_borrowed(_pack_frame(am_id, len(header) + len(payload)) + header, payload, completion)
 
     def _send_early(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
-        """A frame with no completion is refused, since its sender would take it for sent though the dial may fail."""
+        """Take a frame while there is no writer to give it to, or else refuse it.
+
+        A frame with no completion is always refused, since its sender would take it for sent though the dial may fail.
+        """
         early = None if self._refused else self._early
         if early is None or completion is None or not early.take(am_id, header, payload, completion):
             self._refused = True
@@ -90,11 +102,12 @@ class TcpChannel(Channel):
         return writer.send_borrowed(self._next_put(address, len(payload)), payload, completion)
 
     def _next_put(self, address: int, length: int) -> bytes:
+        """Return the PUT_REQ frame for the next PUT, which takes the next sequence number."""
         sn, self._puts_sent = self._puts_sent & wire.SN_MASK, self._puts_sent + 1
         return wire.frame(wire.PUT_REQUEST.am_id, wire.PUT_REQUEST.pack(address, length, sn))
 
     def flush(self, completion: Completion) -> Status:
-        """The peer acknowledges an empty PUT when it reads it, and so after all that went before."""
+        """Send an empty PUT. The peer acknowledges it on reading it, and so after all that went before."""
         writer = self._writer
         if writer is None or writer.full:
             self._refused = True
@@ -118,27 +131,31 @@ class TcpChannel(Channel):
                 writer.send(wire.frame(*farewell))
         connection.release_channel()
 
-    # From the connection.
+    # The connection calls the following methods.
 
     def on_requested(self, connection: Connection) -> None:
+        """Take note that our CONN_REQ has been sent on `connection`, so that early frames can follow it."""
         self.connection = connection
         if self._early is not None:
             self._early.write_to(connection.writer)
 
     def on_connected(self, connection: Connection) -> None:
+        """Start to send on a connection whose handshake is complete."""
         if (early := self._early) is not None:
             self._early = None
             early.complete(connection.writer)
         self.connection, self._writer, self.connected = connection, connection.writer, True
-        self._refused = True  # the owner hears of the connection even if it has not tried to send
+        self._refused = True  # The owner hears of the connection even if it has not tried to send.
         self.on_drained()
 
     def on_drained(self) -> None:
+        """Tell an owner whose send was refused that there is room again."""
         if self._refused and self._writer is not None and self._owner is not None:
             self._refused = False
             self._owner.on_room()
 
     def on_put_ack(self, sn: int) -> None:
+        """Complete the flushes that a PUT_ACK covers. Its `sn` has only the low 32 bits of our count."""
         behind = (self._puts_sent - 1 - sn) & wire.SN_MASK
         if behind >= self._puts_sent:
             raise ProtocolError(f"PUT {sn} was acknowledged, but not sent")
@@ -147,12 +164,16 @@ class TcpChannel(Channel):
             self._flushes.popleft()[1]()
 
     def leave_connection(self) -> None:
+        """Give up a connection that has not acknowledged this channel."""
         self.connection = None
         if self._early is not None:
             self._early.stop_writing()
 
     def on_no_answer(self, cause: BaseException) -> None:
-        """The socket was lost before the ack. The peer may only have closed it as we asked to share it."""
+        """Dial again or fail, because the socket was lost before the CONN_ACK.
+
+        A reset need not mean that the peer has gone. It may have closed a shared socket just as we asked to use it.
+        """
         self.leave_connection()
         interface, began = self._interface, self.slow_dial_began
         # The request of a slow dial waits for our own progress. If the peer tired of that, the try does not count.
@@ -172,12 +193,14 @@ class TcpChannel(Channel):
         self.fail(Unreachable(f"cannot connect to the worker at {self.key.peer}: {reason}"))
 
     def fail(self, error: UcpError) -> None:
+        """Stop for good, and tell the owner unless it has been told or has closed the channel."""
         owner = self._owner
         self._detach()
         if owner is not None:
             owner.fail(error)
 
     def _detach(self) -> None:
+        """Drop the owner, the connection and every pending flush, so that nothing more is sent or reported."""
         self._owner = self._writer = self._early = self.connection = None
         self.connected = False
         self._flushes.clear()
@@ -197,10 +220,10 @@ class EarlyFrames:
     def __init__(self) -> None:
         self.frames = bytearray()
         self._completions: list[Completion] = []
-        self._writer: FrameWriter | None = None  # the one that has been given all of `frames`
+        self._writer: FrameWriter | None = None  # This writer has been given all of `frames`.
 
     def take(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> bool:
-        """False if there is no room for the frame."""
+        """Keep a copy of a frame, and write it if there is a socket. Return False if there is no room for it."""
         if len(self.frames) + wire.FRAME.size + len(header) + len(payload) > _MOST_EARLY_BYTES:
             return False
         frame = wire.frame(am_id, header + payload)
@@ -221,7 +244,7 @@ class EarlyFrames:
         self._writer = None
 
     def complete(self, writer: FrameWriter) -> None:
-        """The peer has acknowledged the socket of this writer."""
+        """Complete every send once it is written, because the peer has acknowledged this writer's socket."""
         self.write_to(writer)
         for completion in self._completions:
             writer.when_written(completion)

@@ -20,8 +20,8 @@ from pyucp.transports.tcp import sockets
 from pyucp.transports.tcp.unwatched import unwatched
 
 _LINGER_TIMEOUT: Final = 120.0  # A peer may take nothing for this many seconds. The kernel waits about as long.
-_POLL_INTERVAL: Final = 0.02  # seconds; no event says that the last byte has been acknowledged
-_MOST_READS: Final = 256  # so that a peer that never stops sending cannot hold up a close
+_POLL_INTERVAL: Final = 0.02  # The thread polls, since no event says that the last byte has been acknowledged.
+_MOST_READS: Final = 256  # This limit keeps a peer that never stops sending from holding up a close.
 _READ_SIZE: Final = 2**16
 
 THREAD_NAME: Final = "pyucp closing"
@@ -39,6 +39,7 @@ def close_gently(socks: Sequence[socket.socket]) -> None:
 
 
 def _linger(socks: list[socket.socket]) -> None:
+    """Keep sockets open, in a thread, until they have delivered their bytes or their peers stop taking any."""
     for sock in socks:
         with contextlib.suppress(OSError):
             sock.shutdown(socket.SHUT_WR)
@@ -53,6 +54,7 @@ def _linger(socks: list[socket.socket]) -> None:
 
 
 def _close_if_finished(sock: socket.socket) -> bool:
+    """Close a socket and return True, unless it has bytes that may yet be delivered."""
     if _discard_unread(sock) and _undelivered(sock):
         return False
     sock.close()
@@ -60,7 +62,7 @@ def _close_if_finished(sock: socket.socket) -> bool:
 
 
 def _discard_unread(sock: socket.socket) -> bool:
-    """False if the peer has hung up, so that nothing more can come."""
+    """Read and drop what has arrived. Return False if the peer has hung up, so that nothing more can come."""
     try:
         return all(sock.recv(_READ_SIZE) for _ in range(_MOST_READS))
     except OSError as error:
@@ -70,16 +72,16 @@ def _discard_unread(sock: socket.socket) -> bool:
 
 
 def _undelivered(sock: socket.socket) -> int:
-    """How many bytes the peer's host may not have. Loopback loses nothing, so there what is sent is delivered."""
+    """Return how many bytes the peer's host may not have. On loopback, every byte that was sent has arrived."""
     if sys.platform != "linux":
         return 0
     import fcntl
 
-    unacknowledged, unsent = 0x5411, 0x894B  # SIOCOUTQ and SIOCOUTQNSD
+    unacknowledged, unsent = 0x5411, 0x894B  # These are the ioctls SIOCOUTQ and SIOCOUTQNSD.
     try:
         request = unsent if sockets.address_of(sock.getpeername()).is_loopback else unacknowledged
         return int.from_bytes(fcntl.ioctl(sock, request, bytes(4)), sys.byteorder)
-    except OSError as error:  # it has never been connected, or has been reset
+    except OSError as error:  # The socket has never been connected, or has been reset.
         if not sockets.is_from_system(error):
             raise
         return 0

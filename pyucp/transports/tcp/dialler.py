@@ -17,7 +17,10 @@ from pyucp.transports.tcp.wire import SocketAddress
 
 
 class Dialler:
-    """It gives `on_socket` the connected socket, or `on_failure` the error. It has no time limit of its own."""
+    """One attempt to connect to an address, with no time limit of its own.
+
+    It ends by giving `on_socket` the connected socket, or `on_failure` the error.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,10 @@ class Dialler:
         return self._redialled or (self._socket is not None and sockets.is_connected(self._socket))
 
     def start(self, *, at_once: bool) -> None:
-        """With `at_once`, `on_socket` is called in here if the host is near. `on_failure` is always called later."""
+        """Begin to connect. With `at_once`, `on_socket` is called from in here if the host answers promptly.
+
+        `on_failure` is always called later, from the driver.
+        """
         self._dialled_at = self._driver.now()
         try:
             sock = self._socket = sockets.dial(self._address, self._settings)
@@ -59,7 +65,7 @@ class Dialler:
             self._driver.watch(sock.fileno(), None, lambda: self._on_writable(sock))
 
     def close(self) -> None:
-        """Drop the socket, and tell nobody."""
+        """Give up the attempt, and call neither callback."""
         if self._timer is not None:
             self._timer.cancel()
         if (sock := self._socket) is not None:
@@ -68,6 +74,7 @@ class Dialler:
             sock.close()
 
     def _on_writable(self, sock: socket.socket) -> None:
+        """Act on the end of the connect, which the system signals by making the socket writable."""
         try:
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             error = OSError(code, os.strerror(code)) if code else None
@@ -86,7 +93,7 @@ class Dialler:
             raise
 
     def _came_too_late(self, sock: socket.socket) -> bool:
-        """Whether the acceptor has dropped the socket for its silence, or may do so while our words are on the way."""
+        """Say whether the acceptor has dropped the socket for its silence, or may before our bytes arrive."""
         age = self._driver.now() - self._dialled_at
         if age > self._settings.handshake_timeout / 2 and not self._redialled:
             return True

@@ -1,6 +1,7 @@
-"""The half-open connections of one port: sockets that were accepted, and have yet to show that they are a peer's.
+"""The half-open sockets of one port: those that were accepted, and have yet to show that they are a peer's.
 
-They are limited in number and in time. One with unread bytes is never dropped for either: it is we who are late.
+They are limited in number and in time, so that port scanners and stuck clients cannot use up the descriptors. A socket
+with unread bytes is never dropped for either limit, because then it is this worker that is late.
 """
 
 import logging
@@ -26,13 +27,16 @@ def shortest_timeout(settings: Settings) -> float:
 
 
 class HalfOpenSockets:
+    """The half-open sockets of one port, oldest first. `on_room` is called when they fall below the limit."""
+
     def __init__(self, port: int, settings: Settings, driver: Driver, on_room: Callable[[], object]) -> None:
         self._port = port
         self._settings = settings
         self._driver = driver
         self._on_room = on_room
         self._limit = capacity.half_open(settings.max_half_open)
-        self._waiting: OrderedDict[socket.socket, tuple[float, Callable[[], object]]] = OrderedDict()  # oldest first
+        # Each socket has the time at which it was added, and the function that drops it.
+        self._waiting: OrderedDict[socket.socket, tuple[float, Callable[[], object]]] = OrderedDict()
         self._timer: Timer | None = None
         self._warned = False
 
@@ -41,12 +45,13 @@ class HalfOpenSockets:
         return len(self._waiting) >= self._limit
 
     def add(self, sock: socket.socket, drop: Callable[[], object]) -> None:
-        """`drop` is to close the socket. For a socket that is here already, its time begins anew."""
+        """Start a socket's time limit, or start it again. `drop` must close the socket."""
         self._waiting[sock] = self._driver.now(), drop
         self._waiting.move_to_end(sock)
         self._plan()
 
     def discard(self, sock: socket.socket) -> None:
+        """Release a socket from the limits, because it has identified itself or closed."""
         was_full = self.full
         if self._waiting.pop(sock, None) and was_full:
             self._on_room()
@@ -55,7 +60,7 @@ class HalfOpenSockets:
             self._timer = None
 
     def make_room(self) -> bool:
-        """Drop the socket that has been silent for longest, if it has had its chance."""
+        """Drop the socket that has been silent for longest. Return False if none has been for `GRACE`."""
         if not self._drop_oldest(GRACE):
             return False
         if not self._warned:
@@ -69,6 +74,7 @@ class HalfOpenSockets:
         return True
 
     def _drop_oldest(self, least_age: float) -> bool:
+        """Drop the oldest socket that is silent and at least so old. Return False if there is none."""
         for sock, (since, drop) in self._waiting.items():
             if self._driver.now() < since + least_age:
                 break
@@ -79,6 +85,7 @@ class HalfOpenSockets:
         return False
 
     def _plan(self) -> None:
+        """Set the timer for when the oldest socket's time runs out."""
         if self._timer is None and self._waiting:
             since, _ = next(iter(self._waiting.values()))
             self._timer = self._driver.call_at(since + self._settings.handshake_timeout, self._expire)

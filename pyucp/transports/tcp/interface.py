@@ -1,4 +1,9 @@
-"""tcp on one device: the listening socket, and which connection each channel gets."""
+"""tcp on one device: the listening socket, and the choice of a connection for each channel (`tcp_iface.c`).
+
+Each side numbers its channels to a peer from 0, and channels with equal numbers share a socket. So a new channel first
+looks for a connection that the peer has opened under its name, and dials only if there is none. If both sides dial at
+once, the socket from the lower listening address survives.
+"""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -22,11 +27,13 @@ from pyucp.transports.tcp.states import State
 from pyucp.transports.tcp.targets import PutTargets
 from pyucp.transports.tcp.wire import FRAME, ConnectionName, DeviceAddress, SocketAddress
 
-_RING_SIZE: Final = 2**18
+_RING_SIZE: Final = 2**18  # One read takes up to this many bytes.
 _REMEMBERED_PEERS: Final = 4096  # The channel counts of this many recent peers are kept, with or without a connection.
 
 
 class TcpInterface(Interface):
+    """One worker's listening socket on one device, and all the connections that were dialled or accepted there."""
+
     def __init__(
         self,
         device: Device,
@@ -43,20 +50,21 @@ class TcpInterface(Interface):
         self.uuid = receiver.uuid
         self.targets = PutTargets(driver.random.getrandbits(61))
         self.handlers = handler_table(receiver.handlers)
+        # All the connections read into this one buffer, in turn.
         self.ring = memoryview(bytearray(FRAME.size + max(_RING_SIZE, device.max_bcopy, device.max_zcopy)))
         self._own = address
         self._paths = paths
         self._authenticator = None if settings.key is None else Authenticator(settings, driver, b"data")
-        self._dials: dict[TcpChannel, Exchange | Dialler] = {}  # of the channels that wait for their sockets
+        self._dials: dict[TcpChannel, Exchange | Dialler] = {}  # These channels are waiting for their sockets.
         listener, self.listening = sockets.listen(address.ip, settings)
         self.device_address = address.pack()
         self.address = self.listening.port.to_bytes(2, "big")
         self._connections: dict[Connection, socket.socket] = {}
         self._silence = SilenceWatch(driver, self._connections, Connection.on_silence)
-        self._named: dict[ConnectionName, Connection] = {}
+        self._named: dict[ConnectionName, Connection] = {}  # These are the connections that a channel may look up.
         self._channels_made: dict[SocketAddress, int] = {}  # The peer that was last connected to comes last.
         self._prune_at = 2 * _REMEMBERED_PEERS
-        self._expected: dict[int, PairedChannel] = {}  # by key
+        self._expected: dict[int, PairedChannel] = {}  # A peer may dial these paired channels, each by its key.
         self.closed = False
         self._acceptor = Acceptor(listener, settings, driver, lambda sock: self.adopt(sock, None), self._authenticator)
 
@@ -87,6 +95,7 @@ class TcpInterface(Interface):
     def connect_to_worker(
         self, uuid: int, device_address: bytes, interface_address: bytes, owner: ChannelOwner, *, pyucp: bool
     ) -> Channel:
+        """Make a channel, and start its handshake. Only a pyucp peer is sent frames before its CONN_ACK."""
         peer = SocketAddress(DeviceAddress.parse(device_address).ip, int.from_bytes(interface_address, "big"))
         channel = TcpChannel(self, self._next_name(peer), owner, uuid, early=pyucp)
         self.attach(channel)
@@ -134,17 +143,18 @@ class TcpInterface(Interface):
             self._fail_soon(channel, error)
 
     def _on_dialled(self, channel: TcpChannel, sock: socket.socket) -> None:
-        if channel.key in self._named:  # the peer has opened it during the key challenge
+        """Make a connection of a socket that was dialled for `channel`, and send its CONN_REQ."""
+        if channel.key in self._named:  # The peer has opened this connection during the key challenge.
             sock.close()
             return self.attach(channel)
         connection = self._named[channel.key] = self.adopt(sock, channel.key)
         connection.request(channel)
 
     def on_request(self, accepted: Connection, key: ConnectionName) -> None:
-        """The first CONN_REQ on an accepted socket."""
+        """Decide what becomes of an accepted socket, whose first CONN_REQ has given it a name."""
         self._identify(accepted, key)
         ours = self._named.get(key)
-        if key.peer == self.listening:  # we dialled ourselves, and this is the other end
+        if key.peer == self.listening:  # This worker has dialled itself, and this is the other end.
             accepted.acknowledge()
         elif ours is None:
             self._named[key] = accepted
@@ -155,7 +165,7 @@ class TcpInterface(Interface):
             self._channels_made[key.peer] = max(self._channels_made.get(key.peer, 0), key.number + 1)
             accepted.acknowledge()
         elif ours.state is not State.WAITING_ACK or ours.duplicate is not None:
-            accepted.close()
+            accepted.close()  # We have a connection of that name, and this is no simultaneous connect.
         elif self.listening < key.peer:  # Both sides have dialled, and the socket from the lower address wins.
             accepted.lose_to(ours)
         else:
@@ -166,7 +176,7 @@ class TcpInterface(Interface):
         return PairedChannel(self, owner)
 
     def expect(self, channel: PairedChannel, key: int) -> int:
-        """Let one peer dial that channel, by that key."""
+        """Let one peer dial a paired channel by `key`, and return the key."""
         self._expected[key] = channel
         return key
 
@@ -174,6 +184,7 @@ class TcpInterface(Interface):
         self._expected.pop(key, None)
 
     def on_paired_request(self, accepted: Connection, key: ConnectionName) -> None:
+        """Give an accepted socket to the paired channel that its CONN_REQ names, or close it."""
         channel = self._expected.pop(key.number, None)
         if channel is None:
             accepted.close()
@@ -183,6 +194,7 @@ class TcpInterface(Interface):
         channel.on_dialled(accepted, key.number)
 
     def _identify(self, accepted: Connection, key: ConnectionName) -> None:
+        """Name an accepted socket, which ends the time limit on its handshake."""
         self._acceptor.half_open.discard(self._connections[accepted])
         accepted.identify(key)
 
@@ -193,6 +205,7 @@ class TcpInterface(Interface):
         return self.targets.register(view, writable, address)
 
     def forget(self, connection: Connection) -> None:
+        """Remove a connection that is closing from the interface's tables."""
         if (sock := self._connections.pop(connection, None)) is not None:
             self._acceptor.half_open.discard(sock)
         if connection.key is not None and self._named.get(connection.key) is connection:
@@ -200,7 +213,7 @@ class TcpInterface(Interface):
 
     def close(self) -> None:
         if not self.closed:
-            self._acceptor.accept()  # those who wait to be accepted are owed a goodbye too
+            self._acceptor.accept()  # Clients that are waiting to be accepted are owed a goodbye too.
         self.closed = True
         self._acceptor.close()
         for channel in list(self._dials):
@@ -213,7 +226,11 @@ class TcpInterface(Interface):
         close_gently(socks)
 
     def dial(self, channel: TcpChannel, on_socket: Callable[[socket.socket], object]) -> None:
-        """Give a socket that is connected and has passed any key challenge, now or later. Or fail the channel later."""
+        """Get a connected socket for a channel, and pass it to `on_socket`, at once or later.
+
+        If there is a key, the socket has passed the challenge by then. If no socket can be had, the channel fails
+        later.
+        """
 
         def on_open(sock: socket.socket) -> None:
             del self._dials[channel]
@@ -223,7 +240,7 @@ class TcpInterface(Interface):
             failure = f"cannot connect to the worker at {channel.key.peer}"
             if isinstance(error, UcpError):
                 if error._interrupted and channel.key in self._named:
-                    self._named[channel.key].fail(error)  # the peer waits there for this channel's answers
+                    self._named[channel.key].fail(error)  # The peer waits there for this channel's answers.
                 channel.fail(type(error)(f"{failure}: {error}"))
             elif isinstance(error, ConnectionRefusedError):
                 channel.fail(Unreachable(f"{failure}: {error.strerror}; is that worker still open?"))
@@ -238,10 +255,13 @@ class TcpInterface(Interface):
             self._dials[channel] = DiallerExchange(self._authenticator, channel.key.peer, on_open, on_failure)
 
     def stop_dialling(self, channel: TcpChannel) -> None:
+        """Give up the dial that is under way for a channel, if there is one."""
         if (exchange := self._dials.pop(channel, None)) is not None:
             exchange.close()
 
     def _fail_soon(self, channel: TcpChannel, error: OSError) -> None:
+        """Report a failed dial in the next progress round, since a transport may not call up from here."""
+
         def report() -> None:
             if not self.closed:
                 channel.on_no_answer(error)
@@ -249,6 +269,7 @@ class TcpInterface(Interface):
         self.driver.call_soon(report)
 
     def adopt(self, sock: socket.socket, dialled: ConnectionName | None) -> Connection:
+        """Make a connection of a socket, and start to read it. `dialled` is None if it was accepted."""
         connection = Connection(self, sock, dialled)
         self._connections[connection] = sock
         if dialled is None:

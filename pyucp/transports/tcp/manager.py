@@ -1,7 +1,8 @@
-"""tcp's connection manager (`tcp_sockcm.c`, `tcp_listener.c`).
+"""tcp's connection manager, which serves listeners and their clients (`tcp_sockcm.c`, `tcp_listener.c`).
 
-A session's data lane runs between the same two IP addresses as its socket. The worker may have no interface on
-ours, since it opens loopback alone unless asked. To listen or to dial there is to ask, so one is opened then.
+A session's data lane runs between the same two IP addresses as the session's socket. The worker may have no interface
+on our address, since by default it opens only loopback. A user who listens or connects there has asked for that device,
+so the manager then opens an interface on it.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ logger = logging.getLogger("pyucp")
 
 
 class TcpManager(ConnectionManager):
+    """One worker's listening ports and sessions, and the interfaces that their data lanes need."""
+
     def __init__(
         self, transport: TcpTransport, driver: Driver, receiver: Receiver, interfaces: Sequence[Interface]
     ) -> None:
@@ -41,9 +44,10 @@ class TcpManager(ConnectionManager):
         self._transport = transport
         self._receiver = receiver
         self._interfaces = {each.listening.ip: each for each in interfaces if isinstance(each, TcpInterface)}
-        self._opened: list[TcpInterface] = []
+        self._opened: list[TcpInterface] = []  # The manager opened these itself, and so must close them.
 
     def listen(self, address: HostPort, on_client: OnClient) -> Port:
+        """Listen on the first of the host's addresses that this machine has and the settings allow."""
         try:
             candidates = sockets.resolve(address, self.settings)
         except Unreachable as error:
@@ -68,10 +72,12 @@ class TcpManager(ConnectionManager):
             interface.close()
 
     def check_device(self, ip: bytes) -> None:
+        """Raise unless a data lane could use this local IP address. No interface is opened."""
         if self._transport.device_address(ip).ip not in self._interfaces:
             self._device(ip)
 
     def route(self, local_ip: bytes, peer_ip: bytes) -> tuple[Interface, bytes]:
+        """Return our interface and the peer's device address, for a session between two IP addresses."""
         address = self._transport.device_address(local_ip)
         interface = self._interfaces.get(address.ip) or self._open(address)
         return interface, self._transport.device_address(peer_ip).pack()
@@ -84,6 +90,7 @@ class TcpManager(ConnectionManager):
         return interface
 
     def _device(self, ip: bytes) -> Device:
+        """Return the device that has a local IP address, or raise if there is none that the settings allow."""
         device, host = self._transport.device_with(ip), ipaddress.ip_address(ip)
         if device is None:
             raise InvalidParam(f"no network device of this machine has the address {host}")
@@ -94,7 +101,7 @@ class TcpManager(ConnectionManager):
         return device
 
     def _listen(self, address: SocketAddress, on_client: OnClient) -> Port:
-        if any(address.ip):  # a wildcard's device is known only when a client comes
+        if any(address.ip):  # The device of a wildcard address is known only when a client comes.
             self.check_device(address.ip)
         try:
             return TcpPort(self, sockets.bind(address), on_client)
@@ -106,6 +113,8 @@ class TcpManager(ConnectionManager):
 
 
 class TcpPort(Port):
+    """A listener's socket, and the clients that have yet to send their first message."""
+
     def __init__(self, manager: TcpManager, listener: socket.socket, on_client: OnClient) -> None:
         self.address = HostPort(*listener.getsockname()[:2])
         self.manager = manager
@@ -128,7 +137,7 @@ class TcpPort(Port):
 
 
 class _UnknownClient:
-    """Owns an accepted socket until its first message shows it to be a client's."""
+    """The owner of an accepted session until its first message shows it to be a UCX client's."""
 
     def __init__(self, port: TcpPort, sock: socket.socket) -> None:
         self._port = port

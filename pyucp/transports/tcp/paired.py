@@ -20,26 +20,34 @@ from pyucp.transports.tcp.wire import ChannelAddress, ConnectionName, DeviceAddr
 if TYPE_CHECKING:
     from pyucp.transports.tcp.interface import TcpInterface
 
-_OWN_KEY: Final = 1 << 63  # libucp's keys are small, so none is taken for one of ours
-_RENEWED: Final = 1  # the bit in which our second key differs from the first, by which a pyucp peer knows it
+_OWN_KEY: Final = 1 << 63  # This bit is set in our keys. libucp's keys are small, so none is mistaken for ours.
+# Our second key differs from the first in this bit alone, so a pyucp peer knows that it names the same channel.
+_RENEWED: Final = 1
 
 
 class PairedChannel(TcpChannel, ReplaceableChannel):
+    """The data lane between a client and its server.
+
+    libucp may replace its end of the lane during wireup, after which the channel pairs again, on a second socket.
+    """
+
     def __init__(self, interface: TcpInterface, owner: ChannelOwner) -> None:
         self._own_keys = [interface.expect(self, _OWN_KEY | interface.driver.random.getrandbits(63))]
         super().__init__(interface, ConnectionName(interface.listening, self._own_keys[0]), owner)
         self._peer_key: int | None = None
-        self._awaited: int | None = None  # the key that the peer is to dial
-        self._connections: dict[int, Connection] = {}  # by the acceptor's key; more than one if the peer has swapped
+        self._awaited: int | None = None  # The peer is to dial this key of ours.
+        # These go by the acceptor's key. There are two if the peer has replaced its channel.
+        self._connections: dict[int, Connection] = {}
 
     @property
     def address(self) -> bytes:
         return ChannelAddress(self._interface.listening.port, self._own_keys[-1]).pack()
 
     def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
+        """Dial the peer's channel if our address is the lower, and otherwise wait to be dialled."""
         theirs, ours = ChannelAddress.parse(channel_address), self._own_keys[-1]
         peer, listening = SocketAddress(DeviceAddress.parse(device_address).ip, theirs.port), self._interface.listening
-        dials = (listening, ours) < (peer, theirs.key)  # the keys decide when a worker is its own client
+        dials = (listening, ours) < (peer, theirs.key)  # The keys decide if a worker is its own client.
         self._peer_key = theirs.key
         self.rename(ConnectionName(peer, theirs.key if dials else ours))
         if dials:
@@ -73,17 +81,18 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         return self.connection is not None and self.connection.is_receiving(seconds)
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
-        """No farewell is needed: the end of the socket says as much."""
+        """Close the sockets. No farewell is sent, since the end of a socket tells the peer as much."""
         self._detach()
 
     def on_dialled(self, connection: Connection, key: int) -> None:
+        """Take a socket on which the peer has dialled `key`, and use it if `connect_to` has asked for it."""
         self._connections[key] = connection
         if key == self._awaited:
             self._use(connection)
 
     def _is_the_same(self, key: int) -> bool:
-        """Whether a key names the peer's channel that we have paired with already."""
-        if key in self._own_keys:  # a libucp channel that has dialled gives our key as its own from then on
+        """Say whether a key names the peer's channel that we have paired with already."""
+        if key in self._own_keys:  # A libucp channel that has dialled gives our key as its own from then on.
             return key == self._own_keys[0]
         return key == self._peer_key or (key >= _OWN_KEY and key ^ _RENEWED == self._peer_key)
 
@@ -93,12 +102,14 @@ class PairedChannel(TcpChannel, ReplaceableChannel):
         self._use(connection)
 
     def _use(self, connection: Connection) -> None:
+        """Send on this connection, starting in the next progress round."""
         if connection.closed:
             self._fail_soon(ConnectionReset(f"{connection.peer} closed the socket"))
             return
         connection.channel, self.connection, self.connected = self, connection, True
 
-        def begin() -> None:  # a channel that has refused a send takes none until its owner has heard
+        # A channel that has refused a send takes none until its owner has heard that there is room.
+        def begin() -> None:
             if self.connection is connection:
                 self.on_connected(connection)
 

@@ -1,4 +1,4 @@
-"""Which of a peer's addresses lead to it, and from which of our devices.
+"""Works out which of a peer's addresses lead to it, and from which of our devices.
 
 A worker that has opened every device publishes some addresses that are of no use from another host: a container
 bridge, which has the same address everywhere, and tunnels that are up but dead. libucp leaves those to the user.
@@ -22,26 +22,33 @@ AddressPair = tuple[bytes, bytes]
 """A device address and an interface address."""
 
 PROBE_TIMEOUT: Final = 3.0
-_LEAST_GRACE: Final = 0.02  # seconds for the other addresses, once one has answered
+_LEAST_GRACE: Final = 0.02  # Once one address has answered, the others get at least this many seconds more.
 _REMEMBERED_SECONDS: Final = 60.0
 _REMEMBERED_PEERS: Final = 1024
 
 
 class Paths:
-    """`devices` are the addresses of this machine's devices, by name, whether the settings allow them or not."""
+    """A context's knowledge of the routes to its peers, with the results of recent probes.
+
+    `devices` has the addresses of this machine's devices by name, whether the settings allow them or not.
+    """
 
     def __init__(self, settings: Settings, host: Host, devices: Mapping[str, DeviceAddress]) -> None:
         self._settings = settings
         self._host = host
         self.devices = devices
+        # For each peer's addresses, this has when they were probed, and why each dead one failed.
         self._probed: dict[tuple[SocketAddress, ...], tuple[float, dict[SocketAddress, str]]] = {}
 
     def why_not(self, device: str, offered: AddressPair, among: Sequence[AddressPair]) -> str | None:
-        """For a pair of devices that are not loopback. The first call may block for a round trip to the peer."""
+        """Return why our `device` should not be used to reach `offered`, or None if it may be.
+
+        Neither device is loopback. The first call for a peer may block for a round trip to it.
+        """
         (address,), theirs = _parse([offered]), _parse(among)
         hosts = {host for host in theirs.values() if host is not None}
         if self._host in hosts:
-            shared = any(self._is_open(each.ip) for each, host in theirs.items() if host is not None)
+            shared = any(self._has_device_for(each.ip) for each, host in theirs.items() if host is not None)
             return "the peer is on this host, where loopback serves" if shared else None
         remote = [each for each, host in theirs.items() if host is None and not sockets.is_local(each.ip)]
         if address not in remote:
@@ -52,15 +59,16 @@ class Paths:
             return f"there is no route to {address.host} ({error.strerror})"
         if exit_device != device and exit_device is not None and self._uses(exit_device, address):
             return f"the route to {address.host} leaves by {exit_device}"
-        candidates = tuple(each for each in remote if self._is_open(each.ip))
+        candidates = tuple(each for each in remote if self._has_device_for(each.ip))
         return self._dead(candidates).get(address) if len(candidates) > 1 else None
 
     def _uses(self, device: str, address: SocketAddress) -> bool:
+        """Say whether the settings allow a device of ours, and it has the family of that address."""
         own = self.devices.get(device)
         return own is not None and len(own.ip) == len(address.ip) and self._settings.net_devices.allows(device)
 
-    def _is_open(self, ip: bytes) -> bool:
-        """Whether some device of ours is of this address's kind."""
+    def _has_device_for(self, ip: bytes) -> bool:
+        """Say whether some allowed device of ours has this address's family, and is loopback just if it is."""
         loopback = ipaddress.ip_address(ip).is_loopback
         return any(
             (own.host is not None) == loopback and self._uses(name, SocketAddress(ip, 0))
@@ -68,11 +76,12 @@ class Paths:
         )
 
     def _dead(self, candidates: tuple[SocketAddress, ...]) -> dict[SocketAddress, str]:
+        """Return those of a peer's addresses that do not answer, with the reasons. The result is remembered."""
         when, dead = self._probed.get(candidates, (None, {}))
         if when is None or time.monotonic() > when + _REMEMBERED_SECONDS:
             dead = probe(candidates, self._settings)
             if len(dead) == len(candidates):
-                dead = {}  # perhaps the peer has gone. That is for the endpoint to find and report
+                dead = {}  # The peer may have gone, which is for the endpoint to find and report.
             if len(self._probed) >= _REMEMBERED_PEERS:
                 self._probed.clear()
             self._probed[candidates] = time.monotonic(), dead
@@ -80,7 +89,7 @@ class Paths:
 
 
 def probe(addresses: Iterable[SocketAddress], settings: Settings) -> dict[SocketAddress, str]:
-    """Dial them all at once and hang up. Gives those that failed or were far slower than the first, with why.
+    """Dial every address at once and hang up. Return why each failed, or that it was far slower than the first.
 
     The peer's system answers, so its worker need not be making progress.
     """
@@ -113,11 +122,13 @@ def probe(addresses: Iterable[SocketAddress], settings: Settings) -> dict[Socket
 
 
 def device_name(ip: bytes) -> str | None:
+    """Return the name of the network device that has an IP address, or None if none has."""
     adapter = adapter_with(ip)
     return None if adapter is None else adapter.name
 
 
 def _parse(offers: Iterable[AddressPair]) -> dict[SocketAddress, Host | None]:
+    """Return each well-formed interface's socket address, with its host if it is on loopback."""
     parsed = {}
     for device_address, port in offers:
         try:

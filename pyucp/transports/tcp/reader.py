@@ -1,10 +1,12 @@
-"""Cuts what a socket delivers into frames.
+"""Cuts the bytes that a socket delivers into frames, and hands each to its handler.
 
-One read fills a ring, and every whole frame in it is handled. When it ends in the middle of a large frame, the
-layer above may name a destination, and the rest of that payload is read straight there. Until it does, it is asked
-again before each read, since a receive may be posted at any moment.
+One read fills a buffer, which is called the ring, and every whole frame in it is handled. When the read ends in the
+middle of a large frame, the layer above may name a destination, and the rest of that payload is read straight there.
+Until it names one, it is asked again before each read, since a receive may be posted at any moment. The raw bytes that
+follow a PUT_REQ are read into their destination in the same way.
 
-The ring belongs to the interface, so an idle connection holds no buffer: only what has come of a frame is kept.
+The ring belongs to the interface, so an idle connection holds no buffer. It keeps only what has come of an unfinished
+frame.
 """
 
 import socket
@@ -18,16 +20,17 @@ from pyucp.transports.tcp.wire import FRAME, LONG_FRAME
 
 _PREFIX_SIZE: Final = FRAME.size  # Each frame starts with its id and its length.
 _HEAD_SIZE: Final = _PREFIX_SIZE + MAX_HEADER_SIZE
-_SMALLEST_PLACED: Final = 16384  # below this, copying from the ring costs less than one more system call
-_MOST_READS: Final = 64  # in one round, so that one large message does not starve the other connections
+_SMALLEST_PLACED: Final = 16384  # Below this size, copying from the ring costs less than one more system call.
+_MOST_READS: Final = 64  # One round reads at most this often, so that a large message does not starve other sockets.
 
 _unpack_frame: Final = FRAME.unpack_from
 
 
 class FrameReader:
-    """`handlers` has an entry for every id. Its owner may replace it between two frames.
+    """The receiving side of one socket.
 
-    `on_exception` gets `EOFError` at the end of the stream, and whatever the socket or a handler raises.
+    `handlers` has an entry for every id, and the owner may replace it between two frames. `on_exception` is given
+    `EOFError` at the end of the stream, and whatever the socket or a handler raises.
     """
 
     def __init__(
@@ -40,22 +43,22 @@ class FrameReader:
         on_exception: Callable[[BaseException], object],
     ) -> None:
         self.handlers = handlers
-        self.may_place = False
-        self.paused = False  # a `read` that finishes a frame does not go on to the next
-        self.in_burst = False  # the peer's kernel holds frames back until we acknowledge the ones that we have read
+        self.may_place = False  # Long frames, and placing, are allowed only after the handshake.
+        self.paused = False  # While this is set, a `read` that finishes a frame does not go on to the next.
+        self.in_burst = False  # The peer's kernel holds frames back until we acknowledge those that we have read.
         self._socket = sock
         self._read_into = quiet_reader(sock)
         self._ring = ring
         self._receiver = receiver
         self._origin = origin
         self._on_exception = on_exception
-        self._kept = bytearray()
-        self._placement: Placement | None = None
-        self._placed = 0
-        self._to_place = 0
+        self._kept = bytearray()  # This is the start of an unfinished frame that has no destination.
+        self._placement: Placement | None = None  # This is the destination of an unfinished frame or PUT.
+        self._placed = 0  # This many bytes have landed there.
+        self._to_place = 0  # This many bytes have yet to land there.
 
     def read(self) -> bool:
-        """False if there was nothing to read."""
+        """Read from the socket and handle what has arrived. Return False if there was nothing to read."""
         try:
             if self._kept or self._placement:
                 found = self._resume()
@@ -86,13 +89,14 @@ class FrameReader:
         self._placement, self._placed, self._to_place = placement, 0, length
 
     def stop(self, ignore: Sequence[Handler]) -> None:
+        """Read no more, and give any frames that remain in the ring to the handlers in `ignore`."""
         self.handlers = ignore
         self.may_place = False
         self._placement, self._kept = None, bytearray()
         self._read_into = lambda view: None  # The descriptor's number may soon belong to another file.
 
     def _resume(self) -> bool:
-        """Go on with an unfinished frame."""
+        """Go on with an unfinished frame, and return False if none of it could be read."""
         if self._placement is None:
             missing = _missing(self._kept)
             if not self._find_place(memoryview(self._kept), missing):
@@ -126,11 +130,13 @@ class FrameReader:
         return True
 
     def _read_some(self, view: memoryview) -> int | None:
+        """Read into `view`, and return the count, or None if there was nothing to read."""
         if (count := self._read_into(view)) == 0:
             raise EOFError
         return count
 
     def _handle_frames(self, data: memoryview, end: int) -> None:
+        """Handle each whole frame in the first `end` bytes of `data`, and keep or place the rest."""
         start = 0
         while (body := start + _PREFIX_SIZE) <= end:
             am_id, length = _unpack_frame(data, start)
@@ -162,6 +168,7 @@ class FrameReader:
         return here
 
     def _begin_frame(self, begun: memoryview, length: int) -> None:
+        """Check the length of a frame whose end has not arrived, and place or keep what has."""
         limit = max(len(self._ring) - _PREFIX_SIZE, LONG_FRAME if self.may_place else 0)
         if length > limit:
             raise ProtocolError(
@@ -172,7 +179,7 @@ class FrameReader:
             self._kept += begun
 
     def _find_place(self, begun: memoryview, missing: int) -> bool:
-        """Ask where a frame should land, and move there what has come of it."""
+        """Ask where a frame should land, and move there what has come of it. Return False if nowhere."""
         head, length = begun[_PREFIX_SIZE:], len(begun) - _PREFIX_SIZE + missing
         if length < _SMALLEST_PLACED or len(begun) < _HEAD_SIZE or begun[0] >= AM_ID_COUNT or not self.may_place:
             return False
@@ -184,7 +191,10 @@ class FrameReader:
         return True
 
     def _read_in_place(self, placement: Placement) -> bool:
-        """True if the payload is complete. The same call fetches the head of the next frame, where it can."""
+        """Read more of a payload into its destination, and return True if it is then complete.
+
+        Where the system allows, the same call fetches the head of the next frame into the ring.
+        """
         ring, wanted = self._ring, self._to_place
         if placement.view is None:
             count = self._socket.recv_into(ring[:wanted])
@@ -205,6 +215,6 @@ class FrameReader:
 
 
 def _missing(begun: bytearray) -> int:
-    """How many more bytes a frame is known to need."""
+    """Return how many more bytes a frame is known to need."""
     length: int = _unpack_frame(begun)[1] if len(begun) >= _PREFIX_SIZE else 0
     return _PREFIX_SIZE + length - len(begun)

@@ -1,7 +1,7 @@
 """The socket between a client and the port that its user named (`tcp_sockcm_ep.c`).
 
-Each message is a length, a status and that many bytes. No magic number tells a client from a stranger, so the
-length is held to a limit, byte by byte as it comes.
+Each message is a length, a status and that many bytes. No magic number tells a UCX peer from any other program, so the
+length is checked against a limit as each of its bytes arrives.
 """
 
 from __future__ import annotations
@@ -25,23 +25,26 @@ from pyucp.transports.tcp.wire import SESSION_MESSAGE, SocketAddress
 if TYPE_CHECKING:
     from pyucp.transports.tcp.manager import TcpManager
 
-_LONGEST_MESSAGE: Final = 4096  # twice what libucp sends or takes
+_LONGEST_MESSAGE: Final = 4096  # This is twice what libucp sends or takes.
 
-# To libucp this is a plain rejection. The words are in a header's padding.
+# This refuses a client that has no key. The words are in the header's padding, so libucp sees a plain rejection.
 _NEEDS_KEY: Final = SESSION_MESSAGE.pack(0, Status.REJECTED)[:-7] + b"the key"
 
 
 def authenticator_for(manager: TcpManager) -> Authenticator | None:
+    """Return an authenticator for sessions, or None if there is no key."""
     settings = manager.settings
     return None if settings.key is None else Authenticator(settings, manager.driver, b"session", _NEEDS_KEY)
 
 
 class TcpSession(Session):
+    """A session on a connected socket. A server's end is this class, and a client's is `ClientSession`."""
+
     def __init__(self, manager: TcpManager) -> None:
         self._manager = manager
         self._driver = manager.driver
         self._socket: socket.socket | None = None
-        self._ends: tuple[SocketAddress, SocketAddress] | None = None
+        self._ends: tuple[SocketAddress, SocketAddress] | None = None  # These are our address and the peer's.
         self._received = b""
         manager.sessions[self] = None
 
@@ -80,7 +83,7 @@ class TcpSession(Session):
             sock.close()
 
     def _write(self, message: bytes) -> None:
-        """A session's few bytes always fit the socket. If it is broken, the next read says so."""
+        """Send a message. Its few bytes always fit the socket, and if that is broken the next read says so."""
         try:
             if self._socket is not None:
                 self._socket.sendall(message)
@@ -89,6 +92,7 @@ class TcpSession(Session):
                 raise
 
     def _read(self) -> None:
+        """Read from the socket and handle what has arrived. Any exception ends the session."""
         assert self._socket is not None
         try:
             data = self._socket.recv(_LONGEST_MESSAGE)
@@ -107,6 +111,7 @@ class TcpSession(Session):
             self._end(ConnectionReset(str(exception.strerror)))
 
     def _handle_messages(self) -> None:
+        """Give the owner each whole message that has arrived, and keep the rest."""
         while self.owner is not None:
             if int.from_bytes(self._received[:8], "little") > _LONGEST_MESSAGE:
                 raise ProtocolError(f"it does not speak UCX: it sent {self._received[:16]!r}")
@@ -126,7 +131,10 @@ class TcpSession(Session):
             self.owner.on_message(data)
 
     def _end(self, error: UcpError) -> None:
-        """The socket stays open: a peer that has hung up takes our closing it to mean that we have all its data."""
+        """Stop reading, and tell the owner why.
+
+        The socket stays open, because a peer that has hung up takes our closing it to mean that we have all its data.
+        """
         owner, self.owner = self.owner, None
         if self._socket is not None:
             self._driver.watch(self._socket.fileno(), None)
@@ -135,7 +143,7 @@ class TcpSession(Session):
 
 
 class ClientSession(TcpSession):
-    """Tries each address of the host in turn."""
+    """A client's session, which tries each address of the server's host in turn until one connects."""
 
     def __init__(
         self, manager: TcpManager, target: HostPort, owner: SessionOwner, on_connected: Callable[[], object]
@@ -144,8 +152,8 @@ class ClientSession(TcpSession):
         self._timer: Timer | None = None
         self._authenticator = authenticator_for(manager)
         self._attempt: Dialler | DiallerExchange | None = None
-        self._failure: type[UcpError] = Unreachable
-        self._reasons: list[str] = []
+        self._failure: type[UcpError] = Unreachable  # If every address fails, the error is of this class.
+        self._reasons: list[str] = []  # This says why each address has failed so far.
         self._host = target.host
         self._untried: deque[SocketAddress] = deque()
         try:
@@ -161,6 +169,7 @@ class ClientSession(TcpSession):
         return super().dialled or self._in_challenge()
 
     def _in_challenge(self) -> bool:
+        """Say whether the server's host has answered, and the key challenge has begun."""
         return isinstance(self._attempt, DiallerExchange) and self._attempt.answered
 
     def why_blocked(self) -> str | None:
@@ -172,6 +181,7 @@ class ClientSession(TcpSession):
         )
 
     def _dial_next(self) -> None:
+        """Try the next address, or report the failure if none is left."""
         if not self._untried:
             self._driver.call_soon(lambda: self._end(self._failure("; ".join(self._reasons))))
             return
@@ -182,11 +192,13 @@ class ClientSession(TcpSession):
         except (UcpError, OSError) as error:
             self._pass_over(address, error)
             return
-        if self._untried:  # the last one gets as long as the system allows
+        if self._untried:  # The last address gets as long as the system allows.
             deadline = self._driver.now() + settings.handshake_timeout
             self._timer = self._driver.call_at(deadline, lambda: self._on_silence(address))
 
     def _dial(self, address: SocketAddress) -> None:
+        """Start to connect to one address, with the key challenge if there is a key."""
+
         def on_socket(sock: socket.socket) -> None:
             self._socket = sock
             self._on_socket(sock, address)
@@ -205,13 +217,14 @@ class ClientSession(TcpSession):
             self._attempt.on_connected = lambda: self.on_dialled and self.on_dialled()
 
     def _on_silence(self, address: SocketAddress) -> None:
-        if self._attempt is None or not self._attempt.answered:  # else only one of the two workers is busy
+        """Give up an address whose time is over, unless its host has answered and only a worker is busy."""
+        if self._attempt is None or not self._attempt.answered:
             self._pass_over(address, Unreachable("no answer"))
 
     def _on_socket(self, sock: socket.socket, address: SocketAddress) -> None:
         try:
             if sock.getsockname() == sock.getpeername():
-                raise Unreachable("nothing listens there")  # the system gave us the very port that we dialled
+                raise Unreachable("nothing listens there")  # The system gave us the very port that we dialled.
             self.begin(sock)
         except (UcpError, OSError) as error:
             self._pass_over(address, error)
@@ -220,6 +233,7 @@ class ClientSession(TcpSession):
             self._on_connected()
 
     def _pass_over(self, address: SocketAddress, error: Exception) -> None:
+        """Note why an address has failed, and go on to the next."""
         self._drop_socket()
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         if isinstance(error, Rejected):

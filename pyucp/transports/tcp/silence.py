@@ -1,7 +1,8 @@
 """Finds the peers whose hosts have gone silent while we had bytes on the way to them.
 
-The system probes only an idle connection. One with unacknowledged bytes it tries for a quarter of an hour.
-`TCP_USER_TIMEOUT` would shorten that, but would also drop a live peer that is merely slow to read.
+The kernel's keepalive probes only an idle connection. If a connection has unacknowledged bytes, the kernel retransmits
+them for a quarter of an hour. `TCP_USER_TIMEOUT` would shorten that, but would also drop a live peer that is merely
+slow to read. So this module reads the kernel's counters, which only Linux gives, and applies keepalive's time limit.
 """
 
 import math
@@ -15,15 +16,16 @@ from pyucp.drivers.driver import Driver, Timer
 
 T = TypeVar("T")
 
-# The state; retransmissions and probes that are unanswered; milliseconds since the last data, and the last answer.
+# These fields of `struct tcp_info` are the state, the counts of unanswered retransmissions and probes, and the
+# milliseconds since the peer's last data and since its last acknowledgement.
 _TCP_INFO: Final = struct.Struct("=BxBB48xII")
 _ESTABLISHED: Final = 1
-_LEAST_UNANSWERED: Final = 2  # a single one may have been sent just now
-_CHECKS: Final = 4  # in the time for which a peer may stay silent
+_LEAST_UNANSWERED: Final = 2  # A single unanswered packet may have been sent just now.
+_CHECKS: Final = 4  # The sockets are checked this many times within the time limit.
 
 
 def _timeout(sock: socket.socket) -> float:
-    """The seconds after which keepalive would give up on this socket, were it idle."""
+    """Return the seconds after which keepalive would give up on this socket, were it idle."""
     if sys.platform != "linux" or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
         return math.inf
     options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
@@ -38,12 +40,12 @@ def _tcp_info(sock: socket.socket) -> tuple[int, ...]:
 
 
 def seconds_since_data(sock: socket.socket) -> float:
-    """How long ago the peer's last bytes came. Where the system does not say, that is for ever."""
+    """Return how long ago the peer's last bytes came, or infinity where the system does not say."""
     return _tcp_info(sock)[3] / 1000 if sys.platform == "linux" else math.inf
 
 
 def _silence(sock: socket.socket) -> float:
-    """For how many seconds the peer's host has left us unanswered."""
+    """Return for how many seconds the peer's host has left our packets unanswered."""
     if sys.platform != "linux":
         return 0.0
     state, retransmissions, probes, _, since = _tcp_info(sock)
@@ -51,7 +53,10 @@ def _silence(sock: socket.socket) -> float:
 
 
 class SilenceWatch(Generic[T]):
-    """Looks at `sockets` now and then, for as long as there are any. All have the same keepalive options."""
+    """A timer that checks an interface's sockets for as long as it has any.
+
+    `sockets` is the interface's own table, by owner. All of them must have the same keepalive options.
+    """
 
     def __init__(self, driver: Driver, sockets: Mapping[T, socket.socket], on_silent: Callable[[T, float], object]):
         self._driver = driver
@@ -61,7 +66,7 @@ class SilenceWatch(Generic[T]):
         self._timer: Timer | None = None
 
     def start(self, sock: socket.socket) -> None:
-        """That socket has been added."""
+        """Start the timer if it is not running, because `sock` has been added to the table."""
         if self._timer is None:
             self._timeout = _timeout(sock)
             self._plan()

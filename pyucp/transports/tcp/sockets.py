@@ -1,4 +1,4 @@
-"""Opens sockets as the settings ask."""
+"""Opens and examines sockets as the settings ask, and hides the differences between systems."""
 
 import errno
 import io
@@ -21,11 +21,12 @@ from pyucp.transports.tcp.wire import SocketAddress
 FAMILIES: Final = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 _BACKLOG: Final = 4096
+# `connect_ex` returns one of these unless it has failed.
 _CONNECTING: Final = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
-_PROMPTLY: Final = 2e-3  # seconds, in which a host on the local network answers
+_PROMPTLY: Final = 2e-3  # A host on the local network answers within this many seconds.
 # Windows keeps ranges of ports for Hyper-V, and refuses those with WSAEACCES. Elsewhere EACCES means a port below 1024.
 _PORT_TAKEN: Final = (errno.EADDRINUSE, errno.EACCES)
-_MOST_KEEPALIVE_SECONDS, _MOST_KEEPALIVE_PROBES = 32767, 127  # Linux refuses more
+_MOST_KEEPALIVE_SECONDS, _MOST_KEEPALIVE_PROBES = 32767, 127  # Linux refuses more.
 
 
 def family_of(ip: bytes) -> socket.AddressFamily:
@@ -33,13 +34,13 @@ def family_of(ip: bytes) -> socket.AddressFamily:
 
 
 def address_of(name: tuple[Any, ...]) -> SocketAddress:
-    """From the system's form."""
+    """Convert a socket address from Python's form. An IPv4 address that is mapped into IPv6 becomes IPv4."""
     ip = ipaddress.ip_address(name[0])
     return SocketAddress((getattr(ip, "ipv4_mapped", None) or ip).packed, name[1])
 
 
 def resolve(target: HostPort, settings: Settings) -> list[SocketAddress]:
-    """The host's addresses, in the order of `UCX_TCP_AF_PRIO`. For a name, this blocks while the system looks."""
+    """Return a host's addresses in the order of `UCX_TCP_AF_PRIO`. For a name, this blocks while the system looks."""
     try:
         found = dict.fromkeys(address_of(entry[4]) for entry in socket.getaddrinfo(*target, type=socket.SOCK_STREAM))
     except (socket.gaierror, UnicodeError) as error:
@@ -51,14 +52,14 @@ def resolve(target: HostPort, settings: Settings) -> list[SocketAddress]:
 
 
 def source_for(address: SocketAddress) -> bytes:
-    """The IP address from which this machine would reach another. Nothing is sent."""
+    """Return the IP address from which this machine would reach another. Nothing is sent."""
     with socket.socket(family_of(address.ip), socket.SOCK_DGRAM) as probe:
         probe.connect((address.host, address.port))
         return address_of(probe.getsockname()).ip
 
 
 def is_local(ip: bytes) -> bool:
-    """Whether this machine has that address."""
+    """Say whether this machine has that IP address."""
     try:
         with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
             probe.bind((SocketAddress(ip, 0).host, 0))
@@ -70,7 +71,7 @@ def is_local(ip: bytes) -> bool:
 
 
 def dial(address: SocketAddress, settings: Settings) -> socket.socket:
-    """Begin to connect."""
+    """Return a non-blocking socket that has begun to connect."""
     sock = socket.socket(family_of(address.ip), socket.SOCK_STREAM)
     try:
         configure(sock, settings)
@@ -102,9 +103,10 @@ def is_connected(sock: socket.socket) -> bool:
 
 
 def bind(address: SocketAddress) -> socket.socket:
+    """Return a non-blocking socket that listens on an address."""
     listener = socket.create_server((address.host, address.port), family=family_of(address.ip), backlog=_BACKLOG)
     listener.setblocking(False)
-    _stop_pacing(listener, address)  # the sockets that it accepts take after it
+    _stop_pacing(listener, address)  # The sockets that it accepts inherit the option.
     return listener
 
 
@@ -126,7 +128,10 @@ def listen(ip: bytes, settings: Settings) -> tuple[socket.socket, SocketAddress]
 
 
 def configure(sock: socket.socket, settings: Settings) -> None:
-    """The buffer sizes are left alone: setting one turns the kernel's tuning off, and costs bandwidth."""
+    """Make a socket non-blocking, turn Nagle's algorithm off, and set the kernel's keepalive.
+
+    The buffer sizes are left alone, since setting one turns the kernel's tuning off and costs bandwidth.
+    """
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     idle, interval, count = settings.tcp_keepidle, settings.tcp_keepintvl, settings.tcp_keepcnt
@@ -134,7 +139,7 @@ def configure(sock: socket.socket, settings: Settings) -> None:
         return
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for names, value, most in (
-        (("TCP_KEEPIDLE", "TCP_KEEPALIVE"), idle, _MOST_KEEPALIVE_SECONDS),  # the second is macOS's name
+        (("TCP_KEEPIDLE", "TCP_KEEPALIVE"), idle, _MOST_KEEPALIVE_SECONDS),  # The second name is macOS's.
         (("TCP_KEEPINTVL",), interval, _MOST_KEEPALIVE_SECONDS),
         (("TCP_KEEPCNT",), count, _MOST_KEEPALIVE_PROBES),
     ):
@@ -144,26 +149,33 @@ def configure(sock: socket.socket, settings: Settings) -> None:
 
 
 def _stop_pacing(sock: socket.socket, address: SocketAddress) -> None:
-    """Loopback has no congestion, yet BBR paces it and loses a third of its bandwidth. Every Linux has Reno."""
+    """Have a loopback socket use Reno, which every Linux has.
+
+    Loopback has no congestion, yet BBR paces it and loses a third of its bandwidth.
+    """
     if sys.platform == "linux" and address.is_loopback:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-        except OSError as error:  # a sandbox may refuse
+        except OSError as error:  # A sandbox may refuse the option.
             if not is_from_system(error):
                 raise
 
 
 def is_from_system(error: BaseException) -> bool:
-    """A signal handler may raise an `OSError` too, such as `TimeoutError`. That one is the user's to see."""
+    """Say whether an exception is the error of a system call.
+
+    A signal handler may raise an `OSError` too, such as `TimeoutError`. That has no `errno`, and must reach the user.
+    """
     return isinstance(error, OSError) and error.errno is not None
 
 
 def is_reset(error: BaseException) -> bool:
-    """Whether the peer took the connection and then ended it."""
+    """Say whether an error means that the peer took the connection and then ended it."""
     return isinstance(error, EOFError | ConnectionResetError | ConnectionAbortedError | BrokenPipeError)
 
 
 def has_unread(sock: socket.socket) -> bool:
+    """Say whether a socket has bytes waiting to be read."""
     try:
         return bool(sock.recv(1, socket.MSG_PEEK))
     except OSError as error:
@@ -173,7 +185,7 @@ def has_unread(sock: socket.socket) -> bool:
 
 
 def has_hung_up(sock: socket.socket) -> bool:
-    """Whether the peer has closed or reset a connected socket. Only Linux can tell while there are unread bytes."""
+    """Say whether the peer has closed or reset a socket. Only Linux can tell while there are unread bytes."""
     if sys.platform == "linux":
         poll = select.poll()
         poll.register(sock, select.POLLRDHUP)
@@ -190,7 +202,7 @@ def join_segments(sock: socket.socket, join: bool) -> None:
     """Turn Nagle's algorithm on or off. Turning it off sends what it has held back."""
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, not join)
-    except OSError as error:  # some systems refuse options on a socket that has been reset
+    except OSError as error:  # Some systems refuse options on a socket that has been reset.
         if not is_from_system(error):
             raise
 
@@ -202,7 +214,10 @@ def acknowledge_now(sock: socket.socket) -> None:
 
 
 def quiet_reader(sock: socket.socket) -> Callable[[memoryview], int | None]:
-    """`recv_into` that answers None when there is nothing to read. An exception would cost as much as the call."""
+    """Return a `recv_into` for the socket that answers None when there is nothing to read.
+
+    A waiting worker reads in a loop, and `BlockingIOError` would cost as much as the call itself.
+    """
     if sys.platform != "win32":
         return io.FileIO(sock.fileno(), closefd=False).readinto
 

@@ -1,4 +1,4 @@
-"""Finds this machine's network devices, and says what tcp costs on each."""
+"""The tcp transport's entry point, which finds this machine's network devices and says what tcp costs on each."""
 
 import ipaddress
 import os
@@ -20,19 +20,21 @@ from pyucp.transports.tcp.interface import TcpInterface
 from pyucp.transports.tcp.paths import Paths
 from pyucp.transports.tcp.wire import FRAME, LONG_FRAME, PUT_REQUEST, DeviceAddress, Host
 
-_DEFAULT_NAMESPACE: Final = 0xF0000080
+_DEFAULT_NAMESPACE: Final = 0xF0000080  # libucp takes this inode to mean the initial network namespace.
 _IP_VERSIONS: Final = {"inet": 4, "inet6": 6}
 
-_LOOPBACK_BANDWIDTH: Final = 4e9
-_UNKNOWN_SPEED: Final = 1000  # Mbit/s, for a device that does not say
+_LOOPBACK_BANDWIDTH: Final = 4e9  # This is in bytes a second.
+_UNKNOWN_SPEED: Final = 1000  # A device that states no speed is taken to have this many Mbit/s.
 
 
 class TcpTransport(Transport):
+    """The tcp transport. It has a device for each network device that is up and has a usable address."""
+
     name = "tcp"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._addresses: dict[str, DeviceAddress] = {}
+        self._addresses: dict[str, DeviceAddress] = {}  # `devices` fills this, by device name.
         self._host = this_host()
         self.paths = Paths(settings, self._host, self._addresses)
 
@@ -55,17 +57,18 @@ class TcpTransport(Transport):
         return TcpManager(self, driver, receiver, interfaces)
 
     def device_address(self, ip: bytes) -> DeviceAddress:
+        """Return the device address that stands for an IP address of this host or of a peer."""
         return DeviceAddress.loopback(ip, self._host) if ipaddress.ip_address(ip).is_loopback else DeviceAddress(ip)
 
     def device_with(self, ip: bytes) -> Device | None:
-        """The device that has this address, among others perhaps."""
+        """Return the device that has this IP address, which need not be its only one."""
         address = self.device_address(ip)
         if (adapter := adapter_with(address.ip)) is None:
             return None
         return self._device(adapter.name, address.host is not None, adapter.megabits)
 
     def _usable_address(self, adapter: Adapter) -> DeviceAddress | None:
-        """Its first address in the most preferred family."""
+        """Return the device's first address in the family that `UCX_TCP_AF_PRIO` prefers."""
         for family in self.settings.tcp_af_prio:
             for ip in adapter.ips:
                 # An IPv6 link-local address is nothing without its scope, which a worker address cannot carry.
@@ -74,7 +77,8 @@ class TcpTransport(Transport):
         return None
 
     def _device(self, name: str, loopback: bool, megabits: int) -> Device:
-        # These are the costs of this implementation, in which a frame takes microseconds of interpreter time.
+        """Describe a device. The costs are pyucp's, in which a frame takes microseconds of interpreter time."""
+        # If `UCX_TCP_PUT_ENABLE` is left open, PUT is supported but not stated, so only pyucp peers use it.
         enabled = self.settings.tcp_put_enable
         put = Capability(0) if enabled is False else Capability.PUT_ZCOPY
         return Device(
@@ -116,11 +120,15 @@ def _libucp_figures(device: Device) -> Device:
 
 
 def this_host() -> Host:
-    """As libucp works it out on Linux (`ucs_get_system_id`), since each side compares the other's with its own."""
+    """Return the identity of this host and network namespace, which says who shares a loopback device.
+
+    On Linux it must be what libucp works out (`ucs_get_system_id`), since each side compares the other's with its own.
+    Elsewhere it is a hash of the host name.
+    """
     try:
         host, namespace = system_id(), os.stat("/proc/self/ns/net").st_ino
     except OSError:
-        import hashlib  # it loads OpenSSL, which is megabytes
+        import hashlib  # This loads OpenSSL, which takes megabytes.
 
         digest = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
         return Host(int.from_bytes(digest, "little"), None)

@@ -1,7 +1,7 @@
 """The open sockets that no driver watches, such as a paused one.
 
-A forked child lets go of its parent's connections, or they would outlive the parent. It finds the others by their
-drivers' watches (`core/forks.py`), and these here.
+A forked child must close its copies of its parent's sockets, or a peer would not see the parent die. The child finds
+most of them through the drivers' watches (`core/forks.py`), and finds the rest in this set.
 """
 
 import os

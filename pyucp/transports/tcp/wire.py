@@ -1,4 +1,4 @@
-"""What tcp puts on a socket: the dialler's magic number, then frames both ways.
+"""The bytes that tcp puts on a socket: the dialler's magic number, and then frames in both directions.
 
 Ids below 32 belong to the layer above. Address families and socket addresses are Linux's on every system.
 """
@@ -13,18 +13,18 @@ from pyucp.base.header import Header
 
 MAGIC: Final = struct.pack("<Q", 0xCAFEBABE12345678)
 
-FRAME: Final = struct.Struct("<BI")  # id, and the length of the body that follows
+FRAME: Final = struct.Struct("<BI")  # A frame starts with its id, and the length of the body that follows.
 
 LONG_FRAME: Final = 2**21
-"""The body that every pyucp worker takes, whatever its segment size. libucp takes no more than a segment."""
+"""The longest body that every pyucp worker takes, whatever its segment size. libucp takes only a segment."""
 
 CONNECTION_EVENT = Header(32, "CM", event="I")
-# An event with REQUEST alone goes on like this, and then has the sender's listening address.
+# A connection event of the kind REQUEST has these fields, and then the sender's listening address.
 CONNECTION_REQUEST = Header(32, "CONN_REQ", event="I", flags="B", conn_sn="Q")
 
 # `length` raw bytes follow a PUT_REQ, outside its frame. An empty one is how a sender flushes.
 PUT_REQUEST = Header(33, "PUT_REQ", address="Q", length="Q", sn="I")
-PUT_ACK = Header(34, "PUT_ACK", sn="I")  # covers every PUT up to `sn`
+PUT_ACK = Header(34, "PUT_ACK", sn="I")  # A PUT_ACK covers every PUT up to the sequence number `sn`.
 SN_MASK: Final = 0xFFFFFFFF
 
 KEEPALIVE = Header(35, "KEEPALIVE")
@@ -32,7 +32,8 @@ KEEPALIVE = Header(35, "KEEPALIVE")
 PAIRED: Final = 1
 """The flag of a CONN_REQ that names a channel by its key, in place of `conn_sn`, and wants no answer."""
 
-SESSION_MESSAGE: Final = struct.Struct("<Qb7x")  # on the connection manager's socket: length of the data, status
+# Each message on the connection manager's socket starts with the length of its data, and a status.
+SESSION_MESSAGE: Final = struct.Struct("<Qb7x")
 
 GOODBYE: Final = b"bye"
 """A keepalive with this body says that the worker is closing in good order. libucp reads no keepalive's body."""
@@ -49,38 +50,42 @@ AF_INET6: Final = 10
 
 
 class Event(enum.IntEnum):
-    """Each direction of a socket is opened by its own REQUEST and ACK."""
+    """The kinds of connection event. Each direction of a socket is opened by its own REQUEST and ACK."""
 
     REQUEST = 1
     ACK = 2
-    ACK_AND_REQUEST = 3  # settles a simultaneous connect: both directions are open
-    FIN = 4  # "I send no more on this socket"
+    ACK_AND_REQUEST = 3  # This decides a simultaneous connect, and opens both directions.
+    FIN = 4  # The sender's channel on this socket has closed.
 
 
 def frame(am_id: int, body: bytes) -> bytes:
+    """Return a whole frame with that id and body."""
     return FRAME.pack(am_id, len(body)) + body
 
 
 class Hello(NamedTuple):
     """The body of the keepalive that a pyucp dialler sends before its CONN_REQ, and that a pyucp acceptor answers."""
 
-    uuid: int  # of the sender's worker; 0 if the sender's interface serves no worker
-    wanted_uuid: int  # of the worker that the dialler means to reach; 0 for whichever is there
-    follows_bursts: bool  # the sender does what `BURST_BEGINS` asks
+    uuid: int  # This names the sender's worker, or is 0 if its interface serves no worker.
+    wanted_uuid: int  # This names the worker that the dialler means to reach, or is 0 for whichever is there.
+    follows_bursts: bool  # The sender does what `BURST_BEGINS` asks.
 
     def pack(self) -> bytes:
         return _HELLO.pack(HELLO, *self)
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        """Bytes beyond the known fields are left for later releases."""
+        """Read a hello. Bytes beyond the known fields are ignored, so that a later release can add some."""
         if len(body) < _HELLO.size:
             raise ProtocolError(f"a hello has {len(body)} bytes, and needs {_HELLO.size}")
         return cls(*_HELLO.unpack_from(body)[1:])
 
 
 class SocketAddress(NamedTuple):
-    """Ordered as libucp orders them to settle a simultaneous connect: by address bytes, then by port."""
+    """An IP address and a port.
+
+    They compare as libucp compares them to decide a simultaneous connect: by the address's bytes, and then by the port.
+    """
 
     ip: bytes
     port: int
@@ -97,6 +102,7 @@ class SocketAddress(NamedTuple):
         return f"{self.host}:{self.port}" if len(self.ip) == 4 else f"[{self.host}]:{self.port}"
 
     def pack(self) -> bytes:
+        """Return the address as Linux's `sockaddr_in` or `sockaddr_in6`."""
         port = self.port.to_bytes(2, "big")
         if len(self.ip) == 4:
             return struct.pack("<H2s4s8x", AF_INET, port, self.ip)
@@ -120,7 +126,7 @@ class ConnectionName(NamedTuple):
 
 
 class ChannelAddress(NamedTuple):
-    """A channel that waits to be paired: its interface's listening port, and the key that a CONN_REQ must give."""
+    """The address of a paired channel: its interface's port, and the key that a CONN_REQ must give."""
 
     port: int
     key: int
@@ -137,25 +143,28 @@ class ChannelAddress(NamedTuple):
 
 _LOOPBACK_FLAG: Final = 1
 _LOOPBACK_IPS: Final = {AF_INET: bytes([127, 0, 0, 1]), AF_INET6: bytes(15) + b"\1"}
-_OWN_NAMESPACE: Final = 1 << 63
+_OWN_NAMESPACE: Final = 1 << 63  # This bit of a host id says that a network namespace follows.
 
 
 class Host(NamedTuple):
-    """Who shares a loopback device: one boot of one machine, and on it one network namespace."""
+    """The scope of a loopback device: one boot of one machine, and on it one network namespace."""
 
     id: int
-    namespace: int | None  # None for the default one
+    namespace: int | None  # This is the namespace's inode, or None for the default namespace.
 
 
 class DeviceAddress(NamedTuple):
-    """An IP address; or for loopback, which has the same one everywhere, the host."""
+    """tcp's device address. It is an IP address, or names the host if the device is loopback.
+
+    Loopback has the same IP address everywhere, so that address would not say who can reach it.
+    """
 
     ip: bytes
     host: Host | None = None
 
     @classmethod
     def loopback(cls, ip: bytes, host: Host) -> Self:
-        """Any loopback address stands for the first of its family."""
+        """Return the address of a host's loopback device. Any loopback IP stands for the first of its family."""
         return cls(_LOOPBACK_IPS[AF_INET if len(ip) == 4 else AF_INET6], host)
 
     @property

@@ -1,6 +1,6 @@
 """Writes frames to a socket. A frame for which the socket has room is written in the call that sends it.
 
-Nothing waits here for company, since the program may compute for a long time before its next call. But a packet for
+No frame waits here for later ones, since the program may compute for a long time before its next call. But a packet for
 each small frame is slow, so during a burst of sends the kernel joins them, by Nagle's algorithm: it holds small
 segments back until the previous one is acknowledged. The burst ends with the next progress round, which sends the
 rest at once. If no round comes, the rest leaves with the acknowledgement. A receiver normally delays that by 40 ms, so
@@ -24,28 +24,38 @@ from pyucp.transports.base import Completion, Payload
 from pyucp.transports.tcp import wire
 from pyucp.transports.tcp.sockets import is_from_system, join_segments
 
-_MOST_BYTES: Final = 2**20
-_BURST: Final = 12  # frames between two progress rounds; for fewer, a burst costs more to begin and end than it saves
-_RETRY_AFTER: Final = 1e-3  # seconds before a send tries a full socket again
-_MOST_BUFFERS: Final = 512  # in one call; the systems' limit is 1024
+_MOST_BYTES: Final = 2**20  # The writer is full when this many bytes are queued.
+# A burst is this many frames between two progress rounds. For fewer, it costs more to begin and end than it saves.
+_BURST: Final = 12
+_RETRY_AFTER: Final = 1e-3  # A send tries a full socket again after this many seconds.
+_MOST_BUFFERS: Final = 512  # One system call takes at most this many buffers. The systems' own limit is 1024.
 
 _BURST_BEGINS: Final = wire.frame(wire.KEEPALIVE.am_id, wire.BURST_BEGINS)
 _BURST_ENDS: Final = wire.frame(wire.KEEPALIVE.am_id, wire.BURST_ENDS)
 
-_send_one: Final[Any] = socket.socket.send if sys.platform == "win32" else os.write  # which is the cheaper call
+# `os.write` is the cheaper call, but does not take a socket on Windows.
+_send_one: Final[Any] = socket.socket.send if sys.platform == "win32" else os.write
 
 
 class WriterOwner(Protocol):
-    def watch_writable(self, on_writable: Callable[[], object] | None) -> None: ...
+    """The connection, as its writer sees it."""
+
+    def watch_writable(self, on_writable: Callable[[], object] | None) -> None:
+        """Have the driver call `on_writable` when the socket has room. None ends that watch."""
 
     def on_drained(self) -> None:
-        """All that was queued has been written."""
+        """Take note that all that was queued has been written."""
 
     def on_broken(self) -> None:
-        """Nothing more can be written. May be called from inside a send."""
+        """Take note that nothing more can be written. This may be called from inside a send."""
 
 
 class FrameWriter:
+    """The sending side of one socket, with a queue for what the socket has no room for.
+
+    It takes every frame that it is given. It is the channel that refuses sends while `full` is set.
+    """
+
     def __init__(self, sock: socket.socket, driver: Driver, owner: WriterOwner) -> None:
         self._socket = sock
         self._handle: Any = sock if sys.platform == "win32" else sock.fileno()
@@ -54,22 +64,24 @@ class FrameWriter:
         # Windows has no `sendmsg`.
         self._send_many = getattr(sock, "sendmsg", None) or (lambda buffers: sock.send(b"".join(buffers)))
         self.queue: deque[Payload] = deque()
-        self.full = False  # the owner should queue no more until `on_drained`
-        self._queued = 0  # bytes ever queued
-        self._written = 0  # how many of those have been written
-        self._completions: deque[tuple[int, Completion]] = deque()  # each is due when so many have been
-        self.may_join = False  # the peer has promised to acknowledge promptly during a burst
-        self._joining = False
-        self._last_round = -1  # in which a copied frame was last sent
-        self._count = 0  # of the copied frames in that round
-        self._last_count = 0  # the same for the round before it that had any
-        self._next_try = 0.0
-        self._scheduled = False
-        self._blocked = False  # the socket is full, and watched for room
+        self.full = False  # The channel should queue no more until `on_drained`.
+        self._queued = 0  # This counts the bytes that have ever been queued.
+        self._written = 0  # This counts those of them that have been written.
+        # Each completion is due when `_written` reaches its number.
+        self._completions: deque[tuple[int, Completion]] = deque()
+        self.may_join = False  # The peer has promised to acknowledge promptly during a burst.
+        self._joining = False  # A burst is under way.
+        self._last_round = -1  # This is the progress round in which a copied frame was last sent.
+        self._count = 0  # This counts the copied frames of that round.
+        self._last_count = 0  # This is the count for the last round before it that had any.
+        self._next_try = 0.0  # Before this time, a send does not try a socket that was full.
+        self._scheduled = False  # The driver will call `_progress` in its next round.
+        self._blocked = False  # The socket is full, and is watched for room.
         self._stopped = False
         self.broken_by: BaseException | None = None  # This is what stopped the writer, unless its owner did.
 
     def send(self, frame: bytes, completion: Completion | None = None) -> Status:
+        """Write a frame that we own. Return `OK` if all of it went, and otherwise queue it as `INPROGRESS`."""
         try:
             if self._driver.round != self._last_round:
                 self._last_round = self._driver.round
@@ -95,6 +107,7 @@ class FrameWriter:
             raise
 
     def send_borrowed(self, header: bytes, payload: Payload, completion: Completion) -> Status:
+        """Write a frame whose payload is the user's buffer, which is not copied. Return as `send` does."""
         try:
             at_once = not self.queue or self._may_have_room()
             self.queue += header, payload
@@ -114,6 +127,7 @@ class FrameWriter:
             self.queue = deque([b"".join(self.queue)])
 
     def stop(self) -> None:
+        """Write no more, and drop the queue and its completions."""
         self._stopped = True
         self._completions.clear()
         self.queue.clear()
@@ -122,7 +136,10 @@ class FrameWriter:
             self._joining = False
 
     def _begin_burst(self) -> None:
-        """The peer is told first, or the kernel would hold back the very frame that asks for acknowledgements."""
+        """Tell the peer that a burst begins, and then let the kernel join segments.
+
+        In the other order, the kernel would hold back the very frame that asks for acknowledgements.
+        """
         self._joining = True
         self._driver.call_soon(self._end_burst)
         self.send(_BURST_BEGINS)
@@ -130,26 +147,35 @@ class FrameWriter:
             join_segments(self._socket, True)
 
     def _end_burst(self) -> None:
+        """Tell the peer that the burst is over, and send whatever the kernel has held back."""
         if self._joining and not self._stopped:
             counts = self._last_round, self._last_count, self._count
             self.send(_BURST_ENDS)
-            self._last_round, self._last_count, self._count = counts  # that frame says nothing of the program's habits
+            # Our own frame must not count towards the program's next burst.
+            self._last_round, self._last_count, self._count = counts
             join_segments(self._socket, False)
             self._joining = False
 
     def _may_have_room(self) -> bool:
-        """Whether to try a socket that was full. A program that only sends and computes makes no round that would."""
+        """Say whether a send should try a socket that was full.
+
+        A program that only sends and computes makes no progress round, so nothing else would move its queue.
+        """
         if (now := self._driver.now()) < self._next_try:
             return False
         self._next_try = now + _RETRY_AFTER
         return True
 
     def _queued_frame(self, size: int, completion: Completion | None, at_once: bool) -> Status:
+        """Account for a frame that has just joined the queue, and return the status of its send.
+
+        With `at_once`, this first tries to write the queue.
+        """
         self._queued += size
         if at_once:
             self._write()
             if not self.queue and not self._stopped:
-                return OK  # any frames that went with it have `_progress` to come, for their completions
+                return OK  # Earlier frames that went with it get their completions from `_progress`.
         if completion is not None:
             self._completions.append((self._queued, completion))
         if self._queued - self._written >= _MOST_BYTES or len(self.queue) >= _MOST_BUFFERS:
@@ -160,6 +186,7 @@ class FrameWriter:
         return INPROGRESS
 
     def _progress(self) -> None:
+        """Write what is queued, call the completions that are due, and watch for room if any is left."""
         if self._stopped:
             return
         try:
@@ -181,6 +208,7 @@ class FrameWriter:
             raise
 
     def _write(self) -> None:
+        """Give the socket as much of the queue as it takes in one call."""
         queue = self.queue
         if not queue or self._stopped:
             return
@@ -198,9 +226,10 @@ class FrameWriter:
             queue[0] = memoryview(queue[0])[sent:]
 
     def _nothing_sent(self, error: OSError) -> int:
+        """Deal with an error of a write, and return 0 as its count. A lack of room is no failure."""
         if not is_from_system(error):
             raise error
-        if error.errno == errno.ENOTCONN:  # what systems other than Linux say until a connect has ended
+        if error.errno == errno.ENOTCONN:  # Systems other than Linux say this until a connect has ended.
             if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 self._break(OSError(code, os.strerror(code)))
         elif not isinstance(error, BlockingIOError):
@@ -208,6 +237,7 @@ class FrameWriter:
         return 0
 
     def _break(self, cause: BaseException) -> None:
+        """Stop for good, because the stream is broken or may hold part of a frame, and tell the owner."""
         if not self._stopped:
             self.stop()
             self.broken_by = cause
