@@ -13,7 +13,7 @@ import pytest
 import pyucp
 from pyucp.config.reading import read_settings
 from pyucp.proto.am_id import AmId
-from pyucp.proto.link import Link
+from pyucp.proto.transfer import Transfer
 from pyucp.transports.posix import wire
 from pyucp.transports.registry import survey
 from pyucp.wireup.address import WorkerAddress, transport_checksum
@@ -40,14 +40,13 @@ def addresses_of(worker_address, transport):
 @contextlib.contextmanager
 def schemes_used():
     """Gathers the names of the protocols that this process selects. Small messages that go inline select none."""
-    names, select = set(), Link.select
+    names, select = set(), Transfer.select
 
-    def note(link, transfer):
-        protocol = select(link, transfer)
-        names.add(protocol.name)
-        return protocol
+    def note(transfer):
+        select(transfer)
+        names.add(transfer.protocol.name)
 
-    with mock.patch.object(Link, "select", note):
+    with mock.patch.object(Transfer, "select", note):
         yield names
 
 
