@@ -83,6 +83,7 @@ _DEVICE: Final = Device(
 
 @functools.cache
 def _system_call(name: str) -> Callable[..., int]:
+    """Find a function of the C library. It is called without the GIL, so a long copy stops no other thread."""
     try:
         function = ctypes.CDLL(None, use_errno=True)[name]
     except (OSError, AttributeError):
@@ -262,6 +263,7 @@ class CmaChannel(Channel):
         raise Unsupported("cma carries no frames")
 
     def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        """Read the peer's buffer. The guard is checked afterwards too, in case it was taken back during the copy."""
         self._check_range(address, len(view), key, writing=False)
         self._check_guard(key)
         self._copy("process_vm_readv", address_of(view), address, len(view))
@@ -269,6 +271,7 @@ class CmaChannel(Channel):
         return OK
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        """Write to the peer's buffer, if its guard shows that it is still registered."""
         view = memoryview(payload)
         self._check_range(address, len(view), key, writing=True)
         self._check_guard(key)

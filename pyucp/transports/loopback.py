@@ -122,6 +122,7 @@ class SelfChannel(Channel):
         self._paused = False
 
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        """Queue a copy of the frame, or refuse it if the queue is full."""
         if self._refusing or len(self._frames) >= _MOST_QUEUED:
             self._refusing = True
             return NO_RESOURCE
@@ -130,6 +131,7 @@ class SelfChannel(Channel):
         return OK
 
     def map(self, address: int, length: int, key: bytes) -> memoryview:
+        """Give a range of one of this worker's own regions, so that a rendezvous takes a single copy."""
         if key not in self._interface.regions:
             raise ConnectionReset("the sender has taken its buffer back: it gave up the operation")
         start, view = self._interface.regions[key]
@@ -138,6 +140,7 @@ class SelfChannel(Channel):
         return view[address - start : address - start + length]
 
     def flush(self, completion: Completion) -> Status:
+        """Complete once the queue has been emptied."""
         if self._refusing:
             return NO_RESOURCE
         if not self._frames:
@@ -217,6 +220,7 @@ class SelfChannel(Channel):
             self._owner.on_room()
 
     def _fail(self, error: UcpError) -> None:
+        """Discard the queued frames, and report the loss to both the receiver and the owner."""
         owner, self._owner, self._ended = self._owner, None, True
         self._frames.clear()
         self._interface.receiver.on_origin_lost(self, error)

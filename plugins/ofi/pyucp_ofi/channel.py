@@ -58,6 +58,7 @@ class OfiChannel(Channel):
         return Status.INPROGRESS
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        """Send the farewell and then CLOSE, whether or not the window has room."""
         if self._end() is not None and self.connected:
             if farewell is not None:
                 self._peer.send(Kind.FRAME, self._number, *farewell)

@@ -146,12 +146,14 @@ class Endpoint:
         return count
 
     def _end_send(self, slot: int, error: int) -> None:
+        """Free the slot of a finished send, and note its error if it had one."""
         if (destination := self.sending.pop(slot, None)) is not None:
             self._free.append(slot)
             if error:
                 self.failures.append((destination, fi.error_text(error)))
 
     def _post_receives(self) -> None:
+        """Give the empty receive slots to libfabric. Any that it refuses wait for the next `progress`."""
         while self._unposted and not self.closed:
             slot = self._unposted.pop()
             if self._receive(slot + _CONTEXT_SIZE, self._offer.message_size, None, fi.FI_ADDR_UNSPEC, slot):

@@ -73,6 +73,7 @@ class OfiInterface(Interface):
     # These methods keep track of peers.
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        """Check that the peer has the same provider and key, and an address that this endpoint can reach."""
         try:
             address = Address.parse(interface_address)
         except ProtocolError as error:
@@ -94,6 +95,7 @@ class OfiInterface(Interface):
         return None
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        """Open a channel in the session with that peer. It can send once the peer's HELLO has come."""
         peer = self._find_or_add_peer(interface_address)
         if peer.error is not None:
             self.driver.call_soon(functools.partial(peer.lose, peer.error))
@@ -229,6 +231,7 @@ class OfiInterface(Interface):
         self._wake_timer = None
 
     def close(self) -> None:
+        """Stop polling, tell the peers, and release the endpoint."""
         if self.closed:
             return
         self.closed = True

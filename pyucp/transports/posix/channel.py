@@ -219,6 +219,7 @@ class PosixChannel(Channel):
         return INPROGRESS
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        """Stop calling the owner, and send the farewell frame. The channel lives on until that has found room."""
         if self._owner is not None:
             self._owner, self._farewell = None, farewell
             self._flushes.clear()
@@ -226,6 +227,7 @@ class PosixChannel(Channel):
             self._finish_close()
 
     def _tail(self) -> int:
+        """Load the reader's tail, with a fence that keeps later writes to the freed slots behind the load."""
         tail = self.remote.words[TAIL_WORD]
         next(self._fences)
         return tail
@@ -295,12 +297,14 @@ class PosixChannel(Channel):
             self.remote.regions.forget(key)
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        """Copy into the mapped region. The put is done on return, and needs no progress at the peer."""
         target = self.map(address, len(payload), key)
         next(self._full_fences)  # Each access follows the last, so a worker's fence has nothing to add.
         target[:] = payload
         return OK
 
     def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        """Copy out of the mapped region. The get is done on return."""
         source = self.map(address, len(view), key)
         next(self._full_fences)
         view[:] = source

@@ -3,6 +3,14 @@
 A FIFO cannot say that a peer has died, or wake a writer when there is room. A socket can, and costs nothing while
 frames flow. The writer's end is named after its stamp, which tells the reader whose frames are whose. The one-byte
 codes that it carries are listed in `wire.py`.
+
+    writer                                reader
+    PING, before it sleeps          -->
+                                    <--   PONG, once its tail has passed the frames claimed so far
+    FIN or GOODBYE, as it closes    -->
+                                    <--   DROPPED after a bad frame, or GOODBYE as its worker closes
+
+A socket that ends with none of FIN, GOODBYE and DROPPED is taken to mean that the peer has died.
 """
 
 import socket
@@ -42,6 +50,7 @@ class ChannelSocket:
         driver.watch(sock.fileno(), self._read)
 
     def send(self, code: bytes) -> None:
+        """Send a one-byte code, without blocking or failing."""
         try:
             self._socket.send(code, linux.NO_SIGPIPE)
         except OSError:

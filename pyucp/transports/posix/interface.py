@@ -68,6 +68,7 @@ class PosixInterface(Interface):
     # The layer above calls these methods.
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        """Try to map the peer's FIFO, which is the only sure test, and give the reason if that fails."""
         try:
             self._reach(device_address, interface_address)
         except (UcpError, OSError) as error:
@@ -78,6 +79,7 @@ class PosixInterface(Interface):
         return wire.longest_frame(wire.FifoAddress.parse(interface_address).mark)
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        """Make a channel, which can send at once. A libucp peer has no socket, so a timer watches for its end."""
         try:
             channel = PosixChannel(self, self._reach(device_address, interface_address), owner, _new_number())
         except (UcpError, OSError) as error:
@@ -89,6 +91,7 @@ class PosixInterface(Interface):
         return channel
 
     def close(self) -> None:
+        """Release every channel, and close both FIFOs. pyucp peers are told GOODBYE."""
         self.closed = True
         if self._check is not None:
             self._check.cancel()
@@ -127,6 +130,7 @@ class PosixInterface(Interface):
         return remote
 
     def _shares_key(self, remote: RemoteFifo) -> bool:
+        """Say whether the peer has the same `PYUCP_KEY` as this worker, or has none as well."""
         if remote.mark is None:  # The peer is libucp, which has no key.
             return self.settings.key is None
         return remote.memory[wire.PROOF] == wire.proof(self.settings.key, remote.mark.nonce)
@@ -165,6 +169,7 @@ class PosixInterface(Interface):
         self.driver.call_soon(start_round)  # A driver that is asleep has not asked this channel's reader to wake it.
 
     def stop_waiting_for(self, channel: PosixChannel) -> None:
+        """Take a channel off the waiting list, and remove the poller if it was the last."""
         self._waiting.pop(channel, None)
         if not self._waiting and (stop := self._stop_polling) is not None:
             self._stop_polling = None

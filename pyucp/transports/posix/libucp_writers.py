@@ -44,6 +44,7 @@ class LibucpWriters(WriterTable):
             self.fifo.expect_writer(settings.posix_fifo_size)
 
     def __missing__(self, stamp: int) -> Writer:
+        """Create the shared origin for the first frame, and start to watch for the last writer's end."""
         if stamp:  # Only a corrupt slot has a stamp in this FIFO.
             return self[NO_STAMP]
         self._plan_liveness_check()
@@ -71,6 +72,7 @@ class LibucpWriters(WriterTable):
                 self.fifo.when_read(self._retire)
 
     def _retire(self) -> None:
+        """Report the shared origin as lost. A later frame creates a new one."""
         if NO_STAMP in self and not self._mappers.any_libucp():  # A new writer may have come meanwhile.
             writer = self[NO_STAMP]
             self._lose(writer, ConnectionReset(f"{writer.peer} has closed its endpoint, or its process has ended"))

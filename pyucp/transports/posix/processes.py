@@ -46,6 +46,7 @@ class ClaimCheck:
         return threads <= self._ruled_out
 
     def _has_moved_on(self, thread: Path) -> bool:
+        """Say whether the thread sleeps, has ended, or has used enough CPU time since it was first seen."""
         try:
             fields = _status_of(thread)
         except (FileNotFoundError, ProcessLookupError):
@@ -73,6 +74,7 @@ class Mappers:
         return self.last_found is not None
 
     def _candidates(self) -> Iterator[int]:
+        """Yield pids to try: the last one found, and then all, from the highest, which is likely the newest."""
         if self.last_found is not None:
             yield self.last_found
         yield from sorted((int(name) for name in os.listdir("/proc") if name.isdigit()), reverse=True)

@@ -51,6 +51,7 @@ class PyucpWriters(WriterTable):
         return writer
 
     def close(self) -> None:
+        """Tell every writer GOODBYE, including those whose sockets have not been accepted yet."""
         self._stop()
         for writer in self.values():
             if writer.socket is not None:
@@ -66,11 +67,13 @@ class PyucpWriters(WriterTable):
         return {writer.pid for writer in self.values()}
 
     def _is_abandoned(self, index: int) -> bool:
+        """Gather more evidence from /proc about the slot. The evidence is kept while the slot is the same."""
         if self._claim_check is None or self._claim_check.index != index:
             self._claim_check = ClaimCheck(index)
         return self._claim_check.rules_out(pid for pid in self._pids() if pid is not None)
 
     def _tell_of_loss(self, writer: Writer) -> None:
+        """Send DROPPED on the writer's socket."""
         if writer.stamp and writer.socket is None and self._listener.fileno() >= 0:
             self._accept()  # The writer must hear before the tail moves, or its flush would succeed.
         if writer.socket is not None:
@@ -125,6 +128,7 @@ class PyucpWriters(WriterTable):
             end.drop()
 
     def _retire(self, writer: Writer, error: UcpError) -> None:
+        """Report the end of a writer whose last frame has been read, and forget it."""
         self.interface.end_flushes()  # A flush that the peer did confirm succeeds, though its link fails next.
         self._lose(writer, error)
         self.pop(writer.stamp, None)

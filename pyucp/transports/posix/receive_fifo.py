@@ -246,6 +246,7 @@ class ReceiveFifo:
             self._paused, self._after_pause = False, []
 
     def _queue_callback(self, callback: Callable[[], object]) -> None:
+        """Have a poll call back once `_read` has reached the present head, even if no new frame comes."""
         if self._reading:
             self._idle_head = -1
             self._callbacks.append((self.claimed, callback))
@@ -281,6 +282,7 @@ class ReceiveFifo:
         return False
 
     def _long_frame(self, slot: int, inline_at: int) -> memoryview:
+        """View a frame that spans the buffers of several slots, after checking the length that it states."""
         start, (length,) = slot * BUFFER_SIZE, wire.LONG_LENGTH.unpack_from(self._view, inline_at)
         if length > min(wire.LONG_FRAME, len(self._buffers) - start):
             raise ProtocolError(f"a long frame in slot {slot} of the FIFO has {length} bytes")

@@ -89,6 +89,7 @@ class RemoteRegions:
         self._mapped.pop(key, None)
 
     def _map(self, key: bytes) -> _Mapped:
+        """Check a key, map the segment that it names, and add the region to the cache."""
         if len(key) < wire.KEY.size:
             raise InvalidParam(f"a posix key has at least {wire.KEY.size} bytes, and this has {len(key)}")
         segment_id, address, length = wire.KEY.unpack_from(key)

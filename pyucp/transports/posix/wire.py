@@ -103,6 +103,11 @@ class FifoAddress(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        """Read an address, or raise `ProtocolError`.
+
+        The segment id says what follows it: a folder for a named file, or else a pid namespace if the id has that bit,
+        and then perhaps a mark.
+        """
         try:
             (segment_id,) = _ID.unpack_from(data)
             rest = data[_ID.size :]
@@ -128,6 +133,7 @@ def proof(key: bytes | None, nonce: int) -> bytes:
 
 
 def _parse_mark(data: bytes) -> Mark | None:
+    """Read and check the mark at the end of an address. A libucp address has none."""
     if not data.startswith(_MAGIC):
         return None
     mark = Mark(*_MARK.unpack_from(data)[1:])

@@ -89,11 +89,13 @@ class WriterTable(dict[int, Writer], abc.ABC):
         """Say whether it is certain that no living writer has yet to fill the slot of that frame."""
 
     def pause(self, writer: Writer) -> None:
+        """Stop reading the FIFO on behalf of one writer. Frames cannot be left unread selectively."""
         if self._open and not writer.lost:
             self._paused.add(writer)
             self.fifo.pause()
 
     def resume(self, writer: Writer) -> None:
+        """End one writer's pause. Reading goes on once no writer is paused."""
         self._paused.discard(writer)
         if not self._paused:
             self.fifo.resume()

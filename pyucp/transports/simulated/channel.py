@@ -59,6 +59,7 @@ class SimulatedChannel(Channel):
         return self.interface.channel_address(self.serial)
 
     def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
+        """Pair with a channel of the peer's, as verbs does. There is no handshake, so this end is soon connected."""
         target, serial = self.interface.find_channel(device_address, channel_address)
         if self._has_connection:
             raise InvalidParam(f"channel {self.name} is connected already")
@@ -112,6 +113,7 @@ class SimulatedChannel(Channel):
         return self._complete_by_choice(frame)
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        """Send a put. Unless it completes first, its payload is read only when it arrives."""
         if not self.interface.device.capabilities & Capability.PUT_ZCOPY:
             return super().put(payload, address, key, completion)
         if not self._has_room():
@@ -122,6 +124,7 @@ class SimulatedChannel(Channel):
         return self._complete_by_choice(put)
 
     def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        """Send a get. The target's memory is read when the request arrives there."""
         if not self.interface.device.capabilities & Capability.GET_ZCOPY:
             return super().get(view, address, key, completion)
         if not self._has_room():
@@ -132,6 +135,7 @@ class SimulatedChannel(Channel):
         return self._complete_later(get)
 
     def flush(self, completion: Completion) -> Status:
+        """Send a marker behind the earlier transfers, and complete when the target has answered it."""
         if not self._has_room():
             return NO_RESOURCE
         if not (self._unflushed or self._unfinished or self._network.unkind):
@@ -196,6 +200,7 @@ class SimulatedChannel(Channel):
         return self._complete_later(transfer, awaits_ack=False)
 
     def _complete_later(self, transfer: Transfer, *, awaits_ack: bool = True) -> Status:
+        """Queue a transfer for `on_completed`. With `awaits_ack`, the target triggers that."""
         transfer.awaits_ack = awaits_ack
         if self._unfinished is None:
             self._unfinished = deque()
@@ -219,6 +224,7 @@ class SimulatedChannel(Channel):
     # These methods close the channel.
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        """Give back the buffers, and send the farewell and then the hang-up behind the frames in flight."""
         if self.owner is None:
             return
         self.detach()

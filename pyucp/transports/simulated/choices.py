@@ -51,6 +51,7 @@ class Choices(abc.ABC):
         return self.record(self.decide(question, bound)) if bound > 1 and not self.stopped else 0
 
     def record(self, value: int) -> int:
+        """Note the choice at the next position, and give it back. Only choices other than 0 are stored."""
         if value:
             self._made.extend((self.position, value))
         self.position += 1

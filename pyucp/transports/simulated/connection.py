@@ -204,6 +204,7 @@ class Connection:
             self.network.watcher(frame.am_id, self.source.host, self.target.host, True)
 
     def on_put(self, put: Transfer) -> None:
+        """Write a put's payload to the target's region. The target's receiver is not involved."""
         destination = self._find(put, "put", len(put.payload))
         if destination is not None:
             destination[:] = put.payload
@@ -211,6 +212,7 @@ class Connection:
                 self.answer(0, "completion", self.channel.on_completed, put)
 
     def on_get(self, get: Transfer) -> None:
+        """Copy the requested bytes as they are at this moment, and send them back."""
         source = None if get.view is None else self._find(get, "get", len(get.view))
         if source is not None:
             get.payload = bytes(source)
@@ -257,11 +259,13 @@ class Connection:
         self.target.receiver.on_origin_lost(self, error)
 
     def stop_receiving(self) -> None:
+        """Take nothing more at the target, and discard what is on its way there."""
         self.receiving = False
         self.forward.truncate()
         self._retire()
 
     def report_target_gone(self) -> None:
+        """Tell the channel that its target has closed or crashed, as `Unreachable` if it never connected."""
         assert self.target.gone is not None
         kind, reason = self.target.gone
         self._report(kind(reason) if self.channel.connected else Unreachable(f"cannot connect: {reason}"))
@@ -273,6 +277,7 @@ class Connection:
             self.answer(0, "loss", self._lose_channel, error)
 
     def _lose_channel(self, error: UcpError) -> None:
+        """Fail the channel's owner. This runs at the sender, when the news of a loss arrives."""
         owner = self.channel.owner
         self.channel.detach()
         self._retire()

@@ -60,6 +60,7 @@ class SimulatedInterface(Interface):
         return found[0] if found and found[0].device_address == self.device_address else None
 
     def connect(self, device_address: bytes, interface_address: bytes, owner: ChannelOwner) -> Channel:
+        """Make a channel and dial the target. A target that has gone is reported to the owner later."""
         if not self.device.capabilities & Capability.CONNECT_TO_IFACE:
             return super().connect(device_address, interface_address, owner)
         target = self._find(interface_address)

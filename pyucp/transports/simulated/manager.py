@@ -36,6 +36,7 @@ class SimulatedManager(ConnectionManager):
         host.manager = self
 
     def listen(self, address: HostPort, on_client: OnClient) -> Port:
+        """Take a port, or for port 0 the lowest free one from `_FIRST_FREE_PORT`."""
         if self.find(address.port) is not None:
             raise Busy(f"cannot listen on {address}: the port is in use; port 0 picks a free one")
         number = address.port or next(port for port in itertools.count(_FIRST_FREE_PORT) if self.find(port) is None)
@@ -43,6 +44,7 @@ class SimulatedManager(ConnectionManager):
         return port
 
     def connect(self, address: HostPort, owner: SessionOwner, on_connected: Callable[[], object]) -> Session:
+        """Make the client's end of a session, which dials in a later step."""
         session = SimulatedSession(self)
         session.owner = owner
         self.host.driver.call_soon(lambda: session.dial(address.port, on_connected))
@@ -142,6 +144,7 @@ class SimulatedSession(Session):
         self.close()
 
     def hang_up(self) -> None:
+        """Close the sending side once the queued messages have gone, and go on receiving."""
         if self._channel is not None:
             self._when_sent = self._channel.close
             self.on_room()
@@ -158,6 +161,7 @@ class SimulatedSession(Session):
     # The interface and the channel call these methods.
 
     def on_room(self) -> None:
+        """Send the queued messages while the channel takes them, and then finish a pending close."""
         while self._unsent and self._channel is not None:
             if self._channel.am_send(_FRAME_ID, self._unsent[0], b"", None) is NO_RESOURCE:
                 return
@@ -190,6 +194,7 @@ class SimulatedSession(Session):
                 self._end(error)
 
     def _end(self, error: UcpError) -> None:
+        """Tell the owner, once, that the session is over."""
         owner, self.owner = self.owner, None
         if owner is not None:
             owner.on_session_end(error)

@@ -74,6 +74,7 @@ class Track:
             heappush(self.scheduler.heads, (self.entries[0][0], next(self.scheduler.serials), self))
 
     def hold(self, held: bool) -> None:
+        """Stop or restart the track. Its entries wait, and none is lost."""
         self.held = held
         self.scheduler.stale |= held and self.competing
         self.compete()
@@ -102,6 +103,7 @@ class Scheduler:
         self._repeats = 0  # A timer that is set at this moment gets this as its `repeats`.
 
     def call_at(self, when: float, callback: Callback, driver: Driver | None) -> Timer:
+        """Set a timer for the worker that has `driver`, or for the program if that is None."""
         timer = Timer(callback)
         heappush(self._timers, _TimerEntry(when, next(self.serials), timer, driver, self.epoch, self._repeats))
         return timer
@@ -160,6 +162,7 @@ class Scheduler:
         return track.driver, label
 
     def _fire_timer(self) -> tuple[Driver | None, Label]:
+        """Move the clock to the earliest timer, and run it."""
         entry = heappop(self._timers)
         self.now = max(self.now, entry.when)
         self.choices.on_program_ran()

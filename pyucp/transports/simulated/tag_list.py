@@ -72,6 +72,7 @@ class SimulatedTagList(TagList):
             self._reports.popleft()()
 
     def _hand_up(self, connection: "Connection", frame: "Transfer") -> None:
+        """Report a frame that matched no entry, so that the host matches it in software."""
         self._unmatched -= 1
         if connection.receiving:
             connection.hand_up(frame)

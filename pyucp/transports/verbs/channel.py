@@ -123,6 +123,7 @@ class VerbsChannel(Channel):
         driver.call_soon(self._begin)
 
     def _begin(self) -> None:
+        """Mark the channel as connected, and tell its owner that it may send."""
         if self._owner is not None:
             self.connected = True
             self._interface.waiting[self] = None
@@ -238,6 +239,7 @@ class VerbsChannel(Channel):
         self._send_backlog()
 
     def _send_backlog(self) -> None:
+        """Post as many control messages as there are slots for, and wait for room if some are left."""
         while self._backlog and self._has_room():
             message = self._backlog.popleft()
             self._queues.free_slots[-1].view[: len(message)] = message
@@ -336,6 +338,7 @@ class VerbsChannel(Channel):
         self._interface.driver.call_soon(partial(self.on_interrupted, exception))
 
     def _on_notice(self, notice: int) -> None:
+        """Act on a pyucp peer's notice. Messages are handled in order, so a FLUSH can be answered at once."""
         if notice == Notice.FLUSH:
             if self._owner is not None:
                 self._send_control(Notice.FLUSHED.pack())
@@ -350,6 +353,7 @@ class VerbsChannel(Channel):
             raise ProtocolError(f"notice {notice} is unknown, or was not asked for")
 
     def _end_flushes(self) -> None:
+        """Complete, in order, the flushes whose work has finished and whose FLUSH has been answered."""
         flushes = self._flushes
         while flushes and flushes[0][0] <= self._finished and flushes[0][1] <= self._answered:
             flushes.popleft()[2]()
@@ -416,6 +420,7 @@ class VerbsChannel(Channel):
             self.halted = True
 
     def _lose_origin(self, error: UcpError) -> None:
+        """Tell the receiver, once, that no more frames will come."""
         if self._receiving:
             if not self._interface.closed:
                 self._interface.receiver.on_origin_lost(self._origin, error)

@@ -93,6 +93,7 @@ class Pin:
         self.remote_key: int = self._region.rkey
 
     def close(self) -> None:
+        """Deregister the buffer, and let go of it. This may be repeated."""
         self._region.close()
         self._view = None
         self._domain.leave(self)

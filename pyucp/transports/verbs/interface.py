@@ -51,6 +51,7 @@ class VerbsInterface(Interface):
     # The layer above calls these methods.
 
     def why_unreachable(self, device_address: bytes, interface_address: bytes) -> str | None:
+        """Compare the two ports' addresses, and on RoCE v2 also ask the routing table."""
         try:
             peer = wire.DeviceAddress.parse(device_address)
         except ProtocolError as error:
@@ -61,6 +62,7 @@ class VerbsInterface(Interface):
         return reason
 
     def create_channel(self, owner: ChannelOwner) -> Channel:
+        """Create a queue pair, whose number wireup then sends to the peer."""
         channel = VerbsChannel(self, owner)
         self._channels[channel.number] = channel
         self._plan_keepalive()
@@ -70,6 +72,7 @@ class VerbsInterface(Interface):
         return self.domain.expose(view, writable=writable)
 
     def close(self) -> None:
+        """Close every channel, give their last messages a moment to leave, and destroy the queues."""
         if not self._release.alive:
             return
         self.closed = True
@@ -145,6 +148,7 @@ class VerbsInterface(Interface):
             raise
 
     def _serve_waiting(self) -> None:
+        """Offer room to each waiting channel, in the order in which they began to wait."""
         for channel in list(self.waiting):
             try:
                 channel.use_room()
@@ -175,6 +179,7 @@ class VerbsInterface(Interface):
             self._keepalive = self.driver.call_at(self.driver.now() + self._keepalive_interval, self._probe_peers)
 
     def _probe_peers(self) -> None:
+        """Probe every idle channel. This runs once in each keepalive interval."""
         self._keepalive = None
         self._plan_keepalive()
         for channel in self._channels.values():

@@ -66,6 +66,7 @@ def _prepare_for_forks(verbs: Any) -> None:
 
 
 def _constants() -> dict[str, object]:
+    """Collect pyverbs' integer constants by name, from whichever module this release keeps them in."""
     try:
         module = importlib.import_module("pyverbs.enums")
     except ImportError:  # From release 59 the constants are members of enum classes.
@@ -97,6 +98,7 @@ def open_completion_channel(context: Any) -> tuple[Any, int]:
 
 
 def _event_descriptors() -> set[int]:
+    """List this process's descriptors that are completion channels or other verbs event files."""
     found = set()
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):

@@ -63,6 +63,7 @@ class Port:
         return (gigabits or _UNKNOWN_RATE) * 1e9 / 8
 
     def why_unusable(self) -> str | None:
+        """Say why the port cannot carry RC queue pairs, in words that follow its name."""
         if not self._read("../../node_type").startswith(_CHANNEL_ADAPTER):
             return "is neither InfiniBand nor RoCE"
         if (state := self._read("state").rpartition(" ")[2]) != "ACTIVE":
@@ -133,12 +134,14 @@ class Port:
         return limited or (0, wire.DEFAULT_PARTITION)
 
     def _rows(self, table: str) -> list[int]:
+        """List the indexes in one of the port's tables, such as `gids` or `pkeys`."""
         try:
             return sorted(map(int, os.listdir(self.folder / table)))
         except OSError:
             return []
 
     def _read(self, name: str) -> str:
+        """Read one of the port's sysfs files. The result is empty if that fails."""
         try:
             with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
                 return file.read(256).decode().strip()

@@ -93,6 +93,7 @@ class Queues:
         self._add_send_slots()
 
     def close(self) -> None:
+        """Destroy the verbs objects, newest first, since each may depend on earlier ones."""
         while self._owned:
             self._owned.popitem()[0].close()
         while self._borrowed:
@@ -126,6 +127,7 @@ class Queues:
         self._shared.post_recv(self._receives[number])
 
     def post_send(self, pair: Any, slot: Slot, length: int) -> None:
+        """Post the first `length` bytes of a slot as a SEND. The device copies the request, so one serves for all."""
         piece = self._send_piece
         piece.addr, piece.length, piece.lkey = slot.address, length, slot.key
         pair.post_send(self._send)
@@ -169,6 +171,7 @@ class Queues:
     # These methods deal with queue pairs.
 
     def create_pair(self) -> Any:
+        """Create an RC queue pair that receives into the shared queue and reports to the one completion queue."""
         verbs, queue = self.verbs, self._completions
         room = verbs.QPCap(max_send_wr=SEND_DEPTH, max_recv_wr=0, max_send_sge=1, max_recv_sge=0)
         wanted = verbs.QPInitAttr(qp_type=verbs.IBV_QPT_RC, scq=queue, rcq=queue, srq=self._shared, cap=room)
@@ -202,6 +205,7 @@ class Queues:
         pair.close()
 
     def _route_to(self, peer: wire.DeviceAddress) -> Any:
+        """Make the address handle's attributes, which say how packets reach the peer's port."""
         verbs, settings = self.verbs, self._settings
         route = verbs.GlobalRoute(
             dgid=verbs.GID(peer.gid.hex(":", 2)),

@@ -62,6 +62,7 @@ class VerbsTransport(Transport):
         return VerbsInterface(device, self._domains[device.name], self.settings, driver, receiver)
 
     def register(self, device: Device, view: memoryview, address: int, *, writable: bool) -> Region:
+        """Register memory in the context's protection domain. Peers must name it by its real address."""
         region = self._domains[device.name].expose(view, writable=writable)
         if region.address != address:
             region.deregister()
@@ -70,6 +71,7 @@ class VerbsTransport(Transport):
 
 
 def _device(port: Port) -> Device:
+    """Describe a port to the layers above. Every frame is copied into a slot, so there is no zero-copy send."""
     from pyucp.transports.verbs import wire
 
     puts = Capability.PUT_SHORT | Capability.PUT_BCOPY | Capability.PUT_ZCOPY

@@ -94,6 +94,7 @@ class DeviceAddress:
         return self.roce is not None or any(self.gid[8:])
 
     def pack(self) -> bytes:
+        """Write the address as libucp does. A field that has its default value is left out, as the flags say."""
         if self.roce is not None:
             flags, body = _ETHERNET | self.roce << _ROCE_SHIFT | (0 if is_ipv4(self.gid) else _IPV6), self.gid
         else:
@@ -184,6 +185,7 @@ def pack_key(rkey: int) -> bytes:
 
 
 def parse_key(key: bytes) -> int:
+    """Give the rkey in a packed key. The second word is for atomics, which this transport does not do."""
     if len(key) != _KEY.size:
         raise InvalidParam(f"an rc_verbs key has {_KEY.size} bytes, not {len(key)}")
     rkey: int = _KEY.unpack(key)[0]
