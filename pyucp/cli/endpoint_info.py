@@ -51,8 +51,8 @@ def describe_endpoint(
         endpoint = worker.connect(address, error_mode="peer" if "e" in features else "none")
         endpoint.ready().wait(10)
         link = endpoint._link
-        # Simulated workers share a process, so the locality is set by hand.
-        if devices and placement == "inter":
+        # The two workers share a process, so the locality is set by hand.
+        if placement == "inter":
             assert link.config is not None
             link.configure(attrs.evolve(link.config, locality=Locality.INTER_NODE))
         config = _for_features(link, features)

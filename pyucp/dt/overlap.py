@@ -1,6 +1,7 @@
 """Detects receive buffers that cover some memory twice, where one part of a message would overwrite another."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -14,9 +15,9 @@ from pyucp.dt.strided import Strided
 
 # numpy may try this many candidates in its search for a shared byte. Ordinary slices need only a few.
 _MOST_CANDIDATES: Final = 1_000_000
-# In a list with strided entries, each entry is compared with this many that follow it in memory. Comparing every pair
-# would take quadratic time for a list of all the columns of a matrix.
-_NEIGHBOURS: Final = 8
+# Up to this many interleaved arrays are compared pair by pair. For more, such as all the columns of a matrix, that
+# would take quadratic time.
+_MOST_PAIRED: Final = 8
 
 
 def overlaps_itself(array: NDArray[Any]) -> bool:
@@ -38,11 +39,51 @@ def check_entries_apart(iov: Iov) -> None:
     spans = sorted((_address(part), len(part)) for part in parts if isinstance(part, memoryview))
     overlap = any(start + length > following for (start, length), (following, _) in itertools.pairwise(spans))
     if not overlap and len(spans) < len(parts):
-        arrays = sorted(map(np.asarray, parts), key=lambda array: array.ctypes.data)
-        nearby = (pair for step in range(1, _NEIGHBOURS + 1) for pair in zip(arrays, arrays[step:], strict=False))
-        overlap = any(itertools.starmap(_share_memory, nearby))
+        overlap = any(map(_any_share_memory, _interleaved([np.asarray(part) for part in parts])))
     if overlap:
         raise InvalidParam("cannot receive into a list whose entries overlap in memory; give each its own buffer")
+
+
+def _interleaved(arrays: list[NDArray[Any]]) -> Iterator[list[NDArray[Any]]]:
+    """Split arrays into groups, such that arrays of different groups lie in different ranges of addresses."""
+    group: list[NDArray[Any]] = []
+    end = 0
+    for (low, high), array in sorted(((_bounds(each), each) for each in arrays if each.size), key=lambda pair: pair[0]):
+        if group and low >= end:
+            yield group
+            group = []
+        group.append(array)
+        end = max(end, high)
+    yield group
+
+
+def _any_share_memory(arrays: list[NDArray[Any]]) -> bool:
+    """Say whether any two of some interleaved arrays share a byte.
+
+    Many arrays are each marked in a map of their address range, which takes time in proportion to their size. The map
+    has one flag for each `unit` bytes, the largest size that divides every element, stride and offset.
+    """
+    if len(arrays) <= _MOST_PAIRED:
+        return any(itertools.starmap(_share_memory, itertools.combinations(arrays, 2)))
+    lows, highs = zip(*map(_bounds, arrays), strict=True)
+    start = min(lows)
+    offsets = [array.ctypes.data - start for array in arrays]
+    unit = math.gcd(*offsets, *(size for array in arrays for size in (array.itemsize, *array.strides)))
+    taken = np.zeros((max(highs) - start) // unit, bool)
+    for array, offset in zip(arrays, offsets, strict=True):
+        shape, strides = (*array.shape, array.itemsize // unit), (*(stride // unit for stride in array.strides), 1)
+        flags = np.ndarray(shape, bool, taken, offset // unit, strides)
+        if flags.any():
+            return True
+        flags[...] = True
+    return False
+
+
+def _bounds(array: NDArray[Any]) -> tuple[int, int]:
+    """Return the address of an array's lowest byte, and the address after its highest."""
+    reaches = [(count - 1) * stride for count, stride in zip(array.shape, array.strides, strict=True)]
+    low = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + array.itemsize
 
 
 def _host_memory(data: DataIterator) -> Iterator[memoryview | NDArray[Any]]:

@@ -54,38 +54,46 @@ def has_gaps(dtype: Dtype) -> bool:
 def must_skip_gaps(array: Any, writing: bool) -> bool:
     """Say whether the gaps in the records of `array` may hold data that is not the array's own.
 
-    If the array that it was taken from has the same records, the gaps are padding. If that array has other records, the
-    gaps are taken to be fields which the view leaves out.
+    The gaps are padding only if the array from which it was taken has the same records. Otherwise they may be fields
+    that the view leaves out. That holds for a view of plain bytes too, since numpy does not keep the views in between.
     """
     dtype = array.dtype
     if not has_gaps(dtype):
         return False
-    original = _original_dtype(array)
-    if _contains(original, dtype):
-        return False
-    if original.names is not None:
+    original = _original(array)
+    if not _contains(original.dtype, dtype):
         return True
-    # The records are a view of plain bytes, and numpy has not kept the views in between. A gap that looks like padding
-    # could still be a small field, so it is harmless to send but not safe to write.
+    if original.flags.owndata:
+        return False
+    # The program laid these records over another object's memory, as `frombuffer` does. They count as whole records if
+    # C would lay them out so. Even then the gaps are not written, since that memory is not the array's own.
     return writing or not gaps_look_like_padding(dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def gaps_look_like_padding(dtype: Dtype) -> bool:
-    """Say whether every gap could be a C compiler's padding, which is shorter than the largest alignment of a field."""
-    runs, alignment = _runs(dtype), max((field.alignment for field in _members(dtype)), default=1)
-    starts, ends = [*(run.start for run in runs), dtype.itemsize], [0, *(run.stop for run in runs)]
-    return all(start - end < alignment for start, end in zip(starts, ends, strict=True))
+    """Say whether every gap is one that a C compiler would leave, to align the next field or the next record."""
+    dtype = dtype.base
+    if dtype.fields is None or not has_gaps(dtype):
+        return True
+    fields = sorted(((field[1], field[0]) for field in dtype.fields.values()), key=lambda field: field[0])
+    end = 0
+    for start, following in [*fields, (dtype.itemsize, dtype)]:
+        alignment = max(member.alignment for member in _members(following))
+        if start > end and start != end + -end % alignment:
+            return False
+        end = max(end, start + following.itemsize)
+    return all(gaps_look_like_padding(field) for _, field in fields)
 
 
-def _original_dtype(array: Any) -> Dtype:
-    """Return the dtype of the array from which `array` was taken, through any number of views."""
-    dtype: Dtype = array.dtype
+def _original(array: Any) -> Any:
+    """Return the array from which `array` was taken, through any number of views."""
+    original = array
     while array is not None:
         if isinstance(array, np.ndarray):
-            dtype = array.dtype
+            original = array
         array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-    return dtype
+    return original
 
 
 def _contains(outer: Dtype, inner: Dtype) -> bool:

@@ -78,9 +78,10 @@ def test_an_endpoint_shows_its_lanes_and_a_table_for_each_feature(placement, dev
     assert "stream" in streams["title"]
 
 
+@pytest.mark.parametrize("devices", [(), ("--device", "latency=2us")])
 @pytest.mark.parametrize(("placement", "threshold"), [("intra", "10K"), ("inter", "20K")])
-def test_described_devices_are_on_one_node_or_two_as_asked(placement, threshold):
-    flags = "-e", "-u", "t", "-P", placement, "--device", "latency=2us"
+def test_the_peer_is_on_this_node_or_another_as_asked(placement, threshold, devices):
+    flags = "-e", "-u", "t", "-P", placement, *devices
     text = info(*flags, UCX_RNDV_THRESH="intra:10k,inter:20k")
     assert set(re.findall(r"\w+-node", text)) == {f"{placement}-node"}
     assert re.search(rf"{threshold}\.\.\w+ \| \(\?\) rendezvous", text)

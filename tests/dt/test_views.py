@@ -15,6 +15,7 @@ import pyucp
 from pyucp.dt.buffers import element_size, iterate, outgoing
 from tests.am.routes import connect
 from tests.dt.layouts import Tensor
+from tests.limits.steps import assert_linear, count_steps
 from tests.support import RENDEZVOUS, TIMEOUT, pattern
 
 
@@ -142,7 +143,7 @@ def test_whole_records_travel_with_their_padding(make_context, move, rows, step)
 def test_whole_records_can_be_mapped_and_some_of_their_fields_cannot(make_context):
     context, table = make_context(), filled(4, PADDED, 1)
     memory = table.view(np.uint8).copy()
-    for whole in table, table.view(np.recarray), memory.view(PADDED), np.frombuffer(bytearray(memory), PADDED):
+    for whole in table, table.view(np.recarray), np.frombuffer(bytearray(memory), PADDED):
         assert context.mem_map(whole).view == raw(table)
     with pytest.raises(pyucp.InvalidParam, match="can be mapped"):
         context.mem_map(table[["x", "z"]])
@@ -340,3 +341,42 @@ def test_a_tensors_memory_lives_as_long_as_its_iterator():
     del iterator
     gc.collect()
     assert array() is None
+
+
+@pytest.mark.parametrize("dtype", [PADDED, np.dtype([("x", "u1"), ("owner", "u1"), ("z", "f8")])])
+def test_a_narrow_field_of_records_laid_over_bytes_is_neither_sent_nor_mapped(make_context, dtype):
+    table, expected = filled(4, dtype, 1).view(np.uint8).copy().view(dtype), np.zeros(4, dtype)
+    names = [name for name in dtype.names if name != "owner"]
+    for name in names:
+        expected[name] = table[name]
+    assert bytes(outgoing(table[names])[:]) == raw(expected)
+    with pytest.raises(pyucp.InvalidParam, match="can be mapped"):
+        make_context().mem_map(table[names])
+
+
+def test_records_with_holes_that_are_laid_over_a_buffer_leave_the_bytes_in_the_holes_alone():
+    memory = bytearray(b"abcdefghij")
+    view = np.frombuffer(memory, np.dtype([("x", "u2"), ("owner", "u1"), ("z", "u2")])[["x", "z"]])
+    assert bytes(outgoing(view)[:]) == b"ab\0defg\0ij"
+    iterate(view, True)[:] = b"0123456789"
+    assert memory == b"01c3456h89"
+
+
+@given(data=st.data(), dtype=st.sampled_from(["u1", "u8", "S3"]))
+def test_a_long_list_is_refused_exactly_if_two_entries_share_an_element(data, dtype):
+    matrix = np.arange(6 * 40).reshape(6, 40)
+    columns = data.draw(st.lists(st.integers(0, 39), min_size=12, unique=True))
+    row, start, step = data.draw(st.tuples(st.integers(0, 5), st.integers(0, 39), st.sampled_from([1, -1, 7])))
+    places = [*(np.s_[:: (-1) ** column, column] for column in columns), np.s_[row, start : start + 2 * step : step]]
+    covered = np.concatenate([matrix[place] for place in places])
+    memory = np.zeros(matrix.shape, dtype)
+    entries = [memory[place] for place in places]
+    if len(set(covered)) < len(covered):
+        with pytest.raises(pyucp.InvalidParam, match="overlap in memory"):
+            iterate(entries, True)
+    else:
+        assert len(iterate(entries, True)) == len(covered) * memory.itemsize
+
+
+def test_checking_the_columns_of_a_matrix_for_overlap_is_linear():
+    assert_linear(lambda count: count_steps(lambda: iterate(list(np.zeros((2, count)).T), True)))
