@@ -1,4 +1,21 @@
-"""UCX's UCP protocol stack in pure Python."""
+"""UCX's UCP protocol stack in pure Python. It speaks libucp's wire format, so either can be the other's peer.
+
+A program makes a `Context`, makes a `Worker` from it, and connects that to a peer, which gives an `Endpoint`. Each
+operation returns a `Request` at once, as in MPI's nonblocking calls. The program waits for the request or awaits it.
+
+The stack is in layers, and each imports only those below it. `core` has the objects that a program holds. `tag`, `am`,
+`stream` and `rma` are the four families of operations, `rndv` moves their large messages, and `wireup` connects two
+workers. `proto` has what those share: requests, links and the selection of protocols. `transports` moves the bytes.
+`drivers` supplies time and sleep, so that the same code runs on real sockets and in a simulation.
+
+`cluster`, `testing`, `study` and `cli` are built on top of the stack, and `protocols` gathers what a protocol of your
+own needs. `memory`, `dt`, `config`, `tracing` and `base` serve the other packages.
+
+To read the source, start with `core/__init__.py`, and then follow one send through `proto` and `tag`. Each package
+begins with its own theory of operation and reading order, and docs/architecture.md has the whole map.
+
+Most names here are imported at their first use, so that `import pyucp` costs a launcher or a command almost nothing.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -103,4 +120,5 @@ __all__ = [
     "wait_any",
 ]
 
-_launchers.claim_ranks()  # before the program can start a child that would take itself for the rank
+# A child process inherits the launcher's variables. The rank is claimed now, before a child can take it for its own.
+_launchers.claim_ranks()

@@ -1,4 +1,4 @@
-"""The context: the settings and devices that its workers share (`ucp_init`)."""
+"""The context: the settings, devices and mapped memory that its workers share (`ucp_context_h`)."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +12,7 @@ from pyucp.core.exit import hook_multiprocessing_exit
 from pyucp.core.forks import ContextLock, ForkAwareDriver, ForkAwareSharedDriver, register_worker
 from pyucp.core.memory import Memory
 from pyucp.core.protocols import PROTOCOLS, checked_plug_ins
-from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
+from pyucp.core.shutdown import CLOSE_TIMEOUT, close_at_end_of_block, close_workers
 from pyucp.core.threads import LockedWorker
 from pyucp.core.worker import Worker
 from pyucp.drivers.selector_driver import SelectorDriver
@@ -23,9 +23,11 @@ from pyucp.transports.registry import choose_devices, load_transports
 
 
 class Context:
-    """`config` has settings without their prefix, such as `{"TLS": "tcp"}`. They override variables and files.
+    """The first object that a program makes. It reads the settings and finds the devices (`ucp_init`).
 
-    `protocols` are classes that its workers use beside the built-in ones, with each peer that has them too.
+    `config` has settings without their prefix, such as `{"TLS": "tcp"}`, and these override the environment's variables
+    and the files. `protocols` are classes that the workers use beside the built-in ones, with each peer that has them
+    too.
     """
 
     def __init__(
@@ -35,8 +37,8 @@ class Context:
         self._settings = read_settings(config)
         warn_unknown(self._settings, "protos", [protocol.name for protocol in (*self._plug_ins, *PROTOCOLS)])
         self._devices = choose_devices(self._settings, load_transports(self._settings))
-        self._drivers: list[SelectorDriver] = []
-        self._workers: list[Worker] = []
+        self._drivers: list[SelectorDriver] = []  # The drivers share this list, so that a wait on one runs the others.
+        self._workers: list[Worker] = []  # A worker leaves this list when it closes.
         self._regions = RegionTable()
         self._lock = ContextLock()
         self._closed = False
@@ -48,10 +50,10 @@ class Context:
         thread_mode: str = "single",
         on_exception: Callable[[Exception], object] | None = None,
     ) -> Worker:
-        """A new worker. `name` is what messages and traces call it.
+        """Make a worker (`ucp_worker_create`). `name` is what errors, logs and traces call it.
 
-        With `thread_mode="multi"` any threads may use it at once. `on_exception` gets what its callbacks raise;
-        by default that is logged.
+        With `thread_mode="multi"` any threads may use the worker at once. `on_exception` is given what the worker's
+        callbacks raise; by default that is logged.
         """
         if thread_mode not in ("single", "multi"):
             raise InvalidParam(f"thread_mode is 'single' or 'multi', not {thread_mode!r}")
@@ -82,16 +84,20 @@ class Context:
         return worker
 
     def mem_map(self, buffer_or_length: Buffer | int, *, access: str = "rw") -> Memory:
-        """Open a contiguous buffer to the peers of every worker, or allocate one of that length, filled with zeros.
+        """Open memory to the peers of every worker (`ucp_mem_map`).
 
-        `access` says what peers may do: "r" get, "w" put and atomics that fetch nothing, "rw" all.
+        Give a contiguous buffer, or a length to allocate that many zeros. `access` says what peers may do: "r" allows
+        get, "w" allows put and atomics that fetch nothing, and "rw" allows all.
         """
         with self._lock.rlock:
             self._check_open()
             return Memory(self._regions, buffer_or_length, access, devices=self._devices, lock=self._lock)
 
     def close(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
-        """Close every worker, as `Worker.close` does, and together, so that none waits for another."""
+        """Close every worker as `Worker.close` does, and unmap all memory.
+
+        The workers make progress together while they close, so that none waits in vain for another.
+        """
         with self._closing():
             close_workers(self._workers, timeout)
 
@@ -102,7 +108,7 @@ class Context:
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._closing():
-            leave_with_block(self._workers, exception)
+            close_at_end_of_block(self._workers, exception)
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"{len(self._workers)} workers"

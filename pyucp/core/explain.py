@@ -1,4 +1,4 @@
-"""Workers and links in words."""
+"""Writes the text of `Worker.explain` and `Endpoint.explain`, which say what is waiting and what was chosen."""
 
 from collections.abc import Callable, Collection
 from itertools import islice
@@ -19,7 +19,7 @@ _MOST_LISTED: Final = 10
 
 
 def listing(title: str, items: Collection[T], describe: Callable[[T], str] = str) -> list[str]:
-    """A heading with a count, and the first few items. Nothing if there are none."""
+    """Give the lines of a list: a heading with a count, and the first few items. An empty list has no lines."""
     if not items:
         return []
     lines = [f"  {title}: {len(items)}", *(f"    {describe(item)}" for item in islice(items, _MOST_LISTED))]
@@ -31,6 +31,7 @@ def listing(title: str, items: Collection[T], describe: Callable[[T], str] = str
 def explain_worker(
     name: str, requests: Collection[Request[Any]], unexpected: Collection[Arrival], budget: Budget
 ) -> str:
+    """Describe a worker's pending requests and unexpected messages, and its budget if that holds a sender back."""
     lines = listing("pending requests", requests, lambda request: request.explain())
     lines += listing("unexpected messages", unexpected)
     if budget.waiting:
@@ -39,6 +40,11 @@ def explain_worker(
 
 
 def explain_link(link: Link) -> str:
+    """Describe a link's state and lanes, and the protocol table of each operation for a contiguous buffer.
+
+    The choice for a put, get or atomic also depends on the remote key. So those are shown for a key that opens no lane,
+    and again for one that opens every lane if that makes a difference.
+    """
     lines = [f"endpoint from {link.engine.name} to {link.peer}: {link.state}"]
     if link.error is not None:
         return f"{lines[0]}: {link.error}"
@@ -61,6 +67,7 @@ def explain_link(link: Link) -> str:
 
 
 def _ranges(table: Table) -> list[str]:
+    """Give one line for each range of sizes in a protocol table."""
     lines = []
     for first, last, protocol in table.ranges():
         sizes = f"{first}..{'inf' if last == INF else last}"

@@ -1,4 +1,10 @@
-"""Memory that a user has opened to peers (`ucp_mem_h`)."""
+"""Memory that a program has opened to its peers' puts, gets and atomics (`ucp_mem_h`).
+
+A peer can reach such memory in three ways. Memory that pyucp allocates is shared if a transport can share it, and a
+peer on the same machine then maps it. A device such as an RDMA card serves memory that is registered with it. In any
+other case the peer sends frames, and a worker serves them from the context's table of regions (`memory/regions.py`).
+The packed remote key has an entry for each memory domain that offers one of the first two ways.
+"""
 
 import contextlib
 import functools
@@ -17,14 +23,14 @@ from pyucp.memory.regions import MappedRegion, RegionTable, address_of
 from pyucp.memory.rkey import PackedKey, memory_domains
 from pyucp.transports.base import Allocation, Device, MemoryAccess, Transport
 
-_NO_SYSTEM_DEVICE: Final = b"\xff"  # libucp ends a key that has entries with the device where the memory is
+_NO_SYSTEM_DEVICE: Final = b"\xff"  # libucp ends a key that has entries with a byte for the memory's device.
 
 
 class Memory:
-    """Made by `Context.mem_map`. Until it is unmapped, any peer that knows `address` can reach it.
+    """A region that any peer which knows its `address` can reach, until it is unmapped. `Context.mem_map` makes one.
 
-    It is also unmapped once the program can no longer reach it: when this object, every view from it, and the buffer
-    that was mapped, if any, have all been dropped.
+    The region is also unmapped once the program can no longer reach it: when this object, every view from it, and the
+    buffer that was mapped, if any, have all been dropped.
     """
 
     def __init__(
@@ -36,21 +42,26 @@ class Memory:
         devices: Devices = (),
         lock: ContextLock | None = None,
     ) -> None:
+        """Map a buffer or allocate one, register it with the devices that take it, and add it to `table`.
+
+        `locate` gives the address of a buffer. A simulation invents addresses, so that its runs repeat.
+        """
         if access not in ("r", "w", "rw"):
             raise InvalidParam(f"access is 'r', 'w' or 'rw', not {access!r}")
         self._table = table
         self._lock = lock or ContextLock()
         self._view: memoryview | None = None
-        self._keys: dict[int, bytes] = {}
+        self._keys: dict[int, bytes] = {}  # These are the entries of the remote key, by memory domain.
         domains = memory_domains(device for _, device in devices)
         keyed = [(transport, device) for transport, device in devices if _has_keys(device)]
         if not _is_length(buffer_or_length):
             given = _plain_view(buffer_or_length, access)
             if isinstance(given, memoryview):
-                region = MappedRegion(locate(given), _through_new_array(given), access, borrowed=True)
+                region = MappedRegion(locate(given), _view_of_new_array(given), access, borrowed=True)
             else:
                 region = MappedRegion(given.address, given, access, borrowed=True)
-        elif access == "rw" and (shared := _allocate_shared(buffer_or_length, keyed)):  # whoever maps it can do all
+        elif access == "rw" and (shared := _allocate_shared(buffer_or_length, keyed)):
+            # A peer that maps shared memory can both read and write it, so any narrower access gets private memory.
             device, allocation = shared
             self._keys[domains[device]] = allocation.region.key
             region = MappedRegion(allocation.region.address, allocation.view, access, shared=True)
@@ -72,16 +83,17 @@ class Memory:
 
     @property
     def address(self) -> int:
-        """Where it starts in this process. A peer's remote addresses count from here."""
+        """The address of the first byte in this process. A peer adds an offset to it to make a remote address."""
         return self._address
 
     @property
     def length(self) -> int:
+        """The size of the region in bytes."""
         return self._length
 
     @property
     def view(self) -> memoryview:
-        """Its bytes."""
+        """A view of the region's bytes. The region is not unmapped as dropped while the program holds one."""
         view = self._view
         self._mapped()
         if view is None:
@@ -89,14 +101,14 @@ class Memory:
         return view[:]
 
     def pack_rkey(self) -> bytes:
-        """What a peer, pyucp or libucp, passes to `unpack_rkey`. Carry it there, with `address`, by any means."""
+        """Give the bytes that a peer, pyucp or libucp, passes to `unpack_rkey`. The peer needs `address` too."""
         with self._lock.rlock:
             view = self._mapped().view
         memory_type = MemoryType.HOST if isinstance(view, memoryview) else view.memory_type
         return PackedKey(self._keys, memory_type).pack() + (_NO_SYSTEM_DEVICE if self._keys else b"")
 
     def unmap(self) -> None:
-        """Close it to peers. Views that the user holds stay valid."""
+        """Close the region to peers. The views that the program holds stay valid."""
         with self._lock.rlock:
             self._table.remove(self._region)
 
@@ -111,16 +123,24 @@ class Memory:
         return f"<Memory of {self._length} bytes at {self._address:#x}, {state}>"
 
     def _watch_for_drop(self) -> None:
-        """This object and the views that it gives out hold one array, whose end tells the table that all are gone."""
+        """Arrange for the table to hear when this object and all the views that it gave out have been dropped.
+
+        A finalizer on this object would run while views were still in use. So the object and its views all hold one
+        array, and the finalizer is on that.
+        """
         region = self._region
         if isinstance(region.view, memoryview):
-            self._view = _through_new_array(region.view)
+            self._view = _view_of_new_array(region.view)
             finalizer = weakref.finalize(self._view.obj, self._table.on_dropped, region)
             finalizer.atexit = False
             region.withdrawals += functools.partial(_forget_view, weakref.ref(self)), finalizer.detach
 
     def _register(self, transport: Transport, device: Device, domain: int) -> None:
-        """What a device will not take, or cannot hold to its rights, the workers serve."""
+        """Register the region with a device, and keep the entry that the device gives for the remote key.
+
+        A registration always allows reads, so write-only memory is not registered. The workers serve that memory by
+        frames, and also any that the device refuses.
+        """
         region = self._region
         if "r" in region.access and len(region.view) and isinstance(region.view, memoryview):
             with contextlib.suppress(Unsupported, NoMemory):
@@ -129,34 +149,40 @@ class Memory:
                 self._keys[domain] = opened.key
 
     def _mapped(self) -> MappedRegion:
+        """Give the region, and raise if it has been unmapped."""
         if not self._region.mapped:
             raise InvalidParam("the memory has been unmapped")
         return self._region
 
 
-def _through_new_array(view: memoryview) -> memoryview:
-    """The same bytes, as a view whose `obj` is an array that only this view and those made from it hold."""
+def _view_of_new_array(view: memoryview) -> memoryview:
+    """Give the same bytes as a view whose `obj` is a new array, held only by this view and those made from it."""
     import numpy as np
 
     return np.frombuffer(view, np.uint8).data
 
 
 def _forget_view(reference: "weakref.ref[Memory]") -> None:
-    """A `Memory` that is unmapped but kept must hold neither the buffer nor a mapping."""
+    """Drop the view of a `Memory` that has been unmapped, so that to keep the object does not keep its buffer."""
     if (memory := reference()) is not None:
         memory._view = None
 
 
 def _is_length(argument: object) -> bool:
-    # A numpy integer is a buffer too, and an array with no dimensions is an index too.
+    """Say whether the argument of `mem_map` is a length and not a buffer.
+
+    Neither test is enough alone: a numpy integer is also a buffer, and a numpy array also has `__index__`.
+    """
     return hasattr(argument, "__index__") and not hasattr(argument, "__len__")
 
 
 def _has_keys(device: Device) -> bool:
+    """Say whether a device reaches memory by an entry in the remote key, and only the memory that the entry names."""
     return MemoryAccess.NEEDS_KEY in device.memory and MemoryAccess.UNCHECKED not in device.memory
 
 
 def _allocate_shared(length: int, devices: Devices) -> tuple[Device, Allocation] | None:
+    """Allocate memory that peers can map, from the first transport that is able to. Give None if none is."""
     for transport, device in devices:
         if MemoryAccess.ALLOCATES in device.memory and length > 0:
             with contextlib.suppress(Unsupported, NoMemory):
@@ -165,6 +191,7 @@ def _allocate_shared(length: int, devices: Devices) -> tuple[Device, Allocation]
 
 
 def _allocate(length: int) -> memoryview:
+    """Allocate private memory that is filled with zeros. An anonymous mapping is aligned, as atomics need."""
     length = operator.index(length)
     if length < 0:
         raise InvalidParam(f"cannot allocate {length} bytes")
@@ -175,6 +202,7 @@ def _allocate(length: int) -> memoryview:
 
 
 def _plain_view(buffer: Buffer, access: str) -> memoryview | DeviceMemory:
+    """Give a buffer as one run of bytes, and raise if it is not contiguous or cannot be written as `access` needs."""
     view = iterate(buffer, False)
     if not isinstance(view, memoryview | DeviceMemory):
         raise InvalidParam(

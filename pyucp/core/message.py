@@ -1,4 +1,4 @@
-"""What a probe finds (`ucp_tag_message_h`)."""
+"""The result of a probe: a tagged message that has arrived and that no receive has taken (`ucp_tag_message_h`)."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from pyucp.tag.receive import TagInfo, TagReceive
 
 
 class Message:
-    """A message that has arrived: its `sender_tag`, and its whole `length` in bytes."""
+    """A message that `Worker.tag_probe` has found. `sender_tag` is its tag, and `length` its whole size in bytes."""
 
     def __init__(self, worker: WorkerBase, arrival: Arrival, removed: bool) -> None:
         self.sender_tag = arrival.tag
         self.length = arrival.length
         self._worker = worker
         self._removed = removed
-        self._arrival = arrival if removed else None
+        self._arrival = arrival if removed else None  # A removed message is held here until it is received.
 
     def recv(self, buffer: Buffer) -> Request[TagInfo]:
-        """Receive a message that was probed with `remove=True`. Only once."""
+        """Receive a message that was probed with `remove=True`, as `MPI_Imrecv` does. This can be done only once."""
         worker = self._worker
         with worker._driver.lock:
             worker._check_open()

@@ -1,4 +1,4 @@
-"""A request that a layer above pyucp ends itself."""
+"""A request that a layer above pyucp ends itself, like a generalized request in MPI."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,10 +11,11 @@ T = TypeVar("T")
 
 
 class Promise(Request[T]):
-    """For an operation made of several requests, such as a barrier: end it from their callbacks.
+    """A request for an operation that is made of several others, such as a barrier. End it from their callbacks.
 
-    `explain()` gives the text for timeouts. `on_cancel()` says whether the operation could be given up.
-    Only the first ending counts. If the worker closes before one, that is `Canceled`.
+    It can be waited for and awaited like any request. `explain()` gives the text for timeouts. `on_cancel()` tries to
+    give the operation up, and says whether it did. Only the first ending counts. If the worker closes before any, the
+    promise ends with `Canceled`.
     """
 
     __slots__ = ("_explain", "_followed", "_on_cancel")
@@ -24,6 +25,7 @@ class Promise(Request[T]):
     ) -> None:
         self._explain = explain
         self._on_cancel = on_cancel
+        # This is the receive and the callback that `follow` was given.
         self._followed: tuple[Request[Any], Callable[[Any], object]] | None = None
         with worker._driver.lock:
             worker._check_open()
@@ -31,18 +33,21 @@ class Promise(Request[T]):
             self._engine.unattached[self] = None
 
     def follow(self, receive: Request[Any], callback: Callable[[Any], object]) -> None:
-        """As `receive.add_done_callback(callback)`, for a promise whose result is made from that receive's message.
+        """Add `callback` to a receive whose message this promise's result is made from.
 
-        If a task that awaits the promise is cancelled, the message is then left for the next receive.
+        This differs from `receive.add_done_callback(callback)` in one way: if a task that awaits the promise is
+        cancelled, the message is left for the next receive.
         """
         with self._engine.driver.lock:
             self._followed = receive, callback
             receive.add_done_callback(callback)
 
     def set_result(self, value: T) -> None:
+        """End the promise with this value, unless it has ended already."""
         self._end(value, None)
 
     def set_error(self, error: UcpError) -> None:
+        """End the promise with this error, unless it has ended already."""
         if not isinstance(error, UcpError):
             raise TypeError(f"a request fails with a UcpError, not {type(error).__name__}")
         with self._engine.driver.lock:
@@ -65,6 +70,7 @@ class Promise(Request[T]):
         return None if self._followed is None else self._followed[0]._prepare_to_give_back()
 
     def _give_back(self, buffer: Any) -> Reclaim | None:
+        """Have the followed receive give its message back. To reclaim the message reopens both requests."""
         if self._followed is None:
             return None
         receive, callback = self._followed

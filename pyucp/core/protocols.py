@@ -1,4 +1,8 @@
-"""Every protocol. The order is libucp's, and breaks ties in selection."""
+"""The list of the built-in protocols, and the check of those that a program adds.
+
+For each operation and size, selection takes the cheapest protocol that fits (`proto/select.py`). The order here is
+libucp's, and decides between protocols that cost the same.
+"""
 
 from collections.abc import Iterable
 from typing import Final

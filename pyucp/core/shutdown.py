@@ -1,4 +1,11 @@
-"""Closing workers in good order: what was sent is confirmed first, and what is left over is reported."""
+"""Closes workers in good order: what was sent is confirmed first, and what is left over is reported.
+
+A send ends when its buffer may be reused, and its data may then still be on the way. To close the connections at once
+could lose that data. So a close first asks the peer of each link with such sends to confirm them, and makes progress
+until all have or time is up. It then logs what the program left unfinished, and releases the workers.
+
+Several workers are closed together, since one may be the peer whose answer another waits for.
+"""
 
 from __future__ import annotations
 
@@ -17,33 +24,42 @@ from pyucp.transports.base import SentData
 
 logger = logging.getLogger("pyucp")
 
-CLOSE_TIMEOUT: Final = 10.0
-# Seconds for a program that is failing, whose peers may never answer, and for one whose user wants it to stop.
-_FAILURE_TIMEOUT: Final = 2.0
-_CTRL_C_TIMEOUT: Final = 0.2
+CLOSE_TIMEOUT: Final = 10.0  # A close waits this many seconds for its peers to confirm what was sent.
+_FAILURE_TIMEOUT: Final = 2.0  # A program that is failing waits less, since its peers may never answer.
+_CTRL_C_TIMEOUT: Final = 0.2  # A program that its user has stopped hardly waits at all.
 
 
 def close_workers(workers: Sequence[WorkerBase], timeout: float | None, *, quiet: bool = False) -> None:
-    complaint = _close(workers, timeout, list_losses=not quiet, list_leftovers=not quiet)
-    if complaint and not quiet:
-        raise TimeoutError(complaint)
+    """Close workers, and raise `TimeoutError` afterwards if some sends were not confirmed in time.
+
+    With `quiet`, nothing is raised for that and nothing is logged.
+    """
+    timeout_text = _close(workers, timeout, list_losses=not quiet, list_leftovers=not quiet)
+    if timeout_text and not quiet:
+        raise TimeoutError(timeout_text)
 
 
-def leave_with_block(workers: Sequence[WorkerBase], exception: BaseException | None) -> None:
-    """An exception on its way out is not held up for long, and is not hidden behind one of ours."""
+def close_at_end_of_block(workers: Sequence[WorkerBase], exception: BaseException | None) -> None:
+    """Close workers as a `with` block ends, by `exception` if that is not None.
+
+    An exception on its way out is not held up for long, and a timeout is only logged so as not to hide it.
+    """
     if exception is None or (isinstance(exception, SystemExit) and not exception.code):
         close_workers(workers, CLOSE_TIMEOUT)
-    elif complaint := _close(
+    elif timeout_text := _close(
         workers, _CTRL_C_TIMEOUT if isinstance(exception, KeyboardInterrupt) else _FAILURE_TIMEOUT
     ):
-        logger.warning("%s", complaint)
+        logger.warning("%s", timeout_text)
 
 
 def close_at_exit(workers: Sequence[WorkerBase], uncaught: BaseException | None) -> None:
-    """The program has ended, so pending requests are no oversight, and their callbacks do not hear of the close."""
+    """Close the workers that are still open as the process ends. `uncaught` is the exception that ended it, if any.
+
+    The program is over, so its pending requests are not reported, and their callbacks are not run.
+    """
     timeout = _CTRL_C_TIMEOUT if isinstance(uncaught, KeyboardInterrupt) else CLOSE_TIMEOUT
-    if complaint := _close(workers, timeout, at_exit=True):
-        logger.warning("at exit, %s", complaint)
+    if timeout_text := _close(workers, timeout, at_exit=True):
+        logger.warning("at exit, %s", timeout_text)
 
 
 def _close(
@@ -54,16 +70,21 @@ def _close(
     list_leftovers: bool = False,
     at_exit: bool = False,
 ) -> str | None:
-    """Gives the complaint, if time ran out."""
+    """Confirm what was sent, report, and release the workers. Give the text of the timeout, if there was one.
+
+    Once the wait has begun the workers are released however it ends, by Ctrl-C too.
+    """
     if timeout is not None:
         check_timeout(timeout)
     workers = [worker for worker in workers if not worker._closed]
     for worker in workers:
         worker._driver.refuse_reentry()
-    # What comes once the close has begun is no oversight of this side's.
+    # Only the messages that are here already can be reported as left over. The program could not receive later ones.
     unreceived = [dict(worker._tags.unexpected.tags) for worker in workers]
     try:
-        unconfirmed = _confirm_sends(workers, timeout, _needs_sender if at_exit else _owes_peer) if workers else []
+        unconfirmed = (
+            _confirm_sends(workers, timeout, _needs_process if at_exit else _has_unconfirmed) if workers else []
+        )
         for worker, messages in zip(workers, unreceived, strict=True):
             if list_losses:
                 _report_losses(worker)
@@ -71,7 +92,7 @@ def _close(
                 _report_leftovers(worker, [message for message in messages if message in worker._tags.unexpected.tags])
     finally:
         for worker in workers:
-            worker._driver.in_callback |= at_exit  # which keeps `settle` from running any
+            worker._driver.in_callback |= at_exit  # This keeps `settle` from running the program's callbacks.
             for link in worker._engine.links.values():
                 link.report_failure_to(None)
         for worker in workers:
@@ -82,7 +103,10 @@ def _close(
 
 
 def _confirm_sends(workers: Sequence[WorkerBase], timeout: float | None, wanted: Callable[[Link], bool]) -> list[str]:
-    """Flush until nothing new has been sent: a flush can set off a rendezvous that was waiting for its answer."""
+    """Flush the links that are `wanted` until none is. If time runs out, give lines that name what is unconfirmed.
+
+    One flush may not be enough, since progress can set off new sends, such as the data of a rendezvous.
+    """
     now = workers[0]._driver.now
     started = now()
     while links := [link for worker in workers for link in worker._engine.links.values() if wanted(link)]:
@@ -91,7 +115,7 @@ def _confirm_sends(workers: Sequence[WorkerBase], timeout: float | None, wanted:
             flush.start()
         grants = _count_grants(links)
         while not AllEnded(flushes).run(None if timeout is None else max(0.0, started + timeout - now())):
-            # A peer that holds our sends back while its program takes them is not stuck, so its time starts anew.
+            # A peer that has granted more credit is slow and not stuck, so the timeout starts again.
             grants, before = _count_grants(links), grants
             if not timeout or grants == before:
                 return listing("unconfirmed", [flush for flush in flushes if not flush.done], _describe_unconfirmed)
@@ -100,17 +124,23 @@ def _confirm_sends(workers: Sequence[WorkerBase], timeout: float | None, wanted:
 
 
 def _count_grants(links: Sequence[Link]) -> int:
+    """Count the grants of flow-control credit that the links have had. A peer makes one as it takes our messages."""
     return sum(link.part(Credit).grants for link in links)
 
 
-def _owes_peer(link: Link) -> bool:
+def _has_unconfirmed(link: Link) -> bool:
+    """Say whether a link has sends that its peer has not confirmed, or control frames still to send."""
     return bool(link.sends.unconfirmed) or (bool(link.control) and link.am.connected)
 
 
-def _needs_sender(link: Link) -> bool:
-    """A process need not stay for what is in shared memory. Its peer may well be waiting for it to end."""
+def _needs_process(link: Link) -> bool:
+    """Say whether a link's data could be lost if this process ended now.
+
+    What is already in the peer's shared memory is safe. To wait for it could deadlock, since the peer may be waiting
+    for this process to end before it makes progress.
+    """
     unfinished = link.operations or link.control
-    return _owes_peer(link) and bool(unfinished or undelivered_in(link))
+    return _has_unconfirmed(link) and bool(unfinished or undelivered_in(link))
 
 
 def undelivered_in(link: Link) -> set[SentData]:
@@ -125,7 +155,7 @@ def _describe_unconfirmed(flush: Flush) -> str:
 
 
 def _report_losses(worker: WorkerBase) -> None:
-    """Log what a flush would raise for links that have failed. Nothing can be done about it, so this is no error."""
+    """Log what a flush would raise for links that have failed. Nothing can be done about it, so it is not raised."""
     engine = worker._engine
     if (loss := engine.losses.take()) is not None:
         logger.warning("%s closed, and %s", worker.name, loss)
@@ -134,6 +164,7 @@ def _report_losses(worker: WorkerBase) -> None:
 
 
 def _report_leftovers(worker: WorkerBase, messages: Sequence[object]) -> None:
+    """Log the requests that the close will cancel, and the messages that the program never received."""
     lines = listing("requests canceled", worker.pending_requests(), lambda request: request.explain())
     lines += listing("messages never received", messages)
     if lines:

@@ -1,4 +1,7 @@
-"""Lanes and protocol tables in libucp's layout, as `ucx_info -e` and `UCX_PROTO_INFO` print them."""
+"""Formats lanes and protocol tables in libucp's layout, as `ucx_info -e` and `UCX_PROTO_INFO` print them.
+
+The layout and the titles follow libucp's so that the choices of the two libraries can be compared line by line.
+"""
 
 import fnmatch
 import os
@@ -27,11 +30,14 @@ _TITLES: Final = {
     Operation.RNDV_SEND: "rendezvous data send",
     Operation.RNDV_RECV: "rendezvous data fetch",
 }
+# A link can have several lanes of each of these types, and libucp numbers them in order of preference.
 _RANKED: Final = LaneType.RMA | LaneType.RMA_BW | LaneType.AMO | LaneType.AM_BW
 _YES, _NO = ("y", "yes", "on", "1", "used"), ("n", "no", "off", "0", "auto")
 
 
 class Row(NamedTuple):
+    """One range of sizes in a protocol table, with the protocol that serves it and the devices that carry its data."""
+
     first: int
     last: int
     protocol: str
@@ -44,7 +50,7 @@ class Row(NamedTuple):
 
 
 def size_text(count: int) -> str:
-    """Exact multiples of 1024 take a suffix, so that no figure is rounded."""
+    """Write a size in bytes. Only an exact multiple of 1024 takes a suffix, so that no figure is rounded."""
     if count == INF:
         return "inf"
     for suffix, unit in (("T", 2**40), ("G", 2**30), ("M", 2**20), ("K", 2**10)):
@@ -54,12 +60,14 @@ def size_text(count: int) -> str:
 
 
 def title(query: Query) -> str:
+    """Give the heading of a protocol table: the operation, the goal if that is not latency, and the kind of buffer."""
     goal = "" if query.goal is Goal.LATENCY else f"({query.goal})"
     source = "host memory" if query.contiguous else f"a buffer of type {query.datatype.__name__}"
     return f"{_TITLES.get(query.operation, query.operation.value)}{goal} from {source}"
 
 
 def rows(query: Query, table: Table) -> list[Row]:
+    """List the ranges of a table. A protocol that names no carrier sends on the active-message lane."""
     am = str(query.lanes.am.device)
     return [
         Row(first, last, protocol.name, protocol.description, am if protocol.carrier is None else protocol.carrier)
@@ -68,6 +76,7 @@ def rows(query: Query, table: Table) -> list[Row]:
 
 
 def table_lines(name: str, query: Query, table: Table) -> list[str]:
+    """Draw one protocol table of the worker called `name`, as lines of text in a box."""
     headings = [f"{name} {query.lanes.locality}", title(query)]
     header, body = ("Range", "Description", "Config"), [(r.sizes, r.description, r.carrier) for r in rows(query, table)]
     widths = [max(len(cells[column]) for cells in (header, *body)) for column in range(3)]
@@ -86,14 +95,18 @@ def _formats(alignments: str, widths: list[int]) -> list[str]:
 
 
 def lane_types(config: LinkConfig, number: int) -> Iterator[str]:
-    """Where a job can have several lanes, each is given its rank."""
+    """Name the uses of one lane, such as "am" or "rma_bw#0". The number is its rank among the lanes of that type."""
     for lane_type in config.lanes[number].types:
         rank = f"#{config.of_type(lane_type).index(number)}" if lane_type in _RANKED else ""
         yield f"{str(lane_type.name).lower()}{rank}"
 
 
 def table_printer(name: str, settings: Settings) -> Callable[[Query, Table], None] | None:
-    """What `UCX_PROTO_INFO` asks for. A table is built when first used, so `used` means the same as `y`."""
+    """Give the function that prints each new protocol table as `UCX_PROTO_INFO` asks, or None if it asks for none.
+
+    The setting is yes, no, or a pattern for the titles to print. A table is built when it is first used, so libucp's
+    value `used` means the same as `y`.
+    """
     wanted = settings.proto_info
     if wanted.lower() in _NO:
         return None

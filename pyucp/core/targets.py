@@ -1,4 +1,4 @@
-"""Checks the socket addresses that users give."""
+"""Checks and parses the socket addresses that a program gives to `connect` and `listen`. No name is resolved here."""
 
 import operator
 
@@ -6,11 +6,13 @@ from pyucp.base.errors import InvalidParam
 from pyucp.transports.cm import HostPort
 
 Target = str | tuple[str, int]
+"""A listener's address, in the forms that `Worker.connect` takes."""
 
 _FORMS = "(host, port), 'host:port' or '[::1]:port'"
 
 
 def checked_address(host: str, port: int) -> HostPort:
+    """Check the types and ranges of a host and a port. Port 0 passes, since a listener may ask for any free port."""
     if not isinstance(host, str):
         raise TypeError(f"a host is a str, not {type(host).__name__}")
     if isinstance(port, bool) or not hasattr(port, "__index__"):
@@ -23,7 +25,7 @@ def checked_address(host: str, port: int) -> HostPort:
 
 
 def parse_target(target: Target) -> HostPort:
-    """Where to connect to."""
+    """Turn the address of a listener, as a pair or as text, into a host and a port that can be connected to."""
     if isinstance(target, str):
         address = _parse_text(target)
     elif isinstance(target, tuple | list) and len(target) == 2:
@@ -36,6 +38,7 @@ def parse_target(target: Target) -> HostPort:
 
 
 def _parse_text(text: str) -> HostPort:
+    """Parse "host:port". An IPv6 host must be in brackets, since its own colons would hide the port's."""
     host, _, port = text.rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
     if not host or not (port.isascii() and port.isdigit() and len(port) < 10) or (":" in host and not bracketed):

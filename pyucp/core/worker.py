@@ -16,7 +16,7 @@ from pyucp.core.explain import explain_worker
 from pyucp.core.listener import Connections, Listener, RequestHandler
 from pyucp.core.message import Message
 from pyucp.core.protocols import PROTOCOLS
-from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers, leave_with_block
+from pyucp.core.shutdown import CLOSE_TIMEOUT, close_at_end_of_block, close_workers
 from pyucp.core.tables import table_printer
 from pyucp.core.targets import Target as SocketTarget
 from pyucp.core.worker_base import Devices, WorkerBase
@@ -40,11 +40,15 @@ from pyucp.wireup.identity import default_name
 from pyucp.wireup.wire import ErrorMode
 
 _ERROR_MODES: Final = {None: None, "none": ErrorMode.NONE, "peer": ErrorMode.PEER}
-_CONNECTS_FOR_A_ROUND: Final = 8
+_CONNECTS_PER_CHECK: Final = 8  # After so many calls, `connect` looks at how many of their endpoints were dropped.
 
 
 class Worker(WorkerBase):
-    """Made by `Context.create_worker`. Nothing moves except while it makes progress, or something waits on it."""
+    """What peers address, with its own queues of receives and messages. `Context.create_worker` makes one.
+
+    Nothing moves except while the worker makes progress, which it does in `progress` and in any wait on one of its
+    requests.
+    """
 
     _endpoint_class: ClassVar[type[Endpoint]] = Endpoint
 
@@ -60,6 +64,11 @@ class Worker(WorkerBase):
         on_event: Callable[[Event], object] | None = None,
         on_close: Callable[["Worker"], object] | None = None,
     ) -> None:
+        """Build the stack on `driver`. The worker owns the driver from here on, and closes it even if this fails.
+
+        `regions` is the mapped memory that peers may reach, and `plug_ins` are the protocols to use beside `PROTOCOLS`.
+        `on_event` is given each event of the trace, and `on_close` is given the worker once it has closed.
+        """
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(driver.close)
             if name is not None and not isinstance(name, str):
@@ -82,11 +91,12 @@ class Worker(WorkerBase):
 
     @property
     def address(self) -> bytes:
-        """What a peer, pyucp or libucp, passes to `connect`. Carry it there by any means."""
+        """The bytes that a peer, pyucp or libucp, passes to `connect`. Carry them there by any means."""
         return self._address
 
     @property
     def thread_mode(self) -> str:
+        """The mode that the worker was made with: "single" or "multi"."""
         return "multi" if self._driver.thread is None else "single"
 
     @property
@@ -102,11 +112,12 @@ class Worker(WorkerBase):
         on_error: ErrorHandler | None = None,
         client_id: int | None = None,
     ) -> Endpoint:
-        """An endpoint to the worker with that address, or to the listener at `(host, port)` or "host:port".
+        """Make an endpoint to the worker with that address, or to the listener at `(host, port)` or "host:port".
 
-        It can be used at once: operations queue until it is up. `on_error(endpoint, error)` is called once if the
-        peer is lost. `error_mode`, "none" or "peer", is what a libucp peer is told, and must be its own; pyucp
-        behaves alike in both. `client_id` is a 64-bit number that a listener sees before it accepts.
+        The endpoint can be used at once, and its operations queue until it is connected. `on_error(endpoint, error)` is
+        called once if the peer is lost. `error_mode`, "none" or "peer", is what a libucp peer is told, and must be the
+        same as that peer's; pyucp behaves alike in both. `client_id` is a 64-bit number that a listener sees before it
+        accepts.
         """
         self._check_open()
         if error_mode not in _ERROR_MODES:
@@ -122,48 +133,52 @@ class Worker(WorkerBase):
         else:
             raise InvalidParam("client_id is for a connection to a listener, not to a worker address")
         endpoint = self._endpoint_for(link, on_error)
-        self._wireup.release_of(link).when_unused()
+        self._wireup.release_of(link).when_unused()  # The link can end once the endpoint is closed or dropped.
         if self._driver.follows_collector:
             self._recent.append(weakref.ref(endpoint))
         return endpoint
 
     def listen(self, host: str = "127.0.0.1", port: int = 0, *, on_request: RequestHandler | None = None) -> Listener:
-        """Take clients at a socket address. Port 0 picks a free one. Without `on_request`, use `Listener.accept`."""
+        """Listen for clients at a socket address (`ucp_listener_create`). Port 0 picks a free port.
+
+        `on_request` is given a `ConnectionRequest` for each client. Without it, take clients by `Listener.accept`.
+        """
         self._check_open()
         return self._connections.listen(host, port, on_request)
 
     def progress(self) -> int:
-        """Do what is ready, without blocking. Zero means that nothing was."""
+        """Do the work that is ready, without blocking, and return a count of it. Zero means that there was none."""
         return self._driver.progress()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Sleep until there may be progress to make, or `signal` is called. False if time ran out."""
+        """Sleep until there may be progress to make, or `signal` is called. Return False if time ran out."""
         self._check_open()
         if timeout is not None:
             check_timeout(timeout)
         return self._driver.wait(timeout)
 
     def fileno(self) -> int:
-        """A descriptor for the user's own event loop. After `arm`, it is readable when there is progress to make."""
+        """Give a descriptor for your own event loop. After `arm`, it is readable when there is progress to make."""
         self._check_open()
         return self._driver.fileno()
 
     def arm(self) -> bool:
-        """Whether it is safe to sleep on `fileno`. If not, make progress and ask again."""
+        """Prepare to sleep on `fileno`, and say whether that is safe. If it is not, make progress and ask again."""
         self._check_open()
         return self._driver.arm()
 
     def signal(self) -> None:
-        """End a `wait`, and make `fileno` readable. Safe from any thread."""
+        """End a `wait`, and make `fileno` readable. Any thread may call this, and so may a signal handler."""
         self._driver.signal()
 
     def running(self) -> AbstractAsyncContextManager[None]:
-        """For `async with`: serve handlers and peers on the running event loop, even while nothing is awaited."""
+        """Give an `async with` block in which the event loop runs this worker, even while nothing is awaited."""
         self._check_open()
         return self._driver.running()
 
     def tag_recv(self, buffer: Buffer, tag: int, mask: int = TAG_MASK_FULL) -> Request[TagInfo]:
         """Receive the earliest message, from any peer, whose tag equals `tag` in every bit set in `mask`."""
+        # Every small message passes here, so each check is a cheap test, with a call only for the unusual case.
         if self._closed:
             self._check_open()
         if type(tag) is not int or tag >> 64:
@@ -177,7 +192,10 @@ class Worker(WorkerBase):
         return receive
 
     def tag_recv_alloc(self, tag: int, mask: int = TAG_MASK_FULL, *, max_length: int | None = None) -> Request[TagData]:
-        """`tag_recv` for a message of unknown length: the result has a new buffer of just that size."""
+        """Receive as `tag_recv` does, into a new buffer that has just the size of the message.
+
+        A message longer than `max_length` is consumed, and the receive fails with `MessageTruncated`.
+        """
         self._check_open()
         if max_length is not None:
             max_length = checked_tag(max_length, "max_length")
@@ -187,16 +205,16 @@ class Worker(WorkerBase):
         return cast(Request[TagData], receive)
 
     def tag_probe(self, tag: int, mask: int = TAG_MASK_FULL, *, remove: bool = False) -> Message | None:
-        """The message that `tag_recv` would take, if one has arrived. This makes no progress.
+        """Find the message that `tag_recv` would take, if one has arrived. This makes no progress.
 
-        With `remove`, no other receive can take it, and it must be received by `Message.recv`.
+        With `remove`, as in `MPI_Improbe`, no other receive can take the message. Receive it by `Message.recv`.
         """
         self._check_open()
         arrival = self._tags.probe(checked_tag(tag), checked_tag(mask, "mask"), remove)
         return None if arrival is None else Message(self, arrival, remove)
 
     def set_am_handler(self, am_id: int, handler: AmHandler | None) -> None:
-        """Call `handler(message)` for each active message with this id, from 0 to 65535. None clears it."""
+        """Call `handler(message)` for each active message with this id, from 0 to 65535. None clears the handler."""
         self._check_open()
         am_id = checked_am_id(am_id)
         if handler is None:
@@ -207,34 +225,35 @@ class Worker(WorkerBase):
             raise TypeError(f"a handler must be callable or None, not {type(handler).__name__}")
 
     def stream_poll(self) -> list[Endpoint]:
-        """The endpoints that hold unread stream bytes, and have got some since they were last named."""
+        """List the endpoints that have unread stream bytes, and have received some since they were last listed."""
         self._check_open()
         return [self._endpoint_for(link) for link in self._streams.poll()]
 
     def fence(self) -> None:
-        """On each endpoint, the puts, gets and atomics so far take effect before later ones. Never blocks."""
+        """Make the puts, gets and atomics so far take effect before later ones, on each endpoint. This never blocks."""
         self._check_open()
         for link in list(self._engine.links.values()):
             fence(link)
 
     def flush(self) -> Request[None]:
-        """`Endpoint.flush`, for every endpoint."""
+        """Flush every endpoint, as `Endpoint.flush` does. The request ends when all those flushes have."""
         self._check_open()
         return WorkerFlush(self._engine)
 
     def close(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
-        """Wait until the peers have what was sent, then release everything. Pending requests end `Canceled`.
+        """Wait until the peers have what was sent, then release everything. Pending requests end with `Canceled`.
 
-        Out of time it still closes, and then raises `TimeoutError`, naming what a live peer left unconfirmed.
+        If time runs out, the worker still closes. It then raises `TimeoutError`, naming what a live peer left
+        unconfirmed.
         """
         close_workers([self], timeout)
 
     def unexpected_messages(self) -> list[TagInfo]:
-        """The messages that have arrived and that no receive has taken, oldest first."""
+        """List the messages that have arrived and that no receive has taken, oldest first."""
         return [TagInfo(arrival.tag, arrival.length) for arrival in self._tags.unexpected.tags]
 
     def explain(self) -> str:
-        """What is posted, unexpected and in flight, and what each waits for."""
+        """Describe the pending requests, with what each waits for, and the unexpected messages."""
         return explain_worker(self.name, self.pending_requests(), self._tags.unexpected.tags, self._engine.budget)
 
     def __enter__(self) -> Self:
@@ -243,18 +262,23 @@ class Worker(WorkerBase):
     def __exit__(
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        leave_with_block([self], exception)
+        close_at_end_of_block([self], exception)
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"on {', '.join(str(each.device) for each in self._interfaces)}"
         return f"<Worker {self.name} {state}>"
 
     def _endpoint_for(self, link: Link, on_error: ErrorHandler | None = None) -> Endpoint:
-        """The one endpoint on a link. It is made when the user first meets the link, by any route."""
+        """Give the link's endpoint, and make one if the program has none.
+
+        A program can come to a link by `connect`, an accept, `reply_ep` or `stream_poll`, and gets the same object by
+        each.
+        """
         handle = link.meet_user(self._driver.follows_collector)
-        met = handle.get()
-        if isinstance(met, Endpoint) and not (handle.closed and link.error is None):
-            endpoint = met
+        existing = handle.get()
+        # A live link whose endpoint was closed gets a new one, as when the peer asks for a reply after the close.
+        if isinstance(existing, Endpoint) and not (handle.closed and link.error is None):
+            endpoint = existing
         else:
             handle.attach(endpoint := self._endpoint_class(self, link))
             agree_on_protocols(link)
@@ -263,12 +287,12 @@ class Worker(WorkerBase):
         return endpoint
 
     def _release_dropped(self) -> None:
-        """Make progress if endpoints are dropped as fast as they are made.
+        """Run a round of progress if the program drops endpoints as fast as it makes them.
 
         A small send ends at once, so a loop of `connect(address).tag_send(...).wait()` might otherwise never run a
-        round, and never hear the confirmations after which its descriptors are closed.
+        round. It would then never hear the confirmations after which its descriptors are closed.
         """
-        if len(self._recent) >= _CONNECTS_FOR_A_ROUND:
+        if len(self._recent) >= _CONNECTS_PER_CHECK:
             recent, self._recent = self._recent, []
             if not self._driver.in_callback and sum(endpoint() is None for endpoint in recent) > 1:
                 self._driver.progress()

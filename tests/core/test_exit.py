@@ -232,6 +232,26 @@ def test_a_collection_inside_the_receivers_own_progress_loses_nothing(make_conte
     assert caplog.records == []
 
 
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("posix", marks=needs_posix)])
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_worker_that_is_collected_with_sends_still_queued_says_so(make_context, caplog, transport, queued):
+    receiver = make_context(TLS=transport).create_worker(name="receiver")
+    sender = pyucp.Context({"TLS": transport}).create_worker(name="sender")
+    endpoint = sender.connect(receiver.address)
+    pyucp.wait_all([endpoint.tag_send(b"x", 0, sync=True), receiver.tag_recv_alloc(0)], TIMEOUT)
+    endpoint.tag_send(bytes(SIZE), 1).wait(TIMEOUT)
+    while queued and not endpoint._link.pending:  # The receiver makes no progress, so the lane fills.
+        endpoint.tag_send(bytes(SIZE), 1)
+    del sender, endpoint
+    gc.collect()
+    warnings = [record.getMessage() for record in caplog.records]
+    assert len(warnings) == queued
+    assert all("sender was dropped without a close" in text and "may be lost" in text for text in warnings)
+    assert receiver.tag_recv_alloc(1).wait(TIMEOUT).length == SIZE
+    receiver.close()
+    collection.wait_for_collected_workers()
+
+
 def fork_without_the_poller():
     """As on macOS, where a child does not inherit a kqueue."""
     worker = pyucp.Context().create_worker()
