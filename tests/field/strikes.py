@@ -1,51 +1,62 @@
-"""Raises an exception in the stack where a signal handler could: as a function starts and as a built-in returns."""
+"""Interrupts the stack at each place where Python runs signal handlers: as a function starts or a built-in returns."""
 
 import contextlib
 import functools
 import gc
 import inspect
+import signal
 import sys
+import traceback
 from pathlib import Path
 
 import pyucp
+from pyucp.drivers import interrupts
 
 _PACKAGE = Path(pyucp.__file__).parent
 
 
-class Struck(KeyboardInterrupt):
-    pass
+class Struck(BaseException):
+    """Stands for any exception but Ctrl-C, such as the `SystemExit` of a handler for SIGTERM."""
 
 
 class Striker:
-    """In each `with` block it strikes at the first place that is not in `met`, or at every `stride`-th such.
+    """Each `run` strikes once, at the first place that no earlier run has met, or at every `stride`-th such place.
 
     Places differ by their two callers too, and a first visit differs from the later ones.
-    `only` keeps it to some folders and files of the package.
+    `only` keeps the strikes to some folders and files of the package.
     """
 
-    def __init__(self, stride, met, only=("",)):
+    def __init__(self, stride, only=("",), met=None):
         self.strikes = 0
-        self.where = None  # of the last block's strike, if it had one
+        self.where = None  # This is the place of the last run's strike, if it had one.
         self._stride = stride
-        self._met = met
+        self._met = set() if met is None else met
         self._only = only
 
-    def __enter__(self):
-        self.where, self._visits = None, set()
-        gc.disable()  # a finalizer would swallow the exception
-        sys.setprofile(self._watch)
+    def __iter__(self):
+        """Go on for as long as each run finds a place to strike."""
+        yield
+        while self.where:
+            yield
+        assert self.strikes
 
-    def __exit__(self, kind, exception, traceback):
-        sys.setprofile(None)
-        gc.enable()
-        assert kind is not None or self.where is None, f"the exception was swallowed {self.where}"
-        return kind is Struck
+    @contextlib.contextmanager
+    def noting(self):
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"struck {self.where}")
+            raise
+
+    def _call(self, function):
+        self.where, self._visits = None, set()
+        sys.setprofile(self._watch)
+        function()
+        if self.where is None:
+            sys.setprofile(None)
 
     def _watch(self, frame, event, argument):
-        code = frame.f_code
-        if (event != "call" and event != "c_return") or not _is_struck(code.co_filename, code.co_flags, self._only):
-            return
-        if code.co_name == "view":  # of a tag entry, which the simulated device reads
+        if (event != "call" and event != "c_return") or not self._may_strike(frame):
             return
         frames = frame, caller, outer = frame, frame.f_back, frame.f_back.f_back
         place = id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti, id(outer.f_code), outer.f_lasti
@@ -57,31 +68,69 @@ class Striker:
         if len(self._met) % self._stride == 0:
             self.strikes += 1
             self.where = f"at {event} in " + " < ".join(f"{each.f_code.co_qualname}:{each.f_lineno}" for each in frames)
-            raise Struck
+            sys.setprofile(None)
+            self._strike()
+
+    def _may_strike(self, frame):
+        # `view` is a method of a tag entry, which the simulated device calls.
+        return _is_chosen(frame.f_code.co_filename, self._only) and frame.f_code.co_name != "view"
 
 
-def strikes(stride):
-    """Gives one striker for each play, until it has nowhere left."""
-    striker = Striker(stride, set())
-    yield striker
-    while striker.where:
-        yield striker
-    assert striker.strikes
+class CtrlC(Striker):
+    """Sends a real SIGINT. It must come out as one `KeyboardInterrupt`, and not from the middle of the stack."""
+
+    def run(self, function):
+        interrupts.install()
+        try:
+            self._call(function)
+            _let_handlers_run()
+        except KeyboardInterrupt as interrupt:
+            assert self.where is not None, "an interrupt came that was not sent"
+            *_, raiser = names = [entry.name for entry in traceback.extract_tb(interrupt.__traceback__)]
+            files = [entry.filename for entry in traceback.extract_tb(interrupt.__traceback__)[:-1]]
+            assert raiser == "checkpoint" or "sleep" in names or not any(_is_chosen(file) for file in files), names
+        else:
+            assert self.where is None, f"Ctrl-C was lost {self.where}"
+        finally:
+            sys.setprofile(None)
+        assert interrupts.held is None
+
+    def _strike(self):
+        signal.raise_signal(signal.SIGINT)
 
 
-@contextlib.contextmanager
-def noting(striker):
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"struck {striker.where}")
-        raise
+class Failure(Striker):
+    """Raises `Struck`, which must reach the caller."""
+
+    def run(self, function):
+        gc.disable()
+        try:
+            self._call(function)
+        except Struck:
+            pass
+        else:
+            assert self.where is None, f"the exception was swallowed {self.where}"
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+
+    def _strike(self):
+        raise Struck
+
+    def _may_strike(self, frame):
+        """Python itself swallows what a finalizer raises, or a generator that is being collected."""
+        if not super()._may_strike(frame) or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return False
+        return not any(each.f_code.co_name in ("__del__", "_on_dropped") for each, _ in traceback.walk_stack(frame))
+
+
+def _let_handlers_run():
+    """Python runs the handlers of pending signals as a function starts."""
 
 
 @functools.cache
-def _is_struck(file, flags, only):
-    """A generator that is being collected would swallow it. A simulation stands for hardware, which has no Ctrl-C."""
+def _is_chosen(file, only=("",)):
+    """A simulation stands for hardware, which nothing interrupts."""
     spared = (_PACKAGE / "testing", _PACKAGE / "transports" / "simulated")
     path = Path(file)
-    chosen = any(path.is_relative_to(_PACKAGE / part) for part in only)
-    return chosen and not any(map(path.is_relative_to, spared)) and not flags & inspect.CO_GENERATOR
+    return any(path.is_relative_to(_PACKAGE / part) for part in only) and not any(map(path.is_relative_to, spared))

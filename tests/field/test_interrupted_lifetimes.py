@@ -1,4 +1,4 @@
-"""Field case 7 at a worker's two ends: an exception strikes while it is made, or while it is closed."""
+"""Field case 7 at a worker's two ends: Ctrl-C strikes while it is made, or while it is closed."""
 
 import contextlib
 import gc
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import pyucp
-from tests.field.strikes import noting, strikes
+from tests.field.strikes import CtrlC
 from tests.support import CONFIG, MULTI, RENDEZVOUS, TIMEOUT, assert_reaches, progress_until
 from tests.transports.lingering import wait_for_closing_sockets
 
@@ -33,7 +33,7 @@ def count_descriptors():
 
 @contextlib.contextmanager
 def no_descriptor_leaked():
-    """One that the exception caught on its way from the system to its owner is left to the collector."""
+    """A socket may linger a moment after its close, and a traceback may hold others until it is collected."""
     before = count_descriptors()
     yield
     if count_descriptors() > before:
@@ -43,28 +43,28 @@ def no_descriptor_leaked():
 
 
 @pytest.mark.parametrize("stride", STRIDES)
-def test_an_exception_at_any_place_in_making_a_context(stride):
+def test_ctrl_c_at_any_place_in_making_a_context(stride):
     expected = repr(pyucp.Context())
-    for striker in strikes(stride):
-        with noting(striker), no_descriptor_leaked():
-            with striker:
-                pyucp.Context()
+    for _ in (striker := CtrlC(stride)):
+        with striker.noting(), no_descriptor_leaked():
+            striker.run(pyucp.Context)
             assert repr(pyucp.Context()) == expected
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize(("route", "thread_mode"), [*zip(ROUTES, ["multi", "single", "single"], strict=True)])
-def test_an_exception_at_any_place_in_making_a_worker_or_a_listener(route, thread_mode, stride):
-    for striker in strikes(stride):
-        with noting(striker), no_descriptor_leaked(), pyucp.Context(settings(route)) as context:
-            earlier = context.create_worker()
-            with striker:
-                worker = context.create_worker(thread_mode=thread_mode)
-                listener = worker.listen() if "tcp" in route else None
-            listener = None  # noqa: F841  # only here, since its finalizer would swallow the exception
-            later = earlier if route == "self" else context.create_worker(thread_mode=thread_mode)
-            assert_reaches(later.connect(earlier.address), earlier, 8)
+def test_ctrl_c_at_any_place_in_making_a_worker_or_a_listener(route, thread_mode, stride):
+    def make():
+        made.append(context.create_worker(thread_mode=thread_mode))
+        if "tcp" in route:
+            made[0].listen()  # The listener is dropped at once, so that its finalizer is struck too.
+
+    for _ in (striker := CtrlC(stride)):
+        with striker.noting(), no_descriptor_leaked(), pyucp.Context(settings(route)) as context:
+            earlier, made = context.create_worker(), []
+            striker.run(make)
+            peer = made[0] if route == "self" else earlier
+            assert_reaches(made[0].connect(peer.address), peer, 8)
             context.close()
             assert context._drivers == []
 
@@ -85,18 +85,16 @@ def keep_busy(worker, peer, route):
     return [*requests, ours.tag_send(bytes(MULTI), 4)]
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize(("route", "closed"), [*zip(ROUTES, ["context", "worker", "worker"], strict=True)])
-def test_an_exception_at_any_place_of_a_close_leaves_the_rest_to_a_second(route, closed, stride):
-    for striker in strikes(stride):
-        with noting(striker), no_descriptor_leaked(), pyucp.Context(settings(route)) as context:
+def test_ctrl_c_at_any_place_of_a_close_leaves_the_rest_to_a_second(route, closed, stride):
+    for _ in (striker := CtrlC(stride)):
+        with striker.noting(), no_descriptor_leaked(), pyucp.Context(settings(route)) as context:
             worker = context.create_worker()
             peer = worker if route == "self" else context.create_worker()
             requests = keep_busy(worker, peer, route)
             close = (worker if closed == "worker" else context).close
-            with striker:
-                close()
+            striker.run(close)
             close()
             assert worker.pending_requests() == []
             progress_until(lambda: all(request.done for request in requests), peer)  # noqa: B023

@@ -1,7 +1,10 @@
-"""Field case 7, inside the stack: an exception strikes at any moment, and the damage is bounded and loud."""
+"""Field case 7, at every place inside the stack.
+
+Ctrl-C must cost nothing at all. Any other exception must reach the caller and leave no wrong data, and the connection
+concerned must either go on or fail.
+"""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import itertools
@@ -18,7 +21,7 @@ from pyucp.core.promise import Promise
 from pyucp.study import why_protocol
 from tests.field import simulated
 from tests.field.scenes import FAMILIES, LONG, MULTI, NO_LONG_FRAMES, RENDEZVOUS, Side, long_frames, scene
-from tests.field.strikes import Striker, Struck, noting, strikes
+from tests.field.strikes import CtrlC, Failure, Struck
 from tests.support import TIMEOUT, assert_reaches
 
 ROUTES = ["self", "tcp", *["posix"] * (sys.platform == "linux")]
@@ -42,7 +45,7 @@ SIMULATED = [each for each in simulated.SCENES if each.route != "sim"]
 _PLAYS_PER_STAGE = 40
 _LARGE_SIZES = {"tags": [MULTI, RENDEZVOUS], "long frames": [LONG]}
 
-MET = collections.defaultdict(set)  # by stride. A place that many scenes share is struck in the first that runs
+SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 class Stage:
@@ -108,6 +111,13 @@ class Stage:
                 assert name[0] == "stream" or request.cancel(), f"{name} hangs: {request.explain()}"
             for region in side.regions:
                 region.unmap()
+
+    def assert_nothing_failed(self):
+        for side in self.a, self.b:
+            if not self.a.endpoint.closed:  # Otherwise the other side is rightly told that its peer has left.
+                assert not side.errors
+            for name, request in side.requests.items():
+                assert request.status in (Status.OK, Status.CANCELED, Status.INPROGRESS), f"{name} has failed"
 
     def _complaints(self):
         a, b = self.a, self.b
@@ -203,8 +213,8 @@ def test_the_scenes_reach_each_way_of_a_large_tagged_message(route):
     assert [way for way in ("long frame", "multi-frag", "rendezvous") if way not in str(ways)] == []
 
 
-def sweep(scene, strike, make_stage=Stage):
-    """`strike(stage)` plays the scene, and says where it struck; or None, once it has nowhere left."""
+def sweep(scene, strike, make_stage=Stage, *, lossless):
+    """Play a scene again and again. `strike(stage)` plays it once, and says where it struck, or None to stop."""
     faults = []
     while True:
         stage = make_stage(scene)
@@ -213,8 +223,10 @@ def sweep(scene, strike, make_stage=Stage):
             where = strike(stage)
             try:
                 stage.check()
+                if lossless:
+                    stage.assert_nothing_failed()
             except Exception as error:
-                faults.append(f"struck {where}: {str(error).splitlines()[0]}")
+                faults.append(f"struck {where}: {error!r}"[:400])
                 stage.close = stage.abandon
                 break
             if where is None:
@@ -228,43 +240,50 @@ def sweep(scene, strike, make_stage=Stage):
             return
 
 
-@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
-@pytest.mark.parametrize("scene", REAL + SIMULATED, ids=str)
-def test_an_exception_at_any_place(scene, stride, record_property):
-    striker = Striker(stride, MET[stride])
-
+def sweep_with(striker, scene, make_stage=Stage):
     def strike(stage):
-        with striker:
-            stage.play()
+        striker.run(stage.play)
         return striker.where
 
-    sweep(scene, strike)
-    assert len(MET[stride]) > 100
-    record_property("strikes", striker.strikes)
+    sweep(scene, strike, make_stage, lossless=isinstance(striker, CtrlC))
 
 
-@pytest.mark.parametrize("stride", [97, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=SLOW)])
+@pytest.mark.parametrize("kind", [CtrlC, Failure])
+def test_a_strike_at_any_place(kind, stride):
+    """A place that many scenes share is struck in the first of them."""
+    met = set()
+    for each in REAL + SIMULATED:
+        sweep_with(kind(stride, met=met), each)
+    assert len(met) > 1000
+
+
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=SLOW)])
 @pytest.mark.parametrize("route", ROUTES)
-def test_an_exception_at_any_place_under_asyncio(route, stride):
-    """Where the loop meets the driver. What lies below is the same as in a blocking wait."""
-    striker = Striker(1 + stride // 20, set(), only=("base", "drivers", "proto/request.py"))
-
-    def strike(stage):
-        with striker:
-            stage.play()
-        return striker.where
-
-    sweep(scene("tags", route, SPIN_TIME="0"), strike, AwaitingStage)
-    assert striker.strikes > 10
+def test_ctrl_c_at_any_place_under_asyncio(route, stride):
+    """This strikes where the loop meets the driver. What lies below is the same as in a blocking wait."""
+    striker = CtrlC(stride, only=("drivers", "proto/request.py"))
+    sweep_with(striker, scene("tags", route, SPIN_TIME="0"), AwaitingStage)
+    assert striker.strikes > 3
 
 
-@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=SLOW)])
 @pytest.mark.parametrize("route", [*ROUTES, "listener", "tcp with a key", "listener with a key"])
-def test_an_exception_at_any_place_of_a_connect_a_cancel_or_a_forced_close(route, stride):
+def test_ctrl_c_at_any_place_of_a_connect_a_cancel_or_a_forced_close(route, stride):
     route, *keyed = route.split()
     config = {"TLS": "tcp" if route == "listener" else route, "KEY": "k" if keyed else "none"}
-    for striker in strikes(stride):
-        with noting(striker), pyucp.Context(config) as context:
+
+    def play():
+        endpoints.append(a.connect(target))
+        requests.append(endpoints[0].ready())
+        requests[0].wait(TIMEOUT)
+        requests.append(b.tag_recv(bytearray(1), 2))
+        requests[1].cancel()
+        requests.append(endpoints[0].stream_recv(bytearray(1)))
+        endpoints[0].close(force=True)
+
+    for _ in (striker := CtrlC(stride)):
+        with striker.noting(), pyucp.Context(config) as context:
             a = context.create_worker()
             b = a if route == "self" else context.create_worker()
             target = b.address
@@ -273,35 +292,28 @@ def test_an_exception_at_any_place_of_a_connect_a_cancel_or_a_forced_close(route
                 target = listener.host, listener.port
                 for _ in range(3):
                     listener.accept()
-            requests = []
-            with striker:
-                endpoint = a.connect(target)
-                requests.append(endpoint.ready())
-                requests[0].wait(TIMEOUT)
-                requests.append(receive := b.tag_recv(bytearray(1), 2))
-                receive.cancel()
-                requests.append(endpoint.stream_recv(bytearray(1)))
-                endpoint.close(force=True)
-            if requests:
-                with contextlib.suppress(pyucp.UcpError):
-                    requests[0].wait(TIMEOUT)
-                endpoint.close(force=True)
-            for request in requests:
-                assert request.done or request.cancel()
+            endpoints, requests = [], []
+            striker.run(play)
+            if not endpoints[0].closed:
+                assert_reaches(endpoints[0], b, 8)
+                endpoints[0].close(force=True)
+            assert not requests or requests[0].status is Status.OK
+            assert all(request.done or request.cancel() for request in requests)
             assert_reaches(a.connect(target), b, 8)
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
-@pytest.mark.timeout(120, method="thread")  # the default method needs SIGALRM too
+@pytest.mark.timeout(120, method="thread")  # The default method needs SIGALRM too.
 @pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scene", REAL, ids=str)
-def test_an_exception_from_a_real_timer(scene, count):
-    """This also strikes where a loop goes round."""
-    moments, plays = random.Random(7), itertools.count()
+def test_ctrl_c_at_a_random_moment(scene, count):
+    """A timer also strikes where a loop goes round, which a profile function cannot see."""
+    moments, plays, sent = random.Random(7), itertools.count(), []
 
     def on_alarm(number, frame):
-        if frame.f_globals["__name__"].startswith("pyucp.") and not frame.f_code.co_name.startswith("<"):
-            raise Struck(f"at {frame.f_code.co_qualname}:{frame.f_lineno}")
+        if frame.f_globals["__name__"].startswith("pyucp."):
+            sent.append(f"at {frame.f_code.co_qualname}:{frame.f_lineno}")
+            signal.raise_signal(signal.SIGINT)
 
     def strike(stage):
         if next(plays) == count:
@@ -310,11 +322,12 @@ def test_an_exception_from_a_real_timer(scene, count):
             signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 1.5e-3))
             stage.play()
             signal.setitimer(signal.ITIMER_REAL, 0)
-        except Struck as struck:
-            return str(struck)
+        except KeyboardInterrupt:
+            return sent.pop()
+        assert not sent, "Ctrl-C was lost"
         return "nowhere"
 
     with contextlib.ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, on_alarm))
         stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
-        sweep(scene, strike)
+        sweep(scene, strike, lossless=True)
