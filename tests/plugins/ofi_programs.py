@@ -177,17 +177,11 @@ def interrupted(stride):
     """Raise an exception at each place where the session or the stack handles a message."""
     import pyucp_ofi.peer
     from tests.field.scenes import scene
-    from tests.field.strikes import Striker
-    from tests.field.test_interruptions import sweep
+    from tests.field.strikes import CtrlC
+    from tests.field.test_interruptions import sweep_with
 
-    striker = Striker(stride, set(), only=("tag", "wireup", pyucp_ofi.peer.__file__))
-
-    def strike(stage):
-        with striker:
-            stage.play()
-        return striker.where
-
-    sweep(scene("tags", os.environ["UCX_TLS"]), strike)
+    striker = CtrlC(stride, only=("tag", "wireup", pyucp_ofi.peer.__file__))
+    sweep_with(striker, scene("tags", os.environ["UCX_TLS"]))
     assert striker.strikes > 10
 
 

@@ -10,7 +10,7 @@ from pyucp.proto.am_id import AmId
 from pyucp.study import why_protocol
 from pyucp.transports.tcp.wire import LONG_FRAME
 from tests.field.scenes import LAYOUTS
-from tests.field.strikes import Striker
+from tests.field.strikes import Failure
 from tests.support import TIMEOUT, RawPeer, connected, frame, pattern, progress_until, run_idle, u64
 
 SIZE = 700_000  # more than the reader's ring
@@ -96,18 +96,21 @@ def test_a_longer_frame_drops_the_connection(peer, caplog):
 
 @pytest.mark.parametrize("posted_at", [0, 1000])
 def test_an_exception_at_any_place_leaves_whole_data_or_an_error(make_context, posted_at):
-    worker, striker = make_context().create_worker(), Striker(1, set())
+    worker, striker = make_context().create_worker(), Failure(1)
+
+    def receive_the_rest():
+        peer.write(message[posted_at:20_000])
+        worker.progress()
+        peer.write(message[20_000:])
+        receive.wait(TIMEOUT)
+
     while striker.where or not striker.strikes:
         with RawPeer(worker) as peer:
             buffer, message = bytearray(30_000), frame(AmId.EAGER_ONLY, u64(7) + DATA[:30_000])
             peer.write(message[:posted_at])
             peer.worker.progress()
             receive = worker.tag_recv(buffer, 7)
-            with striker:
-                peer.write(message[posted_at:20_000])
-                worker.progress()
-                peer.write(message[20_000:])
-                receive.wait(TIMEOUT)
+            striker.run(receive_the_rest)
         if not receive.cancel():
             progress_until(lambda: receive.done, worker)  # noqa: B023
         assert receive.status is not pyucp.Status.OK or buffer == DATA[:30_000], striker.where
