@@ -1,4 +1,4 @@
-"""How much memory and how many descriptors this process may use: what the `auto` of a limit is a share of."""
+"""How much memory and how many descriptors this process may use. A limit that is `auto` is a share of these."""
 
 import os
 import re
@@ -12,20 +12,22 @@ try:
 except ImportError:
     resource = None  # type: ignore[assignment]
 
+# For each controller, this gives its root and the file that holds a limit. In cgroup v2 the controller has no name.
 _CGROUPS: Final = {"": ("/sys/fs/cgroup", "memory.max"), "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")}
 # Each launcher has its own variable for how many ranks it has started on this machine. The innermost comes first.
 _LOCAL_SIZES: Final = (
     *("PYUCP_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     *("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"),
 )
-_USUAL_DESCRIPTORS: Final = 512  # what select() serves on Windows
+_USUAL_DESCRIPTORS: Final = 512  # This is how many select() serves on Windows.
 _MOST_HALF_OPEN: Final = 4096
 
 
 def memory(ranks: int = 1) -> int:
-    """The least of the machine's memory and the cgroup's, each divided among `ranks`, and what `ulimit -v` leaves.
+    """The bytes of memory that this process may use, if `ranks` processes share the machine.
 
-    It is asked in the middle of a transfer, so it must do without a descriptor if there is none to be had.
+    That is the least of its share of the machine's memory, its share of the cgroup's, and what `ulimit -v` leaves.
+    This is called in the middle of a transfer, so it must not fail if no descriptor can be opened.
     """
     if sys.platform == "win32" or not hasattr(os, "sysconf"):
         import psutil
@@ -48,7 +50,7 @@ def memory_of_rank() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Slurm and systemd set a limit on a group below the root, and each ancestor's limit binds as well."""
+    """The memory limits of this process's cgroup and of its ancestors, where Slurm and systemd set theirs."""
     try:
         lines = Path("/proc/self/cgroup").read_text(errors="surrogateescape").splitlines()
     except OSError:
@@ -62,9 +64,10 @@ def _cgroup_limits() -> Iterator[int]:
 
 
 def _number_in(path: Path) -> int | None:
+    """The number with which a file begins, or None."""
     try:
         return int(path.read_bytes().partition(b" ")[0])
-    except (OSError, ValueError):  # there is no such file, or it says "max"
+    except (OSError, ValueError):  # There is no such file, or it says "max".
         return None
 
 
@@ -74,6 +77,7 @@ def half_open(setting: int | None) -> int:
 
 
 def _soft_limit(name: str) -> int | None:
+    """The resource limit of that name, or None if there is no limit."""
     if sys.platform == "win32" or resource is None:
         return None
     soft = resource.getrlimit(getattr(resource, name))[0]

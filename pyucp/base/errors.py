@@ -7,9 +7,9 @@ class UcpError(Exception):
     """The base of pyucp's errors. `status` is the `ucs_status_t` that libucp would report."""
 
     status: Status = Status.IO_ERROR
-    length = 0  # of a stream receive that failed: the bytes that it had taken
-    _interrupted = False  # see `interruption`
-    _known = False  # the program has been told of it, so it needs no report; see `untaken.py`
+    length = 0  # For a stream receive that failed, this is how many bytes it had taken.
+    _interrupted = False  # This is true of an error that `interruption` has made.
+    _known = False  # The program has been told of the error, so it needs no report; see `drivers/untaken.py`.
 
     def __init__(self, message: str = "", status: Status | None = None) -> None:
         super().__init__(message)
@@ -32,7 +32,7 @@ class Canceled(UcpError):
     """This side gave the operation up: by `cancel`, by a forced close, or by closing the worker."""
 
     status = Status.CANCELED
-    _known = True  # the program asked for it
+    _known = True  # The program asked for the cancellation.
 
 
 class Unreachable(UcpError, ConnectionError):
@@ -116,12 +116,16 @@ def error_for(code: int, message: str) -> UcpError:
     status = Status(code) if code < 0 and code in set(Status) else Status.IO_ERROR
     error = _BY_STATUS.get(status, UcpError)(f"{message}: {status.name} ({code})")
     error.status = status
-    error._known = False  # even a `Canceled`, which is not this side's doing
+    error._known = False  # Even a `Canceled` is news when it comes from the peer.
     return error
 
 
 def interruption(cause: BaseException) -> UcpError:
-    """The error for work that an exception cut short, leaving it in a state that cannot be trusted."""
+    """The error for a connection whose work an exception has cut short, so that its state cannot be trusted.
+
+    The exception may be a bug, a `MemoryError`, or one that a signal handler raised. Ctrl-C does not normally get
+    this far, because `drivers/interrupts.py` holds it back.
+    """
     message = f"{type(cause).__name__} struck in the middle of a transfer, so the connection was dropped; connect again"
     error = NoMemory(message) if isinstance(cause, MemoryError) else ConnectionReset(message)
     error.__cause__, error._interrupted = cause, True

@@ -12,7 +12,10 @@ from typing import Any
 def on_first_use(
     package: dict[str, Any], modules: Mapping[str, str], subpackages: Collection[str] = ()
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of the package with these globals. `modules` has the names in each."""
+    """Make the `__getattr__` and `__dir__` of the package whose globals are `package`.
+
+    `modules` maps each module, relative to the package, to the names that it supplies, with spaces between them.
+    """
     homes = {name: module for module, names in modules.items() for name in names.split()}
 
     def find(name: str) -> object:

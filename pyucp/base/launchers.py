@@ -19,9 +19,9 @@ class Launcher(NamedTuple):
     name: str
     rank: str
     size: str = ""
-    local_size: str = ""  # how many ranks this machine has
-    machines: str = ""  # how many machines the job has, for a launcher that gives no local size
-    job: tuple[str, ...] = ()  # together they tell this job from others on the machine
+    local_size: str = ""  # This says how many ranks this machine has.
+    machines: str = ""  # This says how many machines the job has, for a launcher that gives no local size.
+    job: tuple[str, ...] = ()  # Together these tell this job from others on the machine.
 
 
 TORCHRUN: Final = Launcher(
@@ -30,7 +30,7 @@ TORCHRUN: Final = Launcher(
 SRUN: Final = Launcher(
     "srun",
     "SLURM_PROCID",
-    "SLURM_STEP_NUM_TASKS",  # a batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process
+    "SLURM_STEP_NUM_TASKS",  # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process.
     machines="SLURM_STEP_NUM_NODES",
     job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
 )
@@ -79,4 +79,5 @@ def _claim_variable(launcher: Launcher) -> str:
 
 
 def _values(launcher: Launcher, environment: Mapping[str, str]) -> str:
+    """The values of the variables that identify a rank and its job, as one string."""
     return ascii([environment.get(name) for name in (launcher.rank, launcher.size, *launcher.job) if name])

@@ -8,7 +8,7 @@ import attrs
 
 @attrs.frozen
 class Linear:
-    """`constant + slope * size`."""
+    """The line `constant + slope * size` (`ucs_linear_func_t`)."""
 
     constant: float = 0.0
     slope: float = 0.0
@@ -36,7 +36,7 @@ def lower_envelope(lines: Sequence[Linear], first: int, last: int) -> Iterator[t
     """
     pool = list(range(len(lines)))
     while first <= last:
-        # Half a byte on, so that two lines which cross exactly at `first` are told apart by what follows.
+        # The sample is half a byte on, so that lines which cross exactly at `first` are told apart by what follows.
         sample = first + 0.5 if first < last else first
         best = min(pool, key=lambda index: lines[index](sample))
         pool.remove(best)

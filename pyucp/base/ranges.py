@@ -7,7 +7,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 class RangeIndex(Generic[T]):
-    """The ranges may overlap.
+    """Finds items by an address in the range that each covers. The ranges may overlap.
 
     A range is filed under the least power of two that exceeds its length. The address space is cut into blocks of
     that size, so the range touches two blocks at most, and a block meets only a few ranges that do not overlap.
@@ -15,7 +15,8 @@ class RangeIndex(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._levels: dict[int, dict[int, dict[T, None]]] = {}  # by the power, and then by the block's number
+        # The keys are the power, and then the block's number. The innermost dict is a set that keeps its order.
+        self._levels: dict[int, dict[int, dict[T, None]]] = {}
 
     def add(self, item: T, start: int, length: int) -> None:
         power = length.bit_length()
@@ -24,6 +25,7 @@ class RangeIndex(Generic[T]):
             blocks.setdefault(number, {})[item] = None
 
     def discard(self, item: T, start: int, length: int) -> None:
+        """Remove an item, if it is there. `start` and `length` must be those with which it was added."""
         power = length.bit_length()
         blocks = self._levels.get(power, {})
         for number in start >> power, (start + length) >> power:
@@ -37,7 +39,7 @@ class RangeIndex(Generic[T]):
     def near(self, address: int) -> list[T]:
         """Every item whose range holds `address` or ends at it, and perhaps a few of their neighbours."""
         found: list[T] = []
-        levels = self._levels.copy()  # another thread may remove a range meanwhile
+        levels = self._levels.copy()  # Another thread may remove a range meanwhile.
         for power in levels:
             found += levels[power].get(address >> power, ())
         return found

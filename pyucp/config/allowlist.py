@@ -16,7 +16,7 @@ Matcher = Callable[[str, str], bool]
 
 @attrs.frozen
 class AllowList:
-    """A choice among names. `all` is the list that denies nothing."""
+    """A choice among names: those that `items` stand for, or with `denies` all the others. `all` denies nothing."""
 
     items: tuple[str, ...]
     denies: bool
@@ -32,13 +32,15 @@ class AllowList:
 
 
 def _is_transport(item: str, name: str) -> bool:
-    if item.startswith("\\"):  # a backslash turns aliases off
+    """Whether `item` is the transport's name, or an alias such as `sm` that covers it."""
+    if item.startswith("\\"):  # A backslash turns aliases off.
         return item[1:] == name
     return item == name or name in TRANSPORT_ALIASES.get(item, ())
 
 
 def _is_device(item: str, name: str) -> bool:
-    # Compared, not expanded, so that a wide range costs nothing.
+    """Whether `item` is the device's name, or a range such as `eth[0-2]` that covers it."""
+    # The range is compared and not expanded, so that a wide one costs nothing.
     ranged = re.fullmatch(r"(.*)\[([0-9]{1,9})-([0-9]{1,9})\](.*)", item)
     if ranged is None:
         return item == name
@@ -52,11 +54,13 @@ def _is_protocol(item: str, name: str) -> bool:
 
 
 def _allow_list(what: str, matches: Matcher, *, may_be_empty: bool = False) -> Syntax[AllowList]:
+    """The syntax of a list of `what`, whose items are compared with names by `matches`."""
+
     def parse(text: str) -> AllowList:
         items = tuple(dict.fromkeys(item for item in text.removeprefix("^").split(",") if item))
-        if items == ("all",):  # libucp reads ^all as all, too
+        if items == ("all",):  # libucp reads ^all as all, too.
             return AllowList((), True, matches)
-        if items[:1] == ("all",):  # anywhere else libucp reads it as a name, which matches nothing
+        if items[:1] == ("all",):  # Later in a list, libucp reads all as a name, which matches nothing.
             raise ValueError("all must stand alone")
         denies = text.startswith("^")
         if not (items or denies or may_be_empty):
@@ -68,6 +72,6 @@ def _allow_list(what: str, matches: Matcher, *, may_be_empty: bool = False) -> S
 
 TRANSPORTS: Final = _allow_list("transports and their aliases", _is_transport)
 DEVICES: Final = _allow_list("devices and ranges of them (lo, eth[0-2])", _is_device, may_be_empty=True)._replace(
-    mend=lambda text: "all" if text.startswith("all,") else text  # as older releases of libucp read it
+    mend=lambda text: "all" if text.startswith("all,") else text  # Older releases of libucp read it so.
 )
 PROTOCOLS: Final = _allow_list("protocols and glob patterns (egr/short, rndv/*)", _is_protocol).or_default()

@@ -17,13 +17,15 @@ _COMMENT = re.compile(r"(?:^|\s)[#;]")
 _ASSIGNMENT = re.compile(rf"(?:export\s+)?({'|'.join(_HARDWARE_FILTERS)}|\w+)\s*+[=:](.*)")
 _NAMES_A_SETTING = re.compile(rf"(?:export\s+)?(?i:\w*UC[XP]_|{'|'.join(_HARDWARE_FILTERS)})")
 _QUOTED = re.compile(r"""\s*+(["'])(.*?)\1(?:\s++[#;].*)?""")
-_QUOTES = ('"', "'", "\u201c", "\u2018")  # a word processor makes the last two
+_QUOTES = ('"', "'", "\u201c", "\u2018")  # A word processor makes the last two.
 
 
 class ConfFile(NamedTuple):
+    """What one file says."""
+
     assignments: list[Assignment]
-    for_some_hardware: list[Assignment]  # from sections that are limited to a CPU or a product
-    slips: list[str]  # a warning for each line that does not do what it seems to
+    for_some_hardware: list[Assignment]  # These are from sections that are limited to a CPU or a product.
+    warnings: list[str]  # There is one for each line that does not do what it seems to.
 
 
 def system_paths() -> list[str]:
@@ -38,21 +40,22 @@ def user_paths() -> list[str]:
 
 
 def read_conf_file(path: str) -> ConfFile:
+    """Read the assignments in a file, in order. Their names and values are not checked here."""
     conf = ConfFile([], [], [])
     section = conf.assignments
-    previous: Assignment | None = None  # which an indented line goes on with
+    previous: Assignment | None = None  # An indented line continues this assignment.
     for source, line, indented in _lines(path):
         if re.match(r"\[.*\]", _without_comment(line)):
             section, previous = conf.assignments, None
             continue
         if indented and previous is not None and not _NAMES_A_SETTING.match(line):
             if previous.text:
-                conf.slips.append(f"{source} is indented, so it replaces the value of {previous.variable}.")
+                conf.warnings.append(f"{source} is indented, so it replaces the value of {previous.variable}.")
             line = f"{previous.variable}={line}"
         try:
             previous = Assignment(*_split(line), source)
         except ValueError as rule:
-            conf.slips.append(_unreadable(source, line, str(rule)))
+            conf.warnings.append(_unreadable(source, line, str(rule)))
             previous = None
             continue
         if previous.variable in _HARDWARE_FILTERS:
@@ -63,7 +66,7 @@ def read_conf_file(path: str) -> ConfFile:
 
 
 def _split(line: str) -> tuple[str, str]:
-    """The name and the value. Raises `ValueError` with the rule that the line breaks."""
+    """Split a line into its name and its value. Raises `ValueError` with the rule that the line breaks."""
     match = _ASSIGNMENT.fullmatch(line)
     if match is None:
         raise ValueError("Each line is NAME=value, a [section], or a comment that starts with #.")
@@ -78,7 +81,7 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _unreadable(source: str, line: str, rule: str) -> str:
-    """The warning for a line. To go on without the key would leave a worker unguarded, so that line is an error."""
+    """The warning for a line that cannot be read. For `PYUCP_KEY` this raises, lest a worker go on unguarded."""
     shown, keys = re.subn(r"(?i)(?<=PYUCP_KEY).*", " (hidden)", line.replace("\0", ""), count=1)
     flaw = f"{source} cannot be read: {shown[:80]!r}. {rule} The file must be saved as UTF-8."
     if keys:
@@ -91,7 +94,7 @@ def _without_comment(line: str) -> str:
 
 
 def _lines(path: str) -> Iterator[tuple[str, str, bool]]:
-    """For each line that says something: the words that point to it, the line, and whether it is indented."""
+    """Give each line that is not blank or a comment, as (its file and number, its text, whether it is indented)."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             lines = file.readlines()

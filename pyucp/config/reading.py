@@ -1,6 +1,7 @@
-"""Gathers the user's settings, and points out slips in them.
+"""Gathers the user's settings, and points out mistakes in them.
 
-Later beats earlier: the defaults, the `ucx.conf` files, the environment, the `config` argument.
+Each of these sources overrides those before it: the defaults, the `ucx.conf` files, the environment, and the
+`config` argument.
 """
 
 import os
@@ -20,10 +21,11 @@ _FIELDS = {name: field for field, variable in VARIABLES.items() for name in SPEL
 _ARGUMENT = "the config argument"
 _UCX_TRANSPORTS = TRANSPORT_NAMES | set(TRANSPORT_ALIASES)
 
+# These variables look like settings, and must not be reported as mistakes.
 _NOT_SETTINGS = frozenset(
     {"UCX_CONFIG_DIR", "UCX_PREFIX"}
-    | {"UCX_DIR", "UCX_HOME", "UCX_ROOT", "UCX_VERSION"}  # set by clusters' environment modules
-    | {"PYUCP_RANK", "PYUCP_SIZE", "PYUCP_LOCAL_SIZE", "PYUCP_COORDINATOR", "PYUCP_JOB"}  # set by the launcher
+    | {"UCX_DIR", "UCX_HOME", "UCX_ROOT", "UCX_VERSION"}  # Clusters' environment modules set these.
+    | {"PYUCP_RANK", "PYUCP_SIZE", "PYUCP_LOCAL_SIZE", "PYUCP_COORDINATOR", "PYUCP_JOB"}  # `pyucp run` sets these.
 )
 
 
@@ -55,7 +57,7 @@ def warn_unknown(settings: Settings, field: str, available: Iterable[str]) -> No
         elif item == "all":
             problem = "is read as a name: it means everything only when it stands alone."
         elif field == "tls" and bare in _UCX_TRANSPORTS:
-            if something_is_left:  # a cluster's profile lists all that its machines may have
+            if something_is_left:  # A cluster's profile lists all that any of its machines may have.
                 continue
             problem = "is known to UCX, but is not available here."
         elif field.endswith("_devices") and item in _UCX_TRANSPORTS:
@@ -67,16 +69,17 @@ def warn_unknown(settings: Settings, field: str, available: Iterable[str]) -> No
 
 
 def _from_files() -> Iterator[Assignment]:
+    """The assignments of every `ucx.conf`, weakest first."""
     user_paths = conf_file.user_paths()
     for path in (*conf_file.system_paths(), *user_paths):
         if not os.path.isfile(path):
             continue
-        if path not in user_paths and not os.access(path, os.R_OK):  # libucp goes on without it too
+        if path not in user_paths and not os.access(path, os.R_OK):  # libucp goes on without the file too.
             _warn(f"{path} has no effect, since this user may not read it.")
             continue
         conf = conf_file.read_conf_file(os.path.abspath(path))
-        for slip in conf.slips:
-            _warn(slip)
+        for warning in conf.warnings:
+            _warn(warning)
         yield from conf.assignments
         # UCX's own file tunes its C code for each CPU in such sections, which is no news to the user.
         for assignment in conf.for_some_hardware if path in user_paths else ():
@@ -91,6 +94,7 @@ def _from_environment() -> Iterator[Assignment]:
 
 
 def _from_overrides(overrides: Mapping[str, object]) -> Iterator[Assignment]:
+    """The assignments of the `config` argument. The program wrote these itself, so an unknown key is an error."""
     if not isinstance(overrides, Mapping):
         raise TypeError(f"config must be a mapping such as {{'TLS': 'tcp'}}, not {type(overrides).__name__}")
     for key, value in overrides.items():
@@ -106,6 +110,7 @@ def _from_overrides(overrides: Mapping[str, object]) -> Iterator[Assignment]:
 
 
 def _is_known(name: str) -> bool:
+    """Whether a variable means something to pyucp, to UCX or to the tools around them."""
     if name in _FIELDS or name in _NOT_SETTINGS:
         return True
     # In a file, OMPI_UCX_TLS is meant for a program that has its own prefix.
@@ -113,7 +118,7 @@ def _is_known(name: str) -> bool:
 
 
 def _guess_variable(name: str, *, with_prefix: bool = True) -> str:
-    """Names are compared without their prefixes, which would make any two look alike."""
+    """Suggest the variable that was meant, or give "". Prefixes are not compared, since they make any two alike."""
     variables = {_without_prefix(variable): variable for variable in (*ucx_variables(), *_FIELDS)}
     nearest = _nearest(_without_prefix(name.upper()), variables, cutoff=0.65)
     return f" Did you mean {variables[nearest] if with_prefix else nearest}?" if nearest else ""
@@ -125,7 +130,7 @@ def _guess(item: str, names: Iterable[str]) -> str:
 
 
 def _nearest(word: str, names: Iterable[str], cutoff: float) -> str | None:
-    import difflib  # only a slip pays for it
+    import difflib  # Only a program with a mistake in its settings pays for this import.
 
     return next(iter(difflib.get_close_matches(word, list(names), n=1, cutoff=cutoff)), None)
 
@@ -135,5 +140,5 @@ def _without_prefix(variable: str) -> str:
 
 
 def _warn(message: str) -> None:
-    # Always from this line, so that Python shows each message once, however many contexts are made.
+    # The warning always comes from this line, so that Python shows each message once, however many contexts there are.
     warnings.warn(message, ConfigWarning, stacklevel=1)

@@ -1,7 +1,7 @@
 """Every setting, defined once: its variable, default, syntax and help.
 
 To add one, add a field. Its variable is its name in capitals, after `UCX_` if libucp has the same setting,
-and otherwise after `PYUCP_`. `config.py` finds the values that the user gave.
+and otherwise after `PYUCP_`. `reading.py` finds the values that the user gave.
 """
 
 # ruff: noqa: RUF009 (`_setting` returns an attrs field, not a default)
@@ -30,6 +30,8 @@ _TIME_OR_INF = syntax.TIME.or_word("inf", math.inf)
 
 
 class Definition(NamedTuple):
+    """What is fixed about one setting. The value of one that is `secret` is never shown."""
+
     prefix: str
     default: str
     syntax: Syntax[Any]
@@ -62,12 +64,13 @@ class Entry:
 
 
 def _setting(default: str, kind: Syntax[T], help: str, *, prefix: str = "UCX_", secret: bool = False) -> T:
+    """Define a field of `Settings`. The default is written as a user would write it."""
     definition = Definition(prefix, default, kind, help, secret)
     return attrs.field(default=kind.parse(default), metadata={Definition: definition}, repr=not secret)
 
 
 def _key(text: str) -> bytes:
-    if not text:  # as from PYUCP_KEY=$(cat a-missing-file), which must not turn the guard off
+    if not text:  # PYUCP_KEY=$(cat a-missing-file) gives this, and must not turn the guard off.
         raise ValueError("it is empty")
     return text.encode(errors="surrogateescape")
 
@@ -335,7 +338,7 @@ class Settings:
         prefix="PYUCP_",
     )
 
-    _assignments: Mapping[str, Assignment] = attrs.field(factory=dict, eq=False, repr=False)  # by field
+    _assignments: Mapping[str, Assignment] = attrs.field(factory=dict, eq=False, repr=False)  # The key is the field.
 
     @classmethod
     def parse(cls, assignments: Mapping[str, Assignment], warn: Callable[[str], object] | None = None) -> Self:
@@ -369,7 +372,7 @@ class Settings:
         return entries
 
     def _assignment(self, field: str) -> Assignment:
-        """As it may be shown."""
+        """The assignment in effect for a field, with a secret value hidden so that it may be shown."""
         definition = DEFINITIONS[field]
         assignment = self._assignments.get(field) or Assignment(VARIABLES[field], definition.default, "the default")
         hidden = definition.secret and getattr(self, field) is not None
@@ -383,6 +386,7 @@ VARIABLES: Final = {field: definition.prefix + field.upper() for field, definiti
 
 
 def _parse(definition: Definition, assignment: Assignment) -> object:
+    """The value of an assignment. The error for a faulty one says where it came from and what it may be."""
     try:
         return definition.syntax.parse(assignment.text)
     except ValueError as error:
@@ -391,7 +395,10 @@ def _parse(definition: Definition, assignment: Assignment) -> object:
 
 
 def _mended(definition: Definition, assignment: Assignment, warn: Callable[[str], object]) -> Assignment:
-    """A value that libucp starts with must not stop pyucp, since a site may have set it for every program."""
+    """The assignment as it is, or with a warning the nearest valid one if it is faulty but libucp accepts it.
+
+    Such a value must not stop pyucp, since a site may have set it for every program.
+    """
     try:
         _parse(definition, assignment)
     except ConfigError as flaw:

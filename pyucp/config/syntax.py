@@ -32,7 +32,7 @@ class Syntax(NamedTuple, Generic[T]):
     if libucp takes it but no value comes near it.
     """
 
-    forms: str  # completes the sentence "It takes ..."
+    forms: str  # This completes the sentence "It takes ..." in an error.
     parse: Callable[[str], T]
     mend: Callable[[str], str | None] = lambda text: text
 
@@ -90,6 +90,7 @@ class ByLocality(NamedTuple, Generic[T]):
 
 
 def _groups(pattern: str, text: str) -> tuple[str, ...]:
+    """The groups of a pattern that must match the whole text. Raises `ValueError` if it does not."""
     match = re.fullmatch(pattern, text, re.DOTALL)
     if match is None:
         raise ValueError
@@ -102,7 +103,7 @@ def _count(text: str) -> int:
 
 
 def _size(text: str) -> int:
-    if text == "-1":  # libucp reads it as an unsigned number, and profiles rely on that
+    if text == "-1":  # libucp reads this as an unsigned number, and sites' profiles rely on that.
         return INF
     digits, scale = _groups(r"(\+?[0-9]+)([kmgt]?)b?", text.lower())
     return min(_count(digits) * _SCALES[scale], INF)
@@ -143,13 +144,13 @@ def _ports(text: str) -> range:
 
 
 def _mend_count(text: str) -> str:
-    """libucp stores a count without a sign, so a negative one is as good as infinite."""
+    """Read a count as `sscanf` does. libucp stores it without a sign, so a negative one is as good as infinite."""
     (digits,) = _groups(r"\s*([+-]?[0-9]+).*", "-1" if text.lower() == "inf" else text)
     return "inf" if int(digits) < 0 else str(min(int(digits), INF))
 
 
 def _mend_size(text: str) -> str:
-    if text.lower() in ("inf", "auto"):  # libucp's auto is a number, one less than its inf
+    if text.lower() in ("inf", "auto"):  # libucp's auto is a number, one less than its inf.
         return "inf"
     digits, scale = _groups(r"\s*([+-]?[0-9]+)(?:([kmgtb])(?:b.*)?)?", text.lower())
     count = _mend_count(digits)
@@ -162,7 +163,7 @@ def _mend_number(text: str) -> str | None:
 
 
 def _mend_time(text: str) -> str | None:
-    if re.match("(?i)0x[0-9a-f]", text):  # C reads a hexadecimal number too
+    if re.match("(?i)0x[0-9a-f]", text):  # C reads a hexadecimal number too.
         return None
     decimal, unit, short_unit = _groups(rf"\s*({_C_DECIMAL})(?:(ms|us|ns).*|(m|s))?", text)
     if decimal.startswith("-") or not 0 < float(decimal) < math.inf:
@@ -193,7 +194,7 @@ THRESHOLD: Final = SIZE.or_word("inf", INF).or_word("auto", None)
 
 
 def one_of(**values: T) -> Syntax[T]:
-    """One of some words, in any case."""
+    """The syntax of one word out of several, in any case. Each keyword is a word, with the value that it means."""
 
     def parse(text: str) -> T:
         if text.lower() not in values:
@@ -204,7 +205,7 @@ def one_of(**values: T) -> Syntax[T]:
 
 
 def list_of(item: Syntax[T]) -> Syntax[tuple[T, ...]]:
-    """One or more items, in order of preference."""
+    """The syntax of a comma-separated list of one or more items, whose order is kept."""
     return Syntax(
         f"a comma-separated list of {item.forms}",
         lambda text: tuple(map(item.parse, text.split(","))),
@@ -223,7 +224,7 @@ def _mend_items(item: Syntax[T], text: str) -> str | None:
 
 
 def for_host_memory(item: Syntax[T], default: str) -> Syntax[T]:
-    """`host:A,cuda:B`, of which only A is used. `default` stands for A where the list does not name host."""
+    """The syntax `host:A,cuda:B`, of which only A is used. `default` stands for A if the list does not name host."""
 
     def host_value(text: str) -> str:
         pairs = (_groups("([^:]+):(.+)", part) for part in text.split(",") if part)
@@ -238,7 +239,7 @@ def for_host_memory(item: Syntax[T], default: str) -> Syntax[T]:
 
 
 def by_locality(item: Syntax[T]) -> Syntax[ByLocality[T]]:
-    """`intra:A,inter:B`, where an item with no key serves the keys that are not named."""
+    """The syntax `intra:A,inter:B`, where an item with no key serves the keys that are not named."""
 
     def parse(text: str) -> ByLocality[T]:
         values: dict[str, T] = {}

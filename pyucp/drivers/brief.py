@@ -20,6 +20,8 @@ _brief: Final = ContextVar("brief", default=False)
 
 
 class Queue(Sized, Protocol[T_co]):
+    """A collection that can be read from either end."""
+
     def __iter__(self) -> Iterator[T_co]: ...
     def __reversed__(self) -> Iterator[T_co]: ...
 

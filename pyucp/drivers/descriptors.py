@@ -5,18 +5,26 @@ import stat
 
 
 class Descriptors:
-    """It refers to nothing of the worker's, and so may outlive the worker without keeping it alive."""
+    """The descriptors that a driver watches or has watched.
+
+    This refers to nothing of the worker's, so a finalizer may hold it without keeping the worker alive.
+    """
 
     def __init__(self) -> None:
-        self.watched: dict[int, int] = {}  # the events, by descriptor
-        self._unwatched: dict[int, int] = {}  # the inode, by descriptor
+        self.watched: dict[int, int] = {}  # This maps each watched descriptor to its events.
+        self._unwatched: dict[int, int] = {}  # This maps each socket that is no longer watched to its inode.
 
     def note_unwatched(self, fd: int) -> None:
-        """Most sockets are closed next. That of a paused origin stays open, which only its inode can show later."""
+        """Remember a socket whose watch has ended.
+
+        Most such sockets are closed next, but that of a paused sender stays open. Since numbers are used again, only
+        the inode can show later whether the descriptor is still the same socket.
+        """
         if inode := _inode_of_socket(fd):
             self._unwatched[fd] = inode
 
     def still_open(self) -> set[int]:
+        """The descriptors that are open and still belong to the worker."""
         return {*self.watched, *(fd for fd, inode in self._unwatched.items() if _inode_of_socket(fd) == inode)}
 
     def clear(self) -> None:

@@ -95,7 +95,7 @@ class Driver(abc.ABC):
     """Runs one worker: calls its transports when they have work, keeps its timers, and waits."""
 
     follows_collector = False
-    """Whether an endpoint that the user drops is released. In a simulation it is not, so that a run repeats exactly."""
+    """Whether garbage collection may have effects, such as releasing an endpoint. A simulation must repeat exactly."""
 
     def __init__(self, random: Random) -> None:
         self.random = random

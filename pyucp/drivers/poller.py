@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from typing import Final, Protocol
 
-# epoll's own bits. An error or a hang-up sets others, and wakes both directions.
+# These are epoll's own bits. An error or a hang-up sets others, and the driver then calls both directions.
 READABLE: Final = 1
 WRITABLE: Final = 4
 
@@ -56,7 +56,7 @@ class SelectorPoller:
         self._selector.unregister(fd)
 
     def poll(self, timeout: float, most: int) -> list[tuple[int, int]]:
-        if not self._selector.get_map():  # Windows refuses to select on nothing
+        if not self._selector.get_map():  # Windows refuses to select on nothing.
             time.sleep(timeout)
             return []
         return [(key.fd, _from_selector(events)) for key, events in self._selector.select(timeout)]
@@ -77,9 +77,9 @@ def open_poller() -> tuple[Poller, int | None]:
 
 def sleep_on(watches: Iterable[tuple[int, int]], timeout: float) -> bool:
     """Block until one of (descriptor, events) is ready, or for `timeout` seconds. Says whether one is."""
-    # These two need no descriptor of their own, so they are cheap to make for one use.
+    # These two selectors need no descriptor of their own, so they are cheap to make for one use.
     poller = SelectorPoller(getattr(selectors, "PollSelector", selectors.SelectSelector)())
-    for fd, events in dict(watches).items():  # another thread may have closed one, and its number be in use again
+    for fd, events in dict(watches).items():  # A number comes twice if another thread closed and reused it.
         poller.register(fd, events)
     ready = poller.poll(timeout, 1)
     poller.close()

@@ -2,7 +2,7 @@
 
 A program takes an error by calling `result()` or `wait()`, by awaiting the request, or by reading its `status`.
 All the requests that fail with one error object, as those of a lost peer do, share one `Failure`. Taking the error
-from any of them settles it for all. If the last of them is dropped first, or the worker closes, or the program ends,
+from any of them counts for all. If the last of them is dropped first, or the worker closes, or the program ends,
 the error goes to the worker's `on_exception`, or else to the log.
 
 Nothing here runs for a request that succeeds.
@@ -19,13 +19,13 @@ from typing import Final
 from pyucp.base.errors import UcpError
 from pyucp.base.status import Status
 from pyucp.drivers.driver import Driver, log_callback_exception, logger
-from pyucp.drivers.selector_driver import SelectorDriver
 
-_ALWAYS_REPORTED: Final = 3  # errors of one status on one worker; after those, only the 10th, the 100th and so on
+# A worker reports this many errors of each status. After those it reports only the 10th, the 100th and so on.
+_ALWAYS_REPORTED: Final = 3
 
 
 class Failure:
-    """One error, and a count of the requests that failed with it and that nothing else answers for."""
+    """One error. `unattended` counts the requests that failed with it and that no callback or wait looks after."""
 
     __slots__ = ("__weakref__", "_error", "_operation", "_reporter", "unattended")
 
@@ -41,6 +41,7 @@ class Failure:
         self.unattended = 0
 
     def report(self) -> None:
+        """Report the error, unless the program has taken it or no request is unattended."""
         count, error = self.unattended, self._error
         if count > 0 and not error._known:
             self()
@@ -48,8 +49,7 @@ class Failure:
             self._reporter.report(f"nobody took the error of {self._operation}{others}: {error}", error)
 
     def __del__(self) -> None:
-        if hasattr(self, "_operation"):  # else Ctrl-C has cut `__init__` short
-            self.report()
+        self.report()
 
 
 class Reporter:
@@ -58,18 +58,21 @@ class Reporter:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._process = os.getpid()
-        self._failures: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()  # by the error's id
+        # The key is the id of the error.
+        self._failures: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()
         self._counts: Counter[Status] = Counter()
-        self._left_out: dict[Status, tuple[int, str]] = {}  # how many, and the text of the latest
+        self._left_out: dict[Status, tuple[int, str]] = {}  # Each value is a count, and the latest text.
         driver._last_reports[self] = self.report_all
 
     def failure(self, error: UcpError, operation: str) -> Failure:
+        """The one `Failure` for this error, which is made at the first call."""
         failure = self._failures.get(id(error))
         if failure is None:
             failure = self._failures[id(error)] = Failure(self, error, operation)
         return failure
 
     def report(self, text: str, error: UcpError) -> None:
+        """Report an error, or only count it if many of its status have been reported."""
         status = error.status
         self._counts[status] += 1
         number = self._counts[status]
@@ -88,13 +91,14 @@ class Reporter:
             self._emit(text, status, count - 1, None)
 
     def _emit(self, text: str, status: Status, left_out: int, cause: UcpError | None) -> None:
+        """Send a report to the worker's `on_exception`, or to the log."""
         if os.getpid() != self._process:
-            return  # a forked child has copies of its parent's requests, and the parent answers for those
+            return  # A forked child has copies of its parent's requests, and the parent reports those.
         if left_out:
             text += f" ({left_out} more untaken errors since the last report were {status.name} too)"
         driver = self._driver
         # A simulation raises what its drivers report, and how a run ends must not depend on the garbage collector.
-        if driver.on_exception is log_callback_exception or not isinstance(driver, SelectorDriver):
+        if driver.on_exception is log_callback_exception or not driver.follows_collector:
             logger.error("%s", text)
         else:
             report = UcpError(text, status)
@@ -102,7 +106,8 @@ class Reporter:
             driver.report(report)
 
 
-_reporters: Final[weakref.WeakValueDictionary[int, Reporter]] = weakref.WeakValueDictionary()  # by the driver's id
+# The key is the id of the driver.
+_reporters: Final[weakref.WeakValueDictionary[int, Reporter]] = weakref.WeakValueDictionary()
 
 
 def failure_for(driver: Driver, error: UcpError, operation: str) -> Failure:
