@@ -14,7 +14,7 @@ from pyucp.proto.flow.budget import ENTRY_SIZE
 from pyucp.proto.flow.window import Credit, Window
 from pyucp.proto.link import Link, Sending
 from pyucp.proto.protocol import Operation
-from pyucp.proto.request import Request, ended_at_once
+from pyucp.proto.request import EndedAtOnce, Request
 from pyucp.proto.senders import FrameSender
 from pyucp.proto.transfer import NO_DATA, describe_send, trace_posted
 from pyucp.tracing.trace import ProtocolChosen, Tracer
@@ -25,8 +25,19 @@ Envelope = TypeVar("Envelope")
 Subject = tuple[Link, Operation, int, int | None]  # The last two are the message's length and its tag.
 
 
+class EndedSend(EndedAtOnce):
+    """The request of an inline send whose frame the transport took at once."""
+
+    __slots__ = ("subject",)
+
+    subject: Subject
+
+    def _describe(self) -> str:
+        return describe_send(*self.subject)
+
+
 class InlineSend(Request[None], Sending):
-    """The request of an inline send. It is pending only while the transport has yet to get its frame out."""
+    """The request of an inline send whose frame the transport has yet to get out, or whose end a trace must show."""
 
     __slots__ = ("data", "subject")
 
@@ -63,7 +74,7 @@ class InlineSender(Generic[Envelope]):
         self._unfinished: deque[InlineSend] | None = None  # A channel completes its frames in order.
         self._completion = self._on_sent
 
-    def send(self, envelope: Envelope, data: object, tag: int | None = None, extra: int = 0) -> InlineSend | None:
+    def send(self, envelope: Envelope, data: object, tag: int | None = None, extra: int = 0) -> Request[None] | None:
         """Send a message now if that takes only one copied frame. Otherwise answer None, and the caller submits it.
 
         `envelope` is what the family needs beside the data, such as the tag. `extra` is the size of a user's header.
@@ -73,33 +84,33 @@ class InlineSender(Generic[Envelope]):
             return None
         if link.tables is not self._tables:
             self._read_table()
-        length = len(data)
-        size = length + extra
+        size = len(data) + extra
         for last, protocol in self._ranges:  # noqa: B007
             if size <= last:
                 break
         else:
             return None
-        if (free := self._window.free - size - ENTRY_SIZE) < 0:
+        if (charge := size + ENTRY_SIZE) > self._window.free:
             return None
-        engine, subject, send = link.engine, (link, self._operation, length, tag), None
-        if engine.trace is not None:
-            send = self._begin_traced(engine.trace, subject, data, protocol.name)
+        engine = link.engine
+        if (trace := engine.trace) is not None:
+            traced = self._begin_traced(trace, data, tag, protocol.name)
         link.sends.posted += 1
         status = protocol.send_frame(link, envelope, data, self._completion)
-        if engine.trace is not None:
-            engine.trace.decide(status is not NO_RESOURCE)
+        if trace is not None:
+            trace.decide(status is not NO_RESOURCE)
         if status is NO_RESOURCE:
             link.sends.posted -= 1
             return None
-        self._window.free = free
+        self._window.free -= charge
+        send: EndedSend | InlineSend
         if status is not OK:
-            send = self._keep(self._pending(subject, data) if send is None else send)
-        elif send is None:
-            send = ended_at_once(InlineSend, engine)
-            send.subject = subject
+            send = self._keep(self._pending(data, tag) if trace is None else traced)
+        elif trace is None:
+            send = EndedSend()
+            send._engine, send.subject = engine, (link, self._operation, size - extra, tag)
         else:
-            send.end()
+            (send := traced).end()
         if engine.driver.deferred:
             engine.driver.settle()
         return send
@@ -116,17 +127,17 @@ class InlineSender(Generic[Envelope]):
             if protocol.inline_size < last:
                 break
 
-    def _pending(self, subject: Subject, data: Payload) -> InlineSend:
+    def _pending(self, data: Payload, tag: int | None) -> InlineSend:
         send = InlineSend(self._link.engine)
-        send.subject, send.data = subject, data
+        send.subject, send.data = (self._link, self._operation, len(data), tag), data
         return send
 
-    def _begin_traced(self, trace: Tracer, subject: Subject, data: Payload, protocol_name: str) -> InlineSend:
+    def _begin_traced(self, trace: Tracer, data: Payload, tag: int | None, protocol_name: str) -> InlineSend:
         """A trace must show the send before its frame, and only if the channel takes that frame."""
-        send = self._pending(subject, data)
+        send = self._pending(data, tag)
 
         def emit() -> None:
-            trace_posted(trace, send, *subject)
+            trace_posted(trace, send, *send.subject)
             trace.emit(ProtocolChosen, trace.number(send), protocol_name)
 
         trace.put_off(emit)

@@ -15,7 +15,6 @@ from pyucp.drivers.untaken import Failure, failure_for
 from pyucp.tracing.trace import RequestCompleted, Tracer
 
 T = TypeVar("T")
-R = TypeVar("R", bound="Request[Any]")
 
 Reclaim = Callable[[bool], bool]
 """Gives a request the message that it gave back, if nothing else has taken that, and says whether it did.
@@ -27,7 +26,6 @@ _NUMBERS = (int, float, numbers.Real)  # the abstract class is slow to test, so 
 
 
 _NEVER_AWAITED: Final = object()
-_new: Final = object.__new__
 
 
 class RequestOwner:
@@ -323,17 +321,31 @@ class _GivenBack(NamedTuple):
     reclaim: Reclaim
 
 
-def ended_at_once(kind: type[R], engine: RequestOwner) -> R:
-    """Make a request that has already ended well, for a third of what it costs to make one and finish it.
+class EndedAtOnce(Request[None]):
+    """A request that has ended well before it is made, as when `ucp_tag_send_nbx` returns `UCS_OK` and no request.
 
-    The caller has claimed the worker for its thread, and has no trace to tell.
+    Most small sends end so. Their state is the same every time, so it is kept in the class, and making one runs no
+    Python code. The maker sets `_engine`. It has already claimed the worker for its thread, and has no trace to tell.
     """
-    request = _new(kind)
-    request._engine = engine
-    request.done = True
-    request._taken = False
-    request._value = request._error = request._callbacks = request._on_taken = request._awaited = None
-    return request
+
+    __slots__ = ()
+
+    done = True
+    _value = _error = _callbacks = _on_taken = None
+    __init__ = object.__init__
+
+    def result(self) -> None:
+        return None
+
+    def wait(self, timeout: float | None = None) -> None:
+        if timeout is not None:
+            check_timeout(timeout)
+
+    def _stop_awaiting(self, exception: BaseException) -> None:
+        """Do nothing, because a cancelled task loses nothing by missing this result."""
+
+    def _hand_over(self) -> None:
+        """Do nothing, because there is no error to answer for."""
 
 
 class Finished(Request[None]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import attrs
 
@@ -20,6 +20,8 @@ from pyucp.transports.base import OriginWithCaveat
 
 if TYPE_CHECKING:
     from pyucp.tag.receiver import TagReceiver
+
+_new: Final = object.__new__
 
 
 @attrs.define(unsafe_hash=True)  # not frozen: one is built for every message, and that costs four times as much
@@ -54,7 +56,7 @@ class TagReceive(Request[TagInfo]):
         self.mask = mask
         self.matched = False
         # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
-        self._value = object.__new__(TagInfo)  # filled in at the match
+        self._value = _new(TagInfo)  # filled in at the match
         self._plain_room = len(data) if isinstance(data, memoryview) else -1
 
     def fits(self, length: int) -> bool:
