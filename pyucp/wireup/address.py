@@ -5,8 +5,10 @@
     interface   checksum, attributes, [resource index] flags and length, interface address, [channel...]
     channel     length, channel address, lane
 
-Nothing is counted: the last entry of each list has a flag. Nothing says whether resource indexes are there
-either: a wireup message has them, and the address that a user holds does not. Numbers are little-endian.
+The lists have no counts, and the last entry of each has a flag. An address in a wireup message has resource indexes,
+and the address that a user holds does not. No flag says which it is, so the caller must. Numbers are little-endian.
+
+"md" is UCX's memory domain: the part of a transport that registers memory and makes keys for it.
 """
 
 import functools
@@ -19,6 +21,7 @@ from pyucp.base.errors import InvalidParam, ProtocolError
 from pyucp.config.ucx_names import TRANSPORT_NAMES
 from pyucp.wireup.attributes import LAYOUTS, Attributes
 
+# These are the flags and masks of the header, of a device's two bytes, of an interface and of a channel, in that order.
 _HAS_NAME, _HAS_UUID, _HAS_CLIENT_ID, _AM_LANE_ONLY = 0x1, 0x2, 0x4, 0x8
 _NO_DEVICES = 0xFF
 _LAST = 0x80
@@ -27,13 +30,13 @@ _HAS_PATHS, _HAS_SYSTEM_DEVICE, _DEVICE_LENGTH = 0x40, 0x20, 0x1F
 _HAS_CHANNELS, _INTERFACE_LENGTH = 0x40, 0x3F
 _LANE = 0x7F
 
-_FIRST_STATED_RELEASE = 16  # only four bits of a release are sent, and libucp began to send them in 1.16
+_FIRST_STATED_RELEASE = 16  # Only four bits of a release are sent, and libucp began to send them in 1.16.
 _LAST_RELEASE_WITH_MD_FLAGS = 18
 
 
 @functools.cache
 def transport_checksum(name: str) -> int:
-    """What stands for a transport in an address: the CRC-16/X-25 of its name."""
+    """Give the number that stands for a transport in an address, which is the CRC-16/X-25 of its name."""
     crc = 0xFFFF
     for byte in name.encode():
         crc ^= byte
@@ -43,12 +46,12 @@ def transport_checksum(name: str) -> int:
 
 
 def transport_name(checksum: int) -> str:
-    """The name of a peer's transport, for a message."""
+    """Give the name of a peer's transport for use in a message, or its checksum in hex if UCX has no such name."""
     return next((name for name in TRANSPORT_NAMES if transport_checksum(name) == checksum), f"{checksum:#06x}")
 
 
 class ChannelAddress(NamedTuple):
-    """The sender's end of a lane that connects channel to channel."""
+    """The sender's end of a lane that connects channel to channel, with an index that identifies the lane."""
 
     lane: int
     address: bytes
@@ -56,36 +59,40 @@ class ChannelAddress(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class InterfaceEntry(Attributes):
-    """One transport on a device, with its attributes."""
+    """One interface in an address: a transport on a device, with its attributes."""
 
     checksum: int
     address: bytes = b""
-    resource_index: int = 0  # the sender's number for it; travels only in wireup messages
+    resource_index: int = 0  # This is the sender's number for the interface. Only wireup messages have it.
     channels: tuple[ChannelAddress, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
 class DeviceEntry:
-    md_index: int = 0  # the sender's number for the device's memory domain
+    """One device in an address, with the interfaces that are open on it."""
+
+    md_index: int = 0  # This is the sender's number for the device's memory domain.
     address: bytes = b""
     interfaces: tuple[InterfaceEntry, ...] = ()
-    paths: int = 1
-    system_device: int | None = None
-    md_flags: int = 0  # 0x20 "registers" and 0x40 "allocates", in version 1 up to libucp 1.18
+    paths: int = 1  # The device has so many ways through the network.
+    system_device: int | None = None  # This is the sender's number for the device in its machine's topology.
+    md_flags: int = 0  # Version 1, up to libucp 1.18, has 0x20 for "registers" and 0x40 for "allocates".
 
 
 @attrs.frozen(kw_only=True)
 class WorkerAddress:
+    """A worker address as a value, which `pack` and `parse` turn into bytes and back."""
+
     version: int = 1
-    uuid: int | None = None  # None in the cut-down address that a connection manager carries
+    uuid: int | None = None  # The address in a connection manager's private data has none.
     devices: tuple[DeviceEntry, ...] = ()
     name: str | None = None
-    client_id: int | None = None
-    release: int | None = None  # 22 for libucp 1.22. To state one is to promise that release's formats
-    am_lane_only: bool = False
+    client_id: int | None = None  # A client's user may send this number to the listener.
+    release: int | None = None  # This is 22 for libucp 1.22. To state a release is to promise its formats.
+    am_lane_only: bool = False  # A libucp client sets this to ask for a link with only an `am` lane.
 
     def pack(self, in_wireup: bool = False) -> bytes:
-        """Raises `InvalidParam` for what the format cannot hold."""
+        """Give the address as bytes, or raise `InvalidParam` for what the format cannot hold."""
         if self.version not in LAYOUTS:
             raise InvalidParam(f"a worker address has version 1 or 2, not {self.version}")
         try:
@@ -95,11 +102,13 @@ class WorkerAddress:
 
     @classmethod
     def parse(cls, data: bytes | bytearray | memoryview, in_wireup: bool = False) -> "WorkerAddress":
-        """Raises `ProtocolError` unless `data` is exactly one usable address."""
+        """Read an address, and raise `ProtocolError` unless `data` is exactly one usable address."""
         return _Reader(bytes(data), in_wireup).read()
 
 
 class _Writer:
+    """Packs one address, with a method for each level of the layout. It raises `ValueError` for what does not fit."""
+
     def __init__(self, worker: WorkerAddress, in_wireup: bool) -> None:
         self.worker = worker
         self.in_wireup = in_wireup
@@ -122,6 +131,7 @@ class _Writer:
         return bytes(self.out)
 
     def header(self) -> None:
+        """Write all that precedes the devices. Version 1 has its flags where version 2 has the release."""
         worker = self.worker
         flags = (
             _HAS_NAME * (worker.name is not None)
@@ -170,13 +180,15 @@ class _Writer:
             self.out.extend([len(channel.address), *channel.address, lane])
 
     def flagged(self, flags: int, value: int, mask: int, what: str) -> None:
-        """A number that shares its byte with flags. In version 2, all ones means that it follows in full."""
+        """Write a number that shares its byte with flags. In version 2, all ones means that the next byte has it."""
         extends = self.worker.version == 2
         _check_fit(value, 0xFF if extends else mask, what)
         self.out.extend([flags | mask, value] if extends and value >= mask else [flags | value])
 
 
 class _Reader:
+    """Parses one address from untrusted bytes. Each read names its field, so that an error can say what is wrong."""
+
     def __init__(self, data: bytes, in_wireup: bool) -> None:
         self.data = data
         self.in_wireup = in_wireup
@@ -184,6 +196,7 @@ class _Reader:
         self.version = 1
 
     def read(self) -> WorkerAddress:
+        """Read the whole address. In version 1 an empty last device is no device, but states the sender's release."""
         worker = self.header()
         devices, release = self.devices(), worker.release
         if self.offset < len(self.data):
@@ -270,7 +283,7 @@ class _Reader:
         return tuple(channels)
 
     def flagged(self, what: str, mask: int) -> tuple[int, int]:
-        """The flags and the number that `_Writer.flagged` wrote."""
+        """Read the flags and the number that `_Writer.flagged` wrote."""
         byte = self.number(what)
         return byte & ~mask, self.number(what) if self.version == 2 and byte & mask == mask else byte & mask
 
@@ -288,10 +301,12 @@ class _Reader:
 
 
 def _has_md_flags(version: int, release: int | None) -> bool:
+    """Say whether an address of this version and release keeps two flags in the byte of each md index."""
     return version == 1 and (release or 0) <= _LAST_RELEASE_WITH_MD_FLAGS
 
 
 def _split_md_flags(device: DeviceEntry) -> DeviceEntry:
+    """Part the flags from the md index. That must wait until the release, which comes last, has been read."""
     return attrs.evolve(device, md_index=device.md_index & _OLD_MD_INDEX, md_flags=device.md_index & ~_OLD_MD_INDEX)
 
 

@@ -26,7 +26,7 @@ _SEGMENT_UNIT = 64
 _DEFAULT_SEGMENT_SIZE = 8192
 _RECEIVES = Capability.AM_BCOPY | Capability.CB_SYNC
 
-# By bit. Version 2 says only that an interface can put or get, and not in which ways.
+# These are in the order of their bits. Version 2 says only that an interface can put or get, and not in which ways.
 _V2_CAPABILITIES = (
     Capability.CONNECT_TO_IFACE,
     Capability.ACTIVE_MESSAGES,
@@ -43,18 +43,18 @@ _V2_CAPABILITIES = (
 
 @attrs.frozen(kw_only=True)
 class Attributes:
-    """What a peer needs in order to score an interface."""
+    """The figures and capabilities that a peer needs in order to score an interface."""
 
     capabilities: Capability = Capability.ACTIVE_MESSAGES | Capability.CONNECT_TO_IFACE
-    overhead: float = 0.0  # seconds
-    bandwidth: float = 2.0**30  # bytes a second
-    latency: float = 0.0  # seconds
-    priority: int = 0
-    segment_size: int | None = None  # the largest frame that it wants to receive; version 1 cannot say
-    pyucp: bool = False
+    overhead: float = 0.0  # A message costs the processor so many seconds.
+    bandwidth: float = 2.0**30  # This is in bytes a second.
+    latency: float = 0.0  # This is in seconds.
+    priority: int = 0  # The higher priority wins between interfaces that score the same.
+    segment_size: int | None = None  # The interface takes no larger frame. Version 1 cannot state it.
+    pyucp: bool = False  # The interface is pyucp's, so its worker knows pyucp's additions to the protocol.
 
     def flaw(self) -> str | None:
-        """Which figure would break the scoring of lanes, if any. NaN fails every comparison here."""
+        """Name a figure that would break the scoring of lanes, if there is one. NaN fails every comparison here."""
         if not 0 < self.bandwidth < math.inf:
             return f"a bandwidth of {self.bandwidth}"
         if not 0 <= self.overhead < math.inf:
@@ -68,6 +68,7 @@ class Attributes:
         return None
 
     def pack_attributes(self, version: int) -> bytes:
+        """Give the block for an address of that version. Version 2 rounds the figures down."""
         mark = _PYUCP_MARK[version] * self.pyucp
         if version == 1:
             word = self.capabilities.value | self.priority | mark
@@ -86,6 +87,7 @@ class Attributes:
 
     @classmethod
     def parse_attributes(cls, block: bytes, version: int) -> Self:
+        """Read a block of that version. The caller must check the result with `flaw`."""
         if version == 1:
             overhead, bandwidth, latency, word = LAYOUTS[1].unpack(block)
             return cls(

@@ -1,4 +1,4 @@
-"""The client's half of the handshake in `sockaddr.py`."""
+"""The client's half of wireup by socket address. `sockaddr.py` shows the whole exchange."""
 
 import contextlib
 import enum
@@ -52,6 +52,8 @@ _NOT_ACCEPTED: Final = (State.DIALLING, State.AWAITING_ACCEPT)
 
 
 class ClientWiring(SockaddrWiring):
+    """The wiring of a link that our user made by connecting to a host and a port. It dials as it is made."""
+
     def __init__(
         self,
         engine: Engine,
@@ -85,6 +87,7 @@ class ClientWiring(SockaddrWiring):
             self.link.engine.driver.call_soon(self._on_dialled)
 
     def _on_dialled(self) -> None:
+        """Hand the callbacks of `when_dialled` to the driver."""
         callbacks, self._dial_callbacks = self._dial_callbacks, []
         if self.link.error is None:
             for callback in callbacks:
@@ -102,6 +105,7 @@ class ClientWiring(SockaddrWiring):
         return super().why_blocked()
 
     def _on_connected(self) -> None:
+        """Make the lane's channel and send our private data, now that the session is connected."""
         try:
             self._create_channel()
         except UcpError as error:
@@ -112,6 +116,7 @@ class ClientWiring(SockaddrWiring):
             self._on_dialled()
 
     def on_message(self, data: bytes) -> None:
+        """Pair the lane with the channel in the server's private data, and confirm that by the notify."""
         if not TRANSITIONS.allows(self.handshake, Event.ACCEPTED):
             raise ProtocolError("it sent a second reply")
         reply = PrivateData.parse(data)
@@ -124,7 +129,9 @@ class ClientWiring(SockaddrWiring):
         self._step(Event.ACCEPTED)
         self._trace("notify", sent=True)
         self._session.send(b"")
-        if not reply.indexed:  # libucp up to 1.13, which will start wireup, or any that is set not to
+        # Private data without resource indexes promises no wireup, so the link opens now. It comes from a server
+        # that is set to do none, and from libucp up to 1.13, whose PRE_REQUEST follows all the same.
+        if not reply.indexed:
             self._open()
 
     def _expects(self, kind: Kind) -> bool:
@@ -144,7 +151,7 @@ class ClientWiring(SockaddrWiring):
         if self.handshake is State.CONNECTED:
             self._open()
         elif isinstance(self._channel, ReplaceableChannel):
-            self._channel.pause()  # if the server swaps its channel, it reads no further on the old one
+            self._channel.pause()  # A server that replaces its channel reads no further on the old one.
 
     def on_session_end(self, error: UcpError) -> None:
         if isinstance(error, Rejected):
@@ -152,6 +159,7 @@ class ClientWiring(SockaddrWiring):
         super().on_session_end(error)
 
     def fail(self, error: UcpError) -> None:
+        """End the link. A server that hangs up early gives no reason, so the error is given the likely ones."""
         if isinstance(error, ConnectionReset):
             if self.handshake in _NOT_ACCEPTED:
                 error = Unreachable(f"the server took the request and gave no reply ({error}). {self._mode_hint()}")

@@ -1,4 +1,9 @@
-"""Dispatch."""
+"""The entry to wireup: a worker's connects come in here, and so does each wireup message (`wireup.c`).
+
+This module checks a message and finds the link that it is for. A REQUEST that names no link goes to endpoint matching,
+which may make one. Every other message names a link by its `destination_id`. The link's wiring takes the messages of
+the handshake, and those that mean the same for both kinds of wiring are handled here.
+"""
 
 from collections.abc import Sequence
 
@@ -17,6 +22,8 @@ from pyucp.wireup.wiring import AddressWiring
 
 
 class Wireup:
+    """The wireup of one worker. It makes the links to worker addresses, and handles every WIREUP frame."""
+
     def __init__(self, engine: Engine, interfaces: Sequence[Interface]) -> None:
         self._engine = engine
         self.identity = Identity(engine, interfaces)
@@ -28,11 +35,13 @@ class Wireup:
         return self._matcher.connect(packed, error_mode)
 
     def release_of(self, link: Link) -> Release:
+        """Give the object that ends the link once it is unused. A link by socket address must have met its user."""
         wiring = link.wiring
         assert isinstance(wiring, AddressWiring | SockaddrWiring)
         return wiring.release
 
     def _on_message(self, frame: memoryview, origin: Origin) -> None:
+        """Handle one WIREUP frame. A `ProtocolError` makes the transport drop the connection that brought it."""
         kind_code, mode_code, conn_sn, source_id, destination_id = WIREUP.parse(frame)
         try:
             kind, error_mode = Kind(kind_code), ErrorMode(mode_code)
@@ -50,21 +59,27 @@ class Wireup:
                 if self._engine.links.get(destination_id) is None:
                     self._report_removed(source_id, error_mode, address, origin)
             elif (link := self._engine.links.find(destination_id)) is None:
-                pass
+                pass  # The link has ended while the message was on its way.
+            elif kind is Kind.EP_REMOVED:
+                _on_removed(link)
             elif kind is Kind.EP_UNUSED:
                 self._on_unused(link, conn_sn)
             else:
-                _pass_on(link, kind, source_id, error_mode, address, origin)
+                _deliver(link, kind, source_id, error_mode, address, origin)
         except Unreachable as error:
             # To drop the connection is the one way left to tell the peer that no answer will come.
             raise ProtocolError(f"its wireup {kind.name} cannot be answered: {error}") from None
 
     def _on_unused(self, link: Link, numbers: int) -> None:
+        """Pass EP_UNUSED to the link's release, unless the link is by socket address and has yet to meet its user."""
         if isinstance(link.wiring, AddressWiring) or link.handle is not None:
             self.release_of(link).on_peer_unused(numbers)
 
     def _report_removed(self, remote_id: int, error_mode: ErrorMode, address: WorkerAddress, origin: Origin) -> None:
-        """EP_REMOVED is what a link says as it ends, so make one only to end it."""
+        """Answer a keepalive for a link that we no longer have.
+
+        A link sends EP_REMOVED as it ends. So this makes a link to the peer, and closes it as soon as it is connected.
+        """
         link = self._matcher.open_unmatched(address, error_mode, origin)
         link.learn_remote_id(remote_id)
         ready = Ready(link)
@@ -72,18 +87,21 @@ class Wireup:
         ready.start()
 
 
-def _pass_on(
+def _on_removed(link: Link) -> None:
+    """End a link whose other end has gone. That is no failure if our user is done with it too and nothing is lost."""
+    given_up = link.handle is not None and (link.handle.closed or is_dropped(link))
+    if given_up and not link.sends.unconfirmed and not link.operations:
+        link.close(Canceled(f"the endpoint to {link.peer} was closed"))
+        return
+    dropped = f"{link.peer} has dropped its end of the endpoint, by force or after a failure"
+    link.fail(ConnectionReset(dropped + link.why_dropped()))
+
+
+def _deliver(
     link: Link, kind: Kind, source_id: int, error_mode: ErrorMode, address: WorkerAddress, origin: Origin
 ) -> None:
+    """Give a message of the handshake to the link's wiring."""
     wiring = link.wiring
-    if kind is Kind.EP_REMOVED:
-        given_up = link.handle is not None and (link.handle.closed or is_dropped(link))
-        if given_up and not link.sends.unconfirmed and not link.operations:
-            link.close(Canceled(f"the endpoint to {link.peer} was closed"))  # by both sides, and so no failure
-            return
-        dropped = f"{link.peer} has dropped its end of the endpoint, by force or after a failure"
-        link.fail(ConnectionReset(dropped + link.why_dropped()))
-        return
     if isinstance(wiring, SockaddrWiring):
         wiring.on_wireup(Kind.REPLY if kind is Kind.REPLY_RECONFIG else kind, source_id, address)
         return

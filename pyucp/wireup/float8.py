@@ -10,14 +10,17 @@ _NAN = 0x0F
 
 
 class Float8(NamedTuple):
-    """A scale from 2**low to 2**high, counted in units of which `per_unit` make one second or one byte a second."""
+    """One kind of one-byte number, such as a latency, whose values run from 2**low to 2**high units.
+
+    `per_unit` converts a value to those units. It is 1e9 for a time that we have in seconds and send in nanoseconds.
+    """
 
     low: int
     high: int
     per_unit: float = 1.0
 
     def pack(self, value: float) -> int:
-        """Rounds down, and brings what is off the scale to its nearest end."""
+        """Give the byte for a value, rounded down. A value that is off the scale is brought to its nearest end."""
         if value == 0:
             return 0
         # The nudge keeps a value that `unpack` gave from falling one step by the rounding of its change of unit.
@@ -29,6 +32,7 @@ class Float8(NamedTuple):
         return int(fraction * 32 - 16) << 4 | exponent - self.low
 
     def unpack(self, byte: int) -> float:
+        """Give the value that a byte stands for."""
         mantissa, exponent = divmod(byte, 16)
         if exponent == 0:
             return 0.0

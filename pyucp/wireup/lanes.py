@@ -1,6 +1,9 @@
 """Lane selection: which pairs a link uses, and for which jobs (`wireup/select.c`).
 
-Each job goes to the pair that is fit for it and scores best. A pair that is chosen again gains a type, not a lane.
+A job is a `LaneType`, such as carrying frames (`am`), atomics, or the bulk data of a rendezvous. Each job goes to the
+pair that is fit for it and scores best, or to several, which are then its *rails*. A pair that wins several jobs is
+still one lane, with several types.
+
 Three rules are pyucp's own, since every lane costs interpreter time and a second one can only add ways to fail:
 
 - The rails of one job are all of one transport.
@@ -39,29 +42,36 @@ _FIRST_RELEASE_WITHOUT_EMPTY_KEYS: Final = 19
 
 
 class Choice(NamedTuple):
+    """A pair that has been chosen as a lane, with the configuration that protocol selection will see."""
+
     pair: Pair
     config: LaneConfig
 
 
 class Route(NamedTuple):
-    """`lanes[0]` is the `am` lane. `auxiliary` carries the wireup for lanes that connect channel to channel."""
+    """All the lanes that were chosen for one link.
+
+    `lanes[0]` is the `am` lane. If any lane connects channel to channel, `auxiliary` is the one that carries the wireup
+    messages. It is the `am` lane itself where that connects to an interface.
+    """
 
     lanes: tuple[Choice, ...]
     auxiliary: Choice | None
     locality: Locality
     peer: PeerKind
-    passed_over: tuple[str, ...] = ()  # each pair that is no lane, and why
-    offered: WorkerAddress | None = None  # the peer's address, if the lanes were chosen from one
+    passed_over: tuple[str, ...] = ()  # This names each pair that did not become a lane, with the reason.
+    offered: WorkerAddress | None = None  # This is the peer's worker address, if the lanes were chosen from one.
 
 
 def peer_kind(address: WorkerAddress) -> PeerKind:
+    """Tell from an address whether the peer is pyucp, libucp, or a libucp that is older than 1.19."""
     if any(entry.pyucp for device in address.devices for entry in device.interfaces):
         return PeerKind.PYUCP
     return PeerKind.LIBUCP if (address.release or 0) >= _FIRST_RELEASE_WITHOUT_EMPTY_KEYS else PeerKind.OLD_LIBUCP
 
 
 class LaneChooser:
-    """Chooses the lanes of one link."""
+    """Chooses the lanes of one link, from our interfaces and the peer's address. It connects nothing."""
 
     def __init__(self, identity: Identity, settings: Settings, peer: WorkerAddress, error_mode: ErrorMode) -> None:
         self._identity = identity
@@ -69,14 +79,16 @@ class LaneChooser:
         self._peer = peer
         self._kind = peer_kind(peer)
         self._error_mode = error_mode
-        # libucp then wants each lane to report a lost peer and to revoke keys. pyucp peers manage in any mode.
+        # In error mode peer, libucp takes only lanes that report a lost peer, and moves bulk data only where it can
+        # revoke a key. So we keep to such lanes, and choose none for bulk data. Two pyucp workers need neither rule.
         self._strict = error_mode is not ErrorMode.NONE and self._kind is not PeerKind.PYUCP
 
     def choose(self, name: str, *, direct: bool = False, answering: bool = False, trusted: bool = True) -> Route:
-        """Raises `Unreachable`, with each pair's reason.
+        """Choose the route to the worker called `name`, or raise `Unreachable` with each pair's reason.
 
-        With `direct`, only lanes that need no wireup will do. `answering` says that the address came in a REQUEST.
-        Unless it is `trusted`, no process or shared memory that it names is touched.
+        With `direct`, only lanes that need no wireup will do. `answering` says that the address came in a REQUEST, so a
+        lane that connects channel to channel needs a channel in it. Unless the address is `trusted`, no process or
+        shared memory that it names is touched.
         """
         reasons = {
             pair: self._why_unusable(pair, direct, answering, trusted)
@@ -87,7 +99,7 @@ class LaneChooser:
         best_direct = fastest((each for each in carriers if each.pair.to_interface), Scored.am_time)
         if best_direct is None:
             raise Unreachable(_why_no_route(self._identity.interfaces, self._peer, name, reasons))
-        # A peer that has made a channel for its own `am` lane has chosen already.
+        # If the peer's REQUEST has a channel for its own `am` lane, we follow its choice.
         agreed = (each for each in carriers if any(channel.lane == 0 for channel in each.pair.entry.channels))
         am = fastest(agreed, Scored.am_time) or fastest(carriers, Scored.am_time) or best_direct
         lanes = self._lanes(am, usable)
@@ -99,11 +111,12 @@ class LaneChooser:
         return Route(lanes, auxiliary, self._locality(usable), self._kind, tuple(rest), self._peer)
 
     def only(self, pair: Pair) -> Route:
-        """Every job that it can do goes to the one pair that a connection manager has found."""
+        """Make a route of the one pair that a connection manager has found. The pair gets every job that it can do."""
         am = self._scored(pair)
         return Route(self._lanes(am, [am]), None, self._locality([am]), self._kind)
 
     def _why_unusable(self, pair: Pair, direct: bool, answering: bool, trusted: bool) -> str | None:
+        """Say why a pair can have no job at all, or give None. The flags are those of `choose`."""
         device = pair.interface.device
         if device.kind is DeviceKind.SHARED_MEMORY and not trusted:
             return "its address came over the network, and such an address is not trusted to name a process"
@@ -118,11 +131,13 @@ class LaneChooser:
         return Scored(pair, cost_profile(self._settings).figures(pair.interface.device))
 
     def _locality(self, usable: Sequence[Scored]) -> Locality:
+        """Judge how near the peer is. It is on another host if only devices that face the network reach it."""
         if self._peer.uuid == self._identity.uuid:
             return Locality.SELF
         return Locality.INTER_NODE if all(each.local.exposed for each in usable) else Locality.INTRA_NODE
 
     def _lanes(self, am: Scored, usable: Sequence[Scored]) -> tuple[Choice, ...]:
+        """Give out the jobs among the usable pairs, and list the pairs that got any, with the `am` lane first."""
         types = {am: LaneType.AM | LaneType.WIREUP}
         if self._error_mode is not ErrorMode.NONE:
             types[am] |= LaneType.KEEPALIVE
@@ -135,6 +150,7 @@ class LaneChooser:
         return tuple(Choice(each.pair, self._config(each, lane_types)) for each, lane_types in types.items())
 
     def _may_join(self, candidate: Scored, am: Scored) -> bool:
+        """Say whether a pair may be a lane beside `am`, by the last two rules in this module's docstring."""
         if candidate is am:
             return True
         if not candidate.local.extra_lanes and all(map(self._settings.is_default, _RAIL_SETTINGS)):
@@ -142,6 +158,7 @@ class LaneChooser:
         return am.local.kind is not DeviceKind.SELF or candidate.local.kind is DeviceKind.SELF
 
     def _jobs(self, am: Scored, usable: Sequence[Scored]) -> Iterator[tuple[LaneType, Iterable[Scored]]]:
+        """Yield each job but `am`, with the pairs that win it, of which there may be none."""
         settings = self._settings
         checked = [each for each in usable if MemoryAccess.UNCHECKED not in each.local.memory]
         accessors = [each for each in checked if _shared(each) & _PUTS and _shared(each) & _GETS]
@@ -164,7 +181,7 @@ class LaneChooser:
             yield LaneType.AM_BW, self._rails(carriers, Scored.am_bw_time, count)
 
     def _rails(self, candidates: Sequence[Scored], time: Time, count: int) -> list[Scored]:
-        """The best pairs that share no device at either end, less those that are too slow to help."""
+        """Choose up to `count` best pairs that share no device at either end, less those too slow to help."""
         rails: list[Scored] = []
         while len(rails) < count and (best := fastest(candidates, time)) is not None:
             rails.append(best)
@@ -179,6 +196,7 @@ class LaneChooser:
         return [rail for rail in rails if rail.bandwidth >= least]
 
     def _config(self, scored: Scored, types: LaneType) -> LaneConfig:
+        """Build a lane's configuration, with frames no larger than either side takes."""
         pair, local = scored.pair, scored.local
         longest = pair.interface.frame_limit(pair.entry.address)
         if longest is not None and longest < local.max_long:
@@ -195,11 +213,12 @@ class LaneChooser:
 
 
 def _shared(scored: Scored) -> Capability:
+    """Give the capabilities that both ends of a pair have."""
     return scored.local.capabilities & scored.pair.peer_capabilities
 
 
 def _for_memory(candidates: Sequence[Scored], time: Time) -> list[Scored]:
-    """The best lane to any memory, and each faster one that reaches only what its own transport has allocated."""
+    """Choose the best lane to any registered memory, and each faster one that reaches only memory that it allocates."""
     general = fastest((each for each in candidates if MemoryAccess.REGISTERS in each.local.memory), time)
     special = [
         each
@@ -212,6 +231,7 @@ def _for_memory(candidates: Sequence[Scored], time: Time) -> list[Scored]:
 def _why_no_route(
     interfaces: Sequence[Interface], peer: WorkerAddress, name: str, reasons: dict[Pair, str | None]
 ) -> str:
+    """Write the message of `Unreachable`: what each worker has, and why each pair will not do."""
     theirs = [transport_name(entry.checksum) for device in peer.devices for entry in device.interfaces]
     lines = [
         f"no transport reaches {name}. This worker has {', '.join(str(interface.device) for interface in interfaces)};"

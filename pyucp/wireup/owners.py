@@ -1,4 +1,9 @@
-"""Owners."""
+"""The owners of a link's channels other than that of its `am` lane.
+
+A channel tells its owner when it has room again, and when it has failed. The link itself owns the `am` lane. Lanes are
+in no order with each other, so the failure of another lane may be noticed while the peer's last frames still lie unread
+on the `am` lane. The owners here keep that news from ending the link too early.
+"""
 
 from collections import deque
 
@@ -12,6 +17,7 @@ from pyucp.wireup.wire import WIREUP
 
 
 def connect_lane(link: Link, choice: Choice, peer_uuid: int, owner: ChannelOwner) -> Lane:
+    """Make the lane that `choice` describes. One that connects channel to channel is left for wireup to pair."""
     pair, interface = choice.pair, choice.pair.interface
     if pair.to_interface:
         entry = pair.entry
@@ -22,7 +28,7 @@ def connect_lane(link: Link, choice: Choice, peer_uuid: int, owner: ChannelOwner
 
 
 class SecondaryLaneOwner:
-    """Owns a lane other than the `am` lane."""
+    """The owner of a lane other than the `am` lane, such as a rail for rendezvous data."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -31,13 +37,16 @@ class SecondaryLaneOwner:
         self._link.on_room()
 
     def fail(self, error: UcpError) -> None:
-        # The `am` lane hears of a close as well, and only after the peer's last frames, which this could overtake.
+        """Fail the link, unless the peer has only closed. The `am` lane reports a close, after the last frames."""
         if not isinstance(error, PeerClosed):
             self._link.fail(error)
 
 
 class AuxiliaryLane:
-    """The lane that carries wireup messages while the link has no other."""
+    """The lane that carries the wireup messages of a link whose other lanes cannot be used until they are paired.
+
+    It has its own queue, because the link's queues are not served before the link is open.
+    """
 
     def __init__(self, link: Link, choice: Choice, peer_uuid: int) -> None:
         self._link = link
@@ -45,22 +54,23 @@ class AuxiliaryLane:
         self.lane = connect_lane(link, choice, peer_uuid, self)
 
     def send(self, frame: bytes) -> None:
+        """Send a wireup message, now or when the channel has room."""
         self._frames.append(frame)
-        self._drain()
+        self._send_queued()
 
     def on_room(self) -> None:
-        self._drain()
-        self._link.on_room()  # the link may have fallen back on this lane
+        self._send_queued()
+        self._link.on_room()  # The link may have taken this lane for its `am` lane.
 
     def fail(self, error: UcpError) -> None:
+        """Fail the link. If another lane is its `am` lane, wait for this round of progress to read that lane."""
         link = self._link
         if link.lanes and self.lane is not link.lanes[0]:
-            # The peer's last frames may still lie unread on the `am` lane, which this round will empty.
             link.engine.driver.call_soon(lambda: link.fail(error))
         else:
             link.fail(error)
 
-    def _drain(self) -> None:
+    def _send_queued(self) -> None:
         frames = self._frames
         while frames and self.lane.channel.am_send(WIREUP.am_id, frames[0], b"", None) is not NO_RESOURCE:
             frames.popleft()

@@ -1,9 +1,10 @@
-"""What a client and its server first tell each other, through the connection manager (`wireup_cm.c`).
+"""The private data that a client and its server swap through the connection manager (`wireup_cm.c`).
 
     version 1   u64 link id, u8 error mode, u8 2, u8 0, address
     version 2   u64 link id, u8 0x20 and error mode flags, address
 
-The address is cut down: it has no uuid and no device address, and one channel for each lane.
+The address is a short form of a worker address. It has no uuid, and one channel for each lane. It has no device address
+either, because the receiver can tell that from the socket.
 """
 
 import struct
@@ -17,10 +18,11 @@ from pyucp.wireup.address import WorkerAddress, transport_checksum
 from pyucp.wireup.wire import ErrorMode
 
 RESOURCE_INDEX: Final = 0xC3
-"""libucp expects this byte in the address from 1.14 on, and not before, and nothing says which.
+"""The resource index that pyucp writes, which is chosen so that every release of libucp can read the address.
 
-With this value both kinds read it. To the older it means "last interface, with channels, and 3 bytes of address",
-which swallows the real flags and tcp's port, and arrives at the channel all the same.
+From 1.14 on, libucp expects a resource index before an interface's flags. Older releases expect none, and a client
+cannot know its server's release. An older one reads this value as the flags "last interface, with channels, and 3 bytes
+of address". Those 3 bytes cover the real flags and tcp's port, so it arrives at the channel all the same.
 """
 
 _START: Final = struct.Struct("<QB")
@@ -34,11 +36,13 @@ _MODE_CODES: Final = {
 
 @attrs.frozen
 class PrivateData:
+    """What one side tells the other on the session: its id for the link, its error mode, and its end of the lane."""
+
     link_id: int
     error_mode: ErrorMode
     address: WorkerAddress
-    version: int = 1  # every libucp reads both; a server answers in its client's
-    indexed: bool = True  # the address has resource indexes, which also says that wireup will follow
+    version: int = 1  # Every libucp reads both versions. A server answers in its client's.
+    indexed: bool = True  # The address has resource indexes, which also promises that wireup will follow.
 
     def pack(self) -> bytes:
         header = (self.version - 1) << _VERSION_SHIFT | _MODE_CODES[self.version][self.error_mode]
@@ -46,6 +50,7 @@ class PrivateData:
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        """Read private data, or raise `ProtocolError`. No flag says if it has resource indexes, so both are tried."""
         if len(data) < _START.size:
             raise ProtocolError(f"the private data has {len(data)} bytes; its header needs {_START.size}")
         link_id, header = _START.unpack_from(data)
@@ -61,7 +66,11 @@ class PrivateData:
 
 
 def _parse_address(packed: bytes, indexed: bool) -> WorkerAddress:
-    """Read the wrong way, an address may still end in the right place. Then its parts have the wrong sizes."""
+    """Read the address in one of its two layouts, and raise `ProtocolError` if that is not the one it has.
+
+    An address that is read in the wrong layout may still end in the right place, so the sizes of its parts are checked
+    too.
+    """
     address = WorkerAddress.parse(packed, in_wireup=indexed)
     for entry in (entry for device in address.devices for entry in device.interfaces):
         for name, (interface_size, channel_size) in ADDRESS_SIZES.items():

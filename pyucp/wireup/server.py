@@ -1,4 +1,4 @@
-"""The server's half of the handshake in `sockaddr.py`."""
+"""The server's half of wireup by socket address. `sockaddr.py` shows the whole exchange."""
 
 import contextlib
 import enum
@@ -53,9 +53,10 @@ _EVENTS: Final = {Kind.REQUEST: Event.REQUEST, Kind.ACK: Event.ACK}
 
 
 class PendingClient:
-    """A client that waits to be accepted or rejected. It has no link yet.
+    """A client that has sent its private data, and waits to be accepted or rejected (`ucp_conn_request_h`).
 
-    Raises `ProtocolError` for a stranger's bytes, and another `UcpError` if no lane could reach the client.
+    It owns the session until then, and has no link. Making one raises `ProtocolError` if `data` is not UCX's private
+    data, and another `UcpError` if no lane could reach the client.
     """
 
     def __init__(self, engine: Engine, identity: Identity, session: Session, data: bytes) -> None:
@@ -64,14 +65,15 @@ class PendingClient:
         self.session = session
         self.request = PrivateData.parse(data)
         self.pair = offered_pair(session.route()[0], self.request.address)
-        self.error: UcpError | None = None  # why the client has gone
-        self.on_gone: Callable[[], object] | None = None
+        self.error: UcpError | None = None  # This says why the client has gone, if it has.
+        self.on_gone: Callable[[], object] | None = None  # The listener sets this, to take the client off its queue.
         self._engine = engine
         self._identity = identity
         session.owner = self
         self._trace("request", sent=False)
 
     def accept(self) -> Link:
+        """Make the link to the client, and send our private data. If that fails, the client is dropped."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.abandon, Canceled(f"the client at {self.address} could not be accepted"))
             link = ServerWiring(self._engine, self._identity, self).link
@@ -85,6 +87,7 @@ class PendingClient:
         self.session.close()
 
     def reject(self) -> None:
+        """Tell the client that it is refused, and close the session."""
         self._trace("reject", sent=True)
         self.session.reject()
 
@@ -103,6 +106,8 @@ class PendingClient:
 
 
 class ServerWiring(SockaddrWiring):
+    """The wiring of a link that our user made by accepting a client. The link takes the client's error mode."""
+
     _requested_pair: Pair  # This has the channel that the client's REQUEST names.
 
     def __init__(self, engine: Engine, identity: Identity, client: PendingClient) -> None:
@@ -110,7 +115,8 @@ class ServerWiring(SockaddrWiring):
         self._session = client.session
         self.handshake = State.AWAITING_NOTIFY
         if (error := client.error) is not None:
-            engine.driver.call_soon(lambda: self.fail(error))  # by when the user's handler is in place
+            # The client has gone already. The link fails only after `accept` has set the user's error handler.
+            engine.driver.call_soon(lambda: self.fail(error))
             return
         self._session.owner = self
         self._lane_number = client.pair.entry.channels[0].lane
@@ -122,6 +128,7 @@ class ServerWiring(SockaddrWiring):
         self.handshake = TRANSITIONS.after(self.handshake, event)
 
     def on_message(self, data: bytes) -> None:
+        """Start wireup or open the link, now that the client's notify says that it has paired the lane."""
         if not TRANSITIONS.allows(self.handshake, Event.NOTIFY):
             raise ProtocolError("it sent a second notify")
         self._trace("notify", sent=False)

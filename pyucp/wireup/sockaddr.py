@@ -1,4 +1,7 @@
-"""Connects and disconnects one link that was made from a socket address: what its client and server share.
+"""Wireup by socket address: what the client and the server of one link share (`wireup_cm.c`).
+
+The *session* is the connection manager's socket. It carries each side's private data, which pairs the one lane.
+Wireup messages then follow on the lane, because libucp may want to change its lanes once it knows more of its peer.
 
                 client                              server
     session     request(id, channel) -->
@@ -7,10 +10,12 @@
     lane                                            <-- PRE_REQUEST(its interfaces)
                 REQUEST(channel) -->
                                                     <-- REPLY(channel)
-                ACK -->                             libucp may have swapped its channel; the ACK takes the new one
+                ACK -->                             (on the new channel, if libucp has replaced its own)
 
 Either side disconnects by flushing the lane and hanging up the session. It is done when the other has hung up too.
 The session and the lane are in no order with each other, so the other side flushes before it gives up the lane.
+
+The table here is that of the disconnect. `client.py` and `server.py` have the two halves of the handshake.
 """
 
 import abc
@@ -40,8 +45,8 @@ from pyucp.wireup.private_data import RESOURCE_INDEX, PrivateData
 from pyucp.wireup.release import Release
 from pyucp.wireup.wire import NO_CONN_SN, WIREUP, ErrorMode, Kind
 
-_FIRST_DATA_LANE = 1  # libucp's lane 0 is the session
-_LINGER = 1.0  # seconds for which the lane of a peer that has hung up may stay silent
+_FIRST_DATA_LANE = 1  # libucp counts the session as lane 0.
+_LINGER = 1.0  # The lane of a peer that has hung up is given up after so many seconds of silence.
 
 
 class State(enum.Enum):
@@ -82,7 +87,7 @@ _DISCONNECTING: Final = (State.FLUSHING, State.FLUSHING_AND_DRAINING, State.HUNG
 
 
 def offered_pair(interface: Interface, address: WorkerAddress) -> Pair:
-    """The peer's interface that has a channel for ours."""
+    """Pair our interface with the one in `address` that has a channel for it, or else raise `Unreachable`."""
     offered = [pair for pair in pairs([interface], address) if pair.entry.channels and pair.why_no_frames() is None]
     if not offered:
         theirs = ", ".join(transport_name(entry.checksum) for device in address.devices for entry in device.interfaces)
@@ -91,8 +96,8 @@ def offered_pair(interface: Interface, address: WorkerAddress) -> Pair:
 
 
 @attrs.define(eq=False)
-class _Step:
-    """Takes its turn among a link's sends."""
+class _QueuedStep:
+    """A step of the disconnect that waits in the link's queue, so that it comes after all that was posted before."""
 
     advance: Callable[[], bool]
 
@@ -101,14 +106,14 @@ class _Step:
 
 
 class SockaddrWiring(Wiring):
-    """It owns the session and the lane's channel."""
+    """The wiring of a link that was made from a socket address. It owns the session and the lane's channel."""
 
     claimable = False  # No later `connect` can get this link.
     is_known_to_peer = True  # The private data has our id.
 
-    _session: Session
-    _interface: Interface
-    _route: Route
+    _session: Session  # The subclass sets this as it is made.
+    _interface: Interface  # This is known once the session is connected, since the lane takes the session's device.
+    _route: Route  # This is known once the peer's private data has come.
 
     def __init__(self, engine: Engine, identity: Identity, peer: str, error_mode: ErrorMode) -> None:
         self.link: Link = engine.new_link(peer)
@@ -119,9 +124,9 @@ class SockaddrWiring(Wiring):
         self._identity = identity
         self._channel: Channel | None = None
         self._lane: Lane | None = None
-        self._lane_number = _FIRST_DATA_LANE
-        self._peer_device = b""
-        self._unsent: bytes | None = None  # the sides take turns, so there is never a second
+        self._lane_number = _FIRST_DATA_LANE  # Our addresses give the lane this index. A server echoes its client's.
+        self._peer_device = b""  # The session gives the peer's device address, which the private data lacks.
+        self._unsent: bytes | None = None  # A wireup message waits here for room. The sides take turns, so one is all.
         self._on_disconnected: list[Completion] = []
         self._linger: Timer | None = None
 
@@ -143,9 +148,10 @@ class SockaddrWiring(Wiring):
             )
         return None
 
-    # The handshake.
+    # These are the steps of the handshake that the client and the server both take.
 
     def on_wireup(self, kind: Kind, source_id: int, address: WorkerAddress) -> None:
+        """Handle a wireup message that has come on the lane. One that is out of turn is a `ProtocolError`."""
         if not self._expects(kind) or source_id != self.link.remote_id:
             raise ProtocolError(f"a wireup {kind.name} came out of turn")
         self._on_expected(kind, address)
@@ -163,10 +169,12 @@ class SockaddrWiring(Wiring):
         """Take the handshake's next step, now that the lane has taken the message that was given to `_send`."""
 
     def _create_channel(self) -> None:
+        """Make our end of the lane, on the device that the session goes through."""
         self._interface, self._peer_device = self._session.route()
         self._channel = self._interface.create_channel(self)
 
     def _send_private_data(self, step: str, version: int, client_id: int | None = None) -> None:
+        """Send our link id, error mode and channel on the session. `step` names the message in a trace."""
         settings = self.link.engine.settings
         address = WorkerAddress(version=settings.address_version, client_id=client_id, devices=(self._own_device(b""),))
         self._trace(step, sent=True)
@@ -175,6 +183,7 @@ class SockaddrWiring(Wiring):
         )
 
     def _pair(self, pair: Pair, data: PrivateData) -> None:
+        """Connect our channel to the one in the peer's private data, and learn the peer's id from that data too."""
         assert self._channel is not None
         self._channel.connect_to(self._peer_device, pair.entry.channels[0].address)
         self._route = LaneChooser(self._identity, self.link.engine.settings, data.address, self.error_mode).only(pair)
@@ -182,20 +191,26 @@ class SockaddrWiring(Wiring):
         self.link.learn_remote_id(data.link_id)
 
     def _renew(self) -> None:
+        """Give our channel a fresh address, for the peer to connect to if it replaces its own channel."""
         if isinstance(self._channel, ReplaceableChannel):
             self._channel.renew()
 
     def _follow(self, pair: Pair) -> None:
+        """Go on with the channel that the peer's wireup message names, which may be its old one or a new one."""
         if isinstance(self._channel, ReplaceableChannel):
             self._channel.follow(pair.device.address, pair.entry.channels[0].address)
 
     def _open(self) -> None:
+        """Open the link, unless it is open already or has ended."""
         assert self._lane is not None
         if self.link.state is LinkState.WIRING:
             self.link.open([self._lane], self._route.locality, self._route.peer)
 
     def _own_device(self, device_address: bytes) -> DeviceEntry:
-        """The same in the greeting and in wireup, or libucp would replace the lane for no gain."""
+        """Describe our end of the lane.
+
+        The private data and the wireup messages must describe it alike, or libucp would replace the lane for no gain.
+        """
         assert self._channel is not None
         channel = ChannelAddress(self._lane_number, self._channel.address)
         return DeviceEntry(
@@ -205,6 +220,7 @@ class SockaddrWiring(Wiring):
         )
 
     def _send(self, kind: Kind) -> None:
+        """Send a wireup message on the lane, now or when it has room, and then call `_on_sent`."""
         link, address = self.link, self._identity.address(())
         if kind is not Kind.ACK:
             address = attrs.evolve(address, devices=(self._own_device(self._interface.device_address),))
@@ -213,6 +229,7 @@ class SockaddrWiring(Wiring):
         self.on_room()
 
     def on_room(self) -> None:
+        """Send the wireup message that waits, if any, and then let the link use what room the channel has left."""
         if self._unsent is not None and self._lane is not None:
             if self._lane.channel.am_send(WIREUP.am_id, self._unsent, b"", None) is NO_RESOURCE:
                 return
@@ -220,20 +237,21 @@ class SockaddrWiring(Wiring):
             self._on_sent()
         self.link.on_room()
 
-    # For the link.
+    # The link calls these methods. `Wiring` says what each is for.
 
     def request_remote_id(self) -> None:
-        """It comes in the greeting."""
+        """Do nothing, because the peer's id comes unasked in its private data."""
 
     def disconnect(self, completion: Completion) -> None:
+        """Flush the lane, hang up the session, and call `completion` when the peer has hung up too or is lost."""
         self._on_disconnected.append(completion)
         if not TRANSITIONS.allows(self.state, Event.DISCONNECT):
             return  # The release and the user's close may both ask, and one disconnect serves both.
         self._move(Event.DISCONNECT)
-        if self._lane is None:  # the server has not answered, and perhaps never will
+        if self._lane is None:  # The server has not answered, and perhaps never will.
             self._disconnected()
         else:
-            # The user's sends are confirmed. The peer is still owed our answers to its own.
+            # The user's sends are confirmed already. This flush is for our answers to the peer's sends, such as an ATS.
             self._flush(self._hang_up, when_open=True)
 
     def abandon(self, error: UcpError) -> None:
@@ -268,6 +286,7 @@ class SockaddrWiring(Wiring):
         self.state = TRANSITIONS.after(self.state, event)
 
     def on_session_end(self, error: UcpError) -> None:
+        """Handle the end of the session. If the peer has hung up first, read the rest of the lane before failing."""
         if isinstance(error, ConnectionReset):
             self._trace("disconnect", sent=False)
         hung_up_on_us = isinstance(error, ConnectionReset) and not error._interrupted
@@ -276,13 +295,14 @@ class SockaddrWiring(Wiring):
             self.fail(error)
             return
         self._move(Event.PEER_HUNG_UP)
-        # A peer that closes in good order answers the flush. One that has died ends the lane, after its last data.
+        # A peer that closes in good order answers the flush. If it has died, the lane fails after its last data.
         self._start_lingering(error)
         if isinstance(self._channel, ReplaceableChannel):
             self._channel.touch()
         self._flush(lambda: self.fail(PeerClosed("it closed its endpoint")), when_open=False)
 
     def fail(self, error: UcpError) -> None:
+        """End the link because the lane or the session has ended. During our own disconnect that is no error."""
         if self.state in _DISCONNECTING:
             self._disconnected()
             return
@@ -291,10 +311,13 @@ class SockaddrWiring(Wiring):
         self.link.fail(explained)
 
     def _explain(self, error: UcpError) -> str:
+        """Give the message for the user's error, which names the peer."""
         hint = self.link.why_dropped() if isinstance(error, ConnectionReset) else ""
         return f"the connection with {self.link.peer} has ended: {error}{hint}"
 
     def _flush(self, then: Completion, when_open: bool) -> None:
+        """Flush the lane after all that is queued, and call `then`. With `when_open`, wait for the handshake first."""
+
         def advance() -> bool:
             assert self._channel is not None
             if when_open and self.link.state is not LinkState.OPEN:
@@ -304,9 +327,10 @@ class SockaddrWiring(Wiring):
                 then()
             return status is not NO_RESOURCE
 
-        self.link.enqueue(_Step(advance))
+        self.link.enqueue(_QueuedStep(advance))
 
     def _hang_up(self) -> None:
+        """Hang up the session, now that the lane is flushed. If the peer was first, the disconnect is done."""
         if self.state is State.ENDED:
             return
         peer_was_first = self.state is State.FLUSHING_AND_DRAINING
@@ -317,19 +341,23 @@ class SockaddrWiring(Wiring):
             self._disconnected()
 
     def _start_lingering(self, error: UcpError) -> None:
+        """Set the timer that bounds the wait for the last frames of a peer that has hung up."""
         driver = self.link.engine.driver
         self._linger = driver.call_at(driver.now() + _LINGER, lambda: self._stop_lingering(error))
 
     def _stop_lingering(self, error: UcpError) -> None:
+        """Fail the link when the timer runs out, unless there is still a reason to wait for the peer."""
         link = self.link
         if isinstance(self._channel, ReplaceableChannel) and self._channel.is_receiving(_LINGER):
-            self._start_lingering(error)  # the peer's last frames are still coming, or our own user has been busy
+            # The peer's last frames are still coming, or our own user has been too busy to read them.
+            self._start_lingering(error)
             return
         # A user who waits for a flush wants the peer's answer, however late.
         if link.state is not LinkState.OPEN or not any(isinstance(operation, Flush) for operation in link.operations):
             self.fail(error)
 
     def _disconnected(self) -> None:
+        """Complete the disconnect, and close the link."""
         for completion in self._on_disconnected:
             completion()
         self.link.close(Canceled(f"the endpoint to {self.link.peer} was closed"))

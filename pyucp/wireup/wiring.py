@@ -1,21 +1,19 @@
-"""Connects one link that was made from a worker address.
+"""Wireup by worker address: the handshake of one link (`wireup.c`).
 
-A lane that connects to an interface works at once, and wireup is lazy: it happens only when a protocol needs
-an answer, and so the peer's id for the link.
+A lane that connects to an interface works at once. If all lanes are of that kind, wireup is lazy. It happens only when
+a protocol needs an answer from the peer, and so needs the peer's id for the link.
 
     REQUEST(our id, our interfaces) -->        <-- REPLY(its id)
 
-Lanes that connect channel to channel need wireup first, over an auxiliary lane. One that the peer has no channel
-for is dropped; if that is the `am` lane, the auxiliary one takes its place.
+A lane that connects channel to channel, as verbs does, cannot be used until each side has the other's channel address.
+Wireup then starts at once, over an auxiliary lane that connects to an interface. A lane for which the peer has no
+channel is dropped. If that is the `am` lane, the auxiliary lane takes its place.
 
     REQUEST(our id, our channels) -->          <-- REPLY(its id, its channels)       ACK, on the `am` lane -->
 
-When two REQUESTs cross, only the worker with the larger uuid replies.
+If both sides send a REQUEST at the same time, only the worker with the larger uuid replies.
 
-libucp drops its end of a link in silence. So in error mode peer we ask now and then, by EP_CHECK, which it answers
-with EP_REMOVED if the end has gone.
-
-A peer that knows our id may go on sending with it, so a link outlives the user's endpoint. `release.py` ends it.
+A peer that knows our id may go on sending to it, so the link outlives the user's endpoint. `release.py` ends it.
 """
 
 import contextlib
@@ -92,6 +90,12 @@ _NEVER_REQUESTED: Final = (State.IDLE, State.AWAITING_ACK, State.ANSWERED)
 
 
 class AddressWiring(Wiring):
+    """The wiring of a link that was made from a worker address, by our user or by a peer's REQUEST.
+
+    It connects the lanes of `route` as it is made. `on_end` is called when the link ends, so that matching can forget
+    it.
+    """
+
     def __init__(
         self,
         identity: Identity,
@@ -105,19 +109,19 @@ class AddressWiring(Wiring):
         self.link = link
         self.state = State.IDLE
         self.peer_uuid = peer_uuid
-        self.number = number  # see `numbering.py`. None for a link that pairs with no endpoint
+        self.number = number  # Endpoints are matched by this; see `numbering.py`. An unmatched link has None.
         self.error_mode = error_mode
-        self.claimable = True  # the user has yet to make the endpoint with this number
+        self.claimable = True  # The user has yet to make the endpoint with this number, and would then get this link.
         self.release = Release(link, self)
         self._identity = identity
         self._route = route
         self._on_end = on_end
-        self._crossed_id = 0  # of a peer whose REQUEST has given way to ours, and which now waits for that
-        self._lanes: dict[int, Lane] = {}  # by their numbers in the route
-        self._paired: dict[int, int] = {}  # for each lane that has been paired, the requester's number for it
+        self._crossed_id = 0  # This is the id in a REQUEST that we ignored. Its sender must be told if the link ends.
+        self._lanes: dict[int, Lane] = {}  # The keys are indexes into the route's lanes.
+        self._paired: dict[int, int] = {}  # For each lane that is paired, this has the requester's index for it.
         self._auxiliary: AuxiliaryLane | None = None
         self._keepalive: Keepalive | None = None
-        self._origin: Origin | None = None
+        self._origin: Origin | None = None  # The peer's wireup messages have come on this connection.
         link.set_wiring(self)
         with contextlib.ExitStack() as undo:
             undo.callback(link.close, Canceled(f"a lane to {link.peer} could not be connected"))
@@ -134,6 +138,7 @@ class AddressWiring(Wiring):
         self.state = TRANSITIONS.after(self.state, event)
 
     def _connect_lanes(self) -> None:
+        """Make a channel for each lane of the route, and for the auxiliary lane if there is one."""
         link, route = self.link, self._route
         if route.auxiliary is not None:
             self._auxiliary = AuxiliaryLane(link, route.auxiliary, self.peer_uuid)
@@ -144,6 +149,7 @@ class AddressWiring(Wiring):
                 )
 
     def _open(self) -> None:
+        """Open the link with the lanes that are connected, and close those for which the peer had no channel."""
         for number in list(self._lanes):
             if not self._route.lanes[number].pair.to_interface and number not in self._paired:
                 self._lanes.pop(number).channel.close()
@@ -153,7 +159,7 @@ class AddressWiring(Wiring):
             lanes.insert(0, self._auxiliary.lane)
         self.link.open(lanes, self._route.locality, self._route.peer)
 
-    # For the link.
+    # The link calls these methods. `Wiring` says what each is for.
 
     @property
     def awaits_answer(self) -> bool:
@@ -167,10 +173,12 @@ class AddressWiring(Wiring):
             self._send(Kind.REQUEST, self._own_address())
 
     def disconnect(self, completion: Completion) -> None:
+        """Complete at once, since this kind of link has no disconnect handshake. The link stays until it is unused."""
         completion()
         self.release.when_unused()
 
     def abandon(self, error: UcpError) -> None:
+        """Stop waiting for the peer to confirm our sends. End the link only if that is needed to cancel something."""
         self.link.sends.confirm(self.link.sends.posted)
         if self.link.operations or self.link.state is LinkState.WIRING:
             self.link.close(error)
@@ -178,6 +186,7 @@ class AddressWiring(Wiring):
             self.release.when_unused()
 
     def on_end(self) -> tuple[int, bytes] | None:
+        """Close the channels that the link does not own, and give an EP_REMOVED for the peer if its id is known."""
         link = self.link
         self._on_end(self)
         if self._keepalive is not None:
@@ -188,8 +197,8 @@ class AddressWiring(Wiring):
         farewell = None
         link.note_remote_id(link.remote_id or self._crossed_id)
         if link.remote_id & 1 and link.remote_id != link.id:
-            # libucp says this only when a keepalive asks. Said now, it ends the peer's half-done transfers at once.
-            # An even id is a pointer of libucp's, which may have been freed by now.
+            # libucp sends EP_REMOVED only when a keepalive asks. We send it at once, so that the peer's unfinished
+            # transfers end at once. An even id is not named, because it is a pointer that libucp may have freed.
             farewell = WIREUP.am_id, self._message(Kind.EP_REMOVED, self._identity.address(()))
         if not link.lanes:
             for lane in self._lanes.values():
@@ -199,7 +208,10 @@ class AddressWiring(Wiring):
         return farewell
 
     def _hang_up_if_unanswered(self, origin: Origin) -> None:
-        """The peer waits for wireup, and has sent nothing since. With our lane gone, only this can tell it."""
+        """Drop the connection on which the peer's wireup came, if the link failed before our own message could leave.
+
+        The peer is waiting for that message. Our lane to the peer has gone, so there is no other way to end its wait.
+        """
         link = self.link
         unsent = {WIREUP.parse(frame)[0] for am_id, frame in link.control if am_id == WIREUP.am_id}
         if (
@@ -210,7 +222,7 @@ class AddressWiring(Wiring):
             assert link.error is not None
             origin.abandon(link.error)
 
-    # For the release.
+    # The release calls these methods. `Ending` says what each is for.
 
     @property
     def is_known_to_peer(self) -> bool:
@@ -224,23 +236,34 @@ class AddressWiring(Wiring):
         link.close(error := Canceled(f"the endpoint to {link.peer} was closed"))
         link.on_endpoint_closed(error)
 
-    # From the peer.
+    # These methods handle what comes from the peer.
 
     def depend_on(self, origin: Origin) -> None:
-        """The peer may answer on another connection than the one we send on, and that one can be lost alone."""
-        lasts = self._auxiliary is None or self._route.peer is PeerKind.PYUCP  # libucp drops its auxiliary lane
-        if self._origin is None and lasts and self.link.error is None:
+        """Have `abort` called if `origin`, on which a wireup message has come, is lost.
+
+        The peer may answer on another connection than the one that we send on. If only that one were lost, no lane of
+        ours would fail, and our operations would wait for ever.
+        """
+        # libucp closes its auxiliary lane after wireup, so the loss of that connection means nothing.
+        is_permanent = self._auxiliary is None or self._route.peer is PeerKind.PYUCP
+        if self._origin is None and is_permanent and self.link.error is None:
             self.link.engine.depend(self, origin)
             self._origin = origin
 
     def abort(self, error: UcpError) -> None:
+        """Fail the link, because the connection that brings the peer's messages is lost.
+
+        An open link that has an auxiliary lane is left to fail by its own lanes. The peer's last frames may still be on
+        those.
+        """
         if self._auxiliary is None or self.link.state is LinkState.WIRING:
             self.link.fail(error)
 
     def on_request(self, source_id: int, error_mode: ErrorMode, address: WorkerAddress) -> None:
+        """Reply to the peer's REQUEST, unless it has crossed ours and it is the peer that must reply."""
         link = self.link
         if self.state in _NEVER_REQUESTED:
-            self.error_mode = error_mode  # libucp fails if the two differ, and to us it makes no difference
+            self.error_mode = error_mode  # We adopt the peer's mode, because libucp fails if the two differ.
         elif self.state in _REPLY_IS_DUE and self.peer_uuid > link.engine.uuid:
             self._move(Event.REQUEST_IGNORED)
             self._crossed_id = source_id
@@ -257,6 +280,7 @@ class AddressWiring(Wiring):
         self._on_ids_exchanged(source_id)
 
     def on_reply(self, source_id: int, address: WorkerAddress, wants_ack: bool) -> None:
+        """Take the peer's id and channels from its REPLY, acknowledge the channels, and open the link."""
         link = self.link
         if not TRANSITIONS.allows(self.state, Event.REPLY):
             raise ProtocolError("a wireup REPLY came, but no REQUEST was sent")
@@ -273,6 +297,7 @@ class AddressWiring(Wiring):
         self._on_ids_exchanged(source_id)
 
     def on_ack(self) -> None:
+        """Open the link, now that the peer has connected its channels to ours. An open link needs no ACK."""
         if self.link.state is LinkState.WIRING:
             if not TRANSITIONS.allows(self.state, Event.ACK):
                 raise ProtocolError("a wireup ACK came before its REQUEST")
@@ -289,7 +314,11 @@ class AddressWiring(Wiring):
         self.release.check()
 
     def _pair_channels(self, address: WorkerAddress, is_reply: bool) -> bool:
-        """Whether the peer has a channel for any of ours. A REPLY echoes our numbers for the lanes."""
+        """Connect our unpaired channels to those in the peer's address, and say whether any lane is paired.
+
+        A channel in a REQUEST may pair with any lane of ours that reaches it. A REPLY names the lane of ours that each
+        is for.
+        """
         for number, lane in self._lanes.items():
             if number in self._paired or self._route.lanes[number].pair.to_interface:
                 continue
@@ -306,12 +335,19 @@ class AddressWiring(Wiring):
                 lane.channel.connect_to(pair.device.address, theirs.address)
         return bool(self._paired)
 
-    # To the peer.
+    # These methods build and send our messages.
 
     def _send_check(self) -> None:
+        """Send a keepalive. It names one interface, so that a peer which has lost the link can still answer."""
         self._send(Kind.EP_CHECK, self._identity.address([self._route.lanes[0].pair.interface]))
 
     def _own_address(self) -> WorkerAddress:
+        """Build the address for a REQUEST, or for a REPLY that has channels.
+
+        libucp selects its lanes again from this address, and may abort unless it gets those that it got from our
+        published address. So libucp is given every interface that it may use. A pyucp peer is given only the interfaces
+        of the route, less the last ones if one frame cannot hold them all.
+        """
         route = self._route
         channels = {
             lane.interface: ChannelAddress(self._paired.get(number, number), lane.channel.address)
@@ -319,26 +355,28 @@ class AddressWiring(Wiring):
             if not route.lanes[number].pair.to_interface and (number in self._paired or not self._paired)
         }
         if route.peer is not PeerKind.PYUCP:
-            # libucp selects again from this address, and may abort unless it gets what it got from the published one.
-            lenient = self.error_mode is ErrorMode.NONE
-            offered = (each for each in self._identity.interfaces if lenient or each.device.peer_failure)
+            any_device = self.error_mode is ErrorMode.NONE
+            offered = (each for each in self._identity.interfaces if any_device or each.device.peer_failure)
             return self._identity.address(offered, channels)
         carrier = route.auxiliary or route.lanes[0]
         interfaces: list[Interface] = list(dict.fromkeys(each.pair.interface for each in (carrier, *route.lanes)))
-        while True:  # the last lanes are left out if one frame cannot name them all
+        while True:
             address = self._identity.address(interfaces, channels)
             if len(interfaces) == 1 or len(self._message(Kind.REQUEST, address)) <= carrier.config.max_bcopy:
                 return address
             interfaces.pop()
 
     def _message(self, kind: Kind, address: WorkerAddress, conn_sn: int | None = None) -> bytes:
+        """Pack a wireup message. `conn_sn` is the link's number, unless the caller has another use for the field."""
         link, number = self.link, NO_CONN_SN if self.number is None else self.number
         if kind is Kind.REQUEST and number >= CONN_SN_COUNT and self._route.peer is PeerKind.PYUCP:
-            address = attrs.evolve(address, client_id=number)  # a field that has no other use between workers
+            # The whole number travels as the client id, which has no other use between worker addresses.
+            address = attrs.evolve(address, client_id=number)
         conn_sn = number % CONN_SN_COUNT if conn_sn is None else conn_sn
         return WIREUP.pack(kind, self.error_mode, conn_sn, link.id, link.remote_id) + address.pack(in_wireup=True)
 
     def _send(self, kind: Kind, address: WorkerAddress) -> None:
+        """Send a wireup message on the auxiliary lane, or on the `am` lane if there is none."""
         if self._auxiliary is None:
             self.link.send_control(WIREUP.am_id, self._message(kind, address))
         else:
