@@ -90,7 +90,7 @@ class _HeldInterrupt:
 
     def __init__(self) -> None:
         self.overdue = False  # It has been held for `GRACE` seconds.
-        self._edge: FrameType | None = None
+        self.edge: FrameType | None = None
         self._callee: FrameType | None = None  # The code that the stack was calling at the last look.
         self._stuck: FrameType | None = None  # A callee that has had its time.
         self._time_is_up = False
@@ -109,13 +109,13 @@ class _HeldInterrupt:
         protected = [frame for frame in frames if _is_protected(frame) and _module_of(frame) != f"{poller.__name__}."]
         if not protected or protected[-1].f_code is sleep.__code__:
             return False
-        self._edge = protected[0]
-        sys.setprofile(self._on_profile_event)
+        self.edge = protected[0]
+        sys.setprofile(_on_profile_event)
         return True
 
     def restore_profiler(self) -> None:
         """Stop watching for the return of the edge."""
-        self._edge = None
+        self.edge = None
         sys.setprofile(self._profiler if callable(self._profiler) else None)
         if hasattr(self._profiler, "enable"):  # Before Python 3.12, cProfile's is an object and not a function.
             self._profiler.enable()
@@ -137,7 +137,7 @@ class _HeldInterrupt:
 
     def _on_profile_event(self, frame: FrameType, event: str, argument: object) -> object:
         global _signal_is_ours
-        if frame is not self._edge or event != "return":
+        if frame is not self.edge or event != "return":
             return None
         self.restore_profiler()
         _signal_is_ours = True

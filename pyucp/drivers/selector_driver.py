@@ -94,11 +94,11 @@ class SelectorDriver(OwnedDriver):
                 callbacks[fd] = callback
         events, watched = (READABLE if on_readable else 0) | (WRITABLE if on_writable else 0), fd in self._watches
         if events:
-            (self._poller.modify if watched else self._poller.register)(fd, events)
             self._watches[fd] = events
+            (self._poller.modify if watched else self._poller.register)(fd, events)
         elif watched:
-            self._poller.unregister(fd)
             del self._watches[fd]
+            self._poller.unregister(fd)
             self.known.note_unwatched(fd)
         if self.poller_fd is None:
             for watcher in self.watchers:

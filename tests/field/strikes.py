@@ -32,6 +32,7 @@ class Striker:
         self._stride = stride
         self._met = set() if met is None else met
         self._only = only
+        self._profiler = self._watch  # CPython 3.11 can crash if this is freed during a garbage collection.
 
     def __iter__(self):
         """Go on for as long as each run finds a place to strike."""
@@ -50,7 +51,7 @@ class Striker:
 
     def _call(self, function):
         self.where, self._visits = None, set()
-        sys.setprofile(self._watch)
+        sys.setprofile(self._profiler)
         function()
         if self.where is None:
             sys.setprofile(None)
