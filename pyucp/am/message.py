@@ -15,7 +15,7 @@ from pyucp.proto.link import Link
 from pyucp.proto.request import Reclaim, Request
 from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
-from pyucp.rndv.fetch import Fetch, Rts
+from pyucp.rndv.receiver import RndvRecv, Rts
 from pyucp.tracing.trace import HandlerCalled
 from pyucp.transports.base import Origin
 
@@ -167,7 +167,7 @@ class _AmReceive(Request[int]):
         Request.__init__(self, message._receiver.engine)
         self._message = message
         self.data = data
-        self.fetch: Fetch | None = None
+        self.fetch: RndvRecv | None = None
 
     def end(self, error: UcpError | None) -> None:
         if self.done:

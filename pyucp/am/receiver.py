@@ -9,7 +9,6 @@ from functools import partial
 from typing import Final
 
 from pyucp.am import wire
-from pyucp.am.growing import GrowingBuffer
 from pyucp.am.message import ActiveMessage, rendezvous_message
 from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
 from pyucp.base.header import Header
@@ -19,7 +18,7 @@ from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.flow.wire import Family
 from pyucp.proto.link import Link
 from pyucp.proto.reassembly import Reassembler
-from pyucp.rndv.fetch import Rts
+from pyucp.rndv.receiver import Rts
 from pyucp.transports.base import Origin
 
 logger = logging.getLogger("pyucp")
@@ -39,6 +38,40 @@ def checked_am_id(am_id: int) -> int:
     if not 0 <= number <= wire.MAX_AM_ID:
         raise InvalidParam(f"an active message's id must be from 0 to {wire.MAX_AM_ID}, not {number}")
     return number
+
+
+class _AssemblyBuffer:
+    """A destination that grows as bytes really come, so that the length which a peer claims allocates nothing."""
+
+    __slots__ = ("_account", "_ahead", "_charged", "data")
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._charged = 0
+        self.data = bytearray()
+        self._ahead: dict[int, bytes] = {}  # fragments that another lane brought early, by offset
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, span: slice) -> memoryview:
+        return memoryview(self.data[span])
+
+    def __setitem__(self, span: slice, payload: bytes | memoryview) -> None:
+        self._account.charge(len(payload), pausing=False)  # The handler cannot take the message before it is whole.
+        self._charged += len(payload)
+        data = self.data
+        if span.start == len(data):
+            data += payload
+            while len(data) in self._ahead:
+                data += self._ahead.pop(len(data))
+        elif len(payload):
+            self._ahead[span.start] = bytes(payload)
+
+    def stop_charging(self) -> None:
+        """The message is whole, or has been lost."""
+        charged, self._charged = self._charged, 0
+        self._account.release(charged)
 
 
 class AmReceiver:
@@ -105,7 +138,7 @@ class AmReceiver:
         message_id, link_id, length = wire.FIRST_FOOTER.parse(frame[-wire.FIRST_FOOTER.size :])
         link = self.engine.links.find(link_id)
         self.engine.budget.check_length(length)
-        whole = GrowingBuffer(self._accounts[origin])
+        whole = _AssemblyBuffer(self._accounts[origin])
 
         def on_end(error: UcpError | None) -> None:
             whole.stop_charging()

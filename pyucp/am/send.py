@@ -12,8 +12,8 @@ from pyucp.proto.flow.window import MessageSend
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
-from pyucp.rndv.fetch import RtsReceiver
-from pyucp.rndv.rts import SendRts
+from pyucp.rndv.receiver import RtsReceiver
+from pyucp.rndv.sender import SendRts
 from pyucp.rndv.wire import Opcode
 from pyucp.transports.base import Completion, Payload
 

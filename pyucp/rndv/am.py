@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment
-from pyucp.rndv.rts import Delivery
 from pyucp.rndv.schemes import scheme_candidate
+from pyucp.rndv.sender import RndvSend
 from pyucp.rndv.wire import DATA
 
 
-class _SendData(MultiFragment[Delivery]):
+class _SendData(MultiFragment[RndvSend]):
     operations = (Operation.RNDV_SEND,)
     header_size = DATA.size
     expected = True
@@ -20,8 +20,8 @@ class _SendData(MultiFragment[Delivery]):
         for candidate in super().probe(query):
             yield scheme_candidate(query, candidate.protocol, candidate.cost * query.profile.data_frames, "am")
 
-    def header(self, delivery: Delivery) -> tuple[int, bytes]:
-        return DATA.am_id, DATA.pack(delivery.receive_id, delivery.start + delivery.offset)
+    def header(self, rndv: RndvSend) -> tuple[int, bytes]:
+        return DATA.am_id, DATA.pack(rndv.receive_id, rndv.start + rndv.offset)
 
 
 class SendDataBcopy(_SendData):

@@ -1,13 +1,13 @@
-"""The scheme for an empty message: there is nothing to fetch, so the receiver only says that it is done."""
+"""The scheme for an empty message: there is nothing to rndv, so the receiver only says that it is done."""
 
 from collections.abc import Iterator
 
 from pyucp.proto.cost import control_cost
 from pyucp.proto.protocol import SCHEME_PRIORITY, Candidate, Operation, Protocol, Query
-from pyucp.rndv.fetch import Fetch
+from pyucp.rndv.receiver import RndvRecv
 
 
-class SendAts(Protocol[Fetch]):
+class SendAts(Protocol[RndvRecv]):
     name = "rndv/ats"
     description = "no data fetch"
     carrier = ""
@@ -17,5 +17,5 @@ class SendAts(Protocol[Fetch]):
     def probe(cls, query: Query) -> Iterator[Candidate]:
         yield Candidate(cls(), control_cost(query.lanes.am.device).within(0, 0), None, SCHEME_PRIORITY)
 
-    def progress(self, fetch: Fetch) -> bool:
-        return fetch.acknowledge()
+    def progress(self, rndv: RndvRecv) -> bool:
+        return rndv.acknowledge()

@@ -9,13 +9,12 @@ from functools import partial
 from pyucp.base.status import INPROGRESS, Status
 from pyucp.proto.lane import Lane
 from pyucp.proto.protocol import Candidate, Operation, Query
-from pyucp.rndv.bulk import Bulk, bulk_cost, bulk_rails, resume
-from pyucp.rndv.fetch import Fetch
-from pyucp.rndv.schemes import scheme_candidate
+from pyucp.rndv.receiver import RndvRecv
+from pyucp.rndv.schemes import Bulk, bulk_cost, bulk_rails, resume, scheme_candidate
 from pyucp.transports.base import Capability
 
 
-class GetData(Bulk[Fetch]):
+class GetData(Bulk[RndvRecv]):
     name = "rndv/get/zcopy"
     description = "zero-copy read from remote"
     operations = (Operation.RNDV_RECV,)
@@ -25,18 +24,18 @@ class GetData(Bulk[Fetch]):
         rails = bulk_rails(query, Capability.GET_ZCOPY)
         yield scheme_candidate(query, cls(rails), bulk_cost(query, rails), "get_zcopy")
 
-    def move(self, fetch: Fetch, lane: Lane, end: int) -> Status:
-        assert fetch.key is not None
-        view, address = fetch.data[fetch.offset : end], fetch.rts.address + fetch.offset
-        status = lane.channel.get(view, address, lane.config.key_in(fetch.key), partial(_on_got, fetch))
-        fetch.reading += status is INPROGRESS
+    def move(self, rndv: RndvRecv, lane: Lane, end: int) -> Status:
+        assert rndv.key is not None
+        view, address = rndv.data[rndv.offset : end], rndv.rts.address + rndv.offset
+        status = lane.channel.get(view, address, lane.config.key_in(rndv.key), partial(_on_got, rndv))
+        rndv.gets_due += status is INPROGRESS
         return status
 
-    def conclude(self, fetch: Fetch) -> bool:
-        return bool(fetch.reading) or fetch.acknowledge()
+    def conclude(self, rndv: RndvRecv) -> bool:
+        return bool(rndv.gets_due) or rndv.acknowledge()
 
 
-def _on_got(fetch: Fetch) -> None:
-    fetch.reading -= 1
-    if not fetch.reading and fetch.offset == fetch.length:
-        resume(fetch)
+def _on_got(rndv: RndvRecv) -> None:
+    rndv.gets_due -= 1
+    if not rndv.gets_due and rndv.offset == rndv.length:
+        resume(rndv)

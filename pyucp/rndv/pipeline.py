@@ -20,7 +20,7 @@ from pyucp.proto.cost import Cost, Factors, Segment
 from pyucp.proto.lane import PeerKind
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, SomeProtocol, Unfit
 from pyucp.proto.transfer import Transfer
-from pyucp.rndv.fetch import Fetch
+from pyucp.rndv.receiver import RndvRecv
 from pyucp.rndv.schemes import scheme_candidate
 
 WINDOW: Final = 4
@@ -75,10 +75,10 @@ class Staged(Protocol[Whole]):
         return f"{self.description}; {transfer.offset} bytes have been started on"
 
 
-class StagedReceive(Staged[Fetch]):
+class StagedReceive(Staged[RndvRecv]):
     operations = (Operation.RNDV_RECV,)
 
-    def part(self, whole: Fetch, start: int, stop: int, on_end: OnEnd) -> Transfer:
+    def part(self, whole: RndvRecv, start: int, stop: int, on_end: OnEnd) -> Transfer:
         staging = memoryview(bytearray(stop - start))
 
         def unstage(error: UcpError | None) -> None:
@@ -86,9 +86,9 @@ class StagedReceive(Staged[Fetch]):
                 whole.data[start:stop] = staging
             on_end(error)
 
-        announced = whole.rts
-        part = attrs.evolve(announced, size=stop - start, address=announced.address + start, start=start)
-        return Fetch(whole.link, part, staging, unstage)
+        rts = whole.rts
+        part = attrs.evolve(rts, size=stop - start, address=rts.address + start, start=start)
+        return RndvRecv(whole.link, part, staging, unstage)
 
 
 class _Pipeline(Generic[Whole]):

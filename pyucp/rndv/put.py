@@ -13,14 +13,13 @@ from pyucp.base.status import INPROGRESS, NO_RESOURCE, Status
 from pyucp.proto.lane import Lane
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.rails import Rails
-from pyucp.rndv.bulk import Bulk, bulk_cost, bulk_rails, resume
-from pyucp.rndv.rts import Delivery
-from pyucp.rndv.schemes import scheme_candidate
+from pyucp.rndv.schemes import Bulk, bulk_cost, bulk_rails, resume, scheme_candidate
+from pyucp.rndv.sender import RndvSend
 from pyucp.rndv.wire import ATP
 from pyucp.transports.base import Capability
 
 
-class PutData(Bulk[Delivery]):
+class PutData(Bulk[RndvSend]):
     name = "rndv/put/zcopy"
     operations = (Operation.RNDV_SEND,)
 
@@ -34,36 +33,36 @@ class PutData(Bulk[Delivery]):
         rails = bulk_rails(query, Capability.PUT_ZCOPY)
         yield scheme_candidate(query, cls(rails), bulk_cost(query, rails), "put_zcopy")
 
-    def move(self, delivery: Delivery, lane: Lane, end: int) -> Status:
-        assert delivery.key is not None
-        payload, address = delivery.data[delivery.offset : end], delivery.address + delivery.offset
-        status = lane.channel.put(payload, address, lane.config.key_in(delivery.key), delivery.release)
-        delivery.holds += status is INPROGRESS
-        if not delivery.ticket and status is not NO_RESOURCE:
-            delivery.ticket = delivery.link.sends.unfinished.add()
+    def move(self, rndv: RndvSend, lane: Lane, end: int) -> Status:
+        assert rndv.key is not None
+        payload, address = rndv.data[rndv.offset : end], rndv.address + rndv.offset
+        status = lane.channel.put(payload, address, lane.config.key_in(rndv.key), rndv.release)
+        rndv.holds += status is INPROGRESS
+        if not rndv.ticket and status is not NO_RESOURCE:
+            rndv.ticket = rndv.link.sends.unfinished.add()
         return status
 
-    def conclude(self, delivery: Delivery) -> bool:
-        link, lanes = delivery.link, self.rails.lanes
-        while not self.fenced and delivery.flushes_posted < len(lanes):
-            channel = link.lanes[lanes[delivery.flushes_posted]].channel
-            status = channel.flush(partial(_on_flushed, delivery, len(lanes)))
+    def conclude(self, rndv: RndvSend) -> bool:
+        link, lanes = rndv.link, self.rails.lanes
+        while not self.fenced and rndv.flushes_posted < len(lanes):
+            channel = link.lanes[lanes[rndv.flushes_posted]].channel
+            status = channel.flush(partial(_on_flushed, rndv, len(lanes)))
             if status is NO_RESOURCE:
                 return False
-            delivery.flushes_posted += 1
-            delivery.flushing += status is INPROGRESS
-        if delivery.flushing:
+            rndv.flushes_posted += 1
+            rndv.flushes_due += status is INPROGRESS
+        if rndv.flushes_due:
             return True
         channel = link.lanes[lanes[0]].channel if self.fenced else link.am
-        if channel.am_send(ATP.am_id, ATP.pack(delivery.receive_id, 0, delivery.length), b"", None) is NO_RESOURCE:
+        if channel.am_send(ATP.am_id, ATP.pack(rndv.receive_id, 0, rndv.length), b"", None) is NO_RESOURCE:
             return False
         link.sends.count()  # a flush that has passed already did not cover the ATP
-        delivery.release()
-        delivery.retire()
+        rndv.release()
+        rndv.retire()
         return True
 
 
-def _on_flushed(delivery: Delivery, rails: int) -> None:
-    delivery.flushing -= 1
-    if not delivery.flushing and delivery.flushes_posted == rails:
-        resume(delivery)
+def _on_flushed(rndv: RndvSend, rails: int) -> None:
+    rndv.flushes_due -= 1
+    if not rndv.flushes_due and rndv.flushes_posted == rails:
+        resume(rndv)

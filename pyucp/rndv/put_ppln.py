@@ -14,7 +14,7 @@ from pyucp.rndv.am import SendDataBcopy, SendDataZcopy
 from pyucp.rndv.pipeline import OnEnd, Staged, StagedReceive
 from pyucp.rndv.put import PutData
 from pyucp.rndv.rtr import SendRtr
-from pyucp.rndv.rts import Delivery
+from pyucp.rndv.sender import RndvSend
 
 _BY_PUT = ("put_ppln", "put_zcopy")
 
@@ -28,7 +28,7 @@ class SendRtrThroughHost(StagedReceive):
         return _BY_PUT if isinstance(self.inner.expected_answer, PutData) else ("am",)
 
 
-class _Part(Delivery):
+class _SendFragment(RndvSend):
     __slots__ = ("on_end",)
 
     on_end: OnEnd
@@ -39,17 +39,17 @@ class _Part(Delivery):
             self.on_end(error)
 
 
-class _StagedSend(Staged[Delivery]):
+class _StagedSend(Staged[RndvSend]):
     operations = (Operation.RNDV_SEND,)
 
-    def part(self, whole: Delivery, start: int, stop: int, on_end: OnEnd) -> Transfer:
+    def part(self, whole: RndvSend, start: int, stop: int, on_end: OnEnd) -> Transfer:
         if not start:
             whole.ticket = whole.link.sends.unfinished.add()  # a flush waits for the fragments yet to start, too
-        part = _Part(whole.parent, whole.data[start:stop], whole.receive_id, whole.address + start, whole.key)
+        part = _SendFragment(whole.parent, whole.data[start:stop], whole.receive_id, whole.address + start, whole.key)
         part.start, part.on_end = start, on_end
         return part
 
-    def conclude(self, whole: Delivery) -> None:
+    def conclude(self, whole: RndvSend) -> None:
         whole.link.sends.count()  # a flush that has passed already did not cover the later fragments
         whole.release()
         whole.retire()

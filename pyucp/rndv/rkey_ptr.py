@@ -9,12 +9,11 @@ from pyucp.base.errors import UcpError, Unreachable, Unsupported
 from pyucp.proto.cost import access_cost, control_cost
 from pyucp.proto.lane import LaneType
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query
-from pyucp.rndv.bulk import select_without
-from pyucp.rndv.fetch import Fetch
-from pyucp.rndv.schemes import require_contiguous, scheme_candidate
+from pyucp.rndv.receiver import RndvRecv
+from pyucp.rndv.schemes import require_contiguous, scheme_candidate, select_without
 
 
-class CopyFromMapping(Protocol[Fetch]):
+class CopyFromMapping(Protocol[RndvRecv]):
     name = "rndv/rkey_ptr"
     description = "copy from mapped remote memory"
     operations = (Operation.RNDV_RECV,)
@@ -31,17 +30,17 @@ class CopyFromMapping(Protocol[Fetch]):
         cost = access_cost(device, query.profile.mapping) + control_cost(query.lanes.am.device)
         yield scheme_candidate(query, cls(lane, str(device)), cost, "rkey_ptr")
 
-    def progress(self, fetch: Fetch) -> bool:
-        if fetch.offset < fetch.length:
-            assert fetch.key is not None
-            lane = fetch.link.lanes[self.lane]
+    def progress(self, rndv: RndvRecv) -> bool:
+        if rndv.offset < rndv.length:
+            assert rndv.key is not None
+            lane = rndv.link.lanes[self.lane]
             try:
-                source = lane.channel.map(fetch.rts.address, fetch.length, lane.config.key_in(fetch.key))
+                source = lane.channel.map(rndv.rts.address, rndv.length, lane.config.key_in(rndv.key))
             except (Unreachable, Unsupported):
-                return select_without(fetch, self.lane)
+                return select_without(rndv, self.lane)
             except UcpError as error:
-                fetch.link.fail(error)
+                rndv.link.fail(error)
                 return True
-            fetch.data[: fetch.length] = source
-            fetch.offset = fetch.length
-        return fetch.acknowledge()
+            rndv.data[: rndv.length] = source
+            rndv.offset = rndv.length
+        return rndv.acknowledge()

@@ -13,7 +13,7 @@ from pyucp.proto.reassembly import Reassembler
 from pyucp.proto.request import Reclaim
 from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
-from pyucp.rndv.fetch import Rts
+from pyucp.rndv.receiver import Rts
 from pyucp.tag.arrivals import Arrival, Fragmented, GivenBack, HeldBack, Landing, Refused, RtsArrival, SyncAck, Whole
 from pyucp.tag.match import PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive

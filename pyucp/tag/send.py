@@ -3,7 +3,7 @@
 short, single     EAGER_ONLY(tag, payload) -->      between pyucp workers, in a long frame if need be
 multi             EAGER_FIRST(tag, total length, id, payload) -->   EAGER_MIDDLE(id, offset, payload) --> ...
 sync              SYNC_FIRST(..., send id) -->  EAGER_MIDDLE --> ...      <-- SYNC_ACK, once a receive has it
-rendezvous        RTS(tag, size) -->  and on as in `rndv/rts.py`
+rendezvous        RTS(tag, size) -->  and on as in `rndv/sender.py`
 """
 
 import functools
@@ -23,8 +23,8 @@ from pyucp.proto.lane import PeerKind
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Candidate, Operation, Query
 from pyucp.proto.senders import Copying, MultiFragment, SingleFragment
-from pyucp.rndv.fetch import RtsReceiver
-from pyucp.rndv.rts import SendRts
+from pyucp.rndv.receiver import RtsReceiver
+from pyucp.rndv.sender import SendRts
 from pyucp.rndv.wire import Opcode
 from pyucp.tag.receiver import TagReceiver
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_ACK, SYNC_FIRST, SYNC_ONLY

@@ -119,13 +119,14 @@ class Credit(LinkPart):
 class MessageSend(Transfer):
     """The send of a tagged or an active message. It is paid for as a whole, before its first frame."""
 
-    __slots__ = ("_paid", "held_back", "message_id")
+    __slots__ = ("_paid", "answered", "held_back", "message_id")
 
     message_id: int  # An eager protocol sets this with the first of several fragments.
 
     def __init__(self, link: Link, operation: Operation, data: DataIterator, tag: int | None = None) -> None:
         Transfer.__init__(self, link, operation, data, tag)
         self._paid = False
+        self.answered = 0  # In a rendezvous, the peer's RTR and ATS frames have accounted for so many bytes.
         self.held_back = 0  # If the message went as a rendezvous for lack of room, this is its ticket in that ledger.
 
     def _admit(self) -> bool:

@@ -2,7 +2,7 @@
 
     sender                          receiver
       RTS(size, id, key)   ------>    waits for a receive, then chooses the scheme:
-                           <------    RTR: send me the data      (a `Delivery` starts here)
+                           <------    RTR: send me the data      (a `RndvSend` starts here)
                            <------    ATS: I have taken it, or want none of it
 
 The send ends when deliveries and ATS frames have accounted for every byte.
@@ -22,8 +22,15 @@ from pyucp.proto.engine import Engine, Installs
 from pyucp.proto.flow.window import MessageSend
 from pyucp.proto.protocol import RENDEZVOUS_PRIORITY, Candidate, Operation, Protocol, Query, SomeProtocol
 from pyucp.proto.transfer import Transfer
-from pyucp.rndv.exposure import NOT_EXPOSED, expected_reach, expose, peers_key, readable_lanes, registration_time
-from pyucp.rndv.fetch import RtsReceiver
+from pyucp.rndv.receiver import RtsReceiver
+from pyucp.rndv.registration import (
+    NOT_REGISTERED,
+    expected_rkey_config,
+    parse_rkey,
+    readable_lanes,
+    register_buffer,
+    registration_time,
+)
 from pyucp.rndv.wire import ATS, RTR, RTS, SHORT_ATS, Opcode
 from pyucp.transports.base import Origin
 
@@ -59,7 +66,7 @@ class SendRts(Protocol[Served], Installs):
             threshold = settings.rndv_send_nbr_thresh
         overhead, ceiling, lanes = query.profile.rts, cls.ceiling(query), readable_lanes(query)
         rts = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
-        for scheme in query.nested(Operation.RNDV_RECV, expected_reach(query)):
+        for scheme in query.nested(Operation.RNDV_RECV, expected_rkey_config(query)):
             # The discount settles near-ties for rendezvous, which never makes the receiver hold data.
             cost = (rts + scheme.cost.mirrored()) * (1 - settings.rndv_perf_diff / 100)
             own_threshold = INF if scheme.threshold == INF else threshold
@@ -80,11 +87,11 @@ class SendRts(Protocol[Served], Installs):
         if not link.has_remote_id():
             return False
         word, trailer = self.word_and_trailer(transfer)
-        address, key = NOT_EXPOSED
+        address, key = NOT_REGISTERED
         if self._lanes and transfer.length:
-            address, key = expose(transfer, transfer.data[:], self._lanes, writable=False)
+            address, key = register_buffer(transfer, transfer.data[:], self._lanes, writable=False)
         if key and RTS.size + len(key) + len(trailer) > link.lanes[0].config.max_bcopy:
-            address, key = NOT_EXPOSED  # the family's trailer has left no room for it
+            address, key = NOT_REGISTERED  # the family's trailer has left no room for it
         opcode = Opcode.TAG_HELD_BACK if transfer.held_back else self.opcode
         rts = RTS.pack(word, link.remote_id, transfer.expose(), address, transfer.length, opcode)
         return self.send_rts(transfer, rts, key + trailer) is not NO_RESOURCE
@@ -94,7 +101,7 @@ class SendRts(Protocol[Served], Installs):
 
     def stage(self, transfer: Served) -> str:
         link = transfer.link
-        if transfer.offset:
+        if transfer.answered:
             return f"a rendezvous whose data is on its way; {link.why_blocked()}"
         if transfer.held_back:
             return f"announced, and {link.why_blocked()}, or for {self.awaited}"
@@ -115,10 +122,10 @@ class SendRts(Protocol[Served], Installs):
         )
 
 
-class Delivery(Transfer):
+class RndvSend(Transfer):
     """The data that one RTR asked for. It holds the send until it has gone."""
 
-    __slots__ = ("address", "flushes_posted", "flushing", "key", "parent", "receive_id", "start", "ticket")
+    __slots__ = ("address", "flushes_due", "flushes_posted", "key", "parent", "receive_id", "start", "ticket")
 
     _internal = True
 
@@ -130,7 +137,7 @@ class Delivery(Transfer):
         self.receive_id = receive_id
         self.address, self.key = address, key  # of the receiver's buffer, if that is open to puts
         self.start = 0  # in what the RTR asked for, if this is one fragment of a pipeline
-        self.ticket = self.flushes_posted = self.flushing = 0
+        self.ticket = self.flushes_posted = self.flushes_due = 0
         send.holds += 1
 
     def retire(self) -> None:
@@ -165,16 +172,16 @@ class RtsAnswers:
         size = size or send.length  # libucp 1.13 says 0 when its buffer is not contiguous
         if offset + size > send.length:
             raise ProtocolError(f"an RTR asks for bytes {offset} to {offset + size} of a {send.length}-byte message")
-        _check_unclaimed(send, size)
+        _check_answer(send, size)
         try:
             data = send.data if size == send.length else send.data[offset : offset + size]
         except PackFailed as failure:
             send.link.fail(failure.error)
             return
-        key = peers_key(address, frame[RTR.size :])
+        key = parse_rkey(address, frame[RTR.size :])
         send.link.sends.count()
-        Delivery(send, data, receive_id, address, key).answer()
-        _claim(send, size)
+        RndvSend(send, data, receive_id, address, key).answer()
+        _count_answer(send, size)
 
     def _on_ats(self, frame: memoryview, origin: Origin) -> None:
         send_id, status, *sized = (ATS if len(frame) > SHORT_ATS.size else SHORT_ATS).parse(frame)
@@ -182,29 +189,29 @@ class RtsAnswers:
             return
         size = sized[0] if sized else send.length
         if status:
-            if send.offset:
+            if send.answered:
                 raise ProtocolError("an ATS refuses a message whose data has been asked for")
             send.abort(error_for(status, f"{send.link.peer} refused the message"))
         else:
-            _check_unclaimed(send, size)
-            _claim(send, size)
+            _check_answer(send, size)
+            _count_answer(send, size)
 
-    def _find(self, send_id: int, frame_name: str) -> Transfer | None:
+    def _find(self, send_id: int, frame_name: str) -> MessageSend | None:
         send = self._engine.transfers.find(send_id)
         if send is None:
             return None
-        if not isinstance(send, Transfer) or not isinstance(send.protocol, SendRts):
+        if not isinstance(send, MessageSend) or not isinstance(send.protocol, SendRts):
             raise ProtocolError(f"an {frame_name} names a request that is not a rendezvous send")
         return send
 
 
-def _check_unclaimed(send: Transfer, size: int) -> None:
-    if send.offset + size > send.length:
+def _check_answer(send: MessageSend, size: int) -> None:
+    if send.answered + size > send.length:
         raise ProtocolError(f"the answers to an RTS add up to more than its {send.length} bytes")
 
 
-def _claim(send: Transfer, size: int) -> None:
-    send.offset += size
-    if send.offset == send.length:
+def _count_answer(send: MessageSend, size: int) -> None:
+    send.answered += size
+    if send.answered == send.length:
         send.link.engine.transfers.remove(send.id)  # no further answer is due
         send.release()

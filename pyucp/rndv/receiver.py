@@ -13,8 +13,7 @@ from pyucp.proto.inbound import Inbound, handle_data_frames
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
 from pyucp.proto.stash import Stash
-from pyucp.rndv.abandoned import keep_while_writable
-from pyucp.rndv.exposure import peers_key
+from pyucp.rndv.registration import keep_while_writable, parse_rkey
 from pyucp.rndv.wire import ATP, ATS, DATA, RTS, SHORT_ATP, Opcode
 from pyucp.transports.base import Origin
 
@@ -32,13 +31,13 @@ class Rts:
     key: PackedKey | None = None  # None if that is not open to us
     start: int = 0  # in the message, if this is one fragment of a pipeline
 
-    def fetch(self, destination: DataIterator, on_fetched: OnFetched) -> "Fetch | None":
+    def fetch(self, destination: DataIterator, on_fetched: OnFetched) -> "RndvRecv | None":
         if self.link is None:
             on_fetched(Canceled("the message came by rendezvous on an endpoint that has been closed or has failed"))
             return None
-        fetch = Fetch(self.link, self, destination, on_fetched)
-        fetch.answer()
-        return fetch
+        rndv = RndvRecv(self.link, self, destination, on_fetched)
+        rndv.answer()
+        return rndv
 
     def acknowledge(self, status: Status = OK) -> None:
         """Tell the sender that no more is wanted. Its send ends with `status`."""
@@ -46,10 +45,10 @@ class Rts:
             self.link.send_control(ATS.am_id, ATS.pack(self.send_id, status, self.size))
 
 
-class Fetch(Inbound):
+class RndvRecv(Inbound):
     """Brings the data of an announcement into a buffer, by the scheme that selection gives."""
 
-    __slots__ = ("cannot_be_closed", "key", "on_fetched", "open_to_puts", "reading", "rts")
+    __slots__ = ("gets_due", "irrevocable", "key", "on_fetched", "open_to_puts", "put_bytes", "rts")
 
     _internal = True
 
@@ -59,8 +58,9 @@ class Fetch(Inbound):
         self.rts = rts
         self.on_fetched = on_fetched
         self.key = rts.key
-        self.reading = 0  # gets that have yet to complete
-        self.open_to_puts = self.cannot_be_closed = False
+        self.gets_due = 0  # gets that have yet to complete
+        self.put_bytes = 0  # The sender's ATP frames have reported so many bytes as written.
+        self.open_to_puts = self.irrevocable = False
 
     def acknowledge(self) -> bool:
         """We have the data. The receive ends only once the ATS is on its way, for its user may then stop progress."""
@@ -73,7 +73,7 @@ class Fetch(Inbound):
     def divert(self, stash: Stash) -> None:
         """Bring the rest into a stash that has a copy of the buffer, since the receive wants its buffer back."""
         buffer = self.data
-        if not self.reading and (self.registration is None or self.registration.move_to(stash.view)):
+        if not self.gets_due and (self.registration is None or self.registration.move_to(stash.view)):
             self.data, self.on_fetched = stash.view, stash.on_filled
             if self.assembly is not None:
                 self.assembly.move_to(stash.view)
@@ -87,7 +87,7 @@ class Fetch(Inbound):
 
     def end(self, error: UcpError | None) -> None:
         if not self.done:
-            if error is not None and self.cannot_be_closed:
+            if error is not None and self.irrevocable:
                 keep_while_writable(self.data, self.link, error)
             self.on_fetched(error)
             super().end(error)
@@ -105,7 +105,7 @@ class RtsReceiver:
         self._families: dict[int, RtsHandler] = {}
         engine.handle(RTS, self._on_rts)
         engine.handle(ATP, self._on_atp)
-        handle_data_frames(engine, DATA, Fetch)
+        handle_data_frames(engine, DATA, RndvRecv)
 
     def route(self, opcode: Opcode, handler: RtsHandler) -> None:
         self._families[opcode] = handler
@@ -115,20 +115,20 @@ class RtsReceiver:
         if opcode not in self._families:
             raise ProtocolError(f"an RTS has opcode {opcode}, which this worker does not serve")
         link, rest = self._engine.links.find(link_id), frame[RTS.size :]
-        self._families[opcode](word, Rts(link, send_id, size, address, peers_key(address, rest)), rest, origin)
+        self._families[opcode](word, Rts(link, send_id, size, address, parse_rkey(address, rest)), rest, origin)
 
     def _on_atp(self, frame: memoryview, origin: Origin) -> None:
         receive_id, status, *sized = (ATP if len(frame) > SHORT_ATP.size else SHORT_ATP).parse(frame)
-        if (fetch := self._engine.transfers.find(receive_id)) is None:
+        if (rndv := self._engine.transfers.find(receive_id)) is None:
             return
-        if not isinstance(fetch, Fetch) or not fetch.open_to_puts or (fetch.assembly and fetch.assembly.received):
+        if not isinstance(rndv, RndvRecv) or not rndv.open_to_puts or (rndv.assembly and rndv.assembly.received):
             raise ProtocolError("an ATP names a request that is not waiting for a put")
-        size = sized[0] if sized else fetch.length
+        size = sized[0] if sized else rndv.length
         if status:
-            fetch.abort(error_for(status, f"{fetch.link.peer} could not write the message"))
-        elif fetch.offset + size > fetch.length:
-            raise ProtocolError(f"the ATPs of a rendezvous add up to more than its {fetch.length} bytes")
+            rndv.abort(error_for(status, f"{rndv.link.peer} could not write the message"))
+        elif rndv.put_bytes + size > rndv.length:
+            raise ProtocolError(f"the ATPs of a rendezvous add up to more than its {rndv.length} bytes")
         else:
-            fetch.offset += size
-            if fetch.offset == fetch.length:
-                fetch.release()
+            rndv.put_bytes += size
+            if rndv.put_bytes == rndv.length:
+                rndv.release()
