@@ -135,13 +135,18 @@ class _HeldInterrupt:
             else:
                 signal.pthread_kill(main, _SIGINT)
 
-    def _on_profile_event(self, frame: FrameType, event: str, argument: object) -> object:
-        global _signal_is_ours
-        if frame is not self.edge or event != "return":
-            return None
-        self.restore_profiler()
-        _signal_is_ours = True
-        return _SigintWhenDropped()
+
+def _on_profile_event(frame: FrameType, event: str, argument: object) -> object:
+    """Send the signal again as the edge returns.
+
+    This must not be a bound method. CPython 3.11 can crash if a profile function is freed during a garbage collection.
+    """
+    global _signal_is_ours
+    if (interrupt := held) is None or frame is not interrupt.edge or event != "return":
+        return None
+    interrupt.restore_profiler()
+    _signal_is_ours = True
+    return _SigintWhenDropped()
 
 
 class _SigintWhenDropped:
