@@ -89,22 +89,24 @@ class _HeldInterrupt:
     """One Ctrl-C, from its arrival inside the stack until it is raised."""
 
     def __init__(self) -> None:
-        self.overdue = False  # It has been held for `GRACE` seconds.
-        self.edge: FrameType | None = None
-        self._callee: FrameType | None = None  # The code that the stack was calling at the last look.
-        self._stuck: FrameType | None = None  # A callee that has had its time.
-        self._time_is_up = False
-        self._profiler: Any = sys.getprofile()  # The program's own, to be put back.
+        self.overdue = False  # The interrupt has been held for `GRACE` seconds.
+        self.edge: FrameType | None = None  # The signal is sent again when this frame returns.
+        # This is the id of the frame of other code that the stack is calling, until that returns. A reference to
+        # the frame would keep its callers' locals alive, among them views of buffers that must be resized.
+        self.callee: int | None = None
+        self._callee_is_stuck = False  # The callee has had its `GRACE` seconds.
+        self._time_is_up = False  # Another `GRACE` seconds have passed since the handler last looked.
+        self._profiler: Any = sys.getprofile()  # This is the program's own profile function, which must be put back.
 
     def find_edge(self, frames: Sequence[FrameType]) -> bool:
         """Choose the frame whose return to wait for, among `frames`, outermost first. False if there is none."""
         callee = _callee_of_stack(frames)
-        if self._time_is_up or not self.overdue:
-            if self._time_is_up and callee is self._callee:
-                self._stuck = callee
-            self._callee, self._time_is_up = callee, False
-        if callee is not None and callee is self._stuck:
+        if callee is None or id(callee) != self.callee:
+            self.callee, self._callee_is_stuck = None if callee is None else id(callee), False
+        elif self._time_is_up or self._callee_is_stuck:
+            self._callee_is_stuck = True
             frames = frames[frames.index(callee) :]  # The calls that it makes into the stack are still protected.
+        self._time_is_up = False
         # The poller's frames do not count. They are the inside of a `sleep`, or else a protected frame has called them.
         protected = [frame for frame in frames if _is_protected(frame) and _module_of(frame) != f"{poller.__name__}."]
         if not protected or protected[-1].f_code is sleep.__code__:
@@ -142,7 +144,11 @@ def _on_profile_event(frame: FrameType, event: str, argument: object) -> object:
     This must not be a bound method. CPython 3.11 can crash if a profile function is freed during a garbage collection.
     """
     global _signal_is_ours
-    if (interrupt := held) is None or frame is not interrupt.edge or event != "return":
+    if (interrupt := held) is None or event != "return":
+        return None
+    if id(frame) == interrupt.callee:
+        interrupt.callee = None
+    if frame is not interrupt.edge:
         return None
     interrupt.restore_profiler()
     _signal_is_ours = True
