@@ -147,7 +147,7 @@ class AmReceiver:
                 self._arrived(ActiveMessage(self, am_id, header, whole.data, reply_link, origin))
 
         assembly = self._reassembler.begin((link_id, message_id), length, origin, on_end, extra=len(header))
-        assembly.aim(None if link is None else whole)
+        assembly.set_destination(None if link is None else whole)
         self._reassembler.add((link_id, message_id), 0, data, origin)
 
     def on_middle(self, frame: memoryview, origin: Origin) -> None:

@@ -9,7 +9,7 @@ import pyucp
 from pyucp.cli import why
 from pyucp.config.syntax import INF
 from pyucp.core.tables import lane_types, rows, table_lines, title
-from pyucp.proto.cost import Goal
+from pyucp.proto.cost import PerfType
 from pyucp.proto.lane import LaneType, LinkConfig, Locality, RkeyConfig
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation, Query
@@ -105,8 +105,8 @@ def _tables(link: Link, config: LinkConfig, features: str) -> Iterator[tuple[Que
     selector = link.engine.selector
     for operation in dict.fromkeys(operation for letter in features for operation in FEATURES[letter][0]):
         reach = RkeyConfig(frozenset(range(len(config.lanes)))) if operation.names_memory else None
-        for goal in Goal if link.engine.settings.cost_profile == "libucp" else [Goal.LATENCY]:
-            query = selector.query(operation, memoryview, config, reach, goal)
+        for perf_type in PerfType if link.engine.settings.cost_profile == "libucp" else [PerfType.LATENCY]:
+            query = selector.query(operation, memoryview, config, reach, perf_type)
             table = selector.table(query)
             yield query, table
             # libucp builds the tables of its other goals only to see how far it may send short.

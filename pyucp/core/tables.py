@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 from pyucp.config.settings import Settings
 from pyucp.config.syntax import INF
-from pyucp.proto.cost import Goal
+from pyucp.proto.cost import PerfType
 from pyucp.proto.lane import LaneType, LinkConfig
 from pyucp.proto.protocol import Operation, Query
 from pyucp.proto.select import Table
@@ -60,10 +60,10 @@ def size_text(count: int) -> str:
 
 
 def title(query: Query) -> str:
-    """Give the heading of a protocol table: the operation, the goal if that is not latency, and the kind of buffer."""
-    goal = "" if query.goal is Goal.LATENCY else f"({query.goal})"
+    """Give the heading of a protocol table: the operation, any `PerfType` but latency, and the kind of buffer."""
+    perf_type = "" if query.perf_type is PerfType.LATENCY else f"({query.perf_type})"
     source = "host memory" if query.contiguous else f"a buffer of type {query.datatype.__name__}"
-    return f"{_TITLES.get(query.operation, query.operation.value)}{goal} from {source}"
+    return f"{_TITLES.get(query.operation, query.operation.value)}{perf_type} from {source}"
 
 
 def rows(query: Query, table: Table) -> list[Row]:

@@ -12,7 +12,7 @@ class Assembly:
     """Calls `on_whole` when each of `length` bytes has come, once. Nothing is allocated on the peer's word."""
 
     __slots__ = (
-        *("_account", "_charged", "_destination", "_early", "_islands"),
+        *("_account", "_charged", "_destination", "_early", "_out_of_order"),
         *("_on_whole", "_placements", "_prefix", "length", "received"),
     )
 
@@ -25,7 +25,7 @@ class Assembly:
         self._destination: DataIterator | None = None
         self._early: list[tuple[int, bytes]] | None = []  # None once the destination is decided
         self._prefix = 0  # every byte below this has come
-        self._islands: dict[int, int] = {}  # start and end of each fragment beyond the prefix
+        self._out_of_order: dict[int, int] = {}  # start and end of each fragment beyond the prefix
         self._placements: dict[Placement, slice] = {}
 
     @property
@@ -35,7 +35,7 @@ class Assembly:
     @property
     def gaps(self) -> int:
         """How many fragments have come ahead of an earlier one."""
-        return len(self._islands)
+        return len(self._out_of_order)
 
     def stop_charging(self) -> None:
         """The program has taken the message, so its bytes no longer count against their sender."""
@@ -43,7 +43,7 @@ class Assembly:
         if account is not None:
             account.release(self._charged)
 
-    def aim(self, destination: DataIterator | None) -> None:
+    def set_destination(self, destination: DataIterator | None) -> None:
         """Unpack into `destination` from now on, starting with what has come. None drops the data."""
         self.stop_charging()
         early, self._early = self._early, None
@@ -93,18 +93,18 @@ class Assembly:
     def _check(self, offset: int, size: int) -> int:
         if offset + size > self.length:
             raise ProtocolError(f"a fragment has bytes {offset} to {offset + size} of a {self.length}-byte message")
-        if size and (offset < self._prefix or offset in self._islands):
+        if size and (offset < self._prefix or offset in self._out_of_order):
             raise ProtocolError(f"the fragment at offset {offset} of a message came twice")
         return offset + size
 
     def _count(self, offset: int, end: int) -> None:
         self.received += end - offset
         if offset == self._prefix:
-            while end in self._islands:
-                end = self._islands.pop(end)
+            while end in self._out_of_order:
+                end = self._out_of_order.pop(end)
             self._prefix = end
         elif end > offset:
-            self._islands[offset] = end
+            self._out_of_order[offset] = end
         if self._prefix == self.length:
             self._on_whole()
         elif self.received >= self.length:

@@ -17,7 +17,7 @@ from pyucp.transports.base import Device
 _ZERO = Linear()
 
 
-class Goal(enum.StrEnum):
+class PerfType(enum.StrEnum):
     """What is to be least. pyucp sends for latency; libucp's other two are here so that their tables can be studied."""
 
     LATENCY = "latency"  # until the peer has the message
@@ -80,10 +80,10 @@ class Cost:
     def __mul__(self, scale: float) -> Self:
         return self._map(lambda factors: Factors(*(line * scale for line in factors)))
 
-    def lines(self, goal: Goal = Goal.LATENCY) -> Iterator[tuple[int, int, Linear]]:
+    def lines(self, perf_type: PerfType = PerfType.LATENCY) -> Iterator[tuple[int, int, Linear]]:
         """One line for each run of sizes: the sum of the factors, or for throughput the slowest stage."""
         for first, last, factors in self:
-            if goal is not Goal.THROUGHPUT:
+            if perf_type is not PerfType.THROUGHPUT:
                 yield first, last, factors.total()
                 continue
             start, stages = first, factors[:-1]

@@ -23,12 +23,12 @@ class Inbound(Transfer):
         """Get ready for the data. Gives the id that its frames are to name."""
         if self.assembly is None:
             self.assembly = Assembly(self.length, self.release)
-            self.assembly.aim(self.data)
+            self.assembly.set_destination(self.data)
         return self.expose()
 
     def end(self, error: UcpError | None) -> None:
         if self.assembly is not None:
-            self.assembly.aim(None)
+            self.assembly.set_destination(None)
             self.assembly = None
         if self.origin is not None:
             self.link.engine.undepend(self, self.origin)

@@ -8,7 +8,7 @@ import attrs
 
 from pyucp.base.status import NO_RESOURCE, Status
 from pyucp.memory.rkey import HOST_MEMORY, PackedKey
-from pyucp.tracing.trace import FrameSent, Tracer
+from pyucp.proto.traced_channel import TracedChannel
 from pyucp.transports.base import Capability, Channel, Completion, Device, Interface, MemoryAccess, Payload
 
 _EVERYTHING: Final = ~Capability(0)
@@ -150,7 +150,7 @@ class Lane:
     @property
     def transport_channel(self) -> Channel:
         """The transport's own channel, which `channel` wraps while the worker is traced."""
-        return self.channel._channel if isinstance(self.channel, TracedChannel) else self.channel
+        return self.channel.wrapped if isinstance(self.channel, TracedChannel) else self.channel
 
 
 class NoChannel(Channel):
@@ -167,58 +167,3 @@ class NoChannel(Channel):
 
     def close(self, farewell: tuple[int, bytes] | None = None) -> None:
         pass
-
-
-class TracedChannel(Channel):
-    """Reports each frame that a channel takes."""
-
-    def __init__(self, channel: Channel, trace: Tracer) -> None:
-        self._channel = channel
-        self._trace = trace
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._channel, name)
-
-    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
-        return self._report(self._channel.am_send(am_id, header, payload, completion), am_id, header, payload)
-
-    def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
-        return self._report(self._channel.am_zcopy(am_id, header, payload, completion), am_id, header, payload)
-
-    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
-        return self._channel.put(payload, address, key, completion)
-
-    def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
-        return self._channel.get(view, address, key, completion)
-
-    def map(self, address: int, length: int, key: bytes) -> memoryview:
-        return self._channel.map(address, length, key)
-
-    def unmap(self, key: bytes) -> None:
-        self._channel.unmap(key)
-
-    def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
-        return self._channel.atomic(operation, size, value, compare, address, key)
-
-    def tag_send(self, tag: int, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
-        return self._report(self._channel.tag_send(tag, am_id, header, payload, completion), am_id, header, payload)
-
-    def flush(self, completion: Completion) -> Status:
-        return self._channel.flush(completion)
-
-    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
-        if farewell is not None and self._channel.connected:
-            self._report(Status.OK, *farewell, b"")
-        self._channel.close(farewell)
-
-    @property
-    def address(self) -> bytes:
-        return self._channel.address
-
-    def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
-        self._channel.connect_to(device_address, channel_address)
-
-    def _report(self, status: Status, am_id: int, header: bytes, payload: Payload) -> Status:
-        if status is not NO_RESOURCE:
-            self._trace.emit_frame(FrameSent, self._channel.name, am_id, len(header) + len(payload), header, payload)
-        return status

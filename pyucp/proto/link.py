@@ -31,8 +31,9 @@ from pyucp.drivers.driver import logger
 from pyucp.proto.flow.budget import ENTRY_SIZE, OverLimit
 from pyucp.proto.handle import Handle
 from pyucp.proto.ids import IdTable
-from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, Locality, NoChannel, PeerKind, TracedChannel
+from pyucp.proto.lane import Lane, LaneConfig, LinkConfig, Locality, NoChannel, PeerKind
 from pyucp.proto.ledger import Ledger, Sends
+from pyucp.proto.traced_channel import TracedChannel
 from pyucp.proto.worker_state import Abortable, WorkerState
 from pyucp.tracing.trace import LaneOpened, LinkMoved, LinkOpened, RemoteIdLearnt
 from pyucp.transports.base import Channel, Completion, Interface, PausableOrigin

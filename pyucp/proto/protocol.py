@@ -14,7 +14,7 @@ from pyucp.base.linear import Linear
 from pyucp.config.settings import Settings
 from pyucp.config.syntax import INF
 from pyucp.dt.memory_types import DeviceMemory
-from pyucp.proto.cost import Cost, Goal
+from pyucp.proto.cost import Cost, PerfType
 from pyucp.proto.lane import LaneType, LinkConfig, RkeyConfig
 from pyucp.proto.profile import CostProfile, cost_profile
 from pyucp.transports.base import Capability
@@ -76,7 +76,7 @@ class Query:
     settings: Settings
     ask: Callable[[Query], Sequence[Candidate]]
     reach: RkeyConfig | None = None
-    goal: Goal = Goal.LATENCY
+    perf_type: PerfType = PerfType.LATENCY
 
     @property
     def profile(self) -> CostProfile:
@@ -107,8 +107,8 @@ class Query:
 
     def nested(self, operation: Operation, reach: RkeyConfig | None = None) -> Sequence[Candidate]:
         """The candidates for a later step of this operation, taking the peer to be set up as we are."""
-        goal = Goal.LATENCY if self.goal is Goal.FAST_COMPLETION else self.goal
-        return self.ask(attrs.evolve(self, operation=operation, reach=reach, goal=goal))
+        perf_type = PerfType.LATENCY if self.perf_type is PerfType.FAST_COMPLETION else self.perf_type
+        return self.ask(attrs.evolve(self, operation=operation, reach=reach, perf_type=perf_type))
 
 
 @attrs.frozen

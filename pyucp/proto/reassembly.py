@@ -24,7 +24,7 @@ class _Partial:
         self.gaps = 0
         self.assembly: Assembly | None = None
         self.on_end: OnEnd | None = None
-        self.strays: list[tuple[int, Payload]] = []
+        self.before_first: list[tuple[int, Payload]] = []
         self._table = table
         self._key = key
         self._origin = origin
@@ -56,7 +56,7 @@ class _Partial:
 
     def abort(self, error: UcpError) -> None:
         if self.assembly is not None:
-            self.assembly.aim(None)
+            self.assembly.set_destination(None)
         self.end(error)
 
 
@@ -91,11 +91,11 @@ class Reassembler:
         assembly = partial.assembly
         if assembly is None:
             partial.grow(ENTRY_SIZE + len(payload))
-            partial.strays.append((offset, bytes(payload)))
+            partial.before_first.append((offset, bytes(payload)))
             return
         assembly.add(offset, payload)
-        while partial.strays:
-            start, fragment = partial.strays.pop()
+        while partial.before_first:
+            start, fragment = partial.before_first.pop()
             if not assembly.whole:
                 partial.grow(-ENTRY_SIZE - len(fragment))
                 assembly.add(start, fragment)

@@ -13,7 +13,7 @@ import attrs
 from pyucp.base.linear import Linear, lower_envelope
 from pyucp.config.settings import Settings
 from pyucp.config.syntax import INF
-from pyucp.proto.cost import Factors, Goal
+from pyucp.proto.cost import Factors, PerfType
 from pyucp.proto.lane import LinkConfig, RkeyConfig
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, SomeProtocol, Unfit
 
@@ -61,7 +61,7 @@ class Table:
     protocols: list[SomeProtocol]
     candidates: Sequence[Candidate] = ()
     unfit: Mapping[str, str] = attrs.field(factory=dict)  # by name, each protocol that made no offer, and why
-    goal: Goal = Goal.LATENCY
+    perf_type: PerfType = PerfType.LATENCY
 
     def protocol_for(self, length: int) -> SomeProtocol:
         return self.protocols[bisect_left(self.ends, length)]
@@ -74,7 +74,7 @@ class Table:
 
     def verdicts(self, size: int) -> list[Verdict]:
         """Why that size gets its protocol: one entry for each candidate."""
-        lines = _lines_at(size, [list(candidate.cost.lines(self.goal)) for candidate in self.candidates])
+        lines = _lines_at(size, [list(candidate.cost.lines(self.perf_type)) for candidate in self.candidates])
         bars = _bars({index: self.candidates[index] for index in lines}, size)
         verdicts = []
         for index, candidate in enumerate(self.candidates):
@@ -91,10 +91,10 @@ _Pieces = Sequence[tuple[int, int, Linear]]
 
 
 def build_table(
-    candidates: Sequence[Candidate], unfit: Mapping[str, str] | None = None, goal: Goal = Goal.LATENCY
+    candidates: Sequence[Candidate], unfit: Mapping[str, str] | None = None, perf_type: PerfType = PerfType.LATENCY
 ) -> Table:
-    table, first = Table([], [], candidates, unfit or {}, goal), 0
-    costs = [list(candidate.cost.lines(goal)) for candidate in candidates]
+    table, first = Table([], [], candidates, unfit or {}, perf_type), 0
+    costs = [list(candidate.cost.lines(perf_type)) for candidate in candidates]
     while first <= INF:
         lines, last = _lines_at(first, costs), _last_size_alike(candidates, costs, first)
         bars = _bars({index: candidates[index] for index in lines}, first)
@@ -203,12 +203,12 @@ class Selector:
         datatype: type,
         lanes: LinkConfig,
         reach: RkeyConfig | None = None,
-        goal: Goal = Goal.LATENCY,
+        perf_type: PerfType = PerfType.LATENCY,
     ) -> Query:
-        return Query(operation, datatype, lanes, self._settings, self.candidates, reach, goal)
+        return Query(operation, datatype, lanes, self._settings, self.candidates, reach, perf_type)
 
     def table(self, query: Query) -> Table:
-        return build_table(*self._probe(query), query.goal)
+        return build_table(*self._probe(query), query.perf_type)
 
     def candidates(self, query: Query) -> list[Candidate]:
         return self._probe(query)[0]

@@ -10,7 +10,7 @@ from pyucp.base.linear import Linear
 from pyucp.base.status import INPROGRESS, NO_RESOURCE, OK, Status
 from pyucp.dt.generic import Generic, PackFailed
 from pyucp.dt.memory_types import DeviceMemory
-from pyucp.proto.cost import Goal, data_cost
+from pyucp.proto.cost import PerfType, data_cost
 from pyucp.proto.engine import Installs
 from pyucp.proto.flow.budget import ENTRY_SIZE
 from pyucp.proto.flow.window import Credit
@@ -98,7 +98,7 @@ class Sender(Protocol[Served], Installs):
             case Copying.ZCOPY:
                 threshold, priority, send = settings.zcopy_thresh, ZCOPY_PRIORITY, Linear(device.zcopy_overhead)
         # A send is complete once its data is copied; but a lent buffer comes back only when the peer has answered.
-        hasty, lent = query.goal is Goal.FAST_COMPLETION, cls.copying is Copying.ZCOPY
+        until_completion, lent = query.perf_type is PerfType.FAST_COMPLETION, cls.copying is Copying.ZCOPY
         copies = 1 if cls.expected else 1 + profile.unexpected * device.unexpected_copies
         cost = data_cost(
             device,
@@ -106,9 +106,9 @@ class Sender(Protocol[Served], Installs):
             multi=cls.multi,
             overhead=overhead,
             send=send,
-            receive=None if hasty else query.copy * copies,
-            trips=2 if hasty and lent else 1,
-            on_wire=lent or not hasty,
+            receive=None if until_completion else query.copy * copies,
+            trips=2 if until_completion and lent else 1,
+            on_wire=lent or not until_completion,
         )
         protocol = cls(cls._frame_size(query.lanes.am))
         if len(rails.rails) > 1:

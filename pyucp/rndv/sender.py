@@ -17,7 +17,7 @@ from pyucp.config.syntax import INF
 from pyucp.dt.generic import PackFailed
 from pyucp.dt.iterator import DataIterator
 from pyucp.memory.rkey import PackedKey
-from pyucp.proto.cost import Goal, control_cost
+from pyucp.proto.cost import PerfType, control_cost
 from pyucp.proto.engine import Engine, Installs
 from pyucp.proto.flow.window import MessageSend
 from pyucp.proto.protocol import RENDEZVOUS_PRIORITY, Candidate, Operation, Protocol, Query, SomeProtocol
@@ -62,7 +62,7 @@ class SendRts(Protocol[Served], Installs):
     def probe(cls, query: Query) -> Iterator[Candidate]:
         settings = query.settings
         threshold = settings.rndv_thresh.intra if query.lanes.intra_node else settings.rndv_thresh.inter
-        if threshold is None and query.goal is Goal.FAST_COMPLETION:
+        if threshold is None and query.perf_type is PerfType.FAST_COMPLETION:
             threshold = settings.rndv_send_nbr_thresh
         overhead, ceiling, lanes = query.profile.rts, cls.ceiling(query), readable_lanes(query)
         rts = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)

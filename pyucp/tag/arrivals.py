@@ -162,12 +162,12 @@ class Fragmented(Arrival):
             self._ack.send()
         self._on_end = receive.end
         destination = receive.accept(self.tag, self.length)
-        self.assembly.aim(destination)
+        self.assembly.set_destination(destination)
         if self._error is not None or self.assembly.whole:
             self.on_end(self._error)
 
     def abandon(self, error: UcpError) -> None:
-        self.assembly.aim(None)
+        self.assembly.set_destination(None)
         if self._ack is not None:
             self._ack.link.fail(error)
 
@@ -184,7 +184,7 @@ class Fragmented(Arrival):
     def on_end(self, error: UcpError | None) -> None:
         self._error = error
         if self._on_end is not None:
-            self.assembly.aim(None)  # lets go of the user's buffer
+            self.assembly.set_destination(None)  # lets go of the user's buffer
             self._on_end(error)
 
 

@@ -31,7 +31,7 @@ def describe_receive(tag: int, mask: int) -> str:
 
 
 def why_unmatched(tag: int, mask: int, queued: Queue[Tagged], taken: Queue[Taken]) -> str:
-    return f"waiting for a message; {_nearest(tag, mask, queued)}{_thief(tag, mask, taken)}"
+    return f"waiting for a message; {_nearest(tag, mask, queued)}{_last_taker(tag, mask, taken)}"
 
 
 def _nearest(tag: int, mask: int, queued: Queue[Tagged]) -> str:
@@ -57,7 +57,7 @@ def _bits(differing: int) -> str:
     return f"bit {bits[0]}" if len(bits) == 1 else f"bits {', '.join(bits)}"
 
 
-def _thief(tag: int, mask: int, taken: Queue[Taken]) -> str:
+def _last_taker(tag: int, mask: int, taken: Queue[Taken]) -> str:
     """The last taker of a fitting message. One that asked for something else is likelier to be the mistake."""
     fitting = [each for each in reversed(to_examine(taken)) if not (each.tag ^ tag) & mask]
     if not fitting:

@@ -20,7 +20,7 @@ def test_any_cut_in_any_order_gives_the_message_once(cuts, data):
     assembly = Assembly(12, lambda: calls.append(bytes(buffer)))
     for index, (start, end) in enumerate(spans):
         if index == aimed_at:
-            assembly.aim(memoryview(buffer))
+            assembly.set_destination(memoryview(buffer))
         assembly.add(start, DATA[start:end])
     assert calls == [DATA]
 
@@ -30,7 +30,7 @@ def test_no_three_fragments_make_a_message_with_a_hole():
     for fragments in itertools.product(spans, repeat=3):
         buffer = bytearray(4)
         assembly = Assembly(4, lambda: None)
-        assembly.aim(memoryview(buffer))
+        assembly.set_destination(memoryview(buffer))
         try:
             for start, end in fragments:
                 assembly.add(start, b"x" * (end - start))

@@ -49,7 +49,7 @@ class _WorkerBackend:
         self._endpoint.flush().wait(self._timeout)
 
     def done(self, request: Request[Any], wait: bool) -> bool:
-        """Say whether a request has ended. Truncation is an end like any other, and a timeout is left to the checker."""
+        """Say whether a request has ended. Truncation is an end like any other. The checker judges a timeout."""
         if wait:
             with contextlib.suppress(MessageTruncated, TimeoutError):
                 request.wait(self._timeout)

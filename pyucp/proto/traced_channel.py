@@ -1,0 +1,72 @@
+"""The wrapper through which a traced worker sees the frames that it sends.
+
+A link wraps its channels only if its worker is traced. So protocols never mention the trace when they send, and a
+worker without one pays nothing.
+"""
+
+from pyucp.base.status import NO_RESOURCE, Status
+from pyucp.tracing.trace import FrameSent, Tracer
+from pyucp.transports.base import Channel, Completion, Payload
+
+
+class TracedChannel(Channel):
+    """Passes every call on to `wrapped`, and emits `FrameSent` for each frame that it takes."""
+
+    def __init__(self, channel: Channel, trace: Tracer) -> None:
+        self.wrapped = channel
+        self._trace = trace
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.wrapped.name
+
+    @property
+    def connected(self) -> bool:  # type: ignore[override]
+        return self.wrapped.connected
+
+    def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        return self._report(self.wrapped.am_send(am_id, header, payload, completion), am_id, header, payload)
+
+    def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
+        return self._report(self.wrapped.am_zcopy(am_id, header, payload, completion), am_id, header, payload)
+
+    def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
+        return self.wrapped.put(payload, address, key, completion)
+
+    def get(self, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        return self.wrapped.get(view, address, key, completion)
+
+    def map(self, address: int, length: int, key: bytes) -> memoryview:
+        return self.wrapped.map(address, length, key)
+
+    def unmap(self, key: bytes) -> None:
+        self.wrapped.unmap(key)
+
+    def atomic(self, operation: str, size: int, value: int, compare: int, address: int, key: bytes) -> int:
+        return self.wrapped.atomic(operation, size, value, compare, address, key)
+
+    def tag_send(self, tag: int, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
+        return self._report(self.wrapped.tag_send(tag, am_id, header, payload, completion), am_id, header, payload)
+
+    def flush(self, completion: Completion) -> Status:
+        return self.wrapped.flush(completion)
+
+    def close(self, farewell: tuple[int, bytes] | None = None) -> None:
+        if farewell is not None and self.wrapped.connected:
+            self._report(Status.OK, *farewell, b"")
+        self.wrapped.close(farewell)
+
+    def peer_has_ended(self) -> bool:
+        return self.wrapped.peer_has_ended()
+
+    @property
+    def address(self) -> bytes:
+        return self.wrapped.address
+
+    def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
+        self.wrapped.connect_to(device_address, channel_address)
+
+    def _report(self, status: Status, am_id: int, header: bytes, payload: Payload) -> Status:
+        if status is not NO_RESOURCE:
+            self._trace.emit_frame(FrameSent, self.wrapped.name, am_id, len(header) + len(payload), header, payload)
+        return status
