@@ -8,6 +8,8 @@ from pyucp.rndv.receiver import RndvRecv
 
 
 class SendAts(Protocol[RndvRecv]):
+    """The receiver's protocol that answers the RTS of an empty message with an ATS."""
+
     name = "rndv/ats"
     description = "no data fetch"
     carrier = ""

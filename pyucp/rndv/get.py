@@ -1,6 +1,11 @@
-"""The `get_zcopy` scheme: the receiver reads the sender's buffer, and the sender does nothing.
+"""The `get_zcopy` scheme, in which the receiver reads the sender's buffer (`rndv_get.c`).
 
-RTS(address, key) -->       <== get ==       <-- ATS
+    sender  --- RTS(address, rkey) -->  receiver
+            <========== get ==========
+            <-- ATS ------------------
+
+This is the usual scheme over cma and over RDMA. The data moves even while the sender makes no progress, but the send
+completes only when the sender has handled the ATS.
 """
 
 from collections.abc import Iterator
@@ -15,6 +20,8 @@ from pyucp.transports.base import Capability
 
 
 class GetData(Bulk[RndvRecv]):
+    """The receiver's protocol that reads the message with gets, and sends the ATS when all of them have completed."""
+
     name = "rndv/get/zcopy"
     description = "zero-copy read from remote"
     operations = (Operation.RNDV_RECV,)
@@ -28,14 +35,17 @@ class GetData(Bulk[RndvRecv]):
         assert rndv.key is not None
         view, address = rndv.data[rndv.offset : end], rndv.rts.address + rndv.offset
         status = lane.channel.get(view, address, lane.config.key_in(rndv.key), partial(_on_got, rndv))
-        rndv.gets_due += status is INPROGRESS
+        if status is INPROGRESS:
+            rndv.gets_due += 1
         return status
 
     def conclude(self, rndv: RndvRecv) -> bool:
+        """Send the ATS, unless some gets are unfinished. The last of those will resume the request."""
         return bool(rndv.gets_due) or rndv.acknowledge()
 
 
 def _on_got(rndv: RndvRecv) -> None:
+    """Count a get that has completed, and go on to the ATS if it was the last one of the message."""
     rndv.gets_due -= 1
     if not rndv.gets_due and rndv.offset == rndv.length:
         resume(rndv)

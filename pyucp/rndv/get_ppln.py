@@ -1,6 +1,10 @@
-"""The `get_ppln` scheme: the receiver reads the sender's host memory into its own device's, a fragment at a time.
+"""The `get_ppln` scheme, in which the receiver reads the sender's host memory into a device, a fragment at a time.
 
-RTS(address, key) -->       <== get ==   <-- ATS(size)   copy to the device       ... for each fragment
+    sender  --- RTS(address, rkey) -->  receiver
+            <========== get ==========  into a fragment of host memory
+            <-- ATS(size) ------------  and a copy from there to the device
+
+The get, the ATS and the copy repeat for each fragment.
 """
 
 from pyucp.rndv.get import GetData
@@ -8,6 +12,8 @@ from pyucp.rndv.pipeline import StagedReceive
 
 
 class GetThroughHost(StagedReceive):
+    """The receiver's pipeline whose fragments move by `GetData`."""
+
     name = "rndv/get/mtype"
     fragment_protocols = (GetData,)
 

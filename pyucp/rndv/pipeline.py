@@ -1,8 +1,8 @@
-"""Staging: a rendezvous of memory that no lane can reach goes through fragments of host memory (`rndv_ppln.c`).
+"""A pipeline stages a rendezvous through fragments of host memory, because no lane can reach a GPU (`rndv_ppln.c`).
 
-Each fragment is a small rendezvous of its own, by an ordinary scheme, with its own ATS, RTR or ATP; the peer adds up
+Each fragment is a small rendezvous of its own, by an ordinary scheme, with its own ATS, RTR or ATP. The peer adds up
 their sizes. A few are in flight at once, so that the device copies one while the lanes move the next, and the host
-memory in use does not grow with the message.
+memory in use does not grow with the message. In this module `whole` is the request that is being cut up.
 """
 
 import abc
@@ -24,7 +24,7 @@ from pyucp.rndv.receiver import RndvRecv
 from pyucp.rndv.schemes import scheme_candidate
 
 WINDOW: Final = 4
-"""The fragments of one message that are in flight at once."""
+"""At most this many fragments of one message are in flight at once."""
 
 OnEnd = Callable[[UcpError | None], object]
 
@@ -33,7 +33,10 @@ Whole = TypeVar("Whole", bound=Transfer)
 
 
 class Staged(Protocol[Whole]):
-    """There is one for each way in which a fragment might move."""
+    """The base of the protocols that cut a request into fragments of `UCX_RNDV_FRAG_SIZE` bytes.
+
+    Selection makes one instance for each protocol that could move a fragment of host memory. That protocol is `inner`.
+    """
 
     fragment_protocols: ClassVar[tuple[type[SomeProtocol], ...]]
 
@@ -45,6 +48,7 @@ class Staged(Protocol[Whole]):
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
+        """Ask which protocols would serve host memory, and offer a pipeline of each that is in `fragment_protocols`."""
         if not issubclass(query.datatype, DeviceMemory):
             raise Unfit("the buffer is in host memory")
         if query.lanes.peer is PeerKind.OLD_LIBUCP:
@@ -58,13 +62,14 @@ class Staged(Protocol[Whole]):
 
     @abc.abstractmethod
     def schemes(self) -> tuple[str, ...]:
-        """The values of `UCX_RNDV_SCHEME`, beside auto, that allow it."""
+        """Give the values of `UCX_RNDV_SCHEME`, beside auto, that allow this protocol."""
 
     @abc.abstractmethod
     def part(self, whole: Whole, start: int, stop: int, on_end: OnEnd) -> Transfer:
-        """The transfer that moves one fragment. It calls `on_end` once the device has no more to do with it."""
+        """Make the request that moves one fragment. It calls `on_end` when it has ended and any copy is done."""
 
     def conclude(self, whole: Whole) -> None:
+        """End the whole request, now that every fragment has ended."""
         whole.release()
 
     def progress(self, whole: Whole) -> bool:
@@ -76,6 +81,8 @@ class Staged(Protocol[Whole]):
 
 
 class StagedReceive(Staged[RndvRecv]):
+    """The base of the receiver's pipelines, which bring each fragment into host memory and copy it to the device."""
+
     operations = (Operation.RNDV_RECV,)
 
     def part(self, whole: RndvRecv, start: int, stop: int, on_end: OnEnd) -> Transfer:
@@ -92,13 +99,16 @@ class StagedReceive(Staged[RndvRecv]):
 
 
 class _Pipeline(Generic[Whole]):
+    """The state of one staged request, which keeps up to `WINDOW` of its fragments in flight."""
+
     def __init__(self, protocol: Staged[Whole], whole: Whole) -> None:
         self._protocol = protocol
         self._whole = whole
         self._in_flight = 0
-        self._filling = False  # a fragment may end as it starts, which must not make a recursion of the message
+        self._filling = False  # A fragment may end inside `fill`, and `_on_end` must not then call `fill` again.
 
     def fill(self) -> None:
+        """Start fragments until the window is full, and conclude the request if all of them have ended."""
         whole, protocol = self._whole, self._protocol
         self._filling = True
         try:
@@ -116,13 +126,16 @@ class _Pipeline(Generic[Whole]):
     def _on_end(self, error: UcpError | None) -> None:
         self._in_flight -= 1
         if error is not None:
-            self._whole.link.fail(error)  # nothing else tells the peer that the rest will never move
+            self._whole.link.fail(error)  # No frame can tell the peer that the rest will never move.
         elif not self._filling:
             self.fill()
 
 
 def _pipelined(cost: Cost, copy: Linear, fragment: int) -> Cost:
-    """Up to a fragment, the move and then the copy; beyond, the pace of the slowest stage."""
+    """Give the cost of a pipeline, from the cost of moving host memory and the cost of the device's copy.
+
+    A message of one fragment pays for the move and then the copy. A longer one goes at the pace of its slowest stage.
+    """
     first = (cost + Cost((Segment(1, INF, Factors(cpu=copy)),))).within(1, fragment)
     if not first.segments:
         return first

@@ -1,10 +1,11 @@
-"""The `put_ppln` scheme: the sender moves the data, and whichever side has it on a device stages it.
+"""The `put_ppln` scheme, in which the sender moves the data, and a side whose buffer is on a device stages it.
 
-    into a device     <-- RTR(offset, size, a fragment's key)   == put ==>   ATP -->   copy to the device
-    out of a device   <-- RTR(address, key)      copy to the host   == put ==>   ATP(size) -->
+    into a device     <-- RTR(offset, size, a fragment's rkey)   == put ==>   ATP -->   copy to the device
+    out of a device   <-- RTR(address, rkey)      copy to the host   == put ==>   ATP(size) -->
 
-Both repeat for each fragment. Between two devices the receiver's RTRs set the pace, and the sender copies out what each
-asks for. Where no lane can put, data frames take the put's place.
+Into a device, the whole line repeats for each fragment. Out of a device, one RTR is answered by a copy, a put and an
+ATP for each fragment. Between two devices the receiver's RTRs set the pace, and the sender copies out what each asks
+for. Where no lane can put, DATA frames take the place of the put and the ATP.
 """
 
 from pyucp.base.errors import UcpError
@@ -20,6 +21,8 @@ _BY_PUT = ("put_ppln", "put_zcopy")
 
 
 class SendRtrThroughHost(StagedReceive):
+    """The receiver's pipeline that asks for each fragment with an RTR of its own."""
+
     name = "rndv/rtr/mtype"
     fragment_protocols = (SendRtr,)
 
@@ -29,6 +32,8 @@ class SendRtrThroughHost(StagedReceive):
 
 
 class _SendFragment(RndvSend):
+    """The request that sends one staged fragment, and tells its pipeline when it has ended."""
+
     __slots__ = ("on_end",)
 
     on_end: OnEnd
@@ -40,22 +45,26 @@ class _SendFragment(RndvSend):
 
 
 class _StagedSend(Staged[RndvSend]):
+    """The base of the sender's pipelines. Slicing the device's buffer is what copies a fragment to the host."""
+
     operations = (Operation.RNDV_SEND,)
 
     def part(self, whole: RndvSend, start: int, stop: int, on_end: OnEnd) -> Transfer:
         if not start:
-            whole.ticket = whole.link.sends.unfinished.add()  # a flush waits for the fragments yet to start, too
+            whole.ticket = whole.link.sends.unfinished.add()  # A flush must wait for the later fragments too.
         part = _SendFragment(whole.parent, whole.data[start:stop], whole.receive_id, whole.address + start, whole.key)
         part.start, part.on_end = start, on_end
         return part
 
     def conclude(self, whole: RndvSend) -> None:
-        whole.link.sends.count()  # a flush that has passed already did not cover the later fragments
+        whole.link.sends.count()  # An earlier flush of the link has not covered the later fragments.
         whole.release()
         whole.retire()
 
 
 class PutThroughHost(_StagedSend):
+    """The sender's pipeline whose fragments move by `PutData`."""
+
     name = "rndv/put/mtype"
     fragment_protocols = (PutData,)
 
@@ -64,7 +73,10 @@ class PutThroughHost(_StagedSend):
 
 
 class SendDataThroughHost(_StagedSend):
-    """libucp has no such protocol, and copies from the device once for each frame."""
+    """The sender's pipeline whose fragments move in DATA frames.
+
+    libucp has no such protocol, and copies from the device once for each frame.
+    """
 
     name = "rndv/am/mtype"
     fragment_protocols = (SendDataBcopy, SendDataZcopy)

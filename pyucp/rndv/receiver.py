@@ -1,4 +1,12 @@
-"""The receiver's half of a rendezvous: it hands each RTS to its family, which fetches the data or declines it."""
+"""The receiver's half of a rendezvous: it takes the RTS, and brings the data in once there is a buffer for it.
+
+1. `RtsReceiver` parses the frame into an `Rts`, and hands that to the tag matcher or to the active message receiver.
+2. When a receive wants the message, its family calls `Rts.fetch`, which starts an internal request, a `RndvRecv`.
+3. Selection gives that request its protocol, and this is where the scheme is chosen: `get.py` or `rkey_ptr.py` if the
+   receiver reads the data itself, `rtr.py` if it asks the sender, and `ats.py` if the message is empty.
+4. The `RndvRecv` ends when its ATS has gone, or when the ATP or the last DATA frame has come. It then calls
+   `on_fetched`, which completes the user's receive.
+"""
 
 from collections.abc import Callable
 
@@ -22,16 +30,20 @@ OnFetched = Callable[[UcpError | None], object]
 
 @attrs.define(eq=False)
 class Rts:
-    """A message whose data is still with its sender. `link` is None if our end had gone before the RTS came."""
+    """An RTS that has arrived, and stands for a message whose data is still with the sender."""
 
-    link: Link | None
+    link: Link | None  # This is None if our end of the link had gone before the RTS came.
     send_id: int
     size: int
-    address: int = 0  # of the sender's buffer
-    key: PackedKey | None = None  # None if that is not open to us
-    start: int = 0  # in the message, if this is one fragment of a pipeline
+    address: int = 0  # This is where the message lies in the sender's memory.
+    key: PackedKey | None = None  # This is the rkey to that memory, or None if the sender has not registered it.
+    start: int = 0  # A pipeline makes an `Rts` for each fragment, which begins at this offset in the message.
 
     def fetch(self, destination: DataIterator, on_fetched: OnFetched) -> "RndvRecv | None":
+        """Start bringing the data into `destination`, and call `on_fetched` when it is there or has been lost.
+
+        The call may come before this method returns. The result is None if there is no link to fetch the data over.
+        """
         if self.link is None:
             on_fetched(Canceled("the message came by rendezvous on an endpoint that has been closed or has failed"))
             return None
@@ -40,13 +52,18 @@ class Rts:
         return rndv
 
     def acknowledge(self, status: Status = OK) -> None:
-        """Tell the sender that no more is wanted. Its send ends with `status`."""
+        """Send an ATS without fetching the data, which ends the peer's send with `status`."""
         if self.link is not None:
             self.link.send_control(ATS.am_id, ATS.pack(self.send_id, status, self.size))
 
 
 class RndvRecv(Inbound):
-    """Brings the data of an announcement into a buffer, by the scheme that selection gives."""
+    """The internal request that brings the data of one RTS into a buffer (libucp's `UCP_OP_ID_RNDV_RECV`).
+
+    It has one hold. If the receiver reads the data, `offset` counts the bytes that it has started to read, and
+    `acknowledge` releases the hold. After an RTR the sender moves the data, so `offset` stays 0. The hold is then
+    released by the last ATP, or by the assembly that `Inbound` keeps for DATA frames.
+    """
 
     __slots__ = ("gets_due", "irrevocable", "key", "on_fetched", "open_to_puts", "put_bytes", "rts")
 
@@ -57,13 +74,18 @@ class RndvRecv(Inbound):
         self.length = self.footprint = rts.size
         self.rts = rts
         self.on_fetched = on_fetched
-        self.key = rts.key
-        self.gets_due = 0  # gets that have yet to complete
+        self.key = rts.key  # Selection offers only the schemes whose lanes this rkey opens.
+        self.gets_due = 0  # So many gets have been started and have yet to complete.
         self.put_bytes = 0  # The sender's ATP frames have reported so many bytes as written.
-        self.open_to_puts = self.irrevocable = False
+        self.open_to_puts = False  # The RTR has given the sender the buffer's address.
+        self.irrevocable = False  # The sender could write there even after the buffer has been deregistered.
 
     def acknowledge(self) -> bool:
-        """We have the data. The receive ends only once the ATS is on its way, for its user may then stop progress."""
+        """Send the ATS for data that has been read, and end this request. Answer False if the lane has no room.
+
+        The receive must not complete while its ATS waits in a queue. The user might make no more progress after that,
+        and the sender would wait for ever.
+        """
         ats = ATS.pack(self.rts.send_id, OK, self.length)
         if self.link.am.am_send(ATS.am_id, ats, b"", None) is NO_RESOURCE:
             return False
@@ -71,7 +93,10 @@ class RndvRecv(Inbound):
         return True
 
     def divert(self, stash: Stash) -> None:
-        """Bring the rest into a stash that has a copy of the buffer, since the receive wants its buffer back."""
+        """Bring the rest of the data into `stash`, because the task that awaited the receive has been cancelled.
+
+        The stash already has a copy of what has landed in the user's buffer, and keeps the message for a later receive.
+        """
         buffer = self.data
         if not self.gets_due and (self.registration is None or self.registration.move_to(stash.view)):
             self.data, self.on_fetched = stash.view, stash.on_filled
@@ -79,13 +104,15 @@ class RndvRecv(Inbound):
                 self.assembly.move_to(stash.view)
             return
 
-        def copy_late(error: UcpError | None) -> None:  # A device is writing to the buffer, and cannot be stopped.
+        # A device is writing to the user's buffer and cannot be redirected, so the stash gets its copy at the end.
+        def copy_late(error: UcpError | None) -> None:
             stash.view[:] = buffer[: self.length]
             stash.on_filled(error)
 
         self.on_fetched = copy_late
 
     def end(self, error: UcpError | None) -> None:
+        """Complete the user's receive, and then finish this request, which deregisters the buffer."""
         if not self.done:
             if error is not None and self.irrevocable:
                 keep_while_writable(self.data, self.link, error)
@@ -94,11 +121,11 @@ class RndvRecv(Inbound):
 
 
 RtsHandler = Callable[[int, Rts, memoryview, Origin], object]
-"""Takes the family's word, the announcement, and what follows the RTS header: a key, then the family's trailer."""
+"""A family's handler. It takes the RTS's first field, the `Rts`, the bytes after the header, and the frame's origin."""
 
 
 class RtsReceiver:
-    """Handles RTS, DATA and ATP frames."""
+    """A worker's handlers for RTS, DATA and ATP, the frames that the receiver of a rendezvous gets."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -108,9 +135,11 @@ class RtsReceiver:
         handle_data_frames(engine, DATA, RndvRecv)
 
     def route(self, opcode: Opcode, handler: RtsHandler) -> None:
+        """Hand each RTS with this opcode to `handler`."""
         self._families[opcode] = handler
 
     def _on_rts(self, frame: memoryview, origin: Origin) -> None:
+        """Pass an RTS to its family. Nothing is sent until that family fetches the data or declines it."""
         word, link_id, send_id, address, size, opcode = RTS.parse(frame)
         if opcode not in self._families:
             raise ProtocolError(f"an RTS has opcode {opcode}, which this worker does not serve")
@@ -118,6 +147,7 @@ class RtsReceiver:
         self._families[opcode](word, Rts(link, send_id, size, address, parse_rkey(address, rest)), rest, origin)
 
     def _on_atp(self, frame: memoryview, origin: Origin) -> None:
+        """Count the bytes that the sender has put, and complete the receive once all of them are there."""
         receive_id, status, *sized = (ATP if len(frame) > SHORT_ATP.size else SHORT_ATP).parse(frame)
         if (rndv := self._engine.transfers.find(receive_id)) is None:
             return

@@ -1,6 +1,11 @@
-"""The `rkey_ptr` scheme: the receiver maps the sender's buffer, and copies from it as from its own memory.
+"""The `rkey_ptr` scheme, in which the receiver maps the sender's buffer and copies from it (`rndv_rkey_ptr.c`).
 
-RTS(address, key) -->       <-- ATS
+    sender  --- RTS(address, rkey) -->  receiver
+                                        maps the buffer, and copies
+            <-- ATS ------------------
+
+It needs a lane that can both register any memory and map it. Of the real transports only `self` can, since posix maps
+only memory that it has allocated.
 """
 
 from collections.abc import Iterator
@@ -14,6 +19,8 @@ from pyucp.rndv.schemes import require_contiguous, scheme_candidate, select_with
 
 
 class CopyFromMapping(Protocol[RndvRecv]):
+    """The receiver's protocol that copies the whole message from a mapping, and sends the ATS."""
+
     name = "rndv/rkey_ptr"
     description = "copy from mapped remote memory"
     operations = (Operation.RNDV_RECV,)
@@ -31,7 +38,7 @@ class CopyFromMapping(Protocol[RndvRecv]):
         yield scheme_candidate(query, cls(lane, str(device)), cost, "rkey_ptr")
 
     def progress(self, rndv: RndvRecv) -> bool:
-        if rndv.offset < rndv.length:
+        if rndv.offset < rndv.length:  # Otherwise an earlier call has made the copy, and found no room for the ATS.
             assert rndv.key is not None
             lane = rndv.link.lanes[self.lane]
             try:

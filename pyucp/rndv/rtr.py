@@ -1,4 +1,8 @@
-"""The receiver leaves the moving to the sender, which answers with data frames (`am.py`) or a put (`put.py`)."""
+"""The receiver's side of the `put_zcopy` and `am` schemes, in which it asks for the data with an RTR (`rndv_rtr.c`).
+
+The sender answers with a put and an ATP (`put.py`), or with DATA frames (`am.py`). The choice is the sender's, so the
+receiver gets ready for both. `RtsReceiver` handles the answer, and completes the request.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +24,11 @@ from pyucp.rndv.wire import RTR
 
 
 class SendRtr(Protocol[RndvRecv]):
-    """Sends the RTR. There is one for each way in which the sender might answer, but the sender chooses."""
+    """The receiver's protocol that sends an RTR.
+
+    Selection makes one instance for each way in which the sender might answer, so that an RTR has a cost to compare
+    with that of a get. `expected_answer` is only that guess, and all the instances send the same RTR.
+    """
 
     name = "rndv/rtr"
     operations = (Operation.RNDV_RECV,)
@@ -29,27 +37,30 @@ class SendRtr(Protocol[RndvRecv]):
         self.expected_answer = expected_answer
         self.description = expected_answer.description
         self.carrier = expected_answer.carrier
-        self._lanes = lanes
-        self._unchecked = unchecked
+        self._lanes = lanes  # The buffer is registered on these lanes, for the sender to put by.
+        self._unchecked = unchecked  # The sender's access through one of them cannot be revoked.
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
+        """Offer one candidate for each of the sender's protocols, at the cost of an RTR plus that protocol's cost."""
         overhead, lanes = query.profile.rtr, writable_lanes(query)
         unchecked = any(is_unchecked(query.lanes, lane) for lane in lanes)
         rtr = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
         for answer in query.nested(Operation.RNDV_SEND, expected_rkey_config(query)):
             if isinstance(answer.protocol, Staged):
-                continue  # it saves the sender's copies, and ours would still be one for each frame
+                # Staging at the sender would not spare this side a copy to its device for each frame.
+                continue
             protocol, cost = cls(answer.protocol, lanes, unchecked), (rtr + answer.cost.mirrored()).within(1)
             threshold = INF if answer.threshold == INF else scheme_threshold(query, "am", "put_zcopy")
             yield Candidate(protocol, cost, threshold, SCHEME_PRIORITY)
 
     def progress(self, rndv: RndvRecv) -> bool:
+        """Register the buffer if the sender could put to it, and send the RTR. The request then waits for the data."""
         address, key = NOT_REGISTERED
         if self._lanes:
             address, key = register_buffer(rndv, rndv.data[: rndv.length], self._lanes, writable=True)
             rndv.open_to_puts, rndv.irrevocable = bool(address), bool(address) and self._unchecked
-        # Only a pipeline asks for less than the whole message, and never of libucp 1.13: it aborts on a second RTR.
+        # Only a pipeline asks for less than the whole message, and never of libucp 1.13, which aborts at two RTRs.
         rts = rndv.rts
         rtr = RTR.pack(rts.send_id, rndv.expect_frames(), address, rndv.length, rts.start)
         rndv.link.send_control(RTR.am_id, rtr + key)

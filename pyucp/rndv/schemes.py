@@ -1,4 +1,8 @@
-"""What the schemes share in selection."""
+"""What the rendezvous schemes share: how they enter selection, and the loop that moves data by gets or puts.
+
+A scheme is an ordinary protocol, for the operation RNDV_RECV or RNDV_SEND. As in libucp (`ucp_proto_rndv_bulk_*`), a
+bulk scheme spreads the data over rails, which are lanes used side by side, and then sends an acknowledgement.
+"""
 
 import abc
 from typing import TypeVar
@@ -15,38 +19,49 @@ from pyucp.transports.base import Capability
 
 
 def scheme_threshold(query: Query, *names: str) -> int | None:
-    """`UCX_RNDV_SCHEME` forces nothing. It turns the other schemes off, and they still serve if they alone can."""
+    """Give None if `UCX_RNDV_SCHEME` is auto or one of `names`, so that the scheme competes on cost, and else `INF`.
+
+    A threshold of `INF` makes a scheme a last resort. It still serves where no other can, since an RTS must be
+    answered.
+    """
     return None if query.settings.rndv_scheme in ("auto", *names) else INF
 
 
 def scheme_candidate(query: Query, protocol: SomeProtocol, cost: Cost, *names: str) -> Candidate:
+    """Make the candidate of a scheme that `UCX_RNDV_SCHEME` knows by any of `names`."""
     return Candidate(protocol, cost, scheme_threshold(query, *names), SCHEME_PRIORITY)
 
 
 def require_contiguous(query: Query) -> None:
+    """Take a scheme out of selection unless the buffer is one run of host memory."""
     if not query.contiguous:
         raise Unfit("the buffer is not contiguous")
 
 
 def bulk_rails(query: Query, capability: Capability) -> Rails:
+    """Choose the rails for a get or a put among the lanes that the peer's rkey opens, or raise `Unfit`."""
     require_contiguous(query)
     lanes, settings = query.reaching(LaneType.RMA_BW, capability), query.settings
     return Rails.choose(query, lanes, settings.max_rndv_rails, min_chunk=settings.min_rndv_chunk_size)
 
 
 def bulk_cost(query: Query, rails: Rails) -> Cost:
+    """Give the cost of moving the data over `rails` and then sending the ATS or the ATP."""
     return access_cost(rails.device) + control_cost(query.lanes.am.device, query.profile.ack)
 
 
 def select_without(transfer: Transfer, lane: int) -> bool:
-    """The system forbids access on that lane. Select again without it, for this transfer and for later ones."""
+    """Choose another scheme and go on with it, because the system has forbidden access to the peer through `lane`.
+
+    A container that forbids cma is the usual cause. The link remembers, so later transfers do not try the lane again.
+    """
     transfer.link.refuse_lane(lane)
     transfer.select()
     return transfer.advance()
 
 
 def resume(transfer: Transfer) -> None:
-    """Go on with a transfer that left its queue to wait for a completion."""
+    """Go on with a transfer that has waited for its gets or flushes, and queue it again if the lane has no room."""
     if not transfer.advance():
         transfer.link.answers.append(transfer)
 
@@ -55,19 +70,22 @@ Served = TypeVar("Served", bound=Transfer)
 
 
 class Bulk(Protocol[Served]):
+    """The base of the get and put schemes, in which one side moves all the data and then tells the other side."""
+
     def __init__(self, rails: Rails) -> None:
         self.rails = rails
         self.carrier = str(rails)
 
     @abc.abstractmethod
     def move(self, transfer: Served, lane: Lane, end: int) -> Status:
-        """Start on the bytes from `transfer.offset` to `end`."""
+        """Start a get or a put of the bytes from `transfer.offset` to `end`, and give the lane's status."""
 
     @abc.abstractmethod
     def conclude(self, transfer: Served) -> bool:
-        """Every byte is on its way. Answers as `progress` does."""
+        """Send the ATS or the ATP, or arrange to, now that every byte has been started on. Answer False if blocked."""
 
     def progress(self, transfer: Served) -> bool:
+        """Hand the rails one piece after another, and then conclude. Answer False if a lane has no room."""
         link = transfer.link
         while transfer.offset < transfer.length:
             rail, end = self.rails.cut(transfer.offset, transfer.length)

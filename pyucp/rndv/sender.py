@@ -1,11 +1,18 @@
-"""The sender's half of a rendezvous.
+"""The sender's half of a rendezvous: it sends the RTS, and acts on the receiver's answer.
 
-    sender                          receiver
-      RTS(size, id, key)   ------>    waits for a receive, then chooses the scheme:
-                           <------    RTR: send me the data      (a `RndvSend` starts here)
-                           <------    ATS: I have taken it, or want none of it
+    the user's send                                        receiver
+    SendRts.progress    ---- RTS(size, send id, rkey) -->  waits for a receive, then chooses the scheme
+    RtsAnswers._on_ats  <--- ATS ------------------------  it has read the data, or wants none
+      or
+    RtsAnswers._on_rtr  <--- RTR(receive id, rkey) ------  it asks for the data
+    a new RndvSend      ---- put and ATP, or DATA ------>
 
-The send ends when deliveries and ATS frames have accounted for every byte.
+Two requests take part. The user's send, a `MessageSend`, only sends the RTS and waits. Each RTR starts an internal
+request, a `RndvSend`, that moves the data. There is usually one answer, but a receiver that stages device memory
+answers once for each fragment.
+
+The user's send completes when its `holds` fall to zero. It keeps its first hold until the answers have accounted for
+every byte, which `send.answered` counts, and each `RndvSend` adds a hold until its data has gone.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,18 +45,20 @@ Served = TypeVar("Served", bound=MessageSend)
 
 
 class SendRts(Protocol[Served], Installs):
-    """Sends the RTS. A family subclasses it. There is one for each scheme that the receiver might choose.
+    """The protocol that sends an RTS. Tagged and active messages each have a subclass.
 
-    `transfer.offset` counts the bytes that the receiver has asked for or declined.
+    The sender does not choose the scheme, but it needs a cost to compare with that of eager. So selection makes one
+    instance for each scheme that the receiver might choose, and the "(?)" in its description marks that scheme as a
+    guess. All the instances send the same RTS.
     """
 
     eager = False
     headers = (RTS,)
     opcode: ClassVar[Opcode]
-    awaited: ClassVar = "the peer to post a matching receive"
+    awaited: ClassVar = "the peer to post a matching receive"  # `stage` says that the send waits for this.
 
     def __init__(self, expected_scheme: SomeProtocol, lanes: Sequence[int] = ()) -> None:
-        self._lanes = lanes  # on which the receiver may read the buffer
+        self._lanes = lanes  # The buffer is registered on these lanes, for the receiver to read.
         self.carrier = expected_scheme.carrier
         self.description = f"(?) rendezvous {expected_scheme.description}"
 
@@ -60,6 +69,7 @@ class SendRts(Protocol[Served], Installs):
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
+        """Offer one candidate for each scheme, at the cost of an RTS plus the cost of that scheme at the receiver."""
         settings = query.settings
         threshold = settings.rndv_thresh.intra if query.lanes.intra_node else settings.rndv_thresh.inter
         if threshold is None and query.perf_type is PerfType.FAST_COMPLETION:
@@ -67,22 +77,23 @@ class SendRts(Protocol[Served], Installs):
         overhead, ceiling, lanes = query.profile.rts, cls.ceiling(query), readable_lanes(query)
         rts = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
         for scheme in query.nested(Operation.RNDV_RECV, expected_rkey_config(query)):
-            # The discount settles near-ties for rendezvous, which never makes the receiver hold data.
+            # `UCX_RNDV_PERF_DIFF` decides near-ties for rendezvous, which never makes the receiver hold data.
             cost = (rts + scheme.cost.mirrored()) * (1 - settings.rndv_perf_diff / 100)
             own_threshold = INF if scheme.threshold == INF else threshold
             yield Candidate(cls(scheme.protocol, lanes), cost, own_threshold, RENDEZVOUS_PRIORITY, ceiling)
 
     @classmethod
     def ceiling(cls, query: Query) -> int | None:
-        """The size from which it serves whatever it costs."""
+        """Give the size from which a message goes by rendezvous even if eager would cost less, or None."""
         return query.profile.always_rendezvous
 
     def word_and_trailer(self, transfer: Served) -> tuple[int, bytes]:
-        """The family's part of the RTS: its first field, and what follows the key."""
+        """Give the family's part of the RTS: its first field, and the bytes that follow the rkey."""
         assert transfer.tag is not None
         return transfer.tag, b""
 
     def progress(self, transfer: Served) -> bool:
+        """Register the buffer if the receiver could read it, and send the RTS. The send then waits for an answer."""
         link = transfer.link
         if not link.has_remote_id():
             return False
@@ -91,15 +102,17 @@ class SendRts(Protocol[Served], Installs):
         if self._lanes and transfer.length:
             address, key = register_buffer(transfer, transfer.data[:], self._lanes, writable=False)
         if key and RTS.size + len(key) + len(trailer) > link.lanes[0].config.max_bcopy:
-            address, key = NOT_REGISTERED  # the family's trailer has left no room for it
+            address, key = NOT_REGISTERED  # An active message's header has left no room for the rkey.
         opcode = Opcode.TAG_HELD_BACK if transfer.held_back else self.opcode
         rts = RTS.pack(word, link.remote_id, transfer.expose(), address, transfer.length, opcode)
         return self.send_rts(transfer, rts, key + trailer) is not NO_RESOURCE
 
     def send_rts(self, send: Served, header: bytes, rest: bytes) -> Status:
+        """Hand the RTS to the `am` lane. Tag offload overrides this, to send it as a tagged frame."""
         return send.link.am.am_send(RTS.am_id, header, rest, None)
 
     def stage(self, transfer: Served) -> str:
+        """Say what the send waits for, and from which size sends wait like that, since this is a common deadlock."""
         link = transfer.link
         if transfer.answered:
             return f"a rendezvous whose data is on its way; {link.why_blocked()}"
@@ -123,7 +136,11 @@ class SendRts(Protocol[Served], Installs):
 
 
 class RndvSend(Transfer):
-    """The data that one RTR asked for. It holds the send until it has gone."""
+    """The internal request that moves the data for which one RTR has asked (libucp's `UCP_OP_ID_RNDV_SEND`).
+
+    Selection gives it a put (`put.py`) or DATA frames (`am.py`). It has a hold on `parent`, the user's send, which
+    therefore cannot complete before it does.
+    """
 
     __slots__ = ("address", "flushes_due", "flushes_posted", "key", "parent", "receive_id", "start", "ticket")
 
@@ -135,18 +152,21 @@ class RndvSend(Transfer):
         super().__init__(send.link, Operation.RNDV_SEND, data)
         self.parent = send
         self.receive_id = receive_id
-        self.address, self.key = address, key  # of the receiver's buffer, if that is open to puts
-        self.start = 0  # in what the RTR asked for, if this is one fragment of a pipeline
-        self.ticket = self.flushes_posted = self.flushes_due = 0
+        self.address, self.key = address, key  # These name the receiver's buffer, or are 0 and None.
+        self.start = 0  # A pipeline's fragment begins at this offset in what the RTR asked for.
+        self.ticket = 0  # This entry in `link.sends.unfinished` makes a flush of the link wait for the ATP.
+        self.flushes_posted = 0  # After a put that is not fenced, so many rails have been asked to flush.
+        self.flushes_due = 0  # So many of those flushes have yet to complete.
         send.holds += 1
 
     def retire(self) -> None:
-        """A flush of the link need no longer wait for it."""
+        """Close this request's ticket, if it has one, so that a flush of the link no longer waits for it."""
         if self.ticket:
             ticket, self.ticket = self.ticket, 0
             self.link.sends.unfinished.retire(ticket)
 
     def end(self, error: UcpError | None) -> None:
+        """Finish this request, and release the user's send or fail it with the same error."""
         if self.done:
             return
         super().end(error)
@@ -158,7 +178,7 @@ class RndvSend(Transfer):
 
 
 class RtsAnswers:
-    """Handles the answers to this worker's RTS frames."""
+    """A worker's handlers for RTR and ATS, the two answers to an RTS that it has sent."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -166,10 +186,11 @@ class RtsAnswers:
         engine.handle(ATS, self._on_ats)
 
     def _on_rtr(self, frame: memoryview, origin: Origin) -> None:
+        """Start a `RndvSend` for the bytes that the receiver asks for."""
         send_id, receive_id, address, size, offset = RTR.parse(frame)
         if (send := self._find(send_id, "RTR")) is None:
             return
-        size = size or send.length  # libucp 1.13 says 0 when its buffer is not contiguous
+        size = size or send.length  # libucp 1.13 says 0 when its buffer is not contiguous.
         if offset + size > send.length:
             raise ProtocolError(f"an RTR asks for bytes {offset} to {offset + size} of a {send.length}-byte message")
         _check_answer(send, size)
@@ -179,11 +200,12 @@ class RtsAnswers:
             send.link.fail(failure.error)
             return
         key = parse_rkey(address, frame[RTR.size :])
-        send.link.sends.count()
+        send.link.sends.count()  # A flush that came after the RTS has not covered the data.
         RndvSend(send, data, receive_id, address, key).answer()
         _count_answer(send, size)
 
     def _on_ats(self, frame: memoryview, origin: Origin) -> None:
+        """Count the bytes that the receiver has finished with, or fail the send if the receiver refuses it."""
         send_id, status, *sized = (ATS if len(frame) > SHORT_ATS.size else SHORT_ATS).parse(frame)
         if (send := self._find(send_id, "ATS")) is None:
             return
@@ -197,6 +219,7 @@ class RtsAnswers:
             _count_answer(send, size)
 
     def _find(self, send_id: int, frame_name: str) -> MessageSend | None:
+        """Give the send that an answer names, or None if that send has ended, as when its link has failed."""
         send = self._engine.transfers.find(send_id)
         if send is None:
             return None
@@ -206,12 +229,14 @@ class RtsAnswers:
 
 
 def _check_answer(send: MessageSend, size: int) -> None:
+    """Refuse an answer about more bytes than are still unanswered."""
     if send.answered + size > send.length:
         raise ProtocolError(f"the answers to an RTS add up to more than its {send.length} bytes")
 
 
 def _count_answer(send: MessageSend, size: int) -> None:
+    """Count an answer about `size` bytes, and release the send's first hold if it was the last answer due."""
     send.answered += size
     if send.answered == send.length:
-        send.link.engine.transfers.remove(send.id)  # no further answer is due
+        send.link.engine.transfers.remove(send.id)  # This also deregisters the buffer.
         send.release()
