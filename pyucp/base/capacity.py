@@ -1,11 +1,12 @@
 """How much memory and how many descriptors this process may use. A limit that is `auto` is a share of these."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
+
+from pyucp.base import launchers
 
 try:
     import resource
@@ -14,11 +15,6 @@ except ImportError:
 
 # For each controller, this gives its root and the file that holds a limit. In cgroup v2 the controller has no name.
 _CGROUPS: Final = {"": ("/sys/fs/cgroup", "memory.max"), "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")}
-# Each launcher has its own variable for how many ranks it has started on this machine. The innermost comes first.
-_LOCAL_SIZES: Final = (
-    *("PYUCP_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    *("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"),
-)
 _USUAL_DESCRIPTORS: Final = 512  # This is how many select() serves on Windows.
 _MOST_HALF_OPEN: Final = 4096
 
@@ -42,11 +38,7 @@ def memory(ranks: int = 1) -> int:
 
 def memory_of_rank() -> int:
     """This process's part of the memory, where a launcher has started several ranks on the machine."""
-    for name in _LOCAL_SIZES:
-        # Slurm lists every machine, as in "4(x2),3", and the largest count is the safe one.
-        if counts := re.findall(r"(?:^|,)([1-9][0-9]{0,8})", os.environ.get(name, "")):
-            return memory(max(map(int, counts)))
-    return memory()
+    return memory(launchers.local_size(os.environ))
 
 
 def _cgroup_limits() -> Iterator[int]:

@@ -9,6 +9,7 @@ This module is imported early, so it imports next to nothing.
 """
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
@@ -22,6 +23,8 @@ class Launcher(NamedTuple):
     local_size: str = ""  # This says how many ranks this machine has.
     machines: str = ""  # This says how many machines the job has, for a launcher that gives no local size.
     job: tuple[str, ...] = ()  # Together these tell this job from others on the machine.
+    # This hints at how many ranks a machine has. It is good enough for sharing out memory, but not for joining.
+    local_size_hint: str = ""
 
 
 TORCHRUN: Final = Launcher(
@@ -33,6 +36,7 @@ SRUN: Final = Launcher(
     "SLURM_STEP_NUM_TASKS",  # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process.
     machines="SLURM_STEP_NUM_NODES",
     job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    local_size_hint="SLURM_STEP_TASKS_PER_NODE",
 )
 
 # Launchers nest, and the inner one counts, so it comes first: mpirun in a Slurm job starts its daemons with srun.
@@ -52,9 +56,23 @@ LAUNCHERS: Final = (
     Launcher("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
     Launcher("a PMI launcher", "PMI_ID"),
     Launcher("a PMIx launcher", "PMIX_RANK"),
-    Launcher("PALS", "PALS_RANKID"),
+    Launcher("PALS", "PALS_RANKID", local_size_hint="PALS_LOCAL_SIZE"),
     Launcher("aprun", "ALPS_APP_PE"),
 )
+
+OWN_LOCAL_SIZE: Final = "PYUCP_LOCAL_SIZE"
+"""The variable in which `pyucp run` says how many ranks it has started on this machine."""
+
+
+def local_size(environment: Mapping[str, str]) -> int:
+    """Return how many ranks the innermost launcher has started on this machine, or 1 if no launcher says."""
+    # Slurm is asked last, because it gives its variable to whatever launcher runs inside a job.
+    inner_first = sorted(LAUNCHERS, key=lambda launcher: launcher is SRUN)
+    for name in OWN_LOCAL_SIZE, *(launcher.local_size or launcher.local_size_hint for launcher in inner_first):
+        # Slurm lists every machine, as in "4(x2),3", and the largest count is the safe one.
+        if name and (counts := re.findall(r"(?:^|,)([1-9][0-9]{0,8})", environment.get(name, ""))):
+            return max(map(int, counts))
+    return 1
 
 
 def claim_ranks() -> None:

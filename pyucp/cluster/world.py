@@ -296,7 +296,7 @@ class World:
             self._end(exception)  # The other ranks may be waiting for this one, so it must not wait for them.
 
     def _end(self, failure: BaseException | None) -> None:
-        """Mark the World as closed. After a `failure` it keeps its tags, since the other ranks may still send to it."""
+        """Mark the World as closed. After a `failure` it keeps its tags until the other ranks have gone too."""
         if self._closed:
             return
         self._closed = True
@@ -309,6 +309,7 @@ class World:
             with contextlib.suppress(pyucp.InvalidParam):
                 self._peers.announce_leaving()
                 self._sequence.abandon(pyucp.ConnectionReset(f"rank {self._rank} closed its World on {failure!r}"))
+                self._peers.abandon()
 
     def _release(self, failure: BaseException | None) -> None:
         """Give up what this World owns. A plain World owns nothing, since the worker is its caller's."""

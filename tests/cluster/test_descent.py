@@ -31,8 +31,9 @@ CHILDREN = """
     if sys.argv[1:] == ["child"]:
         print(world.size)
     elif __name__ == "__main__":
+        # A rank sets these for torch.distributed.
+        os.environ.update(RANK=str(world.rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_PORT="2")
         sizes = [int(subprocess.check_output([sys.executable, __file__, "child"]))]
-        os.environ.update(RANK=str(world.rank), WORLD_SIZE="2")  # as a rank does for torch.distributed
         for method in "fork", "spawn", "forkserver":
             with multiprocessing.get_context(method).Pool(1) as pool:
                 sizes += pool.map(size_in_a_child, [0])

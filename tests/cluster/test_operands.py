@@ -65,7 +65,7 @@ def test_a_list_of_integers_never_wraps(op, fitting, large, length):
     results = each(worlds, lambda w: w.allreduce([1 if w.rank else fitting] * length, op))
     assert [result.tolist() for result in results] == [[fitting + 2 * (op == "sum")] * length] * 3
     requests = [w.reduce([0] * (length - 1) + [2 if w.rank else large], op, root=1) for w in worlds]
-    assert_all_fail(requests, pyucp.InvalidParam, f"the {op} of these lists of integers does not fit int64")
+    assert_all_fail(requests, pyucp.InvalidParam, f"the {op} of these integers does not fit int64")
     check_all(worlds, (2,), root=0)
 
 
@@ -193,3 +193,70 @@ def test_a_subclass_is_filled_and_returned_as_itself(length):
     results += each(worlds, lambda w: w.broadcast(matrices[w.rank]))
     assert list(map(id, results)) == list(map(id, matrices * 2))
     assert all((matrix == 4).all() for matrix in matrices)
+
+
+class Column:
+    """A sequence that is not registered as one."""
+
+    def __init__(self, *items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(np.int8(100), np.uint8(200), np.int32(2e9), np.int64(2**62), np.uint64(2**63)),
+        *(collections.deque([2**62, 1]), Column(2**62), [2**63, 1], [np.uint64(2**63), 1], [np.uint8(200)]),
+    ],
+)
+@pytest.mark.parametrize("op", ["sum", "prod"])
+def test_integers_outside_an_array_never_wrap(value, op):
+    _, worlds = simulate(2)
+    assert_all_fail([world.allreduce(value, op) for world in worlds], pyucp.InvalidParam, "does not fit")
+    assert each(worlds, lambda w: w.allreduce(np.uint8(127 + w.rank))) == [255, 255]
+
+
+def test_a_python_integer_does_not_wrap_into_out():
+    _, worlds = simulate(2)
+    requests = [world.allreduce(2**62, out=np.zeros((), np.int64)) for world in worlds]
+    assert_all_fail(requests, pyucp.InvalidParam, "does not fit")
+
+
+def test_an_array_wraps_as_in_numpy_and_a_list_of_signed_and_unsigned_integers_is_exact():
+    _, worlds = simulate(2)
+    assert each(worlds, lambda w: w.allreduce(np.full(1, 200, np.uint8)))[0].tolist() == [144]
+    assert each(worlds, lambda w: w.allreduce([np.uint64(2**60 + 1), -1]))[0].tolist() == [2**61 + 2, -2]
+
+
+class Wrapper:
+    """Another library's array, which is no subclass of numpy's and converts itself to one."""
+
+    dtype = np.dtype(float)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(2)
+
+
+class Quantity(Wrapper):
+    units = "km"
+
+
+class Nullable(Wrapper):
+    null_count = 1
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"), [(Quantity(), "has a unit"), (Nullable(), "missing"), ([1, "a"], "mixes")]
+)
+def test_what_numpy_would_convert_with_a_loss_is_refused(value, complaint):
+    _, [world] = simulate(1)
+    for call in world.allreduce, world.broadcast, world.allgather, lambda given: world.send_array(given, 0):
+        for given in value, [value]:
+            with pytest.raises(pyucp.InvalidParam, match=complaint):
+                call(given)

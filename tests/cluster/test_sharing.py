@@ -122,3 +122,25 @@ def test_the_address_at_a_ranks_place_must_be_its_own():
     _, (a, b) = simulate(2)
     with pytest.raises(pyucp.InvalidParam, match=r"addresses\[1\] is not its worker's"):
         World(a, 1, [a.address, b.address])
+
+
+@either_way
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_world_that_is_left_by_an_exception_leaves_nothing_on_its_workers(make, size):
+    sim, workers = simulate(size)
+    first, *others = worlds = make(workers)
+    for world in worlds:
+        world.send(b"never received", (world.rank + 1) % size)
+    sim.run()
+    with pytest.raises(ValueError, match="mine"), first:
+        raise ValueError("mine")
+    sim.run()
+    for world in others:
+        with pytest.raises(ConnectionError):
+            world.recv(bytearray(1), source=0, tag=1).wait()
+        with pytest.raises(ConnectionError):
+            world.close()
+    sim.run()
+    assert [shared_worker.SharedWorker.of(worker)._members for worker in workers] == [{}] * size
+    assert not any(worker.unexpected_messages() for worker in workers)
+    assert pyucp.wait_all([world.allreduce(1) for world in make(workers)]) == [size] * size

@@ -6,7 +6,7 @@ int64, but takes as many bytes in the record as it needs.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from pyucp.dt.refusals import check_values_stand_alone
 PYTHON: Final = 1  # The array was made from a Python number, or from a list.
 SCALAR: Final = 2  # The array was made from a numpy scalar.
 MAY_FAIL: Final = 4  # This rank's arithmetic may raise an exception, so a second agreement must follow it.
-NO_WRAP: Final = 8  # The array was made from Python integers so large that the result may not fit its dtype.
+NO_WRAP: Final = 8  # The array was made from a list or a number, and the result may not fit its dtype.
 
 INTEGER: Final = np.dtype(np.int64)
 
@@ -48,7 +48,7 @@ def operand(value: Any) -> Operand:
             return Operand(np.array(value, INTEGER), PYTHON)
         packed = value.to_bytes(value.bit_length() // 8 + 1, sys.byteorder, signed=True)
         return Operand(np.zeros((), INTEGER), PYTHON, packed)
-    return Operand(checked(value), PYTHON if isinstance(value, bool | float | complex | list | tuple | range) else 0)
+    return Operand(checked(value), PYTHON if isinstance(value, bool | float | complex) or _is_list(value) else 0)
 
 
 def fits(integer: int) -> bool:
@@ -87,21 +87,73 @@ def writable(noun: str, value: Any) -> Array:
 
 
 def _converted(value: Any) -> Array:
-    """Make a plain array of `value`, unless that would lose something: a mask, a unit, or an integer's digits."""
+    """Make a plain array of `value`, unless that would lose something: a mask, a unit, a null, or a digit."""
+    _check_convertible(value)
     leaves = _leaf_types(value) if _is_list(value) else {type(value)}
     try:
         array = np.asanyarray(memoryview(value) if isinstance(value, bytes) else value)
     except ValueError as error:
         raise pyucp.InvalidParam(f"numpy can make no array of this {type(value).__name__}: {error}") from None
     check_values_stand_alone(array)
-    if int in leaves and leaves <= {int, bool} and array.size and array.dtype.kind not in "iu":
-        raise pyucp.InvalidParam("no dtype of 64 bits holds these integers, so an array of them would not be exact")
+    kind = array.dtype.kind
+    if leaves and kind in "fO" and all(issubclass(leaf, int | np.integer | np.bool_) for leaf in leaves):
+        # numpy makes floats of signed and unsigned integers together, even where one type could hold them all.
+        integers = np.frompyfunc(int, 1, 1)(np.array(value, object))
+        low, high = np.min(integers), np.max(integers)
+        if not (fits(low) and fits(high)) and not 0 <= low <= high < 2**64:
+            raise pyucp.InvalidParam("no dtype of 64 bits holds these integers, so an array of them would not be exact")
+        return np.array(integers, INTEGER if fits(high) else np.uint64)
+    if kind in "SU" and any(issubclass(leaf, int | float | complex | np.number) for leaf in leaves):
+        raise pyucp.InvalidParam("this list mixes numbers with strings, and numpy would make strings of them all")
     return np.asarray(array)
+
+
+def _check_convertible(value: Any) -> None:
+    """Refuse another library's array if numpy would drop its unit, or turn its missing values into numbers."""
+    if isinstance(value, np.ndarray | np.generic):
+        return
+    kind, dtype = type(value), getattr(value, "dtype", None)
+    # The class is asked, since a table has its columns as attributes. A time's unit is a part of its numpy dtype.
+    if (hasattr(kind, "units") or hasattr(kind, "unit")) and getattr(dtype, "kind", "M") not in "mM":
+        check_values_stand_alone(value)
+    # A pint quantity that is one number has no dtype.
+    if hasattr(kind, "magnitude"):
+        check_values_stand_alone(value)
+    if _has_nulls(value):
+        raise pyucp.InvalidParam(
+            f"this {kind.__name__} has missing values, which numpy would turn into NaN; fill them or drop them first"
+        )
+    # An xarray array may wrap one with a unit.
+    if hasattr(kind, "dims") and hasattr(kind, "data"):
+        _check_convertible(value.data)
+
+
+def _has_nulls(value: Any) -> bool:
+    """Return whether a column or a table of Arrow, polars or pandas has a missing value that is not a stored NaN."""
+    kind = type(value)
+    if hasattr(kind, "itercolumns") or hasattr(kind, "iter_columns"):
+        return any(map(_has_nulls, value.itercolumns() if hasattr(kind, "itercolumns") else value.iter_columns()))
+    if hasattr(kind, "null_count"):
+        return bool(value.null_count() if callable(value.null_count) else value.null_count)
+    if hasattr(kind, "isna") and hasattr(kind, "columns"):
+        return any(_has_nulls(column) for _, column in value.items())
+    return hasattr(kind, "isna") and not isinstance(value.dtype, np.dtype) and bool(value.isna().any())
 
 
 def _is_list(value: Any) -> bool:
     """Return whether numpy makes an array of `value` by going through its items."""
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
+    kind = type(value)
+    if kind in (list, tuple):
+        return True
+    if not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__") or isinstance(value, str | Mapping):
+        return False
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return False
+    try:
+        memoryview(value)
+    except TypeError:
+        return True
+    return False
 
 
 def _leaf_types(items: Sequence[Any], depth: int = 0) -> set[type]:
@@ -116,6 +168,7 @@ def _leaf_types(items: Sequence[Any], depth: int = 0) -> set[type]:
             leaves |= _leaf_types(item, depth + 1)
         else:
             leaves.add(type(item))
+            _check_convertible(item)
             if hasattr(item, "__array__") and not isinstance(item, np.generic):
                 check_values_stand_alone(np.asanyarray(item))
     return leaves

@@ -173,7 +173,9 @@ def _reduce_small(
     records = yield from agree(collective, record)
     flags, array, wanted = _combined_flags(records), reduction.operand.array, root in (None, collective.rank)
     result = np.empty(array.shape, array.dtype) if target is None else target
-    if _is_integer(array) and any(each.flags & PYTHON or len(each.data) > INTEGER.itemsize for each in records):
+    if _is_integer(array) and any(
+        each.flags & (PYTHON | NO_WRAP) or len(each.data) > INTEGER.itemsize for each in records
+    ):
         integer = reduction.of_integers(operands.parse_integer(each.data) for each in records)
         if not operands.fits(integer):
             takes_int64 = [root in (None, rank) and not each.flags & PYTHON for rank, each in enumerate(records)]

@@ -14,7 +14,7 @@ from typing import Any, Final
 import numpy as np
 
 import pyucp
-from pyucp.cluster.collectives.operands import MAY_FAIL, NO_WRAP, PYTHON, Operand
+from pyucp.cluster.collectives.operands import INTEGER, MAY_FAIL, NO_WRAP, PYTHON, SCALAR, Operand
 from pyucp.cluster.messages.arrays import Array
 
 # Each operation has one function for arrays and one for Python integers.
@@ -49,8 +49,9 @@ class Reduction:
         if op in ("sum", "prod"):
             if array.dtype.kind in "fc" and _may_raise(errstate := np.geterr()):
                 self._errstate, flags = errstate, flags | MAY_FAIL
-            elif array.dtype.kind in "iu" and flags & PYTHON and array.ndim and _may_wrap(op, array, size):
-                flags |= MAY_FAIL | NO_WRAP
+            elif array.dtype.kind in "iu" and flags & (PYTHON | SCALAR) and _may_wrap(op, array, size):
+                # Each rank combines single int64s as Python integers, so those need no second agreement.
+                flags |= NO_WRAP if not array.ndim and array.dtype == INTEGER else MAY_FAIL | NO_WRAP
         unchanged = array is given.array and flags == given.flags
         self.operand = given if unchanged else Operand(array, flags, given.long_integer)
         self.refuses_to_wrap = False  # This is set after the agreement, if any rank's record has `NO_WRAP`.
@@ -89,13 +90,13 @@ class Reduction:
 
     def _compute_integers(self, function: Callable[..., Any], arguments: tuple[Array, ...], out: Array) -> None:
         """Apply `function` to integers, and raise if a result has wrapped round."""
-        # A result that wraps is off by a multiple of 2**64, which is far more than floating point is off by rounding.
+        # A result that wraps is off by a multiple of its dtype's range, which is far more than a float's rounding.
         with np.errstate(all="ignore"):
             estimate = function(*(argument.astype(float) for argument in arguments))
             function(*arguments, out=out)
-            if np.any(abs(estimate - out) > 2.0**63):
+            if np.any(abs(estimate - out) > 2.0 ** (8 * out.itemsize - 1)):
                 raise pyucp.InvalidParam(
-                    f"the {self._op} of these lists of integers does not fit {out.dtype}; reduce each integer by itself"
+                    f"the {self._op} of these integers does not fit {out.dtype}; a single Python integer has no limit"
                 )
 
 
@@ -112,9 +113,10 @@ def _may_raise(errstate: Any) -> bool:
 def _may_wrap(op: str, array: Array, size: int) -> bool:
     """Return whether the result could overflow if every rank had integers as large as these."""
     largest = max(int(array.max(initial=0)), -int(array.min(initial=0)))
-    if array.itemsize < 8 or largest <= 1:
-        return False
-    return largest * size >= 2**63 if op == "sum" else largest.bit_length() * size > 63
+    bits = 8 * array.itemsize - 1
+    if op == "sum":
+        return largest * size >= 2**bits
+    return largest > 1 and largest.bit_length() * size > bits
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ from typing import Final, Self
 import attrs
 
 from pyucp import ConfigError, InvalidParam
+from pyucp.base import launchers
 from pyucp.cluster.messages import tags
 from pyucp.config.settings import Assignment, Settings
 from pyucp.core.targets import parse_target
@@ -14,7 +15,7 @@ from pyucp.transports.cm import HostPort
 
 RANK: Final = "PYUCP_RANK"
 SIZE: Final = "PYUCP_SIZE"
-LOCAL_SIZE: Final = "PYUCP_LOCAL_SIZE"  # This many ranks share this machine, and so its memory.
+LOCAL_SIZE: Final = launchers.OWN_LOCAL_SIZE  # This many ranks share this machine, and so its memory.
 COORDINATOR: Final = "PYUCP_COORDINATOR"
 JOB: Final = "PYUCP_JOB"
 KEY: Final = "PYUCP_KEY"

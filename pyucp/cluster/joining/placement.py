@@ -119,6 +119,7 @@ def _starter(launcher: Launcher, environment: Mapping[str, str]) -> int:
 logger = logging.getLogger("pyucp")
 
 _JOINED: Final = "_PYUCP_JOINED_PID"  # This variable holds the id of the process that has joined as the rank.
+_JOINED_AS: Final = "_PYUCP_JOINED_AS"  # This variable holds that process's rank and its job's size.
 
 
 def place_in_job() -> RankAssignment | Placement | None:
@@ -130,6 +131,8 @@ def place_in_job() -> RankAssignment | Placement | None:
     if found is None:
         claims = {each: launchers.claimant(each, environment) for each in launchers.LAUNCHERS}
         ours = [each for each in claims if claims[each] == pid]
+        if _repeats_an_ancestors_rank(claims, ancestor):
+            ours = [each for each in ours if each is not TORCHRUN]
         if pooled := _started_by_multiprocessing():
             # Such a child finds a rank unclaimed if its parent has not yet imported pyucp. But torch starts real ranks
             # with multiprocessing too, from a parent that is no rank.
@@ -143,8 +146,26 @@ def place_in_job() -> RankAssignment | Placement | None:
         if found is None and not pooled:
             _warn_of_a_wrapper(ancestor if ancestor != pid else _claimant_of_a_job(claims))
     if found is not None:
-        environment[_JOINED] = pid
+        environment[_JOINED], environment[_JOINED_AS] = pid, f"{found.rank} {found.size}"
     return found
+
+
+def _repeats_an_ancestors_rank(claims: dict[Launcher, str | None], ancestor: str) -> bool:
+    """Return whether RANK and WORLD_SIZE only repeat the place of a rank from which this process descends.
+
+    A rank sets them so for `torch.distributed`, and its children inherit them. If a rank has really started torchrun,
+    then torchrun's own id for the run is there too.
+    """
+    environment, pid = os.environ, str(os.getpid())
+    if "TORCHELASTIC_RUN_ID" in environment:
+        return False
+    variables = [(each.rank, each.size) for each, claimant in claims.items() if claimant not in (None, pid)]
+    if ancestor != pid:
+        variables.append((rank_assignment.RANK, rank_assignment.SIZE))
+    places = {f"{environment.get(rank)} {environment.get(size)}" for rank, size in variables}
+    if environment.get(_JOINED, pid) != pid:
+        places.add(environment.get(_JOINED_AS, ""))
+    return f"{environment.get(TORCHRUN.rank)} {environment.get(TORCHRUN.size)}" in places
 
 
 def _started_by_multiprocessing() -> bool:

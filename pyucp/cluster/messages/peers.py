@@ -12,6 +12,9 @@ every other. These notices are active messages, which `shared_worker.py` passes 
     LEAVING  This answers WATCH otherwise. UCP keeps no order between tagged and active messages, so the leaving
              rank also sends an empty tagged message. When that one matches, those before it can be matched too.
     BROKEN   Collective n cannot finish, for the reason given. A rank passes this on when it first hears it.
+
+A rank whose World ends on an exception cannot wait for the others, so it tells every rank, unasked. Once it has heard
+the same from each, no more can come, and it gives the World's tags back.
 """
 
 import enum
@@ -84,6 +87,7 @@ class Peers:
         self._watched: set[int] = set()  # This rank has sent WATCH to these ranks.
         self._watchers: dict[int, None] = {}  # These ranks have sent WATCH, in this order.
         self._left = False
+        self._answered: set[int] = set()  # These ranks have been told that this one has left.
         # These are the receives for the empty messages that follow LEAVING, by rank.
         self._last_messages: dict[int, pyucp.Request[pyucp.TagInfo]] = {}
 
@@ -93,6 +97,28 @@ class Peers:
     def close(self) -> None:
         """Give the World's tags back. That is safe only once every rank has left, when no more messages can come."""
         self._shared.remove(self._world_id)
+
+    def abandon(self) -> None:
+        """Tell every other rank that this one has left, and close once each of them has gone too."""
+        self.announce_leaving()
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        for rank in others:
+            self._answer(rank)
+
+        def close_if_last(_: int) -> None:
+            if len(self.gone) - (self.rank in self.gone) == len(others) and close_if_last in self.on_gone:
+                self.on_gone.remove(close_if_last)
+                self.close()
+                self._discard_messages()
+
+        self.on_gone.append(close_if_last)
+        close_if_last(self.rank)
+
+    def _discard_messages(self) -> None:
+        """Drop the World's messages that were never received, which would stay in the worker's queue."""
+        for pattern in self.tag_space.everything():
+            while (message := self.worker.tag_probe(*pattern, remove=True)) is not None:
+                message.recv(bytearray()).add_done_callback(disregard)
 
     def endpoint(self, rank: int) -> pyucp.Endpoint:
         """Return the endpoint to a rank. It is made on first use, and again if it was closed."""
@@ -136,7 +162,10 @@ class Peers:
             self._tell(rank, Notice.BROKEN, number, why)
 
     def _answer(self, rank: int) -> None:
-        """Tell one watcher that this rank has left."""
+        """Tell one rank that this one has left, unless it has been told."""
+        if rank in self._answered:
+            return
+        self._answered.add(rank)
         # The answer cannot wait for a flush, because a flush waits for sends that the watcher has no room for and may
         # never receive.
         self._tell(rank, Notice.LEFT if self.all_arrived else Notice.LEAVING)

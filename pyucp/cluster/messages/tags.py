@@ -60,6 +60,10 @@ class TagSpace:
         """Return the source rank and the program's tag of a message that has this UCP tag."""
         return ((wire_tag & _SOURCE_MASK) >> 32) - self.first, wire_tag & MAX_TAG
 
+    def everything(self) -> list[tuple[int, int]]:
+        """Return the UCP tags and masks that together match all of the World's messages, of both purposes."""
+        return [(purpose | self.first << 32, self._world_mask) for purpose in (MESSAGE, COLLECTIVE)]
+
     def pattern(self, source: int, tag: int) -> tuple[int, int]:
         """Return the UCP tag and mask that match this source and tag, either of which may be `ANY`."""
         if source == ANY:
