@@ -1,4 +1,4 @@
-"""What a handler is given."""
+"""The `ActiveMessage` that a handler is given, and the request that receives its data."""
 
 from __future__ import annotations
 
@@ -26,8 +26,10 @@ if TYPE_CHECKING:
 class ActiveMessage:
     """An active message that has arrived. It may be kept after the handler returns.
 
-    One that is kept counts against its sender's share of the budget until the program takes it: by reading `data`,
-    by `recv` or `decline`, or by dropping it.
+    `am_id` is the handler's id, `header` is the sender's header, and `length` is the size of the data in bytes.
+
+    A message that is kept counts against its sender's share of the budget until the program takes it: by reading
+    `data`, by `recv` or `decline`, or by dropping it.
     """
 
     __slots__ = (
@@ -50,13 +52,14 @@ class ActiveMessage:
         self.length = len(data)
         self._receiver = receiver
         self._reply_link = reply_link
-        if reply_link is not None:  # the endpoint keeps the link in use while the message may be answered
+        if reply_link is not None:  # Holding the endpoint keeps the link in use while the message may be answered.
             self._reply_ep = receiver.endpoint_for(reply_link)
-        self._rts: Rts | None = None
-        self._stash: Stash | None = None  # This has the data of a rendezvous whose receive gave it back.
+        self._rts: Rts | None = None  # A rendezvous has this in place of `_data`.
+        self._stash: Stash | None = None  # This holds the data that a cancelled receive has given back.
         self._origin = origin
-        self._release: Callable[[], None] | None = None
-        self._taken = self._read = False
+        self._release: Callable[[], None] | None = None  # This ends the sender's charge for a kept message.
+        self._taken = False  # The user has called `recv` or `decline`.
+        self._read = False  # The user has done that, or has read `data`.
 
     @property
     def data(self) -> bytes | bytearray | None:
@@ -69,6 +72,7 @@ class ActiveMessage:
         return self._data
 
     def _dispatch(self) -> None:
+        """Call the user's handler, and charge the sender if the handler keeps the message without reading it."""
         receiver = self._receiver
         handler = receiver.handlers.get(self.am_id)
         if handler is None:
@@ -81,7 +85,8 @@ class ActiveMessage:
             handler(self)
             returned = True
         finally:
-            if not returned and self._data is None:  # The traceback holds the message, so its sender would wait on.
+            # If the handler has raised, the traceback keeps the message alive, and a rendezvous sender would wait on.
+            if not returned and self._data is None:
                 self.decline()
         # Most handlers keep nothing, and the count of references shows that for far less than a weak reference.
         if getrefcount(self) > references and not self._read:
@@ -91,11 +96,15 @@ class ActiveMessage:
 
     @property
     def reply_ep(self) -> Any:
-        """The `Endpoint` to the sender, if it asked for a reply; else None."""
+        """The `Endpoint` to the sender, if it asked for a reply, and otherwise None."""
+        # The type is `Any` because `Endpoint` belongs to `core`, a layer above this one.
         return None if self._reply_link is None else self._receiver.endpoint_for(self._reply_link)
 
     def recv(self, buffer: Buffer) -> Request[int]:
-        """Bring the data into a buffer, once. The result is its length. If it does not fit, the sender sees success."""
+        """Bring the data into `buffer`, and give a request whose result is its length. This may be done only once.
+
+        If the data does not fit, the request fails with `MessageTruncated`, and the send still succeeds.
+        """
         driver = self._receiver.engine.driver
         with driver.lock:
             if self._taken:
@@ -108,6 +117,7 @@ class ActiveMessage:
         return receive
 
     def _start(self, receive: _AmReceive) -> None:
+        """Fill the receive's buffer from wherever the data is: in a stash, in this message, or with the sender."""
         destination = receive.data
         rts = self._take()
         if self.length > len(destination):
@@ -147,20 +157,24 @@ class ActiveMessage:
             release()
 
     def _take(self) -> Rts | None:
+        """Mark the message as received or declined, and give its RTS if that has yet to be answered."""
         self._taken = self._read = True
         self._stop_charging()
-        return None if self._rts is None else self._receiver.answer(self._rts)
+        return None if self._rts is None else self._receiver.claim(self._rts)
 
 
 def rendezvous_message(
     receiver: AmReceiver, am_id: int, header: bytes, reply_link: Link | None, rts: Rts, origin: Origin
 ) -> ActiveMessage:
+    """Make the message for an RTS, which has a header and a length but no data yet."""
     message = ActiveMessage(receiver, am_id, header, b"", reply_link, origin)
     message._data, message.length, message._rts = None, rts.size, rts
     return message
 
 
 class _AmReceive(Request[int]):
+    """The request that `ActiveMessage.recv` gives. `fetch` is the rendezvous that is filling its buffer, if any."""
+
     __slots__ = ("_message", "data", "fetch")
 
     def __init__(self, message: ActiveMessage, data: DataIterator) -> None:
@@ -170,6 +184,7 @@ class _AmReceive(Request[int]):
         self.fetch: RndvRecv | None = None
 
     def end(self, error: UcpError | None) -> None:
+        """Let go of the user's buffer, and finish the request. Only the first call counts."""
         if self.done:
             return
         if not isinstance(self.data, memoryview):
@@ -182,7 +197,11 @@ class _AmReceive(Request[int]):
         return self.data
 
     def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
-        """The data goes back to the message, whose `recv` may then be called again."""
+        """Return the data to the message, because the awaiting task has been cancelled, so `recv` may be called again.
+
+        The result is a function that restarts this request, for a task that awaits it once more. It is None for a
+        generic datatype, whose unpacked data cannot be read back.
+        """
         message = self._message
         if not self.done:
             buffer = self.data

@@ -1,4 +1,8 @@
-"""Turns frames into active messages, and hands each to its handler once the stack is at rest."""
+"""The receiving side of active messages, which turns frames into messages and queues each for its handler.
+
+The `on_*` methods run inside a transport's callback, where the frame is only lent. So they copy what they need, and
+defer the user's handler until the stack is at rest.
+"""
 
 import logging
 import operator
@@ -27,10 +31,11 @@ AmHandler = Callable[[ActiveMessage], object]
 
 _unpack_word: Final = wire.SINGLE.unpack_from
 _AFTER_WORD: Final = slice(wire.SINGLE.size, None)
-_KEPT_SIZE: Final = 2 * ENTRY_SIZE  # A kept message takes this beside its bytes, with the means to watch it.
+_KEPT_SIZE: Final = 2 * ENTRY_SIZE  # A kept message and its weak reference are charged this, beside its bytes.
 
 
 def checked_am_id(am_id: int) -> int:
+    """Give the user's handler id as an `int`, or raise if it does not fit the 16 bits that the wire has for it."""
     try:
         number = operator.index(am_id)
     except TypeError:
@@ -41,7 +46,11 @@ def checked_am_id(am_id: int) -> int:
 
 
 class _AssemblyBuffer:
-    """A destination that grows as bytes really come, so that the length which a peer claims allocates nothing."""
+    """The buffer in which the fragments of an eager message are put together, since no receive supplies one.
+
+    It grows as bytes really come, so a peer cannot make us allocate memory just by claiming a length. The bytes count
+    against the sender's share of the budget until the message is whole.
+    """
 
     __slots__ = ("_account", "_ahead", "_charged", "data")
 
@@ -49,7 +58,7 @@ class _AssemblyBuffer:
         self._account = account
         self._charged = 0
         self.data = bytearray()
-        self._ahead: dict[int, bytes] = {}  # fragments that another lane brought early, by offset
+        self._ahead: dict[int, bytes] = {}  # Fragments that another lane has brought early wait here, by offset.
 
     def __len__(self) -> int:
         return len(self.data)
@@ -58,7 +67,8 @@ class _AssemblyBuffer:
         return memoryview(self.data[span])
 
     def __setitem__(self, span: slice, payload: bytes | memoryview) -> None:
-        self._account.charge(len(payload), pausing=False)  # The handler cannot take the message before it is whole.
+        """Append a fragment if it is the next one, and otherwise keep it until those before it have come."""
+        self._account.charge(len(payload), pausing=False)  # Pausing the sender would keep the message from ending.
         self._charged += len(payload)
         data = self.data
         if span.start == len(data):
@@ -69,13 +79,13 @@ class _AssemblyBuffer:
             self._ahead[span.start] = bytes(payload)
 
     def stop_charging(self) -> None:
-        """The message is whole, or has been lost."""
+        """Take the bytes off the sender's account, because the message is whole or has been lost."""
         charged, self._charged = self._charged, 0
         self._account.release(charged)
 
 
 class AmReceiver:
-    """Has the user's handlers, and makes an `ActiveMessage` of the frames of each message."""
+    """A worker's table of handlers, and the methods that make an `ActiveMessage` from the frames of each message."""
 
     endpoint_for: Callable[[Link], object]  # The worker sets this. It gives the user's endpoint on a link.
 
@@ -84,17 +94,20 @@ class AmReceiver:
         self.handlers: dict[int, AmHandler] = {}
         self._reassembler = Reassembler(engine)
         self._defer = engine.driver.deferred.append
-        self._unanswered: dict[Rts, weakref.ref[ActiveMessage]] = {}
-        self._warned: set[int] = set()
+        self._unanswered: dict[Rts, weakref.ref[ActiveMessage]] = {}  # The senders of these are still waiting.
+        self._warned: set[int] = set()  # These ids have been reported as having no handler.
         self._accounts = engine.budget.accounts[Family.AM]
         self._kept: dict[weakref.ref[ActiveMessage], tuple[Account, int]] = {}  # Each has its account and its charge.
 
-    def answer(self, rts: Rts) -> Rts | None:
-        """The announcement, to the first that asks for it, who must then fetch or acknowledge it."""
+    def claim(self, rts: Rts) -> Rts | None:
+        """Give `rts` back to the first caller, who must then fetch its data or acknowledge it, and None to later ones.
+
+        `recv`, `decline` and the dropping of the message all come here, so that an RTS is answered exactly once.
+        """
         return rts if self._unanswered.pop(rts, None) else None
 
     def keep(self, message: ActiveMessage, origin: Origin) -> Callable[[], None]:
-        """Charge the sender for a message that its handler has put aside unread. Gives the function that undoes this.
+        """Charge the sender for a message that its handler has put aside unread, and give a function that undoes this.
 
         A consumer that is slower than the sender would otherwise let its queue of messages grow without bound.
         """
@@ -116,10 +129,11 @@ class AmReceiver:
             account.release(size)
 
     def on_single(self, frame: memoryview, origin: Origin) -> None:
+        """Handle a message that is whole in one frame. This is every small message's path, so it is kept short."""
         try:
             am_id, _, header_length = _unpack_word(frame)
         except struct.error:
-            am_id, _, header_length = wire.SINGLE.parse(frame)  # says what is wrong
+            am_id, _, header_length = wire.SINGLE.parse(frame)  # This raises an error that says what is wrong.
         if header_length:
             _, _, header, data = _split(frame, wire.SINGLE, len(frame))
             self._defer(ActiveMessage(self, am_id, header, data.tobytes(), None, origin)._dispatch)
@@ -127,6 +141,7 @@ class AmReceiver:
             self._defer(ActiveMessage(self, am_id, b"", frame[_AFTER_WORD].tobytes(), None, origin)._dispatch)
 
     def on_single_reply(self, frame: memoryview, origin: Origin) -> None:
+        """Handle a one-frame message that asks for a reply. It is dropped if the link that it names has gone."""
         footer = wire.SINGLE_REPLY_FOOTER
         am_id, _, header, data = _split(frame, wire.SINGLE_REPLY, len(frame) - footer.size)
         (link_id,) = footer.parse(frame[-footer.size :])
@@ -134,6 +149,7 @@ class AmReceiver:
             self._arrived(ActiveMessage(self, am_id, header, bytes(data), link, origin))
 
     def on_first(self, frame: memoryview, origin: Origin) -> None:
+        """Begin to put a message together. If the link that it names has gone, its fragments are dropped."""
         am_id, flags, header, data = _split(frame, wire.FIRST, len(frame) - wire.FIRST_FOOTER.size)
         message_id, link_id, length = wire.FIRST_FOOTER.parse(frame[-wire.FIRST_FOOTER.size :])
         link = self.engine.links.find(link_id)
@@ -151,13 +167,15 @@ class AmReceiver:
         self._reassembler.add((link_id, message_id), 0, data, origin)
 
     def on_middle(self, frame: memoryview, origin: Origin) -> None:
+        """Add a later fragment to its message. On another lane it may have overtaken the first one."""
         footer = wire.MIDDLE_FOOTER
         (offset,) = wire.MIDDLE.parse(frame)
         message_id, link_id = footer.parse(frame[wire.MIDDLE.size :][-footer.size :])
-        self.engine.links.find(link_id)
+        self.engine.links.find(link_id)  # This raises for an id that this worker has never given out.
         self._reassembler.add((link_id, message_id), offset, frame[wire.MIDDLE.size : -footer.size], origin)
 
     def on_rts(self, word: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+        """Make a message of an RTS, and watch it, so that the sender is answered even if the user just drops it."""
         am_id, flags, header_length = wire.SINGLE.parse(word.to_bytes(8, "little"))
         if header_length > len(rest):
             raise ProtocolError(f"an RTS has {len(rest)} bytes left for a header of {header_length}")
@@ -165,21 +183,22 @@ class AmReceiver:
             header = bytes(rest[len(rest) - header_length :])
             reply_link = _reply_link(rts.link, flags)
             message = rendezvous_message(self, am_id, header, reply_link, rts, origin)
-            # A collection can strike anywhere, so it only leaves a note. An answered message runs no code at all then.
+            # The garbage collector may run the callback at any point, so the callback only defers the ATS. `claim`
+            # drops the weak reference, so an answered message has no callback.
             release, defer = partial(self._release_sender, rts), self.engine.driver.defer
             self._unanswered[rts] = weakref.ref(message, lambda _: defer(release))
             self._arrived(message)
 
     def _release_sender(self, rts: Rts) -> None:
-        """The user has dropped the message."""
-        if self.answer(rts) is not None:
+        """Let the peer's send complete, because the user has dropped its message without receiving or declining it."""
+        if self.claim(rts) is not None:
             rts.acknowledge()
 
     def _arrived(self, message: ActiveMessage) -> None:
         self._defer(message._dispatch)
 
     def refuse(self, message: ActiveMessage) -> None:
-        """It has no handler."""
+        """Decline a message that has no handler, which fails a rendezvous send, and warn once for each id."""
         message.decline(Status.INVALID_PARAM)
         if message.am_id not in self._warned:
             self._warned.add(message.am_id)
@@ -195,7 +214,7 @@ def _reply_link(link: Link, flags: int) -> Link | None:
 
 
 def _split(frame: memoryview, layout: Header, end: int) -> tuple[int, int, bytes, memoryview]:
-    """The id, flags, user header and data of a frame whose footer starts at `end`."""
+    """Give the handler's id, the flags, the user's header and the data of a frame whose footer starts at `end`."""
     am_id, flags, header_length = layout.parse(frame)
     header_start = end - header_length
     if header_start < layout.size:

@@ -1,4 +1,9 @@
-"""The protocols that send an active message. They are the shapes of the tag ones, with other headers."""
+"""The request that sends an active message, and its protocols.
+
+The protocols have the same shapes as those of tagged messages: one frame, a run of fragments, or a rendezvous. The
+eager ones come in variants for how the payload reaches the lane (short, bcopy or zcopy), and those of one frame also
+for whether the sender asks for a reply. Their names are libucp's.
+"""
 
 from typing import ClassVar, Final
 
@@ -21,7 +26,7 @@ _pack_word: Final = wire.SINGLE.pack
 
 _PLAIN: Final = Operation.AM_SEND, Operation.AM_SEND_EAGER
 _WITH_REPLY: Final = Operation.AM_SEND_REPLY, Operation.AM_SEND_EAGER_REPLY
-_BY_PROTOCOL: Final = {  # without a reply endpoint, and with one
+_BY_PROTOCOL: Final = {  # Each pair has the operation without a reply, and then the one with a reply.
     None: (Operation.AM_SEND, Operation.AM_SEND_REPLY),
     "eager": (Operation.AM_SEND_EAGER, Operation.AM_SEND_EAGER_REPLY),
     "rndv": (Operation.AM_SEND_RNDV, Operation.AM_SEND_RNDV),
@@ -29,16 +34,19 @@ _BY_PROTOCOL: Final = {  # without a reply endpoint, and with one
 
 
 def am_operation(protocol: str | None, reply: bool) -> Operation:
+    """Give the operation whose table serves an `am_send` with these arguments, and so limits the protocols."""
     if protocol not in _BY_PROTOCOL:
         raise InvalidParam(f"protocol is 'eager', 'rndv' or None, not {protocol!r}")
     return _BY_PROTOCOL[protocol][bool(reply)]
 
 
 AmEnvelope = tuple[int, int, bytes]
-"""What an active message has beside its data: the id of its handler, its flags, and the user's header."""
+"""The envelope is all of a message but its data: the id of its handler, its flags, and the user's header."""
 
 
 class AmSend(MessageSend):
+    """The send of one active message. The user's header counts toward the size by which a protocol is selected."""
+
     __slots__ = ("envelope", "user_header", "word")
 
     def __init__(
@@ -51,7 +59,10 @@ class AmSend(MessageSend):
         self.word = _pack_word(am_id, self.envelope[1], len(header))  # Each kind of first frame starts with this.
 
     def header_fits(self) -> bool:
-        """The call has checked it against our own limit. A peer may state a lower one; then this ends the send."""
+        """Say whether the user's header fits in a frame to this peer, and fail the send if it does not.
+
+        `am_send` has checked the header against our own limit, but a peer may state a lower one.
+        """
         assert self.link.config is not None
         limit = self.link.config.am.max_bcopy - wire.HEADER_MARGIN
         if len(self.user_header) > limit:
@@ -63,6 +74,8 @@ class AmSend(MessageSend):
 
 
 class _Single(SingleFragment[AmSend, AmEnvelope]):
+    """The base of the protocols that send data and header in one AM_SINGLE frame."""
+
     operations: ClassVar[tuple[Operation, ...]] = _PLAIN
     headers = (wire.SINGLE,)
     am_id = wire.SINGLE.am_id
@@ -73,6 +86,7 @@ class _Single(SingleFragment[AmSend, AmEnvelope]):
         return send.envelope
 
     def send_frame(self, link: Link, envelope: AmEnvelope, payload: Payload, completion: Completion) -> Status:
+        """Send the frame. The user's header and the footer follow the data, so joining them on costs a copy."""
         am_id, flags, header = envelope
         if header:
             payload = b"".join((payload, header))
@@ -88,6 +102,8 @@ class _Single(SingleFragment[AmSend, AmEnvelope]):
 
 
 class _SingleReply(_Single):
+    """The base of the protocols that send one AM_SINGLE_REPLY frame, which names the link to reply on."""
+
     operations = _WITH_REPLY
     headers = (wire.SINGLE_REPLY,)
     am_id = wire.SINGLE_REPLY.am_id
@@ -101,42 +117,59 @@ class _SingleReply(_Single):
 
 
 class Short(_Single):
+    """Sends a small contiguous message with the least set-up."""
+
     name = "am/egr/short"
     description = "short"
     copying = Copying.SHORT
 
 
 class SingleBcopy(_Single):
+    """Sends one frame, which the transport copies into its own buffer."""
+
     name = "am/egr/single/bcopy"
     description = "copy-in"
     copying = Copying.BCOPY
 
 
 class SingleZcopy(_Single):
+    """Sends one frame, whose payload the transport borrows."""
+
     name = "am/egr/single/zcopy"
     description = "zero-copy"
     copying = Copying.ZCOPY
 
 
 class ShortReply(_SingleReply):
+    """Sends as `Short` does, and asks for a reply."""
+
     name = "am/egr/short/reply"
     description = "short"
     copying = Copying.SHORT
 
 
 class SingleBcopyReply(_SingleReply):
+    """Sends as `SingleBcopy` does, and asks for a reply."""
+
     name = "am/egr/single/bcopy/reply"
     description = "copy-in"
     copying = Copying.BCOPY
 
 
 class SingleZcopyReply(_SingleReply):
+    """Sends as `SingleZcopy` does, and asks for a reply."""
+
     name = "am/egr/single/zcopy/reply"
     description = "zero-copy"
     copying = Copying.ZCOPY
 
 
 class _Multi(MultiFragment[AmSend]):
+    """The base of the protocols that send an AM_FIRST frame and then AM_MIDDLE frames.
+
+    Every fragment names the link, so asking for a reply takes only a flag, and needs no protocol of its own.
+    """
+
     operations = _PLAIN + _WITH_REPLY
     headers = (wire.FIRST, wire.MIDDLE)
     header_size = wire.FIRST.size
@@ -163,18 +196,24 @@ class _Multi(MultiFragment[AmSend]):
 
 
 class MultiBcopy(_Multi):
+    """Sends fragments that the transport copies into its own buffers."""
+
     name = "am/egr/multi/bcopy"
     description = "multi-frag copy-in"
     copying = Copying.BCOPY
 
 
 class MultiZcopy(_Multi):
+    """Sends fragments by the transport's zero-copy call."""
+
     name = "am/egr/multi/zcopy"
     description = "multi-frag zero-copy"
     copying = Copying.ZCOPY
 
 
 class AmRendezvous(SendRts[AmSend]):
+    """Sends an RTS that carries the handler's id and the user's header. The data waits for the handler's `recv`."""
+
     name = "am/rndv"
     operations = (Operation.AM_SEND, Operation.AM_SEND_REPLY, Operation.AM_SEND_RNDV)
     opcode = Opcode.AM

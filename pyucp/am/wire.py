@@ -6,7 +6,8 @@
     AM_MIDDLE         offset, data, message id, link id
     RTS               the word as its first field, ..., key, user header
 
-Lengths and offsets count data only. A link id is the receiver's own.
+The word is 8 bytes: the handler's id, the flags, and the length of the user's header. The total length and the offsets
+count data only. A link id is the receiver's own id for the link.
 """
 
 from typing import Final
@@ -24,8 +25,8 @@ FIRST_FOOTER = Header(AmId.AM_FIRST, "the footer of AM_FIRST", message_id="Q", l
 MIDDLE = Header(AmId.AM_MIDDLE, "AM_MIDDLE", offset="Q")
 MIDDLE_FOOTER = Header(AmId.AM_MIDDLE, "the footer of AM_MIDDLE", message_id="Q", link_id="Q")
 
-REPLY_FLAG: Final = 1
+REPLY_FLAG: Final = 1  # The sender wants the handler to be given an endpoint to reply on.
 MAX_AM_ID: Final = 0xFFFF
 
 HEADER_MARGIN: Final = 52
-"""A user's header must leave this much of a frame: for an RTS and an empty key, as libucp reckons it."""
+"""A user's header must leave this many bytes of a frame free. libucp reserves them for an RTS with an empty rkey."""

@@ -32,6 +32,8 @@ Served = TypeVar("Served", bound=Transfer)
 
 
 class _Emulated(Sender[Served]):
+    """The base of the protocols that send a one-sided operation as frames."""
+
     description = "software emulation"
     copying = Copying.BCOPY
     needs_remote_id = True
@@ -39,7 +41,7 @@ class _Emulated(Sender[Served]):
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
-        """A last resort, since it needs the target's progress: chosen only where no other protocol can serve."""
+        """Offer the protocol as a last resort, since it works only while the target makes progress."""
         return (attrs.evolve(candidate, threshold=INF) for candidate in super().probe(query))
 
     @classmethod
@@ -52,6 +54,8 @@ class _Emulated(Sender[Served]):
 
 
 class PutByFrames(_Emulated[Put], MultiFragment[Put]):
+    """Sends a put as PUT frames. The request completes when they have gone, and a flush waits for their CMPLs."""
+
     name = "put/am/bcopy"
     operations = (Operation.PUT,)
     header_size = wire.PUT.size
@@ -61,7 +65,7 @@ class PutByFrames(_Emulated[Put], MultiFragment[Put]):
 
     def progress(self, put: Put) -> bool:
         before, fragment = put.offset, self.frame_size - self.header_size
-        if put.length > fragment and not put.end_announced and not _announce_end(put):
+        if put.length > fragment and not put.last_byte_check_sent and not _send_last_byte_check(put):
             return False
         finished = super().progress(put)
         for _ in range(before, put.offset, fragment):
@@ -69,25 +73,29 @@ class PutByFrames(_Emulated[Put], MultiFragment[Put]):
         return finished
 
 
-def _announce_end(put: Put) -> bool:
-    """Each frame is checked alone, so a put that overruns its region would be refused only once it was half done.
+def _send_last_byte_check(put: Put) -> bool:
+    """Send an empty PUT to the last byte of a put that needs several frames. Answer False if that has to wait.
 
-    An empty frame at its last byte goes first. A pyucp target checks that address; to libucp it is a put of nothing.
+    The target checks each frame alone, so a put that overran its region would otherwise be refused only when it was
+    half done. A pyucp target checks the empty frame's address. To libucp that frame is a put of nothing.
     """
     link = put.link
     if link.has_remote_id():
         frame = wire.PUT.pack(put.address + put.length - 1, link.remote_id, put.key.memory_type)
         if link.am.am_send(wire.PUT.am_id, frame, b"", None) is not NO_RESOURCE:
-            put.end_announced = True
+            put.last_byte_check_sent = True
             _expect_completion(link)
-    return put.end_announced
+    return put.last_byte_check_sent
 
 
 def _expect_completion(link: Link) -> None:
+    """Note that one more CMPL is due, so that a flush or a fence can wait for it."""
     link.part(Ordering).completions_due.append(link.part(Ordering).in_order.add())
 
 
 class GetByFrames(_Emulated[Get]):
+    """Sends a GET_REQ. The request completes when GET_REP frames have brought every byte."""
+
     name = "get/am/bcopy"
     operations = (Operation.GET,)
     header_size = wire.GET_REQUEST.size
@@ -105,6 +113,8 @@ class GetByFrames(_Emulated[Get]):
 
 
 class _AtomicByFrame(_Emulated[Atomic], SingleFragment[Atomic, Atomic]):
+    """The base of the protocols that send an atomic as one ATOMIC_REQ frame."""
+
     header_size = wire.ATOMIC_REQUEST.size
 
     def envelope(self, atomic: Atomic) -> Atomic:
@@ -122,6 +132,8 @@ class _AtomicByFrame(_Emulated[Atomic], SingleFragment[Atomic, Atomic]):
 
 
 class PostAtomicByFrame(_AtomicByFrame):
+    """Sends an atomic that fetches nothing. The request completes when sent, and a flush waits for the CMPL."""
+
     name = "amo/post/sw"
     operations = (Operation.AMO_POST,)
 
@@ -132,20 +144,25 @@ class PostAtomicByFrame(_AtomicByFrame):
 
 
 class FetchAtomicByFrame(_AtomicByFrame):
+    """Sends an atomic that fetches. The request completes when the ATOMIC_REP brings the old value."""
+
     name = "amo/fetch/sw"
     operations = (Operation.AMO_FETCH,)
 
     def progress(self, atomic: Atomic) -> bool:
         if not atomic.id:
             atomic.expose()
-            atomic.holds += 1  # for the reply
+            atomic.holds += 1  # The ATOMIC_REP releases this hold.
         if sent := super().progress(atomic):
             atomic.ticket = atomic.link.part(Ordering).in_order.add()
         return sent
 
 
 def _handle_answers(engine: Engine) -> None:
+    """Install the initiator's handlers for CMPL, ATOMIC_REP and GET_REP."""
+
     def on_completion(frame: memoryview, origin: Origin) -> None:
+        """Close the ticket of the oldest put frame or atomic that is waiting for a CMPL."""
         (link_id,) = wire.COMPLETION.parse(frame)
         if (link := engine.links.find(link_id)) is not None:
             if not link.part(Ordering).completions_due:
@@ -153,6 +170,7 @@ def _handle_answers(engine: Engine) -> None:
             link.part(Ordering).in_order.retire(link.part(Ordering).completions_due.popleft())
 
     def on_atomic_reply(frame: memoryview, origin: Origin) -> None:
+        """Complete a fetching atomic with its old value, and close its ticket."""
         (request_id,) = wire.ATOMIC_REPLY.parse(frame)
         if (atomic := engine.transfers.find(request_id)) is None:
             return

@@ -1,11 +1,14 @@
-"""The fence: it orders one-sided operations across lanes, and makes nobody wait but the operations behind it.
+"""The fence, which makes the target apply earlier one-sided operations before later ones (`ucp_worker_fence`).
 
-| Earlier operation      | Is certain to be done                 | Who must wait for that                   |
-|------------------------|---------------------------------------|------------------------------------------|
-| through a mapping      | as its call returns                   | nobody                                   |
-| emulated put or atomic | when its answer comes (`in_order`)    | offloaded ones; frames follow it anyway  |
-| any other get          | when it has its data (`out_of_order`) | all                                      |
-| a device's put         | after a flush of its lane             | all                                      |
+A fence blocks no caller. It takes a place in the link's queue, and the operations behind it wait only as long as they
+could overtake an earlier one. That depends on how the earlier one was carried out:
+
+| Earlier operation      | It is known to be done                | Later operations that must wait for that      |
+|------------------------|---------------------------------------|-----------------------------------------------|
+| through a mapping      | as its call returns                   | none                                          |
+| emulated put or atomic | when its answer comes (`in_order`)    | offloaded ones, since frames stay in order    |
+| any other get          | when it has its data (`out_of_order`) | all                                           |
+| a device's put         | after a flush of its lane             | all                                           |
 """
 
 from collections import deque
@@ -19,7 +22,10 @@ from pyucp.proto.link import Link, LinkPart
 
 
 class Ordering(LinkPart):
-    """The one-sided operations of a link that the peer may not have applied yet, as a fence and a flush need them."""
+    """The one-sided operations of a link that the target may not have applied yet, for a fence or a flush to wait on.
+
+    A `Ledger` gives each such operation a numbered ticket, which stays open until the operation is known to be done.
+    """
 
     __slots__ = ("completions_due", "fenced", "in_order", "out_of_order", "unflushed")
 
@@ -44,13 +50,17 @@ class Ordering(LinkPart):
 
 
 def fence(link: Link) -> None:
+    """Order the link's earlier one-sided operations before its later ones. With none unfinished, there is no work."""
     ordering = link.part(Ordering)
     if link.pending or ordering.unflushed or ordering.in_order.open or ordering.out_of_order.open:
         link.enqueue(_Fence(link))
 
 
-def may_bypass_frames(link: Link) -> bool:
-    """Whether an offloaded operation may start. If not, the link advances its queue once it may."""
+def may_offload(link: Link) -> bool:
+    """Say whether an offloaded operation may start, which it may not while it could overtake fenced frames.
+
+    If the answer is False, the link is asked to serve its queue again when those frames have been answered.
+    """
     ordering = link.part(Ordering)
     if ordering.in_order.open and next(iter(ordering.in_order.open)) <= ordering.fenced:
         ordering.in_order.when_retired(link.on_room)
@@ -59,13 +69,14 @@ def may_bypass_frames(link: Link) -> bool:
 
 
 class _Fence:
-    """Stands at the head of the link's queue for as long as what follows could overtake what went before."""
+    """A fence in a link's queue, which stays at the head for as long as a later operation could overtake."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self._waiting = False
 
     def advance(self) -> bool:
+        """Flush the lanes that have carried puts, and leave the queue once those flushes and all gets have ended."""
         link, ordering = self._link, self._link.part(Ordering)
         ledger = ordering.out_of_order
         for lane in sorted(ordering.unflushed):
@@ -86,4 +97,4 @@ class _Fence:
         return True
 
     def abort(self, error: UcpError) -> None:
-        pass
+        """Do nothing, since a fence has no request to fail."""

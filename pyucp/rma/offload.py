@@ -1,7 +1,8 @@
-"""One-sided operations that a lane carries out itself, with no work for the target's worker.
+"""The protocols for one-sided operations that a lane carries out itself, with no work for the target's worker.
 
-A lane serves only memory for which the peer's key has an entry. So cma and tcp never do: they have no keys, and
-what they can reach is not limited to what the peer's user has mapped.
+A lane serves only memory for which the peer's rkey has an entry. So cma and tcp never do: they have no rkeys, and what
+they can reach is not limited to what the peer's user has mapped. A lane that maps the peer's memory, as posix does,
+finishes each access before its call returns. A device's lane may finish later, and `fence.py` must then know.
 """
 
 import abc
@@ -18,14 +19,15 @@ from pyucp.proto.cost import access_cost, data_cost
 from pyucp.proto.lane import LaneConfig, LaneType
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, Unfit
 from pyucp.proto.rails import Rails
-from pyucp.rma.fence import Ordering, may_bypass_frames
+from pyucp.rma.fence import Ordering, may_offload
 from pyucp.rma.operations import Atomic, Get, Put
 from pyucp.transports.base import Capability, Channel, Completion, MemoryAccess
 
-_PIECE: Final = 256 * 1024  # of data that is not contiguous, packed or unpacked at a time
+_PIECE: Final = 256 * 1024  # Data that is not contiguous is packed or unpacked so many bytes at a time.
 
 
 def _keyed_lanes(query: Query, types: LaneType, *capabilities: Capability) -> list[int]:
+    """Give the lanes of those types that the rkey opens and that have any of `capabilities`, or raise `Unfit`."""
     configs = query.lanes.lanes
     lanes = [
         lane
@@ -48,39 +50,43 @@ Moved = TypeVar("Moved", bound=Put | Get)
 
 
 class Offloaded(Protocol[Served]):
-    mapping_lane: int | None = None  # its one lane, if that works through a mapping and so ends each access at once
+    """The base of the offloaded protocols, which waits for any fence and deals with a lane's refusal."""
+
+    mapping_lane: int | None = None  # This is the protocol's one lane, if that lane works through a mapping.
     may_go_direct: ClassVar[bool] = False  # `direct.py` may call its `put`, `get` or `apply` with no transfer.
 
     def __init_subclass__(cls) -> None:
-        """A subclass that changes a step which a direct access skips is always given a transfer."""
+        """Keep a subclass from being run by `direct.py` if it overrides a step that a direct access skips."""
         super().__init_subclass__()
         if vars(cls).keys() & {"progress", "start", "move"} and "may_go_direct" not in vars(cls):
             cls.may_go_direct = False
 
     def progress(self, access: Served) -> bool:
+        """Start or go on with the operation, unless a fence holds it back. A lane's refusal fails the link."""
         link = access.link
-        if not may_bypass_frames(link):
+        if not may_offload(link):
             return False
         try:
             return self.start(access)
         except PackFailed as failure:
             access.give_up(failure.error)
         except (InvalidParam, Unreachable, Unsupported) as refusal:
-            # As when a target refuses: later operations may rest on this one, and nobody need have waited for it.
+            # The link fails, as under emulation. Later operations may rely on this one, and the user need not have
+            # waited for it, so an error on this request alone could go unseen.
             link.fail(InvalidParam(f"the {access._describe()} was refused: {refusal}", Status.OUT_OF_RANGE))
         return True
 
     @abc.abstractmethod
     def start(self, access: Served) -> bool:
-        """Hand the lanes as much as they take."""
+        """Hand the lanes as much of the operation as they take, and answer False if some is left."""
 
 
-class _Bulk(Offloaded[Moved]):
-    """A put or a get, cut among the rails. `capabilities[0]` is what it takes to move contiguous data."""
+class _PutOrGet(Offloaded[Moved]):
+    """The base of the offloaded puts and gets, which spread the data over one or more rails."""
 
-    capabilities: ClassVar[tuple[Capability, ...]]
+    capabilities: ClassVar[tuple[Capability, ...]]  # Contiguous data needs the first, and other data any of them.
     zcopy: ClassVar[bool]
-    trips: ClassVar[int]
+    trips: ClassVar[int]  # The cost counts the lane's latency so many times.
 
     def __init__(self, rails: Rails) -> None:
         self.rails = rails
@@ -90,6 +96,7 @@ class _Bulk(Offloaded[Moved]):
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
+        """Offer one candidate for each number of rails, from the size at which that many have enough to share."""
         settings = query.settings
         if cls.zcopy and not query.contiguous:
             raise Unfit("the buffer is not contiguous")
@@ -110,16 +117,19 @@ class _Bulk(Offloaded[Moved]):
             yield Candidate(cls(rails), cost.within((most - 1) * settings.min_rma_chunk_size))
 
     def start(self, access: Moved) -> bool:
+        """Hand the rails one span after another. Each span that a lane has yet to finish holds the request."""
         link, mapped = access.link, self.mapping_lane is not None
         while access.offset < access.length:
             rail, end = self.rails.cut(access.offset, access.length)
             channel, key = link.lanes[rail.lane].channel, rail.config.key_in(access.key)
             if mapped and not access.offset and end < access.length:
-                channel.map(access.address, access.length, key)  # so that an overrun is refused before any piece moves
+                # Mapping the whole range first gets an overrun refused before any piece has moved.
+                channel.map(access.address, access.length, key)
             status = self.move(access, slice(access.offset, end), channel, key)
             if status is NO_RESOURCE:
                 return False
-            access.holds += status is INPROGRESS
+            if status is INPROGRESS:
+                access.holds += 1
             access.offset = end
             if not mapped:
                 self.note_unfinished(access, rail.lane)
@@ -127,14 +137,17 @@ class _Bulk(Offloaded[Moved]):
         return True
 
     @abc.abstractmethod
-    def move(self, access: Moved, span: slice, channel: Channel, key: bytes) -> Status: ...
+    def move(self, access: Moved, span: slice, channel: Channel, key: bytes) -> Status:
+        """Start the put or the get of one span of the data, and give the channel's status."""
 
     @abc.abstractmethod
     def note_unfinished(self, access: Moved, lane: int) -> None:
-        """Leave word for a fence."""
+        """Record that an access on a device's lane may still be under way, so that a fence can wait for it."""
 
 
-class OffloadedPut(_Bulk[Put]):
+class OffloadedPut(_PutOrGet[Put]):
+    """The base of the protocols that use a channel's `put`."""
+
     may_go_direct = True
     operations = (Operation.PUT,)
     trips = 1
@@ -143,6 +156,7 @@ class OffloadedPut(_Bulk[Put]):
         return self.put(channel, put.data[span], put.address + span.start, key, put.release)
 
     def put(self, channel: Channel, data: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        """Write contiguous bytes. A transfer and a direct access both come through this method."""
         return channel.put(data, address, key, completion)
 
     def note_unfinished(self, put: Put, lane: int) -> None:
@@ -150,6 +164,8 @@ class OffloadedPut(_Bulk[Put]):
 
 
 class PutBcopy(OffloadedPut):
+    """Puts data of any datatype, packing it piece by piece if it is not contiguous."""
+
     name = "put/offload/bcopy"
     description = "copy-in"
     capabilities = (Capability.PUT_BCOPY, Capability.PUT_ZCOPY)
@@ -157,18 +173,23 @@ class PutBcopy(OffloadedPut):
 
 
 class PutZcopy(OffloadedPut):
+    """Puts contiguous data straight from the user's buffer."""
+
     name = "put/offload/zcopy"
     description = "zero-copy"
     capabilities = (Capability.PUT_ZCOPY,)
     zcopy = True
 
 
-class OffloadedGet(_Bulk[Get]):
+class OffloadedGet(_PutOrGet[Get]):
+    """The base of the protocols that use a channel's `get`."""
+
     may_go_direct = True
     operations = (Operation.GET,)
     trips = 2
 
     def move(self, get: Get, span: slice, channel: Channel, key: bytes) -> Status:
+        """Read a span straight into a contiguous buffer, or else into a temporary one from which it is unpacked."""
         address = get.address + span.start
         if isinstance(get.data, memoryview):
             return self.get(channel, get.data[span], address, key, get.release)
@@ -179,6 +200,7 @@ class OffloadedGet(_Bulk[Get]):
         return status
 
     def get(self, channel: Channel, view: memoryview, address: int, key: bytes, completion: Completion) -> Status:
+        """Read contiguous bytes. A transfer and a direct access both come through this method."""
         return channel.get(view, address, key, completion)
 
     def note_unfinished(self, get: Get, lane: int) -> None:
@@ -186,11 +208,14 @@ class OffloadedGet(_Bulk[Get]):
 
 
 def _unpack(get: Get, span: slice, piece: memoryview) -> None:
+    """Unpack a piece whose get has completed, and release its hold on the request."""
     get.data[span] = piece
     get.release()
 
 
 class GetBcopy(OffloadedGet):
+    """Gets data of any datatype, unpacking it piece by piece if it is not contiguous."""
+
     name = "get/bcopy"
     description = "copy-out"
     capabilities = (Capability.GET_BCOPY, Capability.GET_ZCOPY)
@@ -198,6 +223,8 @@ class GetBcopy(OffloadedGet):
 
 
 class GetZcopy(OffloadedGet):
+    """Gets contiguous data straight into the user's buffer."""
+
     name = "get/zcopy"
     description = "zero-copy"
     capabilities = (Capability.GET_ZCOPY,)
@@ -205,7 +232,10 @@ class GetZcopy(OffloadedGet):
 
 
 class OffloadedAtomic(Offloaded[Atomic]):
-    """The CPU's own instruction, on a mapping. It may race with the target's emulation, which uses the same."""
+    """The base of the protocols that apply an atomic with the CPU's own instruction, on a mapping.
+
+    The target's emulation uses the same instructions, so the two are atomic with respect to each other.
+    """
 
     size: ClassVar[int]
     may_go_direct = True
@@ -228,10 +258,13 @@ class OffloadedAtomic(Offloaded[Atomic]):
         return True
 
     def apply(self, channel: Channel, op: str, value: int, compare: int, address: int, key: bytes) -> int:
+        """Apply the operation, and give the old value. A transfer and a direct access both come through this method."""
         return channel.atomic(op, self.size, value, compare, address, key)
 
 
 class PostAtomic32(OffloadedAtomic):
+    """Applies a 4-byte atomic that fetches nothing."""
+
     name = "amo32/post"
     description = "atomic post"
     operations = (Operation.AMO_POST,)
@@ -239,11 +272,15 @@ class PostAtomic32(OffloadedAtomic):
 
 
 class PostAtomic64(PostAtomic32):
+    """Applies an 8-byte atomic that fetches nothing."""
+
     name = "amo64/post"
     size = 8
 
 
 class FetchAtomic32(OffloadedAtomic):
+    """Applies a 4-byte atomic that fetches the old value."""
+
     name = "amo32/fetch"
     description = "atomic fetch"
     operations = (Operation.AMO_FETCH,)
@@ -251,5 +288,7 @@ class FetchAtomic32(OffloadedAtomic):
 
 
 class FetchAtomic64(FetchAtomic32):
+    """Applies an 8-byte atomic that fetches the old value."""
+
     name = "amo64/fetch"
     size = 8

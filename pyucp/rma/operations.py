@@ -1,4 +1,4 @@
-"""The initiator's requests: what each is, whichever protocol carries it out."""
+"""The rkey, and the initiator's requests for a put, a get and an atomic, whichever protocol carries them out."""
 
 import operator
 
@@ -22,7 +22,10 @@ from pyucp.transports.base import Channel, MemoryAccess
 
 @attrs.frozen
 class _KeyInUse(PackedKey):
-    """A `RemoteKey` and its unfinished operations hold this. Once all are gone, the peer's memory is unmapped here."""
+    """A parsed rkey that unmaps the peer's memory from this process when it is garbage collected.
+
+    A `RemoteKey` and its unfinished operations all refer to it, so the mapping lasts until the last of them has gone.
+    """
 
     link: Link = attrs.field(kw_only=True, eq=False, repr=False)
 
@@ -48,7 +51,7 @@ class RemoteKey:
         self._key: PackedKey = _KeyInUse(key.keys, key.memory_type, link=link) if key.keys else key
         self._link = link
         self._own_regions = own_regions
-        self._ways: dict[Operation, tuple[Table, Channel, bytes] | None] = {}  # `direct.py` keeps its look-ups here.
+        self._direct_paths: dict[Operation, tuple[Table, Channel, bytes] | None] = {}  # `direct.py` fills this.
 
     def view(self, remote_address: int, length: int) -> memoryview:
         """That range of the peer's memory, to read and write as local memory (`ucp_rkey_ptr`).
@@ -59,6 +62,7 @@ class RemoteKey:
             return self._view(remote_address, length)
 
     def _view(self, remote_address: int, length: int) -> memoryview:
+        """Find the range among this worker's own regions if it is its own peer, and otherwise map it through a lane."""
         link, config = self._link, self._link.config
         if (length := _integer(length, "a length")) < 0:
             raise InvalidParam(f"a view cannot have {length} bytes")
@@ -94,6 +98,7 @@ def _integer(value: int, noun: str) -> int:
 
 
 def _checked_target(link: Link, address: int, length: int, rkey: RemoteKey) -> tuple[int, PackedKey]:
+    """Check the user's rkey and remote address, and give the address and the parsed key."""
     if not isinstance(rkey, RemoteKey):
         raise TypeError(f"rkey must be a RemoteKey from `unpack_rkey`, not {type(rkey).__name__}")
     if rkey._link is not link:
@@ -105,26 +110,31 @@ def _checked_target(link: Link, address: int, length: int, rkey: RemoteKey) -> t
 
 
 def _checked_range(link: Link, address: int, data: DataIterator, rkey: RemoteKey) -> tuple[int, PackedKey]:
+    """Check the target of a put or a get, and tell a generic datatype to finish if the target is wrong."""
     try:
         return _checked_target(link, address, len(data), rkey)
     except (TypeError, InvalidParam):
-        if type(data) is Generic:  # it has been asked for its size, and so has started
+        if type(data) is Generic:  # Asking for its length has started it.
             data.finish(None)
         raise
 
 
 class Put(Transfer):
-    __slots__ = ("address", "end_announced", "key")
+    """The request of a put, which writes `data` at `address` in the target's memory."""
+
+    __slots__ = ("address", "key", "last_byte_check_sent")
 
     key: PackedKey
 
     def __init__(self, link: Link, data: DataIterator, address: int, rkey: RemoteKey) -> None:
         super().__init__(link, Operation.PUT, data)
-        self.end_announced = False
+        self.last_byte_check_sent = False  # Emulation sends such a check ahead of a put of several frames.
         self.address, self.key = _checked_range(link, address, data, rkey)
 
 
 class Get(Inbound):
+    """The request of a get. It is an `Inbound`, because under emulation its data comes in frames."""
+
     __slots__ = ("address", "key", "ticket")
 
     key: PackedKey
@@ -132,7 +142,7 @@ class Get(Inbound):
     def __init__(self, link: Link, destination: DataIterator, address: int, rkey: RemoteKey) -> None:
         super().__init__(link, Operation.GET, destination)
         self.address, self.key = _checked_range(link, address, destination, rkey)
-        self.ticket = 0
+        self.ticket = 0  # This entry in `Ordering.out_of_order` makes a fence or a flush wait for the data.
 
     def end(self, error: UcpError | None) -> None:
         super().end(error)
@@ -142,7 +152,10 @@ class Get(Inbound):
 
 
 class Atomic(Transfer):
-    """Swaps always fetch, whether or not the user wants the old value. Selection goes by the operand's size."""
+    """The request of an atomic operation on 4 or 8 bytes. Selection goes by the operand's size.
+
+    As in UCX, a swap or a cswap always uses a fetching protocol. `fetch` says whether the user wants the old value.
+    """
 
     __slots__ = ("address", "compare", "fetch", "key", "op", "size", "ticket", "value")
 
@@ -168,13 +181,15 @@ class Atomic(Transfer):
         self.address, self.key = _checked_target(link, address, size, rkey)
         if self.address % size:
             raise InvalidParam(f"an atomic of {size} bytes needs an address aligned to {size}, not {self.address:#x}")
-        self.op, self.size, self.fetch, self.ticket = op, size, fetch, 0
+        self.op, self.size, self.fetch = op, size, fetch
+        self.ticket = 0  # This entry in `Ordering.in_order` stays open until an emulated fetch has its reply.
         self.value = _integer(value, "an atomic's value") % (1 << 8 * size)
         self.compare = 0 if compare is None else _integer(compare, "compare") % (1 << 8 * size)
         super().__init__(link, Operation.AMO_FETCH if fetch or op in ("swap", "cswap") else Operation.AMO_POST, NO_DATA)
         self.length = self.footprint = size
 
     def on_old_value(self, old: int) -> None:
+        """Take the value that the target held before the operation, and release the hold that waited for it."""
         self._value = old if self.fetch else None
         self.release()
 

@@ -1,6 +1,7 @@
-"""The target's side of emulated one-sided operations. Every range and permission is checked first.
+"""The target's side of emulated one-sided operations, which checks every range and permission before an access.
 
-No frame can report a refusal: silence would hang the initiator, and a completion would lie. So the link fails.
+No frame can report a refusal. Silence would hang the initiator, and a CMPL would claim success, so the target fails the
+link.
 """
 
 import logging
@@ -24,6 +25,8 @@ _NAMES = {opcode: name for name, opcode in wire.OPCODES.items()}
 
 
 class GetReply(Transfer):
+    """The internal request that sends the data of a get, straight from the mapped memory, in GET_REP frames."""
+
     __slots__ = ("address", "regions", "request_id")
 
     _internal = True
@@ -36,7 +39,7 @@ class GetReply(Transfer):
         self.request_id = request_id
 
     def advance(self) -> bool:
-        """It has had to wait, and meanwhile the user may have unmapped the memory and put it to other use."""
+        """Check the range again at each turn, since the user may have unmapped the memory while the reply waited."""
         if self.length and not self.done:
             try:
                 self.regions.resolve(self.address, self.length, "r")
@@ -46,6 +49,8 @@ class GetReply(Transfer):
 
 
 class _ReplyToGet(MultiFragment[GetReply]):
+    """The base of the protocols that cut a `GetReply` into frames."""
+
     operations = (Operation.GET_REPLY,)
     header_size = wire.GET_REPLY.size
     expected = True
@@ -55,18 +60,24 @@ class _ReplyToGet(MultiFragment[GetReply]):
 
 
 class ReplyToGetBcopy(_ReplyToGet):
+    """Sends GET_REP frames that the transport copies into its own buffers."""
+
     name = "get/am/reply/bcopy"
     description = "software emulation, copy-in"
     copying = Copying.BCOPY
 
 
 class ReplyToGetZcopy(_ReplyToGet):
+    """Sends GET_REP frames whose payload the transport borrows from the mapped memory."""
+
     name = "get/am/reply/zcopy"
     description = "software emulation, zero-copy"
     copying = Copying.ZCOPY
 
 
 class Target:
+    """A worker's handlers for PUT, GET_REQ and ATOMIC_REQ."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._regions = engine.regions
@@ -75,6 +86,7 @@ class Target:
         engine.handle(wire.ATOMIC_REQUEST, self._on_atomic)
 
     def _on_put(self, frame: memoryview, origin: Origin) -> None:
+        """Write the frame's data, and send a CMPL. For an empty frame, check that one byte could be written."""
         address, link_id, _ = wire.PUT.parse(frame)
         data = frame[wire.PUT.size :]
         if (link := self._link(link_id, "put", address, len(data))) is None:
@@ -91,6 +103,7 @@ class Target:
             link.send_control(wire.COMPLETION.am_id, wire.COMPLETION.pack(link.remote_id))
 
     def _on_get(self, frame: memoryview, origin: Origin) -> None:
+        """Start a `GetReply`, which reads the memory only as it sends each frame."""
         address, length, link_id, request_id, _ = wire.GET_REQUEST.parse(frame)
         if (link := self._link(link_id, "get", address, length)) is None:
             return
@@ -102,6 +115,7 @@ class Target:
             reply.answer()
 
     def _on_atomic(self, frame: memoryview, origin: Origin) -> None:
+        """Apply an atomic, and answer with the old value if the initiator names a request, or else with a CMPL."""
         address, link_id, request_id, size, opcode = wire.ATOMIC_REQUEST.parse(frame)
         packed = frame[wire.ATOMIC_REQUEST.size :]
         count = 2 if opcode == AtomicOp.CSWAP else 1
@@ -126,6 +140,7 @@ class Target:
             link.send_control(wire.COMPLETION.am_id, wire.COMPLETION.pack(link.remote_id))
 
     def _link(self, link_id: int, operation: str, address: int, length: int) -> Link | None:
+        """Give the link to answer on, and trace the access. The result is None if the link has gone."""
         link = self._engine.links.find(link_id)
         if link is not None and self._engine.trace is not None:
             self._engine.trace.emit(MemoryAccessed, link_id, operation, address, length)
@@ -133,6 +148,7 @@ class Target:
 
 
 def _refuse(link: Link, access: str, refusal: AccessRefused) -> None:
+    """Log an access that is not allowed, and fail its link."""
     text = f"{link.engine.name} dropped its endpoint to {link.peer}, whose {access} {refusal}"
     logger.warning("%s", text)
     link.fail(ProtocolError(text, Status.OUT_OF_RANGE))

@@ -5,18 +5,19 @@ import enum
 from pyucp.base.header import Header
 from pyucp.proto.am_id import AmId
 
-# Data follows. A large put is many of these, each with its own address and its own completion.
-# One with no data asks whether the byte at its address may be written.
+# PUT carries data after its header. A large put is many such frames, each with its own address and its own CMPL.
+# A PUT with no data asks whether the byte at its address may be written.
 PUT = Header(AmId.PUT, "PUT", address="Q", link_id="Q", memory_type="I")
 
-# Names no request: the initiator only counts them.
+# CMPL confirms one PUT, or one atomic that fetches nothing. It names no request, so the initiator counts them in order.
 COMPLETION = Header(AmId.CMPL, "CMPL", link_id="Q")
 
+# GET_REQ asks for a range of memory. It is answered by GET_REP frames, each with data after its header.
 GET_REQUEST = Header(AmId.GET_REQ, "GET_REQ", address="Q", length="Q", link_id="Q", request_id="Q", memory_type="I")
 GET_REPLY = Header(AmId.GET_REP, "GET_REP", request_id="Q", offset="Q")
 
-# The operand follows; for CSWAP, the value to compare with and then the one to store. With request id 0 the
-# answer is a completion. Otherwise it is a reply, and the old value follows that.
+# ATOMIC_REQ carries the operand after its header. For CSWAP it carries the value to compare with, and then the value to
+# store. If the request id is 0 the answer is a CMPL. Otherwise it is an ATOMIC_REP, which carries the old value.
 ATOMIC_REQUEST = Header(AmId.ATOMIC_REQ, "ATOMIC_REQ", address="Q", link_id="Q", request_id="Q", size="B", opcode="B")
 ATOMIC_REPLY = Header(AmId.ATOMIC_REP, "ATOMIC_REP", request_id="Q")
 
@@ -24,7 +25,7 @@ ATOMIC_SIZES = (4, 8)
 
 
 class AtomicOp(enum.IntEnum):
-    """The numbers on the wire, which are not those of `ucp_atomic_op_t`."""
+    """The opcodes of atomics on the wire, which differ from the numbers of `ucp_atomic_op_t`."""
 
     ADD = 0
     AND = 1

@@ -86,6 +86,7 @@ class StagedReceive(Staged[RndvRecv]):
     operations = (Operation.RNDV_RECV,)
 
     def part(self, whole: RndvRecv, start: int, stop: int, on_end: OnEnd) -> Transfer:
+        """Make a `RndvRecv` that brings one fragment into host memory, from which it is then copied to the device."""
         staging = memoryview(bytearray(stop - start))
 
         def unstage(error: UcpError | None) -> None:

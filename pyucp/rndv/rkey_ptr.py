@@ -38,6 +38,7 @@ class CopyFromMapping(Protocol[RndvRecv]):
         yield scheme_candidate(query, cls(lane, str(device)), cost, "rkey_ptr")
 
     def progress(self, rndv: RndvRecv) -> bool:
+        """Map and copy the message, and send the ATS. If the buffer cannot be mapped, choose another scheme."""
         if rndv.offset < rndv.length:  # Otherwise an earlier call has made the copy, and found no room for the ATS.
             assert rndv.key is not None
             lane = rndv.link.lanes[self.lane]

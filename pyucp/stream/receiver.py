@@ -1,6 +1,11 @@
-"""The receiving side of streams: a queue of bytes and a queue of receives for each link.
+"""The receiving side of streams, which keeps a queue of bytes and a queue of receives for each link.
 
-Bytes that have come stay readable after the peer has gone. Only when they run out does a receive fail.
+Usually one of the two queues is empty. Both have entries only when the first receive wants whole elements, and less
+than one element has come. The queue of bytes is made of pieces, each of which is what the receives have left of one
+frame.
+
+A task may be cancelled while it awaits a receive that has taken bytes. So that no byte is lost, the receive then gives
+them back: it copies them into a stash, which is a buffer of our own, and that becomes the first piece of the queue.
 """
 
 import copy
@@ -25,7 +30,11 @@ _PAYLOAD: Final = slice(STREAM_DATA.size, None)
 
 
 class StreamReceive(Request[int]):
-    """With `waitall` it takes bytes until it is full. Without, it takes whole elements, once, as many as are there."""
+    """The request of one `stream_recv`, whose result is the number of bytes that it has taken.
+
+    With `waitall` it takes bytes until its buffer is full. Otherwise it completes as soon as there is a whole element,
+    with as many whole elements as are there and fit.
+    """
 
     __slots__ = ("buffer", "data", "element_size", "filled", "stream", "waitall")
 
@@ -35,10 +44,11 @@ class StreamReceive(Request[int]):
         self.data = data
         self.element_size = element_size
         self.waitall = waitall
-        self.filled = 0
+        self.filled = 0  # The receive has taken so many bytes.
         self.buffer: DataIterator | None = None  # This is the user's buffer while `data` is a stash in its place.
 
     def _cancel(self) -> bool:
+        """Cancel the receive, unless it has already taken bytes, which would be lost."""
         if self.done or self.filled:
             return False
         self.abort(Canceled(f"the {self._describe()} was canceled"))
@@ -47,16 +57,18 @@ class StreamReceive(Request[int]):
         return True
 
     def abort(self, error: UcpError) -> None:
+        """Fail the receive with a copy of `error`, whose `length` says how many bytes are in the buffer."""
         if not self.done:
             if error is self.stream.link.error:
                 self.stream.link.engine.losses.forget(self.stream.link.id)
-            error = copy.copy(error)  # the link's error is shared, and this count is ours alone
-            error.__dict__ = vars(error) | {"length": self.filled}  # once Dask is imported, copies share theirs
-            self.waitall = False  # so that `serve` finds it content with nothing, and passes over it
+            error = copy.copy(error)  # Other requests share the link's error, and must not see this one's length.
+            error.__dict__ = vars(error) | {"length": self.filled}  # With Dask imported, a copy shares its dict.
+            self.waitall = False  # This lets `_fill_receives` pass over the receive if it stays in the queue.
             self.end(error)
         self.stream.prune()
 
     def end(self, error: UcpError | None) -> None:
+        """Finish the request. If it has been filling a stash, copy that to the user's buffer first."""
         if self.buffer is not None:
             self.buffer[: self.filled] = self.data[: self.filled]
             self.data, self.buffer = self.buffer, None
@@ -70,7 +82,11 @@ class StreamReceive(Request[int]):
         return self.data if self.buffer is None else self.buffer
 
     def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
-        """Bytes can go back only to the very front of the stream, so no later receive may have taken any."""
+        """Return the bytes taken to the stream, because the awaiting task has been cancelled.
+
+        Bytes can go back only to the very front of the stream, so the result is None if a later receive has taken any.
+        Otherwise it is a function that posts this request again, for a task that awaits it once more.
+        """
         stream = self.stream
         if not self.done:
             buffer = self.data if self.buffer is None else self.buffer
@@ -111,22 +127,23 @@ class StreamReceive(Request[int]):
 
 
 class Stream(LinkPart):
-    """The bytes that have come on one link and are unread, and the receives that wait for more."""
+    """The receiving end of one link's stream: the bytes that are unread, and the receives that wait for more."""
 
-    unread: dict["Stream", None]  # `Streams` sets this to its own list of those that have got bytes.
+    unread: dict["Stream", None]  # `Streams` shares this set of the streams that its next poll is to report.
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self.size = 0
-        self.receives: deque[StreamReceive] = deque()  # all but the last may have been aborted
+        self.size = 0  # The pieces hold so many bytes.
+        self.receives: deque[StreamReceive] = deque()  # Aborted ones may remain here; see `prune`.
         self.last_filled: StreamReceive | None = None  # This receive has the bytes that were taken last.
-        self._aborted = 0  # since the queue was last rid of them all
+        self._aborted = 0  # So many receives have been aborted since `prune` last rebuilt the queue.
         self._pieces: deque[memoryview] = deque()
-        self._stash: tuple[memoryview, memoryview] | None = None  # This is the last one put back, and its piece.
+        self._stash: tuple[memoryview, memoryview] | None = None  # `put_back` leaves its stash and piece here.
         self._account: Account | None = None  # This pays for the pieces, once any have had to be kept.
-        self._charged = 0
+        self._charged = 0  # The account has been charged so many bytes for them.
 
     def post(self, data: DataIterator, element_size: int, waitall: bool) -> StreamReceive:
+        """Make a receive and queue it. One with an empty buffer completes at once."""
         link, receive = self.link, StreamReceive(self, data, element_size, waitall)
         if (trace := link.engine.trace) is not None:
             trace.emit(StreamReceivePosted, trace.number(receive), link.id, len(data), waitall)
@@ -137,6 +154,7 @@ class Stream(LinkPart):
         return receive
 
     def enqueue(self, receive: StreamReceive) -> None:
+        """Queue a receive and serve it. If the link has ended, the receive fails unless the queued bytes satisfy it."""
         self._adopt_stash(receive)
         self.link.operations[receive] = None
         self.receives.append(receive)
@@ -181,7 +199,10 @@ class Stream(LinkPart):
         self.serve(payload, origin)
 
     def serve(self, payload: memoryview | None = None, origin: Origin | None = None) -> None:
-        """Move queued bytes into the waiting receives, after queueing the payload of a new frame if there is one."""
+        """Move queued bytes into the waiting receives, after queueing the payload of a new frame if there is one.
+
+        A stream must never go on past a gap, so any exception here fails the link.
+        """
         try:
             if payload is not None:
                 self._pieces.append(payload)
@@ -198,6 +219,7 @@ class Stream(LinkPart):
             raise
 
     def _fill_receives(self) -> None:
+        """Give queued bytes to the receives in order, and complete each one that is satisfied."""
         receives = self.receives
         while receives and self.size:
             receive = receives[0]
@@ -215,7 +237,11 @@ class Stream(LinkPart):
                 receives.popleft().end(None)
 
     def prune(self) -> None:
-        """An aborted receive keeps its place until that is cheap to take away, since to find it would need a scan."""
+        """Remove aborted receives from the queue, after one more has been aborted.
+
+        Finding one in the middle would take a scan. So those at the ends go at once, and the others when they may be
+        half of the queue, which keeps the cost of many cancellations linear.
+        """
         receives = self.receives
         self._aborted += 1
         while receives and receives[0].done:
@@ -226,7 +252,10 @@ class Stream(LinkPart):
             self.receives, self._aborted = deque(each for each in receives if not each.done), 0
 
     def take_piece(self) -> bytes | None:
-        """The next run of queued bytes, unless a receive is waiting and so has first claim to it."""
+        """Give the first piece of the queue, for `stream_recv_data`, or None if there is none or a receive is waiting.
+
+        Once the link has ended and the queue is empty, this raises the link's error.
+        """
         if self.receives:
             return None
         if not self._pieces:
@@ -244,15 +273,15 @@ class Stream(LinkPart):
         return self.size > 0
 
     def on_endpoint_closed(self, error: UcpError) -> None:
-        """The user has closed the endpoint, so nobody will read any more."""
+        """Drop the unread bytes and fail the waiting receives, because the user has closed the endpoint."""
         self._discard()
         while self.receives:
             self.receives[-1].abort(error)
 
     def _keep_rest(self, origin: Origin) -> None:
-        """The last piece is what no receive has taken of a frame, and that is only lent."""
+        """Replace the last piece by a copy, since the frame is only lent, and charge the sender for it."""
         endpoint = self.link.handle
-        if endpoint is not None and endpoint.closed:  # a link can outlive its endpoint
+        if endpoint is not None and endpoint.closed:  # A link can outlive its endpoint.
             self._discard()
             return
         rest = self._pieces.pop()
@@ -266,6 +295,7 @@ class Stream(LinkPart):
         self.unread[self] = None
 
     def _discard(self) -> None:
+        """Drop every unread byte."""
         self.size = 0
         self._pieces.clear()
         self.unread.pop(self, None)
@@ -279,6 +309,7 @@ class Stream(LinkPart):
             self._account.release(taken)
 
     def _move(self, count: int, receive: StreamReceive) -> None:
+        """Copy `count` bytes from the front of the queue into a receive's buffer."""
         pieces, data, start = self._pieces, receive.data, receive.filled
         stop = receive.filled = start + count
         self.size -= count
@@ -293,11 +324,11 @@ class Stream(LinkPart):
 
 
 class Streams:
-    """Keeps each link's stream on the link, where it lives as long as the user's endpoint does."""
+    """Hands each frame to its link's `Stream`, and knows which streams have new bytes."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._unread: dict[Stream, None] = {}  # those that got bytes since the last poll
+        self._unread: dict[Stream, None] = {}  # These streams have got bytes since the last poll.
 
     def of(self, link: Link) -> Stream:
         """Give the link's stream, and make it if the link has none yet."""
@@ -308,13 +339,17 @@ class Streams:
         return stream  # type: ignore[return-value]
 
     def poll(self) -> list[Link]:
-        """The links with a user's endpoint that have got bytes since they were last named, and still hold some."""
+        """Give the links that have got bytes since the last poll and still hold some, for `stream_poll`.
+
+        A link for which the user has no endpoint yet is left for a later poll.
+        """
         named = [stream for stream in self._unread if stream.link.handle is not None]
         for stream in named:
             del self._unread[stream]
         return [stream.link for stream in named if stream.size]
 
     def on_data(self, frame: memoryview, origin: Origin) -> None:
+        """Handle a STREAM_DATA frame. It is dropped if the link that it names has gone."""
         (link_id,) = STREAM_DATA.parse(frame)
         if (link := self._engine.links.find(link_id)) is not None:
             self.of(link).add(frame[_PAYLOAD], origin)

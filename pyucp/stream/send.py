@@ -17,6 +17,8 @@ _pack_header: Final = STREAM_DATA.pack
 
 
 class _StreamMulti(MultiFragment[Transfer], FrameSender[None]):
+    """The base of the stream protocols, which cut a send into STREAM_DATA frames that all have the same header."""
+
     operations = (Operation.STREAM_SEND,)
     headers = (STREAM_DATA,)
     header_size = STREAM_DATA.size
@@ -34,7 +36,10 @@ class _StreamMulti(MultiFragment[Transfer], FrameSender[None]):
         return _DATA_ID, _pack_header(send.link.remote_id)
 
     def send_frame(self, link: Link, envelope: None, payload: Payload, completion: Completion) -> Status:
-        """Send bytes that fit in one fragment. The two cases that `progress` has to deal with are left to it."""
+        """Send bytes that fit in one frame, for an inline send.
+
+        `NO_RESOURCE` makes the caller post a transfer, so `progress` deals with an empty send and an unknown link id.
+        """
         if not link.remote_id or not len(payload):
             return NO_RESOURCE
         return link.am.am_send(_DATA_ID, _pack_header(link.remote_id), payload, completion)
@@ -45,12 +50,16 @@ class _StreamMulti(MultiFragment[Transfer], FrameSender[None]):
 
 
 class StreamBcopy(_StreamMulti):
+    """Sends frames that the transport copies into its own buffers."""
+
     name = "stream/multi/bcopy"
     description = "multi-frag stream copy-in copy-out"
     copying = Copying.BCOPY
 
 
 class StreamZcopy(_StreamMulti):
+    """Sends frames whose payload the transport borrows from the user's buffer."""
+
     name = "stream/multi/zcopy"
     description = "multi-frag stream zero-copy copy-out"
     copying = Copying.ZCOPY
