@@ -1,9 +1,15 @@
-"""The ids of UCP's frames (`ucp_types.h`). A transport carries one beside each frame."""
+"""The ids of UCP's frames (`ucp_types.h`).
+
+A transport carries one beside each frame, and the receiver picks a handler by it. UCX calls every such frame an active
+message, hence "am". They are not the user's active messages, which are only the four `AM_*` frames.
+"""
 
 import enum
 
 
 class AmId(enum.IntEnum):
+    """The id of each kind of frame. The gaps are ids that libucp has retired."""
+
     WIREUP = 1
     EAGER_ONLY = 2
     EAGER_FIRST = 3

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 from pyucp.base.errors import InvalidParam, Unsupported
 from pyucp.drivers.brief import timed_out
 from pyucp.drivers.driver import Driver, Suspension
-from pyucp.proto.completions import Completions, lock_of
+from pyucp.proto.completions import Completions
 from pyucp.proto.request import Request, check_timeout
 from pyucp.proto.wait import drivers_of, explain_pending, hand_over
 
@@ -30,7 +30,7 @@ def as_completed(requests: Iterable[R], timeout: float | None = None) -> AsCompl
 
 
 class _Next(Generic[R]):
-    """The goal of each wait: that some request has ended, or that a timer says the time is up."""
+    """The goal of each wait, which is met when some request has ended or a timer says that the time is up."""
 
     def __init__(self, total: int) -> None:
         self.completions: Completions[R] = Completions()
@@ -45,13 +45,14 @@ class _Next(Generic[R]):
         return explain_pending(self.completions.left, self._total)
 
     def expire(self) -> None:
+        """End the wait because the timeout has passed."""
         self.expired = True
         if (wake := self.completions.wake) is not None:
             wake()
 
 
 class AsCompleted(Generic[R]):
-    """What `as_completed` returns. One thread or task at a time may iterate over it."""
+    """The iterator that `as_completed` returns. One thread or task at a time may iterate over it."""
 
     def __init__(self, requests: list[R], timeout: float | None) -> None:
         self._goal: _Next[R] = _Next(len(requests))
@@ -76,7 +77,7 @@ class AsCompleted(Generic[R]):
         return self._take()
 
     def __aiter__(self) -> Self:
-        self._joined_loop = False  # the loop may be another than last time
+        self._joined_loop = False  # This iteration may run on another event loop than the last one did.
         return self
 
     async def __anext__(self) -> R:
@@ -91,10 +92,10 @@ class AsCompleted(Generic[R]):
         return self._take()
 
     def __del__(self) -> None:
-        if hasattr(self, "_completions"):  # else Ctrl-C has cut `__init__` short
-            self._completions.close()
+        self._completions.close()
 
     def _take(self) -> R:
+        """Give the request that ended first, or raise `TimeoutError` if the wait has ended with none."""
         self._goal.expired = False
         if not self._completions.ended:
             raise timed_out(self._goal, self._timeout)
@@ -102,17 +103,18 @@ class AsCompleted(Generic[R]):
 
     @types.coroutine
     def _await_next(self, first: Driver) -> Generator[Any, None, None]:
+        """Suspend the task on the driver `first`, until a request ends or the deadline passes."""
         goal, timer = self._goal, None
         suspension: Suspension | None = None
         try:
-            with lock_of(first):
+            with first.lock:
                 if self._deadline is not None:
                     timer = first.call_at(max(self._deadline, first.now()), goal.expire)
                 if not goal.done:
                     self._completions.wake = suspension = first.suspend(goal)
             if suspension is not None:
                 if goal.done:
-                    suspension()  # another thread has ended a request before `wake` was set
+                    suspension()  # Another thread ended a request before `wake` was set.
                 if suspension.future is None:
                     yield
                 else:
@@ -130,5 +132,5 @@ def _join_loop(first: Driver, others: list[Driver]) -> None:
     for other in others:
         if type(other).serve is not type(first).serve:
             raise InvalidParam("one wait cannot cover both real and simulated workers")
-        with contextlib.suppress(Unsupported):  # a simulation runs all of its workers unasked
+        with contextlib.suppress(Unsupported):  # A simulation runs all of its workers without being asked.
             other.serve()

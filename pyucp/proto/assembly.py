@@ -1,4 +1,8 @@
-"""Puts the fragments of one message together. They may come in any order, and before their buffer is known."""
+"""Puts the fragments of one message together.
+
+Fragments may come in any order, since a peer may send them on several lanes. They may also come before the program has
+posted a receive for the message. Eager messages and the data frames of a rendezvous both use this.
+"""
 
 from collections.abc import Callable
 
@@ -9,7 +13,11 @@ from pyucp.transports.base import Placement
 
 
 class Assembly:
-    """Calls `on_whole` when each of `length` bytes has come, once. Nothing is allocated on the peer's word."""
+    """Writes fragments into a destination, and calls `on_whole` once each of `length` bytes has come.
+
+    Until the destination is known, fragments are copied and kept. `length` is the peer's claim, so no buffer of that
+    size is made. Fragments that overlap or run past the end raise `ProtocolError`.
+    """
 
     __slots__ = (
         *("_account", "_charged", "_destination", "_early", "_out_of_order"),
@@ -23,28 +31,29 @@ class Assembly:
         self.received = 0
         self._on_whole = on_whole
         self._destination: DataIterator | None = None
-        self._early: list[tuple[int, bytes]] | None = []  # None once the destination is decided
-        self._prefix = 0  # every byte below this has come
-        self._out_of_order: dict[int, int] = {}  # start and end of each fragment beyond the prefix
-        self._placements: dict[Placement, slice] = {}
+        self._early: list[tuple[int, bytes]] | None = []  # This becomes None once the destination is set.
+        self._prefix = 0  # Every byte below this offset has come.
+        self._out_of_order: dict[int, int] = {}  # This maps the start of each fragment past the prefix to its end.
+        self._placements: dict[Placement, slice] = {}  # A transport is writing these fragments into the destination.
 
     @property
     def whole(self) -> bool:
+        """Whether every byte has come."""
         return self._prefix == self.length
 
     @property
     def gaps(self) -> int:
-        """How many fragments have come ahead of an earlier one."""
+        """The number of fragments that have come ahead of an earlier one."""
         return len(self._out_of_order)
 
     def stop_charging(self) -> None:
-        """The program has taken the message, so its bytes no longer count against their sender."""
+        """Stop counting the kept fragments against their sender, because the program has taken the message."""
         account, self._account = self._account, None
         if account is not None:
             account.release(self._charged)
 
     def set_destination(self, destination: DataIterator | None) -> None:
-        """Unpack into `destination` from now on, starting with what has come. None drops the data."""
+        """Unpack into `destination` from now on, starting with the fragments that were kept. None discards the data."""
         self.stop_charging()
         early, self._early = self._early, None
         self._destination = destination
@@ -56,12 +65,13 @@ class Assembly:
                 destination[offset : offset + len(payload)] = payload
 
     def move_to(self, view: memoryview) -> None:
-        """Let the rest land in `view`, which has a copy of what is in the destination."""
+        """Write the rest into `view` instead. The caller has copied into it what the old destination had."""
         self._destination = view
         for placement, span in self._placements.items():
             placement.view = view[span]
 
     def add(self, offset: int, payload: bytes | memoryview) -> None:
+        """Take a fragment that the transport has read in full."""
         end = self._check(offset, len(payload))
         if self._destination is not None:
             self._destination[offset:end] = payload
@@ -91,6 +101,7 @@ class Assembly:
         return placement
 
     def _check(self, offset: int, size: int) -> int:
+        """Refuse a fragment that cannot belong to the message, and give the offset of its end."""
         if offset + size > self.length:
             raise ProtocolError(f"a fragment has bytes {offset} to {offset + size} of a {self.length}-byte message")
         if size and (offset < self._prefix or offset in self._out_of_order):
@@ -98,6 +109,7 @@ class Assembly:
         return offset + size
 
     def _count(self, offset: int, end: int) -> None:
+        """Record that a range of bytes has come, and call `on_whole` if it was the last."""
         self.received += end - offset
         if offset == self._prefix:
             while end in self._out_of_order:

@@ -1,11 +1,10 @@
-"""Hears of each request in a group as it ends, so that a wait on the group need not look at them all."""
+"""Learns of each request in a group as it ends, so that a wait on the group need not look at them all."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import Counter, deque
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 from pyucp.drivers.driver import Callback, Driver
@@ -14,33 +13,29 @@ from pyucp.proto.request import Request
 R = TypeVar("R", bound=Request[Any])
 
 
-def lock_of(driver: Driver) -> AbstractContextManager[object]:
-    """What keeps other threads from running the driver. A simulated one has no other threads."""
-    return getattr(driver, "lock", None) or contextlib.nullcontext()
-
-
 class Completions(Generic[R]):
     """Queues the requests in the order in which they end. Call `close` to stop listening."""
 
     def __init__(self) -> None:
         self.ended: deque[R] = deque()
         self.any_failed = False
-        self.wake: Callback | None = None  # resumes a task that awaits the next one
-        self.left: dict[R, _Listener[R] | None] = {}  # not yet taken; each has a listener until it ends
-        self._drivers: Counter[Driver] = Counter()  # how many of those each driver has
+        self.wake: Callback | None = None  # This resumes a task that awaits the next request.
+        self.left: dict[R, _Listener[R] | None] = {}  # These are not yet taken. A pending one has a listener.
+        self._drivers: Counter[Driver] = Counter()  # This counts the requests in `left` that each driver has.
 
     def listen(self, requests: Iterable[R]) -> None:
+        """Add requests to the group. One that has ended already is queued at once."""
         for request in requests:
             if request not in self.left:
                 self._add(request)
 
     @property
     def drivers(self) -> list[Driver]:
-        """Those that a wait must run."""
+        """The drivers of the requests that are left, all of which a wait must run."""
         return list(self._drivers)
 
     def take(self) -> R:
-        """The request that ended first, among those in `ended`."""
+        """Remove and give the request that ended first. `ended` must not be empty."""
         request = self.ended.popleft()
         del self.left[request]
         driver = request._engine.driver
@@ -50,13 +45,13 @@ class Completions(Generic[R]):
         return request
 
     def note(self, request: R) -> None:
-        """Queue a request that has ended. It makes no call, so Ctrl-C cannot strike half way through it."""
+        """Queue a request that has ended."""
         self.any_failed |= request._error is not None
         self.left[request] = None
-        self.ended += (request,)
+        self.ended.append(request)
 
     def close(self) -> None:
-        """This takes no lock and edits each list in one step, so a finalizer may call it."""
+        """Stop listening. This takes no lock and edits each list in one step, so a finalizer may call it."""
         for request, listener in list(self.left.items()):
             if listener is not None and (callbacks := request._callbacks) is not None:
                 with contextlib.suppress(ValueError):
@@ -66,22 +61,21 @@ class Completions(Generic[R]):
     def _add(self, request: R) -> None:
         driver = request._engine.driver
         self._drivers[driver] += 1
-        with lock_of(driver):
+        with driver.lock:
             if request.done:
                 self.note(request)
             else:
                 self.left[request] = listener = _Listener(self, request)
                 if request._callbacks is None:
                     request._callbacks = []
-                request._callbacks.insert(0, listener)  # a callback of the user's may end another request
+                # The listener goes first, because a callback of the user's may end another request of the group.
+                request._callbacks.insert(0, listener)
 
 
 class _Listener(Generic[R]):
     """A done callback that, unlike the user's, does not count as taking the request's error."""
 
     __slots__ = ("_completions", "_request")
-
-    repeatable = True  # see `Driver.settle`
 
     def __init__(self, completions: Completions[R], request: R) -> None:
         self._completions = completions
@@ -93,5 +87,5 @@ class _Listener(Generic[R]):
             completions.note(self._request)
         if (wake := completions.wake) is not None:
             wake()
-        if (announce := getattr(self._request._engine.driver, "announce_finished", None)) is not None:
-            announce()  # the threads that share the worker were told before `ended` had the request
+        # Threads that share the worker were woken before `ended` had the request, so they are woken again.
+        self._request._engine.driver.announce_finished()

@@ -18,14 +18,19 @@ _ZERO = Linear()
 
 
 class PerfType(enum.StrEnum):
-    """What is to be least. pyucp sends for latency; libucp's other two are here so that their tables can be studied."""
+    """The time that selection makes least (`ucp_proto_perf_type_t`).
 
-    LATENCY = "latency"  # until the peer has the message
-    FAST_COMPLETION = "fast-completion"  # until the sender has its buffer back
-    THROUGHPUT = "multi"  # between one message and the next
+    pyucp always sends for latency. libucp's other two are here so that its tables can be studied.
+    """
+
+    LATENCY = "latency"  # This is the time until the peer has the message.
+    FAST_COMPLETION = "fast-completion"  # This is the time until the sender has its buffer back.
+    THROUGHPUT = "multi"  # This is the time from one message to the next.
 
 
 class Factors(NamedTuple):
+    """A time, split by the resource that spends it. Each part is a linear function of the message's size."""
+
     cpu: Linear = _ZERO
     remote_cpu: Linear = _ZERO
     transport: Linear = _ZERO
@@ -39,8 +44,12 @@ class Factors(NamedTuple):
         return Factors(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
     def pipelined(self, fragment: int) -> "Factors":
-        """The cost of many fragments, given that of one."""
-        slowest = max(range(len(self) - 1), key=lambda index: self[index](fragment))  # latency is no stage
+        """Give the cost of many fragments of `fragment` bytes, when this is the cost of one.
+
+        The slowest stage pays its fixed cost for every fragment. Each other stage overlaps with it, and is paid only
+        once.
+        """
+        slowest = max(range(len(self) - 1), key=lambda index: self[index](fragment))  # Latency is no stage.
         return Factors(
             *(
                 Linear(line.constant, line.slope + line.constant / fragment)
@@ -52,6 +61,8 @@ class Factors(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """The cost of the sizes from `first` to `last`, both included."""
+
     first: int
     last: int
     factors: Factors
@@ -59,7 +70,7 @@ class Segment(NamedTuple):
 
 @attrs.frozen
 class Cost:
-    """Segments in order of size. A size that none covers is one that the protocol cannot send."""
+    """A protocol's cost, as segments in order of size. The protocol cannot send a size that no segment covers."""
 
     segments: tuple[Segment, ...]
 
@@ -67,7 +78,7 @@ class Cost:
         return iter(self.segments)
 
     def __add__(self, other: "Cost") -> "Cost":
-        """One step after another, over the sizes that both cover."""
+        """Give the cost of one step followed by another, over the sizes that both cover."""
         return Cost(
             tuple(
                 Segment(first, last, ours.factors.plus(theirs.factors))
@@ -81,7 +92,7 @@ class Cost:
         return self._map(lambda factors: Factors(*(line * scale for line in factors)))
 
     def lines(self, perf_type: PerfType = PerfType.LATENCY) -> Iterator[tuple[int, int, Linear]]:
-        """One line for each run of sizes: the sum of the factors, or for throughput the slowest stage."""
+        """Give one line for each run of sizes. It is the sum of the factors, or for throughput the slowest stage."""
         for first, last, factors in self:
             if perf_type is not PerfType.THROUGHPUT:
                 yield first, last, factors.total()
@@ -92,10 +103,11 @@ class Cost:
                 start = end + 1
 
     def mirrored(self) -> Self:
-        """The peer's cost, seen from here."""
+        """Swap the local and remote factors, to turn the cost of a step that the peer takes into our view of it."""
         return self._map(lambda f: Factors(f.remote_cpu, f.cpu, f.remote_transport, f.transport, f.latency))
 
     def within(self, first: int, last: int = INF) -> "Cost":
+        """Cut the cost down to the sizes from `first` to `last`."""
         return self + Cost((Segment(first, last, Factors()),))
 
     def _map(self, change: Callable[[Factors], Factors]) -> Self:
@@ -103,7 +115,7 @@ class Cost:
 
 
 def control_cost(device: Device, send_overhead: float = 0.0, receive_overhead: float = 0.0) -> Cost:
-    """One small frame, whatever the size of the message that it is about."""
+    """Give the cost of one small frame, such as an RTS, which is the same whatever the size of its message."""
     factors = Factors(
         cpu=Linear(device.overhead + send_overhead),
         remote_cpu=Linear(device.overhead + receive_overhead),
@@ -123,10 +135,11 @@ def data_cost(
     trips: int = 1,
     on_wire: bool = True,
 ) -> Cost:
-    """Data in frames of up to `fragment` bytes: one frame, or with `multi` as many as it takes.
+    """Give the cost of data in one frame of up to `fragment` bytes, or with `multi` in as many as it takes.
 
-    `send` and `receive` are what each side's CPU spends on a payload, such as copying it. With no `receive` the
-    peer's CPU does not count at all, as in a one-sided access; without `on_wire` the device's time does not.
+    `send` and `receive` are what each side's CPU spends on a payload, such as copying it. With no `receive` the peer's
+    CPU does not count at all, as in a one-sided access. Without `on_wire` the device's time does not count. The latency
+    is paid `trips` times.
     """
     if fragment < (1 if multi else 0):
         return Cost(())
@@ -146,7 +159,7 @@ def data_cost(
 
 
 def access_cost(device: Device, overhead: float = 0.0, trips: int = 1) -> Cost:
-    """A put, a get or a copy through a mapping, of any size, with no work for the peer."""
+    """Give the cost of a put, a get or a copy through a mapping. These have any size, and cost the peer no work."""
     return data_cost(
         device, fragment=device.max_access, multi=True, overhead=overhead, send=_ZERO, receive=None, trips=trips
     )

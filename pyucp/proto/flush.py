@@ -1,4 +1,8 @@
-"""The operations on a link itself: connect, flush and close."""
+"""The operations on a link itself: waiting for it to connect, flushing it and closing it.
+
+A send ends when its buffer may be reused, which says nothing of delivery. A flush is how a program learns that the peer
+has its data. It waits its turn behind the earlier sends, and then asks each lane's transport to confirm them.
+"""
 
 from pyucp.base.errors import PeerClosed, UcpError
 from pyucp.base.status import INPROGRESS, NO_RESOURCE
@@ -9,6 +13,8 @@ from pyucp.tracing.trace import FlushPosted
 
 
 class LinkRequest(Request[None]):
+    """A request that concerns a whole link and has no data. `verb` names it in messages."""
+
     __slots__ = ("link",)
 
     verb: str
@@ -33,11 +39,14 @@ class LinkRequest(Request[None]):
 
 
 class Ready(LinkRequest):
+    """Ends when the peer has accepted the connection."""
+
     __slots__ = ()
 
     verb = "connect"
 
     def start(self) -> None:
+        """End now if the link is connected, and otherwise wait in its queue."""
         # A worker with plug-ins is ready only once it has agreed on them, which stands first in the link's queue.
         if self.link.engine.selector.plug_ins or not self.advance():
             self.link.enqueue(self)
@@ -49,7 +58,11 @@ class Ready(LinkRequest):
 
 
 class Flush(LinkRequest):
-    """Ends when the peer has handled all that was posted before it. An unmatched rendezvous is not waited for."""
+    """Ends when the peer has handled all that was posted before it. It does not wait for an unmatched rendezvous.
+
+    Like a transfer, it counts in `_holds` the answers that it still waits for: one from each lane, and one from each
+    ledger.
+    """
 
     __slots__ = ("_covers", "_holds", "_next_lane", "_waited")
 
@@ -57,7 +70,7 @@ class Flush(LinkRequest):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._covers = link.sends.posted
+        self._covers = link.sends.posted  # The flush confirms this many of the link's sends.
         self._next_lane = 0
         self._holds = 1
         self._waited = False  # It has had its turn in the link's queue, and waited for the messages held back then.
@@ -69,6 +82,7 @@ class Flush(LinkRequest):
         self.link.enqueue(self)
 
     def advance(self) -> bool:
+        """Wait for the held-back messages, then flush each lane in turn, then wait for the link's ledgers."""
         link = self.link
         if link.config is None:
             return False
@@ -91,11 +105,13 @@ class Flush(LinkRequest):
         return True
 
     def abort(self, error: UcpError) -> None:
+        """End with the link's error. If that error lost a put, the worker's flush need not report it again."""
         if self.link.engine.losses.lost_write is error:
             self.link.engine.losses.lost_write = None
         super().abort(error)
 
     def _resume(self) -> None:
+        """Go on once the held-back messages are fetched. The flush has had its turn, so it queues as an answer."""
         if not self.advance():
             self.link.answers.append(self)
 
@@ -106,6 +122,7 @@ class Flush(LinkRequest):
             self._flushed()
 
     def _flushed(self) -> None:
+        """Do what follows a successful flush, which for a plain one is to end."""
         self._end()
 
 
@@ -124,7 +141,7 @@ class Confirmation(Flush):
 
 
 class Close(Flush):
-    """A flush, and then the disconnect."""
+    """Flushes the link, and then disconnects it in good order."""
 
     __slots__ = ()
 
@@ -133,7 +150,7 @@ class Close(Flush):
     def advance(self) -> bool:
         if self.link.sends.confirmed < self._covers:
             return super().advance()
-        self._flushed()  # with nothing to confirm, the peer need not even be listening
+        self._flushed()  # With nothing to confirm, the peer need not even be listening.
         return True
 
     def abort(self, error: UcpError) -> None:
@@ -147,17 +164,17 @@ class Close(Flush):
 
 
 class WorkerFlush(Request[None]):
-    """A flush of each link that has sends to confirm. It ends when all have, with the first error if any failed."""
+    """Flushes each link that has sends to confirm. It ends when all have, with the first error if any failed.
+
+    It also reports what was lost with links that failed earlier, and that the program has yet to hear of.
+    """
 
     __slots__ = ("_first_error", "_flushes")
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._first_error, engine.losses.lost_write = (
-            engine.losses.lost_write,
-            None,
-        )
-        self._first_error = self._first_error or engine.losses.take()
+        lost_write, engine.losses.lost_write = engine.losses.lost_write, None
+        self._first_error = lost_write or engine.losses.take()
         self._flushes = {Flush(link): None for link in engine.links.values() if link.sends.unconfirmed}
         if not self._flushes:
             self._finish(None, self._first_error)

@@ -1,4 +1,8 @@
-"""The ids by which a peer names our links and requests. libucp may use pointers; ours are always looked up."""
+"""The ids by which a peer's frames name our links and requests.
+
+libucp may put a pointer in a frame and follow it when it comes back. An id of ours is always looked up, so a faulty
+peer cannot make us touch the wrong object.
+"""
 
 from collections.abc import Callable, ValuesView
 from typing import Generic, TypeVar
@@ -9,9 +13,10 @@ T = TypeVar("T")
 
 
 class IdTable(Generic[T]):
-    """Ids count up from a random start and are never reused, so a late id can be told from a false one.
+    """Gives each object an id, and finds the object again. `noun` names its kind in errors.
 
-    They are odd. That is how libucp marks an id which is looked up, and so may safely outlive its object.
+    Ids count up from a random start and are never reused, so a late id can be told from one that was never given out.
+    They are odd, which is how libucp marks an id that is looked up and so may safely outlive its object.
     """
 
     def __init__(self, noun: str, random_start: int) -> None:
@@ -27,28 +32,30 @@ class IdTable(Generic[T]):
         return new_id
 
     def remove(self, old_id: int) -> None:
+        """Retire an id, and call its `on_removal` callback if it has one."""
         self._live.pop(old_id, None)
         if old_id in self._on_removal:
             self._on_removal[old_id]()
             del self._on_removal[old_id]
 
     def on_removal(self, live_id: int, callback: Callable[[], object]) -> None:
-        """For what the peer may use only as long as it may name that id.
+        """Call back when the id is retired, to withdraw something that the peer may use only while it may name that id.
 
-        An id has one callback. To set a second calls the first.
+        An id has one callback. Setting a second one calls the first.
         """
         if live_id in self._on_removal:
             self._on_removal[live_id]()
         self._on_removal[live_id] = callback
 
     def get(self, any_id: int) -> T | None:
+        """Give the live object with this id, if there is one. Unlike `find`, this never blames the peer."""
         return self._live.get(any_id)
 
-    def find(self, peers_word: int) -> T | None:
-        """What a peer's frame names, or None if that has ended while the frame was on its way."""
-        subject = self._live.get(peers_word)
-        if subject is None and peers_word not in range(self._first, self._next, 2):
-            raise ProtocolError(f"a frame names {self._noun} {peers_word:#x}, an id that this worker never gave out")
+    def find(self, named_id: int) -> T | None:
+        """Give the object that a peer's frame names, or None if that has ended while the frame was on its way."""
+        subject = self._live.get(named_id)
+        if subject is None and named_id not in range(self._first, self._next, 2):
+            raise ProtocolError(f"a frame names {self._noun} {named_id:#x}, an id that this worker never gave out")
         return subject
 
     def values(self) -> ValuesView[T]:

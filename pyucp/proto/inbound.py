@@ -1,4 +1,7 @@
-"""A transfer that asks the peer for data, and gets it in frames of (request id, offset, payload)."""
+"""A transfer that asks the peer for data, and gets it in frames of (request id, offset, payload).
+
+A rendezvous receive over RNDV_DATA frames and an emulated get over GET_REP frames both work this way.
+"""
 
 from pyucp.base.errors import ProtocolError, UcpError
 from pyucp.base.header import Header
@@ -12,15 +15,17 @@ from pyucp.transports.base import Origin, Placement
 
 
 class Inbound(Transfer):
+    """A transfer whose buffer the peer's frames fill. It ends when the last byte has come."""
+
     __slots__ = ("assembly", "origin")
 
     def __init__(self, link: Link, operation: Operation, destination: DataIterator) -> None:
         super().__init__(link, operation, destination)
         self.assembly: Assembly | None = None
-        self.origin: Origin | None = None
+        self.origin: Origin | None = None  # The data comes on this connection, once the first frame has shown it.
 
     def expect_frames(self) -> int:
-        """Get ready for the data. Gives the id that its frames are to name."""
+        """Get ready for the data, and give the id that its frames are to name."""
         if self.assembly is None:
             self.assembly = Assembly(self.length, self.release)
             self.assembly.set_destination(self.data)

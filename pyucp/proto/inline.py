@@ -128,12 +128,17 @@ class InlineSender(Generic[Envelope]):
                 break
 
     def _pending(self, data: Payload, tag: int | None) -> InlineSend:
+        """Make the request for a send that has yet to end."""
         send = InlineSend(self._link.engine)
         send.subject, send.data = (self._link, self._operation, len(data), tag), data
         return send
 
     def _begin_traced(self, trace: Tracer, data: Payload, tag: int | None, protocol_name: str) -> InlineSend:
-        """A trace must show the send before its frame, and only if the channel takes that frame."""
+        """Make the request, and prepare its events.
+
+        A trace must show the send before its frame, and only if the channel takes that frame. So the events are put off
+        until the channel has answered.
+        """
         send = self._pending(data, tag)
 
         def emit() -> None:
@@ -144,6 +149,7 @@ class InlineSender(Generic[Envelope]):
         return send
 
     def _keep(self, send: InlineSend) -> InlineSend:
+        """Hold on to a send until the channel completes its frame, or the link ends."""
         if self._unfinished is None:
             self._unfinished = deque()
         self._unfinished.append(send)
@@ -151,5 +157,6 @@ class InlineSender(Generic[Envelope]):
         return send
 
     def _on_sent(self) -> None:
+        """End the oldest unfinished send, whose frame the channel has now got out."""
         if self._unfinished:
             self._unfinished.popleft().end()

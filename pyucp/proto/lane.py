@@ -1,4 +1,9 @@
-"""A lane is one way to a peer: a local device paired with one of the peer's, and the channel between them."""
+"""Lanes, and what protocol selection knows of them.
+
+A lane is one way to a peer: a local device paired with one of the peer's, and the channel between them. Wireup chooses
+a link's lanes, each for some jobs. The `*Config` classes describe lanes without the live channels. They are immutable
+and hashable, so that links with equal lanes can share their protocol tables (`ucp_ep_config_t`).
+"""
 
 import enum
 import functools
@@ -17,40 +22,48 @@ _EVERYTHING: Final = ~Capability(0)
 class LaneType(enum.Flag):
     """The jobs that a lane was chosen for, in the order in which libucp prints them."""
 
-    RMA = enum.auto()  # small puts and gets
-    RMA_BW = enum.auto()  # bulk puts and gets, a rendezvous's among them
-    AMO = enum.auto()  # atomics
-    AM = enum.auto()  # frames, in order
-    RKEY_PTR = enum.auto()  # maps a sender's buffer
-    AM_BW = enum.auto()  # the later fragments of a message
-    TAG = enum.auto()  # matches tags on the device
-    KEEPALIVE = enum.auto()
-    WIREUP = enum.auto()
+    RMA = enum.auto()  # It does small puts and gets.
+    RMA_BW = enum.auto()  # It does large puts and gets, those of a rendezvous among them.
+    AMO = enum.auto()  # It does atomics.
+    AM = enum.auto()  # It carries frames, in order.
+    RKEY_PTR = enum.auto()  # It maps a sender's buffer into this process.
+    AM_BW = enum.auto()  # It carries some of the later fragments of a message.
+    TAG = enum.auto()  # Its device matches tags.
+    KEEPALIVE = enum.auto()  # It checks that the peer is alive.
+    WIREUP = enum.auto()  # It carries the wireup messages.
 
 
 class Locality(enum.StrEnum):
+    """Where the peer is: in this very worker, on this machine, or on another."""
+
     SELF = "self"
     INTRA_NODE = "intra-node"
     INTER_NODE = "inter-node"
 
 
 class PeerKind(enum.Enum):
+    """Which implementation the peer is. Only pyucp knows flow control, long frames and plug-in protocols."""
+
     PYUCP = enum.auto()
     LIBUCP = enum.auto()
-    OLD_LIBUCP = enum.auto()  # before 1.19, when even a domain that has no keys wanted an empty one
+    OLD_LIBUCP = enum.auto()  # Before 1.19, libucp expects an empty key even for a domain that has no keys.
 
 
 @attrs.frozen(cache_hash=True, slots=False)
 class LaneConfig:
-    """What selection knows of a lane. `segment_size` is the largest frame that the peer takes, if it has said."""
+    """What selection knows of one lane.
+
+    `segment_size` is the largest frame that the peer takes, if it has said. The `max_*` properties are the device's own
+    limits, cut down to that.
+    """
 
     device: Device
     segment_size: int | None = None
     types: LaneType = LaneType.AM
     peer_capabilities: Capability = _EVERYTHING
-    stated_capabilities: Capability = _EVERYTHING  # those of ours that the peer knows of
-    md_index: int = 0  # the lane's place in our packed keys
-    remote_md_index: int = 0  # and in the peer's
+    stated_capabilities: Capability = _EVERYTHING  # These are the capabilities that our address has stated.
+    md_index: int = 0  # This is the number of the lane's memory domain, under which our packed keys have its key.
+    remote_md_index: int = 0  # This is the same for the peer's packed keys.
 
     @property
     def max_short(self) -> int:
@@ -66,17 +79,19 @@ class LaneConfig:
 
     @functools.cached_property
     def needs_key(self) -> bool:
+        """Whether the lane reaches only memory that the peer has registered and given a key to."""
         return MemoryAccess.NEEDS_KEY in self.device.memory
 
     def can(self, capability: Capability) -> bool:
-        """Whether we can do that to the peer."""
+        """Say whether we can do that to the peer, which needs both devices to have the capability."""
         return capability in self.device.capabilities & self.peer_capabilities
 
     def peer_can(self, capability: Capability) -> bool:
+        """Say whether the peer can do that to us, which also needs it to know that we allow it."""
         return self.can(capability) and capability in self.stated_capabilities
 
     def key_in(self, key: PackedKey) -> bytes:
-        """This lane's part of a peer's key, for `Channel.put`, `get` and `map`."""
+        """Give this lane's part of a peer's packed key, for `Channel.put`, `get` and `map`."""
         return key.keys.get(self.remote_md_index, b"")
 
     def _capped(self, limit: int) -> int:
@@ -93,7 +108,7 @@ class RkeyConfig:
 
 @attrs.frozen(cache_hash=True, slots=False)
 class LinkConfig:
-    """The lanes of a link. Lane 0 is the `am` lane. Links with equal configurations share their protocol tables."""
+    """What selection knows of all the lanes of a link. Lane 0 is the `am` lane."""
 
     am: LaneConfig
     others: tuple[LaneConfig, ...] = ()
@@ -111,13 +126,14 @@ class LinkConfig:
         return self.locality is not Locality.INTER_NODE
 
     def of_type(self, types: LaneType) -> list[int]:
-        """The numbers of the lanes that have any of those types."""
+        """Give the numbers of the lanes that have any of those types."""
         return [number for number, lane in enumerate(self.lanes) if lane.types & types]
 
     def reach(self, key: PackedKey) -> RkeyConfig:
+        """Work out which lanes can reach the peer's memory with this key."""
         if key.memory_type != HOST_MEMORY:
             return self._reach(key)
-        # By the domains that the lanes have, so that a peer's keys cannot make the cache grow.
+        # The cache goes only by the domains that our lanes have, so that a peer's keys cannot make it grow.
         domains = self._domains.intersection(key.keys)
         if domains not in self._reaches:
             self._reaches[domains] = self._reach(key)
@@ -143,6 +159,8 @@ class LinkConfig:
 
 @attrs.frozen
 class Lane:
+    """A live lane: its description, the channel to the peer, and the interface that the channel belongs to."""
+
     config: LaneConfig
     channel: Channel
     interface: Interface
@@ -154,7 +172,7 @@ class Lane:
 
 
 class NoChannel(Channel):
-    """Stands where a link has no lane, before wireup and after the end, so that senders need not ask."""
+    """Stands for the `am` lane before wireup and after the link's end. It never has room, so every send waits."""
 
     name = "none"
     connected = False

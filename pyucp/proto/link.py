@@ -43,6 +43,8 @@ _FEW_ANSWERS: Final = 4096  # So many unsent answers are always kept, however sm
 
 
 class State(enum.StrEnum):
+    """Where a link is in its life. docs/states/link.md draws the transitions."""
+
     WIRING = "wiring"  # Wireup has yet to connect a lane, so whatever is posted waits.
     OPEN = "open"
     FAILED = "failed"  # The peer or the network has ended the link.
@@ -50,6 +52,8 @@ class State(enum.StrEnum):
 
 
 class Event(enum.Enum):
+    """What moves a link from one state to another."""
+
     WIRED = enum.auto()
     FAIL = enum.auto()
     CLOSE = enum.auto()
@@ -240,6 +244,7 @@ class Link:
         self.remote_id = remote_id
 
     def learn_remote_id(self, remote_id: int) -> None:
+        """Take the peer's id for this link, and let the operations that were waiting for it go on."""
         self.remote_id = remote_id
         if self.engine.trace is not None:
             self.engine.trace.emit(RemoteIdLearnt, self.id, remote_id)
@@ -254,6 +259,7 @@ class Link:
         return self.handle
 
     def report_failure_to(self, callback: Callable[[UcpError], object] | None) -> None:
+        """Have `callback` called with the error if the link fails. This is how the user's `on_error` is reached."""
         self.on_failure = callback
 
     def has_unread_data(self) -> bool:
@@ -333,6 +339,7 @@ class Link:
         return held_up and any(isinstance(operation, Queued) for operation in self.operations)
 
     def _review_pauses(self) -> None:
+        """Have the paused connections reviewed, since a new operation may need an answer that a pause holds up."""
         if self.engine.pauses.paused and self.operations:
             self.engine.budget.review_soon()
 
@@ -363,6 +370,7 @@ class Link:
         self.error = error
 
     def _end(self, event: Event, error: UcpError) -> None:
+        """Close the lanes, and then abort every unfinished operation with `error`."""
         self.error = error
         self._move(event, str(error))
         self._links.remove(self.id)

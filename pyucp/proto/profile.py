@@ -16,19 +16,19 @@ from pyucp.transports.base import Device
 class CostProfile:
     """The seconds of CPU that a protocol adds to those of its lane, and the other assumptions of selection."""
 
-    single: float  # for a message that is packed into one frame, at each end
-    multi: float  # for each of several fragments, at each end
-    rts: float  # at each end
-    rtr: float  # at each end
-    ack: float  # to send the frame that ends a rendezvous get or put
-    mapping: float  # to map a sender's buffer
-    registration: float  # to open a buffer to the peer, with a key
-    data_frames: float  # a factor on a rendezvous by frames, which keeps both CPUs busy even where the wire is slower
-    unexpected: float  # the share of eager messages that are taken to arrive before their receive
-    long_frames: float  # the share of a copy that their receiver is charged: little, since they mostly land in place
-    always_rendezvous: int | None  # the size from which a receiver is spared holding a message, whatever that costs
-    figures: Callable[[Device], Device]
-    schemes_that_map: tuple[str, ...]  # the values of `UCX_RNDV_SCHEME` under which an rkey_ptr lane is chosen
+    single: float  # Each end spends this on a message that is packed into one frame.
+    multi: float  # Each end spends this on each of several fragments.
+    rts: float  # Each end spends this on an RTS.
+    rtr: float  # Each end spends this on an RTR.
+    ack: float  # It takes this long to send the ATS or ATP that ends a rendezvous get or put.
+    mapping: float  # It takes this long to map a sender's buffer.
+    registration: float  # It takes this long to register a buffer and pack its key.
+    data_frames: float  # This scales the cost of a rendezvous by frames, which keeps both CPUs busy throughout.
+    unexpected: float  # This share of eager messages is assumed to arrive before the receive, and be copied again.
+    long_frames: float  # The receiver of a long frame pays this share of a copy, since most land in place.
+    always_rendezvous: int | None  # From this size a rendezvous is used even if slower, to spare the peer's memory.
+    figures: Callable[[Device], Device]  # This gives a device the latency and bandwidth that the profile assumes.
+    schemes_that_map: tuple[str, ...]  # Under these values of `UCX_RNDV_SCHEME`, wireup chooses an rkey_ptr lane.
 
 
 _LIBUCP: Final = CostProfile(
@@ -47,7 +47,7 @@ _LIBUCP: Final = CostProfile(
     schemes_that_map=("auto",),
 )
 
-# Fitted to `python -m benchmarks.protocols`. Each step of a rendezvous costs more interpreter time than its frame does.
+# These figures are fitted to `python -m benchmarks.protocols`. Most of each is the interpreter's time.
 _PYUCP: Final = CostProfile(
     single=5e-9,
     multi=2e-6,
@@ -64,14 +64,14 @@ _PYUCP: Final = CostProfile(
     schemes_that_map=("auto", "rkey_ptr"),
 )
 
-# Virtual time has no interpreter in it.
+# The interpreter takes no virtual time, so a simulation goes by libucp's overheads.
 _SIMULATED: Final = attrs.evolve(
     _LIBUCP, unexpected=1.0, figures=_PYUCP.figures, schemes_that_map=_PYUCP.schemes_that_map
 )
 
 
 def cost_profile(settings: Settings, am: Device | None = None) -> CostProfile:
-    """The profile for a link whose `am` lane is on that device."""
+    """Give the profile for a link whose `am` lane is on that device."""
     if settings.cost_profile == "libucp":
         return _LIBUCP
     return _SIMULATED if am is not None and am.virtual_time else _PYUCP

@@ -1,7 +1,7 @@
-"""Several lanes as one: which of them carry a message, and how it is cut among them (`proto_multi.c`).
+"""Spreads one message over several lanes, which UCX then calls rails (`proto_multi.c`).
 
-Each rail gets a share in proportion to its bandwidth, so all finish together. A message that is longer than one
-fragment on each goes round them again and again.
+Each rail gets a share in proportion to its bandwidth, so that all finish together. One fragment on each rail makes a
+*round*, and a long message takes as many rounds as it needs.
 """
 
 import functools
@@ -16,21 +16,25 @@ from pyucp.proto.lane import LaneConfig
 from pyucp.proto.protocol import Query, Unfit
 from pyucp.transports.base import Device
 
-_WHOLE: Final = 1 << 16  # the weights add up to this, but for rounding
+_WHOLE: Final = 1 << 16  # The weights add up to this, but for rounding.
 _SMALLEST_CHUNK: Final = 64
 
 
 @attrs.frozen
 class Rail:
-    lane: int  # its number on the link
+    """One lane's part in carrying a message."""
+
+    lane: int  # This is the lane's number on the link.
     config: LaneConfig
-    weight: int
-    smallest: int  # no share is less, but for what ends a message
-    largest: int  # the most in one fragment
+    weight: int  # This is the lane's share of the total bandwidth, out of `_WHOLE`.
+    smallest: int  # No fragment is shorter than this, except the one that ends a message.
+    largest: int  # No fragment is longer than this.
 
 
 @attrs.frozen(slots=False)
 class Rails:
+    """The lanes that one protocol spreads its messages over."""
+
     rails: tuple[Rail, ...]
 
     @classmethod
@@ -44,9 +48,10 @@ class Rails:
         min_chunk: int = 0,
         keep_first: bool = False,
     ) -> Self:
-        """Up to `count` of those lanes, the fastest first. `limit` gives a lane's largest fragment.
+        """Choose up to `count` of those lanes, the fastest first. `limit` gives a lane's largest fragment.
 
-        With `keep_first`, the first lane leads whatever its speed. Raises `Unfit` if there is none.
+        A lane that is much slower than the fastest is left out. With `keep_first`, the first lane leads whatever its
+        speed. This raises `Unfit` if there is no lane to choose.
         """
         if not lanes:
             raise Unfit("no lane can carry it")
@@ -78,12 +83,12 @@ class Rails:
 
     @property
     def fragment(self) -> int:
-        """The bytes of one round."""
+        """The number of bytes in one full round."""
         return min(INF, sum(rail.largest for rail in self.rails))
 
     @property
     def device(self) -> Device:
-        """All of them as one device, for the cost model."""
+        """All the rails described as one device, for the cost model."""
         devices = [rail.config.device for rail in self.rails]
         return attrs.evolve(
             devices[0],
@@ -95,7 +100,7 @@ class Rails:
         )
 
     def cut(self, offset: int, length: int, header: int = 0) -> tuple[Rail, int]:
-        """The rail whose turn it is at `offset` of a message, and the offset at which that turn ends.
+        """Give the rail whose turn it is at `offset` of a message, and the offset at which that turn ends.
 
         `header` is the room that each fragment needs beside its data.
         """
@@ -113,7 +118,7 @@ class Rails:
         raise AssertionError("one round covers every offset in it")
 
     def __str__(self) -> str:
-        """As `ucx_info` prints them: shares round up, and the last takes what is left."""
+        """Describe the rails as `ucx_info` does. Each share is rounded up, and the last rail takes what is left."""
         if len(self.rails) == 1:
             return str(self.rails[0].config.device)
         left, parts = 100, []

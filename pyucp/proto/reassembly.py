@@ -1,4 +1,8 @@
-"""The eager messages whose fragments are still coming, by the key that those fragments carry."""
+"""The table of eager messages whose fragments are still coming.
+
+Only a message's first fragment says what the message is. The later ones carry just a key, such as a message id, by
+which this table finds the message's `Assembly`.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Final
@@ -17,14 +21,17 @@ _LEAST_LIMIT: Final = 32 * 2**20  # One lane can get this far ahead of another i
 
 
 class _Partial:
-    """It has no assembly while only later fragments have come, as they can when a peer sends on several lanes."""
+    """One unfinished message. It is aborted if the connection that it comes on is lost.
+
+    It has no assembly while only later fragments have come, as they can when a peer sends on several lanes.
+    """
 
     def __init__(self, table: "Reassembler", key: Hashable, origin: Origin) -> None:
         self.size = 0  # This is what `Reassembler.size` counts for it.
-        self.gaps = 0
+        self.gaps = 0  # So many out-of-order fragments have been counted in `size`.
         self.assembly: Assembly | None = None
         self.on_end: OnEnd | None = None
-        self.before_first: list[tuple[int, Payload]] = []
+        self.before_first: list[tuple[int, Payload]] = []  # These fragments have overtaken the first one.
         self._table = table
         self._key = key
         self._origin = origin
@@ -33,6 +40,7 @@ class _Partial:
         self.grow(_PARTIAL_SIZE)
 
     def grow(self, size: int) -> None:
+        """Count `size` more bytes of bookkeeping, and raise `OverLimit` if the table then holds too much."""
         table = self._table
         self.size += size
         table.size += size
@@ -40,6 +48,7 @@ class _Partial:
             raise OverLimit(f"{table.engine.name} holds {table.size} bytes for messages that stay unfinished")
 
     def end(self, error: UcpError | None = None) -> None:
+        """Tell the family that the message is whole or lost, and take it out of the table."""
         if self.on_end is not None:
             self.on_end(error)
         self.on_end = self.assembly = None
@@ -49,6 +58,7 @@ class _Partial:
         self._table.engine.undepend(self, self._origin)
 
     def move_to(self, origin: Origin) -> None:
+        """Depend on another connection from now on."""
         if origin is not self._origin:
             self._table.engine.undepend(self, self._origin)
             self._origin = origin
@@ -61,9 +71,11 @@ class _Partial:
 
 
 class Reassembler:
-    """No program can take a message's bookkeeping, or a fragment whose first has not come, so no pause would free them.
+    """Finds the message that each fragment belongs to. Tags and active messages each have one.
 
-    They have a limit of their own instead, which a peer that keeps to the protocol does not reach.
+    Flow control does not cover this table's own memory, or fragments that have overtaken their first. The program
+    cannot take those, so to hold the sender back would never free them. They have a limit of their own instead, which a
+    peer that keeps to the protocol does not reach.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -74,19 +86,22 @@ class Reassembler:
     def begin(
         self, key: Hashable, length: int, origin: Origin, on_end: OnEnd, account: Account | None = None, extra: int = 0
     ) -> Assembly:
-        """A first fragment has come. Aim the assembly if you can, then `add` its payload at offset 0.
+        """Start a message whose first fragment has come, and give its assembly.
 
-        `account` pays for the data until it is aimed. `extra` is how many bytes the family keeps beside it.
+        The caller sets the assembly's destination if it has one, and then calls `add` with the payload at offset 0.
+        `account` pays for the data until there is a destination. `extra` is how many bytes the family keeps beside the
+        data.
         """
         partial = self.partials.get(key) or _Partial(self, key, origin)
         if partial.assembly is not None:
             raise ProtocolError("two unfinished messages have the same id")
-        partial.move_to(origin)  # the message stands or falls with its first fragment's connection
+        partial.move_to(origin)  # The message is lost if the connection of its first fragment is.
         partial.grow(extra)
         partial.assembly, partial.on_end = Assembly(length, partial.end, account), on_end
         return partial.assembly
 
     def add(self, key: Hashable, offset: int, payload: memoryview, origin: Origin) -> None:
+        """Give a fragment to its message, or keep it if the message's first fragment has yet to come."""
         partial = self.partials.get(key) or _Partial(self, key, origin)
         assembly = partial.assembly
         if assembly is None:
@@ -106,6 +121,7 @@ class Reassembler:
             partial.grow(ENTRY_SIZE * more)
 
     def place(self, key: Hashable, offset: int, size: int, header_size: int) -> Placement | None:
+        """Say where a fragment that the transport has yet to read should land, if its message has a destination."""
         partial = self.partials.get(key)
         if partial is None or partial.assembly is None:
             return None

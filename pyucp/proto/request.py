@@ -1,4 +1,13 @@
-"""The request: the one object through which every operation reports its end."""
+"""The request: the one object through which every operation reports its end.
+
+This module alone makes and finishes requests. An operation is a subclass that calls `_finish` once, with a value or an
+error. The first part of `Request` is what a program calls. The rest serves two promises:
+
+- A timeout under asyncio costs no message. A cancelled task never sees its result, so a receive that has matched *gives
+  its message back*, for the next receive to take.
+- No error goes unseen. A result is *taken* once the program has looked at it. An error that is never taken is reported
+  to the worker's `on_exception`.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +31,14 @@ Reclaim = Callable[[bool], bool]
 Its argument says that the caller cannot wait, so that a message whose data is still coming is left where it is.
 """
 
-_NUMBERS = (int, float, numbers.Real)  # the abstract class is slow to test, so it comes last
+_NUMBERS = (int, float, numbers.Real)  # The abstract class is slow to test, so it comes last.
 
 
 _NEVER_AWAITED: Final = object()
 
 
 class RequestOwner:
-    """What a request needs of its worker."""
+    """The part of a worker that a request needs."""
 
     def __init__(self, name: str, driver: Driver, trace: Tracer | None) -> None:
         self.name = name
@@ -48,7 +57,9 @@ class Request(Generic[T]):
     __slots__ = ("__weakref__", "_awaited", "_callbacks", "_engine", "_error", "_on_taken", "_taken", "_value", "done")
 
     _internal: ClassVar[bool] = False  # An internal request is a step of some other one, and the user never sees it.
-    _result_is_message: ClassVar[bool] = True  # a result other than None is a loss if nobody takes it
+    _result_is_message: ClassVar[bool] = (
+        True  # A result other than None is a message, which is lost if nobody takes it.
+    )
 
     done: bool
     """Whether the operation has ended, well or badly."""
@@ -67,7 +78,7 @@ class Request(Generic[T]):
 
     @property
     def status(self) -> Status:
-        """How it ended, or `INPROGRESS`. To read an error here counts as taking it."""
+        """How the operation ended, or `INPROGRESS`. To read an error here counts as taking it."""
         if not self.done:  # Another thread may be finishing the request, and it sets `done` after the error.
             return INPROGRESS
         if self._error is None:
@@ -77,7 +88,7 @@ class Request(Generic[T]):
         return self._error.status
 
     def result(self) -> T:
-        """The operation's value. Raises its error if it failed, and `RuntimeError` while it is pending."""
+        """Give the operation's value. This raises its error if it failed, and `RuntimeError` while it is pending."""
         if self.done and self._error is None and self._on_taken is None:  # This is the usual case, and needs no lock.
             self._taken, self._awaited = True, None
             return self._value  # type: ignore[return-value]
@@ -112,25 +123,25 @@ class Request(Generic[T]):
         return self.wait(timeout) if self._take_message_again() else self.result()
 
     def __await__(self) -> Generator[Any, None, T]:
-        """As `wait`, under asyncio. If the task is cancelled, a receive leaves its message for the next one."""
+        """Wait under asyncio. If the task is cancelled, a receive leaves its message for the next one."""
         if self._error is not None:
             self._take_message_again()
         while not self.done and (suspension := self._suspend()) is not None:
             try:
                 yield suspension.future
             except GeneratorExit:
-                raise  # from the collector, at a moment when the worker may not be touched
+                raise  # The collector raises this, at a moment when the worker may not be touched.
             except BaseException as exception:
                 with self._engine.driver.lock:
                     self._stop_awaiting(exception)
                 raise
         return self.result()
 
-    # With the next three a request is a coroutine, and a task runs it directly. In a wrapper, it would not hear of a
-    # task that is cancelled before its first step, and would stay posted and swallow a message.
+    # The next three methods make a request a coroutine, so that asyncio runs it as a task with no wrapper. A wrapper
+    # would hide a cancellation that comes before the task's first step, and the receive would then swallow a message.
 
     def send(self, value: None, /) -> Any:
-        """For asyncio: a task's next step."""
+        """Take the next step of the task that runs this request. Only asyncio calls this."""
         if self._error is not None:
             self._take_message_again()
         if not self.done and (suspension := self._suspend()) is not None:
@@ -138,16 +149,17 @@ class Request(Generic[T]):
         raise StopIteration(self.result())
 
     def throw(self, exception: Any, value: Any = None, traceback: Any = None, /) -> Any:
-        """For asyncio: the task is cancelled."""
+        """Stop the task that runs this request, because it is cancelled. Only asyncio calls this."""
         with self._engine.driver.lock:
             if self._error is None and self.done and self._value is not None and self._awaited is _NEVER_AWAITED:
-                # It ended before the task's first step, as under `wait_for(request, 0)`, and has let go of its buffer.
+                # The request ended before the task's first step, as under `wait_for(request, 0)`. It has let go of its
+                # buffer and cannot give the message back, so the task returns the result instead.
                 raise StopIteration(self.result())
             self._stop_awaiting(exception() if isinstance(exception, type) else exception)
         raise exception
 
     def close(self) -> None:
-        """For asyncio. It does nothing; see `cancel`."""
+        """Do nothing. asyncio requires this of a coroutine. To give up a receive, use `cancel`."""
 
     def __bool__(self) -> NoReturn:
         """Refuse a test for truth, which would otherwise pass whatever the operation's result turns out to be."""
@@ -157,7 +169,7 @@ class Request(Generic[T]):
         )
 
     def cancel(self) -> bool:
-        """Give up a receive that has taken nothing yet. Says whether that took effect."""
+        """Give up a receive that has taken nothing yet, and say whether that took effect."""
         with self._engine.driver.lock:
             if canceled := self._cancel():
                 self._engine.driver.announce_finished()
@@ -178,7 +190,7 @@ class Request(Generic[T]):
                 self._callbacks.append(functools.partial(callback, self))
 
     def explain(self) -> str:
-        """What the operation is, and what it waits for."""
+        """Say what the operation is, and what it waits for."""
         with self._engine.driver.lock:
             if not self.done:
                 return f"{self._describe()}: {self._stage()}"
@@ -192,13 +204,15 @@ class Request(Generic[T]):
         return False
 
     def _describe(self) -> str:
+        """Name the operation, in words that can follow "the"."""
         return "an operation"
 
     def _stage(self) -> str:
+        """Say what the pending operation waits for."""
         return "in progress"
 
     def _suspend(self) -> Suspension | None:
-        """What the task must yield to, or None if the request is done."""
+        """Arrange for the running task to be resumed when the request ends. The answer is None if it has ended."""
         with self._engine.driver.lock:
             if self.done or (suspension := self._engine.driver.suspend(self)) is None:
                 return None
@@ -207,12 +221,15 @@ class Request(Generic[T]):
                 if self._callbacks is None:
                     self._callbacks = []
                 self._callbacks.append(suspension)
-                suspension.future._asyncio_future_blocking = True  # as awaiting it would
+                suspension.future._asyncio_future_blocking = (
+                    True  # asyncio expects this of a future that is yielded to it.
+                )
             return suspension
 
     def _stop_awaiting(self, exception: BaseException) -> None:
+        """Deal with the cancellation of a task that awaits the request: cancel a receive, or give its message back."""
         if isinstance(exception, Exception):
-            return  # the worker's own complaint. A cancellation is no `Exception`
+            return  # This is an error from the worker itself, since a cancellation is no `Exception`.
         if self._callbacks is not None:
             self._callbacks = [
                 each for each in self._callbacks if not (isinstance(each, Suspension) and each.withdraw())
@@ -246,7 +263,7 @@ class Request(Generic[T]):
     # again, that counts as the next receive.
 
     def _prepare_to_give_back(self) -> object:
-        """A task is about to sleep on the request. Gives the buffer, which the request lets go of when it ends."""
+        """Give the buffer as a task is about to sleep on the request, since the request lets go of it when it ends."""
         return None
 
     def _give_back(self, buffer: Any) -> Reclaim | None:
@@ -254,11 +271,13 @@ class Request(Generic[T]):
         return None
 
     def _end_given_back(self) -> None:
+        """End with `Canceled`. The program caused that itself, so the error needs no report."""
         error = Canceled(f"the task that awaited the {self._describe()} was cancelled, and gave back what it took")
         error._known = True
         self._finish(None, error)
 
     def _take_message_again(self, *, at_once: bool = False) -> bool:
+        """If this request gave its message back and that is still there, receive it again. Say whether it was."""
         with self._engine.driver.lock:
             if not isinstance(self._awaited, _GivenBack) or not self._awaited.reclaim(at_once):
                 return False
@@ -268,10 +287,11 @@ class Request(Generic[T]):
             return True
 
     def _reopen(self) -> None:
+        """Make a request that gave its message back pending again."""
         self.done, self._error, self._taken = False, None, False
 
     def _watch_for_loss(self) -> None:
-        """The task that awaited this has gone. A message that it received must not go unseen with it."""
+        """Have the result reported if nobody takes it, because its task is gone and it cannot be given back."""
         if self._taken or self._on_taken is not None:
             return
         if self._value is not None if self._error is None else self._error.status is Status.MESSAGE_TRUNCATED:
@@ -283,6 +303,7 @@ class Request(Generic[T]):
             self._on_taken = self._engine.driver.report_when_dropped(self, loss)
 
     def _finish(self, value: T | None, error: UcpError | None) -> None:
+        """End the request. Its callbacks are only queued here, and the driver runs them once the stack is at rest."""
         engine = self._engine
         if error is None:
             self._value = value
@@ -292,7 +313,7 @@ class Request(Generic[T]):
                 self._watch_for_neglect(error)
             self._error = error
             self.done = True
-            engine.failures += 1  # last, so that a thread that sees the count finds the request done
+            engine.failures += 1  # This comes after `done`, so that a thread which sees it finds the request ended.
         if self._callbacks is not None:
             engine.driver.deferred.extend(self._callbacks)
             self._callbacks = None
@@ -318,6 +339,8 @@ class Request(Generic[T]):
 
 
 class _GivenBack(NamedTuple):
+    """Marks a request that has given its message back, and holds the way to take it again."""
+
     reclaim: Reclaim
 
 
@@ -349,7 +372,7 @@ class EndedAtOnce(Request[None]):
 
 
 class Finished(Request[None]):
-    """An operation that had nothing to wait for."""
+    """An operation that had nothing to wait for, or that failed before it began."""
 
     __slots__ = ("_what",)
 
@@ -363,6 +386,7 @@ class Finished(Request[None]):
 
 
 def check_timeout(timeout: float) -> None:
+    """Refuse a timeout that is not a number of seconds from 0 up. NaN is refused too."""
     if not isinstance(timeout, _NUMBERS):
         raise TypeError(f"a timeout is a number of seconds or None, not {type(timeout).__name__}")
     if not timeout >= 0:

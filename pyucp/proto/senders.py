@@ -1,4 +1,8 @@
-"""The two shapes that most protocols have: one frame, or a run of fragments. A subclass gives the headers."""
+"""The two shapes that most sending protocols have: one frame, or a run of fragments.
+
+These base classes estimate the cost and drive the lane (`proto_single.c`, `proto_multi.c`). A protocol that inherits
+from one supplies only its headers, and says how its payload is copied.
+"""
 
 import abc
 import enum
@@ -21,7 +25,7 @@ from pyucp.proto.rails import Rails
 from pyucp.proto.transfer import Transfer
 from pyucp.transports.base import MAX_HEADER_SIZE, Completion, Payload
 
-# These name the message and the offset in every fragment, so the fragments need not arrive in order.
+# The fragments of these operations each name their message and offset, so they may be spread over several rails.
 _SPREAD: Final = (
     Operation.TAG_SEND,
     Operation.TAG_SEND_SYNC,
@@ -32,6 +36,7 @@ _SPREAD: Final = (
 )
 
 
+# An inline send never calls these steps of a protocol.
 _SKIPPED_INLINE: Final = frozenset({"progress", "envelope", "payload", "header", "trailer"})
 
 Served = TypeVar("Served", bound=Transfer)
@@ -41,9 +46,9 @@ Envelope = TypeVar("Envelope")
 class Copying(enum.Enum):
     """How a payload gets from the user's buffer to the transport."""
 
-    SHORT = "short"  # copied, with the least set-up; contiguous data only
-    BCOPY = "bcopy"  # packed into the transport's own buffer
-    ZCOPY = "zcopy"  # lent to the transport
+    SHORT = "short"  # Contiguous data is copied, with the least set-up.
+    BCOPY = "bcopy"  # The data is packed into the transport's own buffer.
+    ZCOPY = "zcopy"  # The transport reads the user's buffer itself, and says when it is done with it.
 
 
 class FrameSender(abc.ABC, typing.Generic[Envelope]):
@@ -68,14 +73,17 @@ class FrameSender(abc.ABC, typing.Generic[Envelope]):
 
 
 class Sender(Protocol[Served], Installs):
-    """Sends data in frames. The first goes on the `am` lane, and so in order; later ones may go on other rails."""
+    """A protocol that sends data in frames.
+
+    The first frame goes on the `am` lane, which keeps messages in order. Later ones may go on other rails.
+    """
 
     copying: ClassVar[Copying]
-    header_size: ClassVar[int]  # of its largest header
-    multi: ClassVar[bool]
-    needs_remote_id: ClassVar[bool] = False
-    expected: ClassVar[bool] = False  # the receiver is known to have a buffer ready
-    rails: Rails | None = None  # if there are several
+    header_size: ClassVar[int]  # This is the size of the protocol's largest header.
+    multi: ClassVar[bool]  # It can cut a message into fragments.
+    needs_remote_id: ClassVar[bool] = False  # Its header names the peer's link, so it must wait for wireup.
+    expected: ClassVar[bool] = False  # The receiver is known to have a buffer ready, so no copy is kept there.
+    rails: Rails | None = None  # This is set only if the protocol uses several lanes.
 
     def __init__(self, frame_size: int) -> None:
         self.frame_size = frame_size
@@ -85,6 +93,7 @@ class Sender(Protocol[Served], Installs):
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
+        """Offer one instance, whose cost follows from the lane's figures and from how the payload is copied."""
         settings, profile = query.settings, query.profile
         if not cls._takes(query):
             raise Unfit("the buffer is not contiguous")
@@ -97,7 +106,7 @@ class Sender(Protocol[Served], Installs):
                 threshold, priority, overhead = settings.bcopy_thresh, BCOPY_PRIORITY, overhead or profile.single
             case Copying.ZCOPY:
                 threshold, priority, send = settings.zcopy_thresh, ZCOPY_PRIORITY, Linear(device.zcopy_overhead)
-        # A send is complete once its data is copied; but a lent buffer comes back only when the peer has answered.
+        # If only completion counts, a copied send is over at once. A lent buffer comes back when the peer has answered.
         until_completion, lent = query.perf_type is PerfType.FAST_COMPLETION, cls.copying is Copying.ZCOPY
         copies = 1 if cls.expected else 1 + profile.unexpected * device.unexpected_copies
         cost = data_cost(
@@ -117,16 +126,19 @@ class Sender(Protocol[Served], Installs):
 
     @classmethod
     def _frame_size(cls, lane: LaneConfig) -> int:
+        """Give the largest frame, header included, that a lane takes by this kind of copying. 0 means none."""
         return {Copying.SHORT: lane.max_short, Copying.BCOPY: lane.max_bcopy, Copying.ZCOPY: lane.max_zcopy}[
             cls.copying
         ]
 
     @classmethod
     def _rails(cls, query: Query) -> Rails:
+        """Choose the lanes for the fragments. The `am` lane is always the first."""
         lanes, count = query.lanes, 1
         if not cls._frame_size(lanes.am):
             raise Unfit(f"{lanes.am.device} has no am_{cls.copying.value}")
-        if cls.multi and query.datatype is not Generic:  # which the user packs, and may count on doing in order
+        # A generic buffer stays on one lane, because the user's `unpack` may count on being called in order.
+        if cls.multi and query.datatype is not Generic:
             if query.operation in _SPREAD:
                 count = query.settings.max_eager_rails
             elif query.operation is Operation.RNDV_SEND:
@@ -136,6 +148,7 @@ class Sender(Protocol[Served], Installs):
 
     @classmethod
     def _takes(cls, query: Query) -> bool:
+        """Say whether this kind of copying can handle the query's datatype."""
         if cls.copying is Copying.ZCOPY and cls.multi:
             return not issubclass(query.datatype, Generic | DeviceMemory)
         return cls.copying is Copying.BCOPY or query.contiguous
@@ -155,6 +168,7 @@ class SingleFragment(Sender[Served], FrameSender[Envelope]):
         return transfer.data[:]
 
     def progress(self, transfer: Served) -> bool:
+        """Send the transfer's one frame. The transfer ends now, or when the channel has got the frame out."""
         link = transfer.link
         if self.needs_remote_id and not link.has_remote_id():
             return False
@@ -171,18 +185,21 @@ class SingleFragment(Sender[Served], FrameSender[Envelope]):
 
 
 class MultiFragment(Sender[Served]):
+    """Sends a message as a run of fragments, each as long as its lane allows. A subclass gives their headers."""
+
     multi = True
     pays_by_fragment: ClassVar[bool] = False  # It spends credit on each fragment, so a send may be of any length.
 
     @abc.abstractmethod
     def header(self, transfer: Served) -> tuple[int, bytes]:
-        """The frame id and header of the fragment at `transfer.offset`. Asked again if that is refused."""
+        """Give the frame id and header of the fragment at `transfer.offset`. A refused fragment is asked for again."""
 
     def trailer(self, transfer: Served) -> bytes:
-        """What follows the payload in that fragment. Joining it on costs a copy."""
+        """Give the bytes that follow the payload in that fragment. Joining them on costs a copy."""
         return b""
 
     def progress(self, transfer: Served) -> bool:
+        """Send fragments from `transfer.offset` on, until the message ends or a lane has no room."""
         link, data, length, release = transfer.link, transfer.data, transfer.length, transfer.release
         if self.needs_remote_id and not link.has_remote_id():
             return False

@@ -1,4 +1,8 @@
-"""A stash: the worker's own buffer for a message whose data is coming while no receive wants it."""
+"""A stash is the worker's own buffer for a message whose data is coming while no receive wants it.
+
+There are two such cases. A receive may be cancelled in the middle of its message, and must return the user's buffer.
+And flow control may fetch a held-back message before its receive is posted.
+"""
 
 from collections.abc import Callable
 from typing import Final
@@ -12,7 +16,10 @@ _SMALL: Final = 65536
 
 
 class Stash:
-    """Whoever fills `view` calls `on_filled`. A receive may ask for the data before that or after it."""
+    """A buffer, and the receive that waits for it, if any.
+
+    Whoever fills `view` calls `on_filled`. A receive may ask for the data before that or after it.
+    """
 
     __slots__ = ("_error", "_taker", "filled", "view")
 
@@ -24,15 +31,17 @@ class Stash:
 
     @classmethod
     def copy_of(cls, buffer: DataIterator, length: int) -> "Stash":
-        """A stash that starts with whatever has landed in a receive's buffer so far."""
+        """Make a stash that starts with whatever has landed in a receive's buffer so far."""
         stash = cls(allocate(length))
         stash.view[:] = buffer[:length]
         return stash
 
     def forget_taker(self) -> None:
+        """Drop the receive that waits for the data, because it too has been cancelled."""
         self._taker = None
 
     def on_filled(self, error: UcpError | None) -> None:
+        """Note that the data is all here, or lost with `error`, and pass it to the receive that waits."""
         self.filled, self._error = True, error
         if self._taker is not None:
             self.empty_into(*self._taker)
@@ -49,8 +58,9 @@ class Stash:
 
 
 def allocate(length: int) -> memoryview:
+    """Make a writable buffer for a message of `length` bytes."""
     if length < _SMALL:
         return memoryview(bytearray(length))
-    import numpy as np  # it leaves the pages untouched, so a length costs nothing until the data comes
+    import numpy as np  # numpy leaves the pages untouched, so a claimed length costs nothing until the data comes.
 
     return np.empty(length, np.uint8).data

@@ -13,7 +13,7 @@ from pyucp.proto.request import Request
 from pyucp.proto.select import NO_PROTOCOL, RECONFIG
 from pyucp.tracing.trace import ProtocolChosen, Tracer, TransferPosted
 
-NO_DATA: Final = memoryview(b"")
+NO_DATA: Final = memoryview(b"")  # A request that has ended keeps this in place of the user's buffer.
 
 
 class Transfer(Request[Any], Sending):
@@ -164,6 +164,7 @@ class Transfer(Request[Any], Sending):
 
 
 def describe_send(link: Link, operation: Operation, length: int, tag: int | None) -> str:
+    """Name a send for `explain` and for errors."""
     with_tag = "" if tag is None else f" with tag {tag:#x}"
     return f"{operation} of {length} bytes{with_tag} from {link.engine.name} to {link.peer}"
 
@@ -171,4 +172,5 @@ def describe_send(link: Link, operation: Operation, length: int, tag: int | None
 def trace_posted(
     trace: Tracer, request: object, link: Link, operation: Operation, length: int, tag: int | None
 ) -> None:
+    """Emit the event that begins a send. Inline sends and transfers share it, so that a trace shows them alike."""
     trace.emit(TransferPosted, trace.number(request), link.id, operation.value, length, tag)

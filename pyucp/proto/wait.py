@@ -20,12 +20,13 @@ from pyucp.proto.request import Request, check_timeout
 R = TypeVar("R", bound=Request[Any])
 
 _MOST_EXPLAINED: Final = 5
-_FEW: Final = 32  # requests, which cost less to look at than a round of progress does
-_MOST_SCANS: Final = 32  # together these cost about as much as listening to each request
+_FEW: Final = 32  # A look at this many requests costs less than a round of progress does.
+_MOST_SCANS: Final = 32  # So many scans cost about as much as listening to each request.
 _is_done, _engine_of = attrgetter("done"), attrgetter("_engine")
 
 
 def _engines_of(requests: Sequence[Request[Any]]) -> list[Engine]:
+    """List the workers that the requests belong to, each once."""
     try:
         return list(dict.fromkeys(map(_engine_of, requests)))
     except AttributeError:
@@ -38,6 +39,7 @@ def drivers_of(requests: Sequence[Request[Any]]) -> list[Driver]:
 
 
 def explain_pending(pending: Collection[Request[Any]], total: int) -> str:
+    """Say how many of `total` requests are pending, and what the first few wait for."""
     lines = [f"{len(pending)} of {total} requests"]
     lines += [request.explain() for request in islice(pending, _MOST_EXPLAINED)]
     if len(pending) > _MOST_EXPLAINED:
@@ -46,14 +48,14 @@ def explain_pending(pending: Collection[Request[Any]], total: int) -> str:
 
 
 def hand_over(request: R) -> R:
-    """For a request that a wait gives to the program as ended. The program then answers for its error."""
+    """Give an ended request to the program, which from then on answers for its error."""
     if request._error is not None:
         request._hand_over()
     return request
 
 
 class _Several:
-    """A goal made of requests, which may belong to different workers."""
+    """The goal of a wait on several requests, which may belong to different workers. A subclass says when it is met."""
 
     def __init__(self, requests: Sequence[Request[Any]]) -> None:
         self.requests = requests
@@ -67,6 +69,7 @@ class _Several:
         return explain_pending(list(filterfalse(_is_done, self.requests)), len(self.requests))
 
     def run(self, timeout: float | None) -> bool:
+        """Make progress on all the workers until the goal is met. The answer is False if the timeout came first."""
         if timeout is not None:
             check_timeout(timeout)
         if self.done:
@@ -76,11 +79,11 @@ class _Several:
 
 
 class _All(_Several):
-    """Done when every request is, however it ended."""
+    """A goal that is met when every request has ended, well or badly. It watches one pending request at a time."""
 
     def __init__(self, requests: Sequence[Request[Any]]) -> None:
         super().__init__(requests)
-        self._awaited: Request[Any] | None = None  # those before it are done
+        self._awaited: Request[Any] | None = None  # All the requests before this one are done.
         self._later_pending = filterfalse(_is_done, requests)
 
     @property
@@ -89,11 +92,11 @@ class _All(_Several):
             return False
         for self._awaited in self._later_pending:  # noqa: B020
             return False
-        return all(map(_is_done, self.requests))  # two threads that ask at once may step over one
+        return all(map(_is_done, self.requests))  # Two threads that ask at once may have stepped over one.
 
 
 class AllEnded(_All):
-    """For requests of the stack's own. The caller deals with how they end, so their errors are not reported."""
+    """A goal for the stack's own requests. The caller deals with how they end, so their errors are not reported."""
 
     def __init__(self, requests: Sequence[Request[Any]]) -> None:
         super().__init__(requests)
@@ -102,14 +105,15 @@ class AllEnded(_All):
 
 
 class _Scanning(_Several):
-    """A goal that has to look at all of its requests. It is also done once it has done that too often."""
+    """A goal that has to scan all of its requests. After too many scans it gives up, and `wait` listens instead."""
 
-    only_failures: bool  # whether a request must fail to end the wait ahead of the others
+    only_failures: bool  # If true, only a request that fails can end the wait ahead of the others.
     _scans = 0
     _gave_up = False
 
     def wait(self, timeout: float | None) -> None:
-        started = self.engines[0].driver.now() if len(self.requests) > _FEW else 0.0  # a few never give up
+        """Make progress until the goal is met, or raise `TimeoutError`."""
+        started = self.engines[0].driver.now() if len(self.requests) > _FEW else 0.0  # Only a wait on many can give up.
         done = self.run(timeout)
         if self._gave_up:
             left = None if timeout is None else max(0.0, started + timeout - self.engines[0].driver.now())
@@ -130,7 +134,7 @@ class _Scanning(_Several):
 
 
 class _AllOrFailure(_All, _Scanning):
-    """Done at the first failure too: the others may be waiting for what has failed."""
+    """The goal of `wait_all`. The first failure meets it too, since the others may be waiting for what has failed."""
 
     only_failures = True
     _failures_seen = 0
@@ -150,6 +154,8 @@ class _AllOrFailure(_All, _Scanning):
 
 
 class _Any(_Scanning):
+    """The goal of `wait_any`."""
+
     only_failures = False
 
     @property
@@ -158,7 +164,7 @@ class _Any(_Scanning):
 
 
 class _Listening(_Several):
-    """Done when any request is, or with `only_failures` when one has failed or all are done."""
+    """The goal of a wait that has given up scanning, and is told of each request's end instead."""
 
     def __init__(self, requests: Sequence[Request[Any]], only_failures: bool) -> None:
         super().__init__(requests)
@@ -184,7 +190,7 @@ def wait_all(requests: Iterable[Request[Any]], timeout: float | None = None) -> 
         return [request.result() for request in requests if request.done]
     except UcpError:
         for request in requests:
-            hand_over(request)  # only one error can be raised, and it stands for the others
+            hand_over(request)  # Only one error can be raised, and it stands for the others.
         raise
 
 

@@ -35,6 +35,7 @@ class WorkerState(RequestOwner, abc.ABC):
         self.budget = Budget(name, settings, driver)
         self.pauses = Pauses(self.budget, self._awaits_answer)
         self.losses = Losses()
+        # The transfers that a peer's frame may name are here.
         self.transfers: IdTable[Abortable] = IdTable("request", driver.random.getrandbits(62))
         self._dependents: dict[Origin, dict[Abortable, None]] = {}
         # libucp reassembles on the message id alone, across all senders, so ours must not start at a fixed value.
@@ -50,6 +51,7 @@ class WorkerState(RequestOwner, abc.ABC):
         self._dependents.setdefault(origin, {})[work] = None
 
     def undepend(self, work: Abortable, origin: Origin) -> None:
+        """Undo `depend`, because the work has ended."""
         self._dependents.get(origin, {}).pop(work, None)
 
     @abc.abstractmethod

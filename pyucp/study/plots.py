@@ -49,7 +49,7 @@ def cost_figure(tables: Sequence[tuple[Query, Table]], size: int | None = None) 
 def _draw_lines(costs: Axes, ratios: Axes, table: Table, largest: int) -> None:
     """Draw each candidate's cost in pieces, cut wherever its own line or the chosen protocol's changes."""
     lines = {
-        each.protocol: list(each.cost.lines(table.goal))
+        each.protocol: list(each.cost.lines(table.perf_type))
         for each in table.candidates
         if any(last for _, last, _ in each.cost)
     }

@@ -24,7 +24,10 @@ class TagData:
 
 
 class AllocatingReceive(TagReceive):
-    """A message over a limit, or too long to allocate for, is truncated like any that does not fit."""
+    """The request of `tag_recv_alloc`. It makes its buffer at the match.
+
+    A message that is over a limit, or too long to allocate for, is truncated like any other that does not fit.
+    """
 
     __slots__ = ("_limit", "_max_length", "_view")
 
@@ -38,6 +41,7 @@ class AllocatingReceive(TagReceive):
         return self._max_length is None or length <= self._max_length
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
+        """Make a buffer for the message. If that is refused the buffer stays empty, and `_limit` says why."""
         if self._max_length is not None and length > self._max_length:
             self._limit = f"max_length={self._max_length}"
         else:
@@ -52,6 +56,7 @@ class AllocatingReceive(TagReceive):
         return super().accept(tag, length)
 
     def _finish(self, info: TagInfo | None, error: UcpError | None) -> None:
+        """End with a `TagData` in place of the `TagInfo`, and name the limit in an error of truncation."""
         result: Any = None if info is None or error is not None else TagData(info.sender_tag, info.length, self._view)
         self._view = NO_DATA
         if isinstance(error, MessageTruncated):
@@ -59,7 +64,7 @@ class AllocatingReceive(TagReceive):
         super()._finish(result, error)
 
     def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
-        """The buffer is the worker's own, so it serves as the stash."""
+        """Give the message back without a copy. The buffer is the worker's own, so it serves as the stash."""
         result: Any = self._value
         stash = Stash(result.data if self.done else self._view)
         return self.receiver.give_back(self, result.sender_tag, lambda: stash, lambda: self._repost(NO_DATA))

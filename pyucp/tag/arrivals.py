@@ -1,8 +1,8 @@
-"""The forms in which a message arrives: whole, in one frame that is still coming, in fragments, or only announced.
+"""The forms in which a message arrives: whole, in one frame that is still coming, in fragments, or as an RTS.
 
-Each is matched as soon as its first frame is in. One whose sender is lost before the rest comes keeps its
-place in the queue, and fails the receive that takes it: so it is neither delivered in part nor lost unseen.
-So does one for which there was no room.
+Each is matched as soon as its first frame is in, and then knows how to get its data into the receive. A message whose
+sender is lost before the rest comes keeps its place in the queue, and fails the receive that takes it. So it is neither
+delivered in part nor lost unseen. The same goes for a message for which there was no memory.
 """
 
 from __future__ import annotations
@@ -38,6 +38,8 @@ class SyncAck:
 
 
 class Arrival(abc.ABC):
+    """A tagged message that has begun to arrive. It waits in the unexpected queue if no receive matches it."""
+
     __slots__ = ("account", "length", "number", "origin", "tag")
 
     account: Account  # This pays for the message while it is in the unexpected queue.
@@ -54,21 +56,21 @@ class Arrival(abc.ABC):
 
     @abc.abstractmethod
     def abandon(self, error: UcpError) -> None:
-        """`deliver` was cut short. Let go of the buffer, and leave no sender waiting for an answer."""
+        """Clean up after an exception has cut `deliver` short: let go of the buffer, and leave no sender waiting."""
 
     def divert(self, copy: Callable[[], Stash]) -> Stash:
-        """The receive wants its buffer back while the data is still coming. Gives the stash where the data now lands.
+        """Send the data that is still coming to a stash, and give that, because the receive was cancelled.
 
-        `copy` makes a stash of what the buffer has so far.
+        `copy` makes a stash of what the receive's buffer has so far.
         """
         raise NotImplementedError(f"the data of {self} is not still coming")
 
     def held(self) -> int:
-        """The memory that it takes while it waits."""
+        """Give the number of bytes that the message is charged for while it waits."""
         return RTS_SIZE
 
     def on_dequeued(self) -> None:
-        """A receive or a probe has taken it from the unexpected queue."""
+        """Stop charging for the message, which a receive or a probe has taken from the unexpected queue."""
         self.account.release(self.held())
 
     def __str__(self) -> str:
@@ -76,6 +78,8 @@ class Arrival(abc.ABC):
 
 
 class Whole(Arrival):
+    """An eager message that is all here, in a copy of its frame's payload."""
+
     __slots__ = ("_ack", "_payload")
 
     def __init__(self, tag: int, payload: bytes, origin: Origin, ack: SyncAck | None = None) -> None:
@@ -97,7 +101,7 @@ class Whole(Arrival):
 
 
 class Landing(Arrival):
-    """A long frame for which a receive was waiting, so that the transport can write it straight to the buffer."""
+    """A long frame whose header has matched a receive, so that the transport can write the rest into its buffer."""
 
     __slots__ = ("_engine", "_on_end", "_scattered", "placement")
 
@@ -105,7 +109,7 @@ class Landing(Arrival):
         Arrival.__init__(self, tag, length, origin)
         self.placement = Placement(EAGER_ONLY.size, None, _nothing)
         self._engine = engine
-        self._scattered: DataIterator | None = None  # a buffer that is not plain memory, and is filled at the end
+        self._scattered: DataIterator | None = None  # A buffer that is not plain memory is filled at the end.
 
     def deliver(self, receive: TagReceive) -> None:
         if (destination := receive.accept(self.tag, self.length)) is None:
@@ -128,6 +132,7 @@ class Landing(Arrival):
         self._end(None)
 
     def abort(self, error: UcpError) -> None:
+        """Fail the receive, because the connection was lost in the middle of the frame."""
         self._end(error)
 
     def abandon(self, error: UcpError) -> None:
@@ -147,9 +152,11 @@ def _nothing() -> None:
 
 
 class Fragmented(Arrival):
+    """An eager message in several fragments, of which at least the first is here."""
+
     __slots__ = ("_ack", "_error", "_on_end", "assembly")
 
-    assembly: Assembly  # from the reassembler, which calls `on_end`
+    assembly: Assembly  # The reassembler makes this, and calls `on_end`.
 
     def __init__(self, tag: int, length: int, origin: Origin, ack: SyncAck | None) -> None:
         super().__init__(tag, length, origin)
@@ -182,13 +189,16 @@ class Fragmented(Arrival):
         self.assembly.stop_charging()
 
     def on_end(self, error: UcpError | None) -> None:
+        """Note that the message is whole or lost, and end its receive if it has one yet."""
         self._error = error
         if self._on_end is not None:
-            self.assembly.set_destination(None)  # lets go of the user's buffer
+            self.assembly.set_destination(None)  # This lets go of the user's buffer.
             self._on_end(error)
 
 
 class RtsArrival(Arrival):
+    """A rendezvous message. Only its RTS is here, and the data stays with the sender until a receive matches it."""
+
     __slots__ = ("_fetch", "_rts")
 
     def __init__(self, tag: int, rts: Rts, origin: Origin) -> None:
@@ -196,9 +206,10 @@ class RtsArrival(Arrival):
         self._rts = rts
 
     def deliver(self, receive: TagReceive) -> None:
+        """Start fetching the data into the receive's buffer. If it does not fit, only release the sender, by an ATS."""
         destination = receive.accept(self.tag, self.length)
         if destination is None:
-            self._rts.acknowledge()  # truncation is the receiver's failure alone
+            self._rts.acknowledge()  # Truncation is an error for the receiver alone.
         else:
             self._fetch = self._rts.fetch(destination, receive.end)
 
@@ -213,9 +224,9 @@ class RtsArrival(Arrival):
 
 
 class HeldBack(RtsArrival):
-    """An eager message that its sender only announced, because this worker had no room for it.
+    """An eager message for which its sender sent only an RTS, because this worker had no room for the data.
 
-    Its sender does not expect to wait for a receive. So once there is room, it is fetched into a stash.
+    Its sender does not expect to wait for a receive. So once there is room, the data is fetched into a stash.
     """
 
     __slots__ = ("_stash",)
@@ -225,6 +236,7 @@ class HeldBack(RtsArrival):
         self._stash: Stash | None = None
 
     def fetch_if_room(self) -> bool:
+        """Start fetching the data into a stash if the budget has room for it, and say whether it had."""
         if self.account.room_for_data < self.length:
             return False
         self._stash = stash = Stash(allocate(self.length))
@@ -277,7 +289,7 @@ class GivenBack(Arrival):
         self.stash.forget_taker()
 
     def held(self) -> int:
-        """The data is not counted. The program had made room for it, and its sender must not be held back for it."""
+        """Leave the data uncounted. The program had made room for it, and its sender must not be held back for it."""
         return RTS_SIZE
 
 
@@ -291,7 +303,7 @@ _CANCELLED_RECEIVE: Final = _CancelledReceive()
 
 
 class Refused(Arrival):
-    """Stands in for a message that could be neither kept nor held back."""
+    """Takes the place of a message that could be neither kept nor held back, and fails the receive that matches it."""
 
     __slots__ = ("_reason",)
 

@@ -1,10 +1,10 @@
-"""Tag matching, as a pure data structure.
+"""Tag matching, as a pure data structure (`tag_match.c`).
 
-A message matches a receive when their tags agree on every bit of the receive's mask. A new message takes the
-earliest posted receive that it matches; a new receive takes the earliest arrived message.
+A message matches a receive when their tags agree on every bit of the receive's mask. A new message takes the earliest
+posted receive that it matches. A new receive takes the earliest arrived message that it matches.
 
-Under one mask that is equality of `tag & mask`, so both queues are hashed once for each mask in use, and the
-cost of a look-up does not depend on how many wait.
+Under one mask, a match is equality of `tag & mask`. So both queues are hashed once for each mask in use, and the cost
+of a look-up does not depend on how many entries wait.
 """
 
 from collections import OrderedDict
@@ -22,21 +22,27 @@ _BUCKET_SIZE: Final = 300
 
 T = TypeVar("T", bound=Hashable)
 
-# For one mask: the entries with each value of `tag & mask`, oldest first. A plain dict would not do for a
-# bucket, since finding its first entry slows as entries are deleted from the front.
+# An index serves one mask. It has a bucket for each value of `tag & mask`, with the entries oldest first. A plain dict
+# would not do for a bucket, since finding its first entry slows as entries are deleted from the front.
 Index = dict[int, OrderedDict[T, int]]
 
 
 class PostedQueue(Generic[T]):
-    """The receives that wait for a message. A look-up costs one hash for each mask among them."""
+    """The receives that wait for a message. A look-up costs one hash for each mask among them.
+
+    Each receive has a sequence number, which decides between matches under different masks. A receive with the full
+    mask is called exact. Most programs have one such at a time for each tag, so the first of a tag is kept without a
+    bucket.
+    """
 
     def __init__(self) -> None:
-        self._first: dict[int, tuple[T, int]] = {}  # for each exact tag, its earliest receive and that one's sequence
-        self._later: Index[T] = {}  # the other exact ones, which most programs never have
-        self._masked: dict[int, Index[T]] = {}  # by mask
+        self._first: dict[int, tuple[T, int]] = {}  # This has each tag's earliest exact receive, with its number.
+        self._later: Index[T] = {}  # This has the other exact receives.
+        self._masked: dict[int, Index[T]] = {}  # This has an index for each other mask.
         self._sequence = 0
 
     def __iter__(self) -> Iterator[T]:
+        """Give all the receives, in the order in which they were posted."""
         indexes = self._later, *self._masked.values()
         entries = [entry for index in indexes for bucket in index.values() for entry in bucket.items()]
         entries += self._first.values()
@@ -56,7 +62,7 @@ class PostedQueue(Generic[T]):
             self._first[tag] = receive, self._sequence
 
     def take(self, tag: int) -> T | None:
-        """Remove the earliest receive that a message with this tag matches."""
+        """Remove and give the earliest receive that a message with this tag matches, if there is one."""
         if self._masked and (mask := self._earliest_mask(tag)) is not None:
             return self._remove_masked(next(iter(self._masked[mask][tag & mask])), tag & mask, mask)
         first = self._first
@@ -70,6 +76,7 @@ class PostedQueue(Generic[T]):
         return receive
 
     def remove(self, receive: T, tag: int, mask: int) -> bool:
+        """Remove a receive that is being cancelled, and say whether it was there."""
         if mask != TAG_MASK_FULL:
             found = receive in self._masked.get(mask, {}).get(tag & mask, ())
             if found:
@@ -84,7 +91,7 @@ class PostedQueue(Generic[T]):
         return True
 
     def _promote(self, tag: int) -> None:
-        """The next receive with this exact tag takes the place of the first."""
+        """Put the next exact receive with this tag in the place of the first."""
         bucket = self._later[tag]
         self._first[tag] = bucket.popitem(last=False)
         if not bucket:
@@ -100,7 +107,7 @@ class PostedQueue(Generic[T]):
         return receive
 
     def _earliest_mask(self, tag: int) -> int | None:
-        """The mask of the earliest receive that matches; None if that is an exact one, or none does."""
+        """Give the mask of the earliest receive that matches. It is None if that one is exact, or if none matches."""
         best, best_sequence = None, self._sequence
         if tag in self._first:
             best_sequence = self._first[tag][1]
@@ -142,7 +149,9 @@ class UnexpectedQueue(Generic[T]):
     """
 
     def __init__(self, has_room: Callable[[int], bool] = lambda size: True) -> None:
-        self.tags: OrderedDict[T, int] = OrderedDict()  # oldest first; not to be changed from outside
+        self.tags: OrderedDict[T, int] = (
+            OrderedDict()
+        )  # This has each message's tag, oldest first. Others only read it.
         self._indexes: dict[int, _MessageIndex[T]] = {}
         self._has_room = has_room
 
@@ -160,7 +169,7 @@ class UnexpectedQueue(Generic[T]):
             index.add(tag & mask, message)
 
     def find(self, tag: int, mask: int) -> T | None:
-        """The earliest message that a receive with this tag and mask matches."""
+        """Give the earliest message that a receive with this tag and mask matches, and leave it in the queue."""
         tags, key = self.tags, tag & mask
         if not tags:
             return None

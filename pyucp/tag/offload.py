@@ -29,7 +29,10 @@ from pyucp.transports.tag_list import TagList
 
 @attrs.frozen
 class OffloadMoved(Event):
-    """A receive was "posted" to a device, "matched" by it or "withdrawn"; or else `step` says why it stayed behind."""
+    """A trace event: a receive was "posted" to a device, "matched" by it or "withdrawn" from it.
+
+    Any other `step` is the reason why the receive stayed in software.
+    """
 
     request: int
     step: str
@@ -45,27 +48,32 @@ def offload_matching(receiver: TagReceiver, interfaces: Sequence[Interface]) -> 
 
 @attrs.define(eq=False)
 class _Entry:
+    """A receive as the device's list sees it."""
+
     queue: "OffloadedQueue"
     receive: TagReceive
     tag: int
 
     @property
     def view(self) -> memoryview:
-        return cast(memoryview, self.receive.data)  # not kept: a receive lets go of it as it ends
+        """The receive's buffer. The entry keeps no reference of its own, since a receive lets go of it as it ends."""
+        return cast(memoryview, self.receive.data)
 
     def on_matched(self, am_id: int, header: bytes, length: int, origin: Origin) -> None:
         self.queue.on_matched(self.receive, am_id, memoryview(header), length, origin)
 
 
 class OffloadedQueue(PostedQueue[TagReceive]):
+    """A posted queue that also posts its receives to a device, where the rules above allow."""
+
     def __init__(self, engine: Engine, device: TagList) -> None:
         super().__init__()
         self._engine = engine
         self._device = device
-        self._entries: dict[TagReceive, _Entry] = {}  # those that the device has, or has yet to report
-        self._behind: dict[int, dict[TagReceive, None]] = {}  # exact receives in software alone, by tag
+        self._entries: dict[TagReceive, _Entry] = {}  # The device has these, or has yet to report their match.
+        self._behind: dict[int, dict[TagReceive, None]] = {}  # These exact receives, by tag, are only in software.
         self._wildcards: set[TagReceive] = set()
-        self._promised: TagReceive | None = None  # to the frame that is being handled
+        self._promised: TagReceive | None = None  # The device has matched this to the RTS that is being handled.
 
     def __iter__(self) -> Iterator[TagReceive]:
         return iter([*(receive for receive in self._entries if receive.matched), *super().__iter__()])
@@ -75,6 +83,7 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         self._place(receive, tag, mask)
 
     def _place(self, receive: TagReceive, tag: int, mask: int) -> None:
+        """Post a new receive to the device, or else note that it stays in software, where it blocks later ones."""
         if mask != TAG_MASK_FULL:
             self._wildcards.add(receive)
             return self._note(receive, "a wildcard")
@@ -85,6 +94,7 @@ class OffloadedQueue(PostedQueue[TagReceive]):
             self._note(receive, reason)
 
     def take(self, tag: int) -> TagReceive | None:
+        """Give the receive for a message that software is matching, and pass over any that the device has matched."""
         if self._promised is not None:
             promised, self._promised = self._promised, None
             return promised
@@ -98,6 +108,7 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         return not receive.matched and self._reclaim(receive) and removed
 
     def on_matched(self, receive: TagReceive, am_id: int, header: memoryview, length: int, origin: Origin) -> None:
+        """Go on with a receive that the device has matched. An eager message's data is in the buffer already."""
         super().remove(receive, receive.tag, receive.mask)
         del self._entries[receive]
         self._note(receive, "matched")
@@ -121,7 +132,7 @@ class OffloadedQueue(PostedQueue[TagReceive]):
             receive.end(None)
 
     def _start_rendezvous(self, receive: TagReceive, am_id: int, rts: memoryview, origin: Origin) -> None:
-        """The device has only chosen the receive. The usual handler does the rest, and `take` gives it that one."""
+        """Pass an RTS that the device has matched to the usual handler, to which `take` then gives this receive."""
         self._promised = receive
         try:
             self._engine.handlers[am_id](rts, origin)
@@ -146,6 +157,7 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         return self._post(receive)
 
     def _post(self, receive: TagReceive) -> str | None:
+        """Put a receive in the device's list, or say why the device cannot take it."""
         if type(receive) is not TagReceive or not isinstance(receive.data, memoryview):
             return "not contiguous host memory"
         entry = _Entry(self, receive, receive.tag)
@@ -157,7 +169,7 @@ class OffloadedQueue(PostedQueue[TagReceive]):
         return None
 
     def _reclaim(self, receive: TagReceive) -> bool:
-        """A receive has left the software queue. False if the device has a message for it."""
+        """Withdraw a receive that has left the software queue. The answer is False if the device has matched it."""
         if receive.mask != TAG_MASK_FULL:
             self._wildcards.discard(receive)
         elif receive not in self._entries:

@@ -1,7 +1,7 @@
 """Tag offload, the sending side: the usual frames, sent so that the peer's device can match them.
 
-Each costs what its plain twin in `send.py` costs, and is probed first, so it wins wherever both sides' devices
-match tags. A message of several fragments has no twin, and is matched in software.
+Each protocol here costs the same as its counterpart in `send.py`, and is probed first. So it wins wherever both sides'
+devices match tags. A message of several fragments has no offloaded protocol, and is matched in software.
 """
 
 import abc
@@ -19,12 +19,14 @@ from pyucp.tag.wire import EAGER_ONLY, SYNC_ONLY
 
 
 def _require_tag_lane(query: Query) -> None:
-    """It must be the `am` lane too, or a message of several fragments could be overtaken."""
+    """Raise `Unfit` unless the `am` lane matches tags. On another lane, a message could overtake an earlier one."""
     if LaneType.TAG not in query.lanes.am.types:
         raise Unfit("the am lane does not match tags")
 
 
 class _Offloaded(Sender[MessageSend]):
+    """Sends a message as one frame through `Channel.tag_send`, which shows its tag to the peer's device."""
+
     multi = False
 
     @classmethod
@@ -33,7 +35,8 @@ class _Offloaded(Sender[MessageSend]):
         return super().probe(query)
 
     @abc.abstractmethod
-    def header(self, send: MessageSend) -> tuple[int, bytes]: ...
+    def header(self, send: MessageSend) -> tuple[int, bytes]:
+        """Give the frame's id and header."""
 
     def progress(self, send: MessageSend) -> bool:
         assert send.tag is not None
@@ -78,18 +81,20 @@ class OffloadedZcopy(_OffloadedEager):
 
 
 class OffloadedSync(_Offloaded, EagerSync):
+    """A sync send in one frame. The receiver's software sends the ack once its device has reported the match."""
+
     name = "egrsnc/offload/bcopy"
     description = "eager offloaded copy-in"
     header_size = SYNC_ONLY.size
 
     def header(self, send: MessageSend) -> tuple[int, bytes]:
         if not send.id:
-            send.holds += 1  # for the ack
+            send.holds += 1  # The ack releases this hold.
         return SYNC_ONLY.am_id, SYNC_ONLY.pack(send.tag, send.link.remote_id, send.expose())
 
 
 class OffloadedRendezvous(TagRendezvous):
-    """The device matches the RTS, and software moves the data."""
+    """A rendezvous whose RTS the device matches. Software then moves the data as usual."""
 
     name = "tag/rndv/offload_sw"
 

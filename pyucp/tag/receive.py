@@ -1,4 +1,4 @@
-"""A posted receive, and what it reports."""
+"""The request of a tagged receive, and the result that it gives."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _new: Final = object.__new__
 
 
-@attrs.define(unsafe_hash=True)  # not frozen: one is built for every message, and that costs four times as much
+# The class is not frozen, because one is built for every message and a frozen one costs four times as much to build.
+@attrs.define(unsafe_hash=True)
 class TagInfo:
     """A message's tag, all 64 bits of it, and its length in bytes."""
 
@@ -33,6 +34,7 @@ class TagInfo:
 
 
 def checked_tag(value: int, noun: str = "tag") -> int:
+    """Give `value` as an int if it fits in 64 unsigned bits, and otherwise raise an error that calls it a `noun`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -43,6 +45,12 @@ def checked_tag(value: int, noun: str = "tag") -> int:
 
 
 class TagReceive(Request[TagInfo]):
+    """A receive, from its posting until its message is in its buffer.
+
+    It waits in the posted queue until it is `matched`. A message that is all here then ends it by `take`. Any other
+    calls `accept` for the buffer, and `end` when the data is in.
+    """
+
     __slots__ = ("_plain_room", "data", "mask", "matched", "number", "receiver", "tag")
 
     _value: TagInfo
@@ -55,15 +63,15 @@ class TagReceive(Request[TagInfo]):
         self.tag = tag
         self.mask = mask
         self.matched = False
-        # Two things are made ready now, while nobody waits: the result, and how much `take` may simply copy.
-        self._value = _new(TagInfo)  # filled in at the match
+        # The result and the size that `take` may simply copy are prepared now, so that less is left for the arrival.
+        self._value = _new(TagInfo)  # The match fills in its fields.
         self._plain_room = len(data) if isinstance(data, memoryview) else -1
 
     def fits(self, length: int) -> bool:
         return length <= len(self.data)
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
-        """Take note of the match. Gives where the data should go, or None if it does not fit, which ends this."""
+        """Note the match, and give the buffer for the data. If the message does not fit, fail and give None."""
         self.matched, self._value.sender_tag, self._value.length = True, tag, length
         self.number = next(self.receiver.numbers)
         trace = self._engine.trace
@@ -82,7 +90,7 @@ class TagReceive(Request[TagInfo]):
         return None
 
     def take(self, tag: int, payload: bytes | memoryview) -> None:
-        """Receive a message that is all here."""
+        """Receive a message that is all here. Plain memory that is large enough needs only one copy."""
         length = len(payload)
         if length <= self._plain_room:
             info = self._value
@@ -98,6 +106,7 @@ class TagReceive(Request[TagInfo]):
             self.end(None)
 
     def end(self, error: UcpError | None) -> None:
+        """Let go of the buffer, and finish the request. Only the first call counts."""
         if not self.done:
             data, self.data = self.data, NO_DATA
             self._finish(self._value, error if isinstance(data, memoryview) else finish(data, error))
@@ -114,7 +123,7 @@ class TagReceive(Request[TagInfo]):
         return True
 
     def _prepare_to_give_back(self) -> object:
-        self._plain_room = -1  # So the match goes through `accept`, which notes the message's place.
+        self._plain_room = -1  # The match then goes through `accept`, which notes the message's place in the order.
         return self.data
 
     def _give_back(self, buffer: DataIterator | None) -> Reclaim | None:
@@ -126,6 +135,7 @@ class TagReceive(Request[TagInfo]):
         return self.receiver.give_back(self, tag, lambda: Stash.copy_of(buffer, length), lambda: self._repost(buffer))
 
     def _repost(self, buffer: DataIterator) -> None:
+        """Become an unmatched receive again, in order to take back the message that was given back."""
         self._reopen()
         self.data, self.matched, self._value = buffer, False, TagInfo(0, 0)
 

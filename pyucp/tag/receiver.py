@@ -1,4 +1,4 @@
-"""The receiving side of tags: turns frames into arrivals, and brings arrivals and receives together."""
+"""The receiving side of tags: turns frames into arrivals, and matches them with receives (`eager_rcv.c`)."""
 
 import itertools
 import struct
@@ -24,24 +24,26 @@ from pyucp.transports.base import Origin, Placement
 
 _unpack_only: Final = EAGER_ONLY.unpack_from
 _ONLY_PAYLOAD: Final = slice(EAGER_ONLY.size, None)
-_MOST_REFUSED: Final = 1024  # a libucp that writes to our FIFO cannot be dropped, and so may be refused without end
+_MOST_REFUSED: Final = 1024  # A libucp that writes to our FIFO cannot be dropped, so it may be refused without end.
 
 
 class TagReceiver:
+    """The two matching queues of one worker, and the handlers of the frames that feed them."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.posted: PostedQueue[TagReceive] = PostedQueue()
         self.unexpected: UnexpectedQueue[Arrival] = UnexpectedQueue(lambda size: size <= engine.budget.free)
-        self.receiving: dict[TagReceive, Arrival] = {}  # matched, with data still to come
+        self.receiving: dict[TagReceive, Arrival] = {}  # These are matched, and their data is still coming.
         self._reassembler = Reassembler(engine)
         self._accounts = engine.budget.accounts[Family.TAG]
-        self._refusals = 0
+        self._refusals = 0  # So many messages in a row have been refused for lack of memory.
         self.numbers = itertools.count(1)  # These number the messages in their order of arrival.
         engine.budget.index_size = lambda: self.unexpected.index_size
         engine.budget.has_posted_receives = lambda: not self.posted.empty
         self._paused = engine.pauses.paused
 
-    # From the user.
+    # The user's calls come here.
 
     def post(self, receive: TagReceive, arrival: Arrival | None = None) -> None:
         """Match a receive or queue it. `arrival` is the message that a probe has already taken for it."""
@@ -58,6 +60,7 @@ class TagReceiver:
             self._deliver(arrival, receive)
 
     def probe(self, tag: int, mask: int, remove: bool) -> Arrival | None:
+        """Give the message that a receive would take. With `remove`, take it out of the queue for a later `post`."""
         arrival = self.unexpected.find(tag, mask)
         if arrival is not None and remove:
             self._dequeue(arrival)
@@ -102,21 +105,23 @@ class TagReceiver:
         return reclaim
 
     def abort_all(self, error: UcpError) -> None:
+        """End every receive and drop every message, because the worker is closing."""
         for receive in [*self.receiving, *self.posted]:
             receive.end(error)
         self.posted, self.unexpected = PostedQueue(), UnexpectedQueue()
 
-    # From the transports.
+    # The frames come here. A frame is only lent to its handler, so whatever must wait is copied.
 
     def on_message(self, tag: int, payload: bytes, origin: Origin) -> None:
         """Match or queue a whole message. A plug-in protocol's handler calls this, once it has decoded its frame."""
         self._arrive(Whole(tag, payload, origin))
 
     def on_only(self, frame: memoryview, origin: Origin) -> None:
+        """Handle EAGER_ONLY. If a receive is posted, the payload goes straight from the frame to its buffer."""
         try:
             (tag,) = _unpack_only(frame)
         except struct.error:
-            (tag,) = EAGER_ONLY.parse(frame)  # says what is wrong
+            (tag,) = EAGER_ONLY.parse(frame)  # This raises the error that says what is wrong.
         receive = self.posted.take(tag)
         if receive is None:
             self._queue(Whole(tag, bytes(frame[_ONLY_PAYLOAD]), origin))
@@ -128,6 +133,10 @@ class TagReceiver:
             raise
 
     def place_only(self, head: memoryview, length: int, origin: Origin) -> Placement | None:
+        """Match a long EAGER_ONLY frame by its header alone, so that the rest can land in the receive's buffer.
+
+        With no receive posted the answer is None. The transport then reads the whole frame, and `on_only` gets it.
+        """
         (tag,) = EAGER_ONLY.parse(head)
         receive = self.posted.take(tag)
         if receive is None:
@@ -137,6 +146,7 @@ class TagReceiver:
         return landing.placement
 
     def on_sync_only(self, frame: memoryview, origin: Origin) -> None:
+        """Handle a sync message in one frame. The ack is sent at the match, and not now."""
         tag, link_id, send_id = SYNC_ONLY.parse(frame)
         self._arrive(Whole(tag, bytes(frame[SYNC_ONLY.size :]), origin, self._acknowledger(link_id, send_id)))
 
@@ -149,6 +159,7 @@ class TagReceiver:
         self._begin(tag, length, message_id, frame[SYNC_FIRST.size :], origin, self._acknowledger(link_id, send_id))
 
     def on_middle(self, frame: memoryview, origin: Origin) -> None:
+        """Handle a later fragment, which names its message by id and carries no tag."""
         message_id, offset = EAGER_MIDDLE.parse(frame)
         self._reassembler.add(message_id, offset, frame[EAGER_MIDDLE.size :], origin)
 
@@ -157,9 +168,11 @@ class TagReceiver:
         return self._reassembler.place(message_id, offset, length - EAGER_MIDDLE.size, EAGER_MIDDLE.size)
 
     def on_rts(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+        """Match or queue a rendezvous message, whose RTS `rndv` has parsed."""
         self._arrive(RtsArrival(tag, rts, origin))
 
     def on_held_back(self, tag: int, rts: Rts, rest: memoryview, origin: Origin) -> None:
+        """Match or queue the RTS of a message that flow control has held back, and fetch it when there is room."""
         message = HeldBack(tag, rts, origin)
         self._arrive(message)
         if message in self.unexpected.tags:
@@ -169,6 +182,7 @@ class TagReceiver:
     def _begin(
         self, tag: int, length: int, message_id: int, payload: memoryview, origin: Origin, ack: SyncAck | None
     ) -> None:
+        """Match or queue a message by its first fragment, which may be all of it."""
         if len(payload) > length:
             raise ProtocolError(f"a first fragment carries {len(payload)} bytes of a {length}-byte message")
         if len(payload) == length:
@@ -180,10 +194,12 @@ class TagReceiver:
         self._reassembler.add(message_id, 0, payload, origin)
 
     def _acknowledger(self, link_id: int, send_id: int) -> SyncAck | None:
+        """Prepare the ack of a sync message, unless its link has ended."""
         link = self.engine.links.find(link_id)
         return None if link is None else SyncAck(link, send_id)
 
     def _arrive(self, arrival: Arrival) -> None:
+        """Give a new message to the earliest receive that it matches, or else queue it."""
         receive = self.posted.take(arrival.tag)
         if receive is None:
             self._queue(arrival)
@@ -191,6 +207,10 @@ class TagReceiver:
             self._deliver(arrival, receive)
 
     def _queue(self, arrival: Arrival) -> None:
+        """Keep an unexpected message, at the cost of its sender's account.
+
+        If memory is about to run out, a `Refused` takes its place, and the error drops the connection.
+        """
         account = self._accounts[arrival.origin]
         try:
             account.charge(arrival.held())
@@ -218,6 +238,7 @@ class TagReceiver:
             trace.forget(arrival)
 
     def _deliver(self, arrival: Arrival, receive: TagReceive) -> None:
+        """Bring a message and its receive together. If that raises, both sides are told, so that neither hangs."""
         try:
             if arrival in self.unexpected.tags:
                 self._dequeue(arrival)

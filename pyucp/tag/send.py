@@ -1,9 +1,12 @@
-"""The protocols that send a tagged message. Eager ones send the data at once, wanted or not.
+"""The protocols that send a tagged message. The eager ones send the data at once, whether or not it is wanted yet.
 
-short, single     EAGER_ONLY(tag, payload) -->      between pyucp workers, in a long frame if need be
-multi             EAGER_FIRST(tag, total length, id, payload) -->   EAGER_MIDDLE(id, offset, payload) --> ...
-sync              SYNC_FIRST(..., send id) -->  EAGER_MIDDLE --> ...      <-- SYNC_ACK, once a receive has it
-rendezvous        RTS(tag, size) -->  and on as in `rndv/sender.py`
+    short, single   EAGER_ONLY(tag, payload) -->
+    multi           EAGER_FIRST(tag, total length, id, payload) -->   EAGER_MIDDLE(id, offset, payload) --> ...
+    sync            SYNC_FIRST(..., send id) -->   EAGER_MIDDLE --> ...      <-- SYNC_ACK, once a receive has matched
+    rendezvous      RTS(tag, size) -->   and on as `rndv` explains
+
+Between pyucp workers, some transports can carry a *long frame*, which is far larger than the lane's segment size. One
+EAGER_ONLY then does the work of many fragments, each of which would cost the interpreter a round of its own.
 """
 
 import functools
@@ -58,7 +61,10 @@ class EagerSingle(SingleFragment[MessageSend, int]):
 
     @classmethod
     def probe(cls, query: Query) -> Iterator[Candidate]:
-        """The kind that sends the lane's largest frames makes a second offer, where there may be long ones."""
+        """Offer the usual frame, and also a long frame for the larger sizes, if the lane and the peer allow those.
+
+        Only one of the three subclasses offers the long frame: zcopy if the lane has that, and otherwise bcopy.
+        """
         (offer,), lane = super().probe(query), query.lanes.am
         yield offer
         if cls.copying is (Copying.ZCOPY if lane.max_zcopy else Copying.BCOPY) and (longest := _longest_message(query)):
@@ -71,25 +77,31 @@ class EagerSingle(SingleFragment[MessageSend, int]):
 
 
 class EagerShort(EagerSingle):
+    """Sends the smallest messages, from contiguous memory."""
+
     name = "egr/short"
     description = "eager short"
     copying = Copying.SHORT
 
 
 class EagerSingleBcopy(EagerSingle):
+    """Packs a buffer of any datatype into one frame."""
+
     name = "egr/single/bcopy"
     description = "eager copy-in copy-out"
     copying = Copying.BCOPY
 
 
 class EagerSingleZcopy(EagerSingle):
+    """Lends a contiguous buffer to the transport. The send ends when the transport gives it back."""
+
     name = "egr/single/zcopy"
     description = "eager zero-copy copy-out"
     copying = Copying.ZCOPY
 
 
 def _longest_message(query: Query) -> int:
-    """The longest message that a frame beyond the lane's segment size may carry; 0 if none may."""
+    """Give the length of the longest message that a long frame may carry, or 0 if there are no long frames."""
     lane = query.lanes.am
     if query.lanes.peer is not PeerKind.PYUCP or not query.contiguous:
         return 0
@@ -97,6 +109,8 @@ def _longest_message(query: Query) -> int:
 
 
 class _EagerMulti(MultiFragment[MessageSend]):
+    """Sends a tagged message as EAGER_FIRST and then EAGER_MIDDLE frames. Only the first has the tag."""
+
     operations = (Operation.TAG_SEND,)
     headers: ClassVar[tuple[Header, ...]] = (EAGER_FIRST, EAGER_MIDDLE)
     header_size = EAGER_FIRST.size
@@ -114,6 +128,7 @@ class _EagerMulti(MultiFragment[MessageSend]):
         return self.first_header(send)
 
     def first_header(self, send: MessageSend) -> tuple[int, bytes]:
+        """Give the id and header of the first fragment, which is all that a sync send does differently."""
         return EAGER_FIRST.am_id, EAGER_FIRST.pack(send.tag, send.length, send.message_id)
 
 
@@ -130,6 +145,12 @@ class EagerMultiZcopy(_EagerMulti):
 
 
 class EagerSync(_EagerMulti):
+    """Sends a message eagerly, and keeps the send pending until the receiver acknowledges the match.
+
+    The receiver needs a link on which to send the ack. So this protocol waits until wireup has told it the peer's link
+    id.
+    """
+
     name = "egrsnc/multi/bcopy"
     description = "multi-frag eager copy-in copy-out"
     operations = (Operation.TAG_SEND_SYNC,)
@@ -148,7 +169,7 @@ class EagerSync(_EagerMulti):
 
     def first_header(self, send: MessageSend) -> tuple[int, bytes]:
         if not send.id:
-            send.holds += 1  # for the ack
+            send.holds += 1  # The ack releases this hold.
         header = SYNC_FIRST.pack(send.tag, send.length, send.message_id, send.link.remote_id, send.expose())
         return SYNC_FIRST.am_id, header
 
@@ -157,7 +178,7 @@ class EagerSync(_EagerMulti):
 
 
 class TagRendezvous(SendRts[MessageSend]):
-    """Serves sync sends too: its data moves only after a match, so it needs no ack."""
+    """Sends a tagged message by rendezvous. A sync send needs no ack here, since data moves only after a match."""
 
     name = "tag/rndv"
     operations = (Operation.TAG_SEND, Operation.TAG_SEND_SYNC)
@@ -172,7 +193,10 @@ class TagRendezvous(SendRts[MessageSend]):
 
     @classmethod
     def ceiling(cls, query: Query) -> int | None:
-        """It leaves room for a long frame, beside which the handshake would add half again."""
+        """Give the size from which a rendezvous is forced, raised above the longest message of a long frame.
+
+        Up to that size, the handshake would add about half to the time that the long frame takes.
+        """
         ceiling = super().ceiling(query)
         if ceiling is None or query.operation is Operation.TAG_SEND_SYNC:
             return ceiling
@@ -180,6 +204,7 @@ class TagRendezvous(SendRts[MessageSend]):
 
 
 def _on_sync_ack(engine: Engine, frame: memoryview, origin: Origin) -> None:
+    """Handle SYNC_ACK, which says that a receive has matched one of our sync sends."""
     send_id, status = SYNC_ACK.parse(frame)
     if (send := engine.transfers.find(send_id)) is None:
         return

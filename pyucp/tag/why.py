@@ -1,4 +1,7 @@
-"""Why a posted receive has no message, in words."""
+"""Explains why a posted receive has no message, for `explain` and for timeouts.
+
+The usual causes are a tag that differs in a few bits, and an earlier receive that has taken the message.
+"""
 
 import heapq
 from typing import Final, Protocol
@@ -11,6 +14,8 @@ _MOST_BITS: Final = 8
 
 
 class Tagged(Protocol):
+    """A queued message, as far as an explanation needs to know it."""
+
     @property
     def tag(self) -> int: ...
 
@@ -31,10 +36,12 @@ def describe_receive(tag: int, mask: int) -> str:
 
 
 def why_unmatched(tag: int, mask: int, queued: Queue[Tagged], taken: Queue[Taken]) -> str:
+    """Name the queued messages that come nearest to matching, and the receive that took a matching one, if any."""
     return f"waiting for a message; {_nearest(tag, mask, queued)}{_last_taker(tag, mask, taken)}"
 
 
 def _nearest(tag: int, mask: int, queued: Queue[Tagged]) -> str:
+    """Describe the queued messages whose tags differ from `tag` in the fewest bits of the mask."""
     if not queued:
         return "none is queued"
     by_tag: dict[int, Tagged] = {}
@@ -58,7 +65,10 @@ def _bits(differing: int) -> str:
 
 
 def _last_taker(tag: int, mask: int, taken: Queue[Taken]) -> str:
-    """The last taker of a fitting message. One that asked for something else is likelier to be the mistake."""
+    """Describe the last receive that took a matching message. Only a traced worker remembers those.
+
+    A receive that asked for another tag or mask is preferred, since it is likelier to be the mistake.
+    """
     fitting = [each for each in reversed(to_examine(taken)) if not (each.tag ^ tag) & mask]
     if not fitting:
         return ""

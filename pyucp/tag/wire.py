@@ -1,6 +1,7 @@
-"""The frames of an eager tagged message (`eager.h`). Payload follows every header but the ack's.
+"""The frames of an eager tagged message (`eager.h`). A payload follows every header but that of the ack.
 
-None but the sync ones names its sender. There is no last fragment: a message is whole when its bytes add up.
+Only the sync frames name their sender, because only they need an answer. No fragment is marked as the last: a message
+is whole when its bytes add up.
 """
 
 from pyucp.base.header import Header

@@ -85,6 +85,7 @@ class Account:
 
     @property
     def room_for_rts(self) -> int:
+        """How much more the account may take in RTS frames, which may go on to three times what is free."""
         return (3 * self.budget.free - self.held) // 4
 
     def charge(self, size: int, *, pausing: bool = True) -> None:
@@ -107,7 +108,7 @@ class Account:
             budget.check(self, pausing)
 
     def release(self, size: int) -> None:
-        """The program has taken or dropped `size` bytes."""
+        """Stop counting `size` bytes, which the program has taken or dropped."""
         budget = self.budget
         self.held -= size
         budget.held -= size
@@ -128,6 +129,8 @@ class Accounts(dict[Origin, Account]):
 
 
 class Budget:
+    """The accounts of one worker, their limit, and the senders that wait for room under it."""
+
     def __init__(self, name: str, settings: Settings, driver: Driver) -> None:
         self.name = name
         self.held = 0
@@ -150,11 +153,13 @@ class Budget:
 
     @functools.cached_property
     def limit(self) -> int:
+        """The budget in bytes: the setting, or else 256 MiB or a quarter of this rank's memory, whichever is less."""
         limit = self._settings.max_unexpected
         return min(DEFAULT_LIMIT, capacity.memory_of_rank() // 4) if limit is None else limit
 
     @functools.cached_property
     def step(self) -> int:
+        """The credit that a sender starts with."""
         return self.limit // _STEPS
 
     @functools.cached_property
@@ -172,7 +177,7 @@ class Budget:
         return self.limit - self.held - self.index_size()
 
     def check_length(self, length: int) -> None:
-        """Raises `OverLimit` if the worker may not make a buffer for a message of that length."""
+        """Raise `OverLimit` if the worker may not make a buffer for a message of that length."""
         if length > self.longest_allowed and self._settings.max_message_size is None:
             self.longest_allowed = max(self.longest_allowed, capacity.memory())
         if length > self.longest_allowed:
@@ -180,6 +185,7 @@ class Budget:
             raise OverLimit(f"a message of {length} bytes is over the limit of {self.longest_allowed} ({setting})")
 
     def check(self, account: Account, pausing: bool) -> None:
+        """Warn once if the total is past the warning mark, and pause the account's sender if it is over its share."""
         if self._warn_at is not None and self.held > self._warn_at:
             self._warn_at, self.mark = None, self.limit
             logger.warning("%s (%s)", self.summary(), self._settings.describe("warn_unexpected"))
@@ -187,27 +193,30 @@ class Budget:
             self.pause(account)
 
     def forget(self, origin: Origin) -> None:
-        """No more comes from `origin`. What it sent still counts towards the total, until that is taken."""
+        """Close the accounts of a connection that has ended. What it sent still counts until it is taken."""
         for accounts in self.accounts.values():
             if (account := accounts.pop(origin, None)) is not None:
                 account.request = None
 
     def close(self) -> None:
-        """The worker is closing, so nothing that waits for room is to be served."""
+        """Drop all that waits for room, because the worker is closing."""
         for account in self.waiting:
             account.fetches.clear()
             account.request = None
         self.waiting.clear()
 
-    # Senders that wait for room.
+    # These methods serve the senders that wait for room.
 
     def wait_for_room(self, account: Account) -> None:
-        """The account has something new that waits: a fetch, a request for credit, or a paused connection."""
+        """Note that an account has something new that waits: a fetch, a request for credit, or a paused connection."""
         self.waiting[account] = None
         self._driver.deferred.append(functools.partial(self._serve, account))
 
     def note_release(self, account: Account, size: int) -> None:
-        """A review visits every waiting account, so there is not one for each message that is taken."""
+        """Note that the program has taken some bytes while senders wait.
+
+        A review visits every waiting account, so one is made for each `step` bytes and not for each message.
+        """
         self._released += size
         if self._released - self._reviewed_at >= self.step:
             self.review_soon()
@@ -219,7 +228,7 @@ class Budget:
             self._driver.deferred.append(account.reassure)
 
     def review_soon(self) -> None:
-        """A review sends frames and starts fetches, so it is left until the stack is at rest."""
+        """Serve the waiting accounts, but only once the stack is at rest, since that sends frames."""
         if not self._review_due:
             self._driver.deferred.append(self._review)
             self._review_due = True
@@ -230,6 +239,7 @@ class Budget:
             self._serve(account)
 
     def _serve(self, account: Account) -> None:
+        """Give an account's fetches, its request for credit and its paused connection whatever room there is."""
         fetches = account.fetches
         while fetches and (fetch := next(iter(fetches)))():
             fetches.pop(fetch, None)
@@ -242,7 +252,7 @@ class Budget:
             self._watch()
 
     def _watch(self) -> None:
-        """Notice a program that takes nothing while senders wait. To hold a fast sender back is routine."""
+        """Start a timer that warns if the program takes nothing for long while senders wait, as in a deadlock."""
         released, since, collected = self._released, self._driver.now(), False
 
         def look() -> None:
@@ -269,13 +279,13 @@ class Budget:
             self._warned = True
             logger.warning("%s, and has taken none of it for %g s. %s", self.summary(), _PATIENCE, self.holding())
 
-    # In words.
+    # These methods put the budget's state into words.
 
     def summary(self) -> str:
         return f"{self.name} holds {self.held} bytes that its program has yet to take"
 
     def holding(self) -> str:
-        """Names the sender that is held back with the most data here. There must be one."""
+        """Name the sender that is held back with the most data here. There must be one."""
         account = max(self.waiting, key=lambda each: each.held)
         others = f" and {len(self.waiting) - 1} more" if len(self.waiting) > 1 else ""
         return (

@@ -15,7 +15,11 @@ _MOST_RTS: Final = 256  # One grant is for up to this many RTS frames.
 
 
 class _CreditRequest:
-    """Called whenever the account may have room. It answers True once the sender has been given credit for data."""
+    """A sender's unanswered request for credit.
+
+    The budget calls it whenever the account may have room. It answers True once the sender has been given credit for
+    data.
+    """
 
     def __init__(self, link: Link, account: Account, wanted: int, takes_rts: bool) -> None:
         self._link = link
@@ -47,6 +51,7 @@ class _CreditRequest:
         return True
 
     def _grant(self, size: int, *, eager: bool) -> None:
+        """Send a grant, and raise what the account may hold before its sender counts as ignoring its credit."""
         account, link = self._account, self._link
         # The rest of the last window may still be on its way.
         account.allowed = min(account.held + CREDIT_MARGIN * max(size, account.window), account.budget.ceiling)
@@ -60,6 +65,8 @@ def _reassure(link: Link, family: Family) -> None:
 
 
 def handle_credit_frames(engine: Engine) -> None:
+    """Install the handlers for both of flow control's frames, since every worker is a sender and a receiver."""
+
     def on_request(frame: memoryview, origin: Origin) -> None:
         link_id, family, wanted, takes_rts = CREDIT_REQUEST.parse(frame)
         account = engine.budget.accounts[checked_family(family)][origin]

@@ -11,7 +11,10 @@ from pyucp.transports.base import Origin, PausableOrigin
 
 
 class Pauses:
-    """`awaits_answer(origin)` says whether an operation of this worker may need a frame that is behind that pause."""
+    """Pauses and resumes the connections of one worker, as their accounts go over and under their shares.
+
+    `awaits_answer(origin)` says whether an operation of this worker may need a frame that such a pause would hold up.
+    """
 
     def __init__(self, budget: Budget, awaits_answer: Callable[[PausableOrigin], bool]) -> None:
         self._budget = budget
@@ -20,7 +23,7 @@ class Pauses:
         budget.pause, budget.resume = self._pause_if_over, self._resume_if_under
 
     def forget(self, origin: Origin) -> None:
-        """The peer sends no more. The connection may still carry answers to what we send."""
+        """End any pause of a connection on which the peer sends no more. It may still carry answers to what we send."""
         if self.paused.pop(origin, None) is not None:
             assert isinstance(origin, PausableOrigin)
             origin.resume()
@@ -38,7 +41,7 @@ class Pauses:
         budget.wait_for_room(account)
 
     def _resume_if_under(self, account: Account) -> bool:
-        """Says whether the account no longer keeps its connection paused."""
+        """Resume the connection if it may be, and say whether this account no longer keeps it paused."""
         origin = account.origin
         accounts = self.paused.get(origin, set())
         if account not in accounts:
@@ -52,7 +55,11 @@ class Pauses:
         return True
 
     def _is_over(self, account: Account) -> bool:
-        """A sender within its credit is paused only when the first credits of many senders have overrun the budget."""
+        """Say whether an account holds enough for its sender to be paused.
+
+        A sender that is within its credit is paused only when the first credits of many senders have overrun the
+        budget.
+        """
         if account.held > account.allowed:
             return account.room_for_rts < 0
         budget = self._budget
@@ -62,5 +69,8 @@ class Pauses:
         return not budget.has_posted_receives() or budget.held >= budget.ceiling * 3 // 4
 
     def _must_read_on(self, origin: PausableOrigin) -> bool:
-        """It stops short of the ceiling, since a paused sender can still be saved and a dropped one cannot."""
+        """Say whether the connection must be read in spite of the budget, because an answer to us may be on it.
+
+        Reading stops short of the ceiling, since a paused sender can still be saved and a dropped one cannot.
+        """
         return self._budget.held < self._budget.ceiling * 3 // 4 and self._awaits_answer(origin)

@@ -28,9 +28,10 @@ _FAMILIES: Final = {
 
 
 class Window:
-    """The credit is kept in two parts. A send that fits in `free` only subtracts its cost, so most sends are cheap.
+    """The credit that a link has left for one family, in bytes.
 
-    One that needs the `_reserve` as well makes the window check whether it is time to ask for more.
+    It is kept in two parts. A send that fits in `free` only subtracts its cost, so most sends are cheap. One that needs
+    the `_reserve` as well makes the window check whether it is time to ask for more.
     """
 
     __slots__ = ("_credit_at_request", "_family", "_link", "_reserve", "_size", "blocked", "eager", "free")
@@ -63,22 +64,23 @@ class Window:
         return True
 
     def refund(self, cost: int) -> None:
-        """The transport had no room for the frame that was just paid for."""
+        """Give back the cost of a frame that was paid for, and that the transport then had no room for."""
         self.free += cost
 
     def on_grant(self, size: int, eager: bool) -> None:
-        """A grant replaces the credit. It also covers what was spent while the request was on its way."""
+        """Replace the credit by a grant, less what was spent while the request for it was on its way."""
         spent = 0 if self._credit_at_request is None else self._credit_at_request - self.free - self._reserve
         self._size, self.eager, self._credit_at_request, self.blocked = size, eager, None, False
         self._set_credit(size - spent)
 
     def _set_credit(self, credit: int) -> None:
+        """Split the credit, so that `free` runs out at the point where the next check is due."""
         until_check = max(credit - self._size // 2, self._size // _CHECKS) if self.eager else 0
         self.free = max(0, min(credit, until_check))
         self._reserve = credit - self.free
 
     def _request(self, wanted: int) -> None:
-        """The first request has to wait for wireup, since the grant needs a way back."""
+        """Ask for credit, unless a request is unanswered. The first waits for wireup, to give the grant a way back."""
         link = self._link
         if self._credit_at_request is None and link.has_remote_id():
             self._credit_at_request = self.free + self._reserve
@@ -97,6 +99,7 @@ class Credit(LinkPart):
         self.grants = 0  # This counts the peer's grants, each of which shows that its program is taking data.
 
     def window_for(self, operation: Operation) -> Window:
+        """Give the window that pays for an operation. Towards libucp, which knows no credit, it never runs out."""
         link, family = self.link, _FAMILIES[operation]
         if family not in self.windows:
             assert link.config is not None
@@ -130,6 +133,7 @@ class MessageSend(Transfer):
         self.held_back = 0  # If the message went as a rendezvous for lack of room, this is its ticket in that ledger.
 
     def _admit(self) -> bool:
+        """Pay for the message. If the peer has room only for RTS frames, switch an eager message to a rendezvous."""
         if self._paid:
             return True
         window = self.link.part(Credit).window_for(self.operation)
