@@ -9,6 +9,7 @@ them back: it copies them into a stash, which is a buffer of our own, and that b
 """
 
 import copy
+import functools
 from collections import deque
 from typing import Final
 
@@ -141,6 +142,12 @@ class Stream(LinkPart):
         self._stash: tuple[memoryview, memoryview] | None = None  # `put_back` leaves its stash and piece here.
         self._account: Account | None = None  # This pays for the pieces, once any have had to be kept.
         self._charged = 0  # The account has been charged so many bytes for them.
+
+    def __del__(self) -> None:
+        """Return to the budget the room of bytes that nobody can read: their link has ended and has been dropped."""
+        driver = self.link.engine.driver
+        if self._charged and self._account is not None and driver.follows_collector:
+            driver.defer(functools.partial(self._account.release, self._charged))
 
     def post(self, data: DataIterator, element_size: int, waitall: bool) -> StreamReceive:
         """Make a receive and queue it. One with an empty buffer completes at once."""

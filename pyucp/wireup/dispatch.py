@@ -15,9 +15,9 @@ from pyucp.transports.base import Interface, Origin
 from pyucp.wireup.address import WorkerAddress
 from pyucp.wireup.identity import Identity
 from pyucp.wireup.matching import EndpointMatcher, is_dropped
-from pyucp.wireup.release import Release
+from pyucp.wireup.release import Release, close_unused
 from pyucp.wireup.sockaddr import SockaddrWiring
-from pyucp.wireup.wire import WIREUP, ErrorMode, Kind
+from pyucp.wireup.wire import ENDPOINT_CLOSED, WIREUP, ErrorMode, Kind
 from pyucp.wireup.wiring import AddressWiring
 
 
@@ -63,17 +63,17 @@ class Wireup:
             elif kind is Kind.EP_REMOVED:
                 _on_removed(link)
             elif kind is Kind.EP_UNUSED:
-                self._on_unused(link, conn_sn)
+                self._on_unused(link, conn_sn, address.client_id == ENDPOINT_CLOSED)
             else:
                 _deliver(link, kind, source_id, error_mode, address, origin)
         except Unreachable as error:
             # To drop the connection is the one way left to tell the peer that no answer will come.
             raise ProtocolError(f"its wireup {kind.name} cannot be answered: {error}") from None
 
-    def _on_unused(self, link: Link, numbers: int) -> None:
+    def _on_unused(self, link: Link, numbers: int, closed: bool) -> None:
         """Pass EP_UNUSED to the link's release, unless the link is by socket address and has yet to meet its user."""
         if isinstance(link.wiring, AddressWiring) or link.handle is not None:
-            self.release_of(link).on_peer_unused(numbers)
+            self.release_of(link).on_peer_unused(numbers, closed)
 
     def _report_removed(self, remote_id: int, error_mode: ErrorMode, address: WorkerAddress, origin: Origin) -> None:
         """Answer a keepalive for a link that we no longer have.
@@ -91,7 +91,7 @@ def _on_removed(link: Link) -> None:
     """End a link whose other end has gone. That is no failure if our user is done with it too and nothing is lost."""
     given_up = link.handle is not None and (link.handle.closed or is_dropped(link))
     if given_up and not link.sends.unconfirmed and not link.operations:
-        link.close(Canceled(f"the endpoint to {link.peer} was closed"))
+        close_unused(link)
         return
     dropped = f"{link.peer} has dropped its end of the endpoint, by force or after a failure"
     link.fail(ConnectionReset(dropped + link.why_dropped()))

@@ -12,16 +12,31 @@ each EP_UNUSED carries two small numbers, in the field that `conn_sn` has in oth
 
 A side that hears its own present turn echoed knows that the peer had seen all its messages and still had no use for
 the link, and may end it. A side that hears anything else answers with EP_UNUSED, once it has no use for the link.
+
+Unread stream bytes keep a dropped endpoint's link in use, because `stream_poll` may give the endpoint back for an
+answer. But an EP_UNUSED also says whether its sender has closed its endpoint, and so would read no answer. The link
+then ends, and the bytes stay readable, as they do when a client of a listener disconnects.
 """
 
 from typing import Final, Protocol
 
+from pyucp.base.errors import Canceled, ConnectionReset
 from pyucp.proto.flush import Confirmation
 from pyucp.proto.lane import PeerKind
 from pyucp.proto.link import Link, State
 from pyucp.proto.request import Request
 
 _NO_ECHO: Final = 255  # Turns run from 0 to 254, so this echo matches none.
+
+
+def close_unused(link: Link) -> None:
+    """End a link that neither side has a use for. Stream bytes that `stream_poll` can still lead to are kept."""
+    if link.handle is not None and link.has_unread_data():
+        # This is no `PeerClosed`, which would tell the numbering that the peer's whole worker has gone.
+        link.close(ConnectionReset(f"{link.peer} has closed its endpoint"))
+    else:
+        link.close(error := Canceled(f"the endpoint to {link.peer} was closed"))
+        link.on_endpoint_closed(error)
 
 
 class Ending(Protocol):
@@ -45,7 +60,7 @@ class Ending(Protocol):
 class Release:
     """One side's part in the release of one link."""
 
-    __slots__ = ("_due", "_ending", "_heard", "_link", "_posted", "_turn")
+    __slots__ = ("_due", "_ending", "_heard", "_link", "_peer_closed", "_posted", "_turn")
 
     def __init__(self, link: Link, ending: Ending) -> None:
         self._link = link
@@ -53,6 +68,7 @@ class Release:
         self._due = False  # It is for this side to take the next step, once it has no use for the link.
         self._turn = 0
         self._heard = 0  # This is the last turn that the peer has sent.
+        self._peer_closed = False  # The peer's last EP_UNUSED said that its endpoint is closed, and not just dropped.
         self._posted = 0  # This was the link's count of sends when the present turn began.
 
     @property
@@ -62,15 +78,16 @@ class Release:
         unread = link.has_unread_data()
         if handle is None:
             return unread and self._ending.claimable
-        return not handle.closed and (unread or handle.get() is not None)
+        return not handle.closed and ((unread and not self._peer_closed) or handle.get() is not None)
 
     def when_unused(self) -> None:
         """Begin the release as soon as the endpoint is closed or dropped, which may be now."""
         self._watch()
         self.check()
 
-    def on_peer_unused(self, numbers: int) -> None:
-        """Handle the peer's EP_UNUSED."""
+    def on_peer_unused(self, numbers: int, closed: bool) -> None:
+        """Handle the peer's EP_UNUSED. `closed` says that the peer's user has closed the endpoint."""
+        self._peer_closed = closed
         self._heard, echo = divmod(numbers, 256)
         self._watch()
         self.check(echo)

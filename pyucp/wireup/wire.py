@@ -16,6 +16,8 @@ CONN_SN_COUNT: Final = 2**16  # `conn_sn` wraps after so many endpoints.
 # `conn_sn` only in a REQUEST that has no destination, and such a link sends none.
 NO_CONN_SN: Final = 0xFFFF
 
+ENDPOINT_CLOSED: Final = 1  # As the client id in an EP_UNUSED, this says that the sender has closed its endpoint.
+
 
 class Kind(enum.IntEnum):
     """The type of a wireup message."""

@@ -35,8 +35,8 @@ from pyucp.wireup.keepalive import Keepalive, needs_keepalive
 from pyucp.wireup.lanes import Route
 from pyucp.wireup.owners import AuxiliaryLane, SecondaryLaneOwner, connect_lane
 from pyucp.wireup.pairs import pairs
-from pyucp.wireup.release import Release
-from pyucp.wireup.wire import CONN_SN_COUNT, NO_CONN_SN, WIREUP, ErrorMode, Kind
+from pyucp.wireup.release import Release, close_unused
+from pyucp.wireup.wire import CONN_SN_COUNT, ENDPOINT_CLOSED, NO_CONN_SN, WIREUP, ErrorMode, Kind
 
 
 class State(enum.Enum):
@@ -229,12 +229,13 @@ class AddressWiring(Wiring):
         return self.state is not State.IDLE or self.link.remote_id not in (0, self.link.id)
 
     def say_unused(self, numbers: int) -> None:
-        self.link.send_control(WIREUP.am_id, self._message(Kind.EP_UNUSED, self._identity.address(()), numbers))
+        link, address = self.link, self._identity.address(())
+        if link.handle is not None and link.handle.closed:
+            address = attrs.evolve(address, client_id=ENDPOINT_CLOSED)
+        link.send_control(WIREUP.am_id, self._message(Kind.EP_UNUSED, address, numbers))
 
     def end_unused(self) -> None:
-        link = self.link
-        link.close(error := Canceled(f"the endpoint to {link.peer} was closed"))
-        link.on_endpoint_closed(error)
+        close_unused(self.link)
 
     # These methods handle what comes from the peer.
 

@@ -82,6 +82,37 @@ def test_stream_poll_names_an_endpoint_that_was_dropped_before_the_bytes_came(sc
     scene.assert_all_released()
 
 
+@pytest.mark.parametrize("polled", [False, True])
+def test_unread_bytes_keep_no_descriptors_once_the_peer_has_closed(scene, polled):
+    if scene.route != "listener":
+        scene.b.connect(scene.a.address)
+    endpoint = scene.connect()
+    endpoint.stream_send(b"unread")
+    endpoint.flush().wait(TIMEOUT)
+    if polled:  # The program has then had its one chance to read the bytes.
+        assert len(scene.b.stream_poll()) == 1
+    endpoint.close().wait(TIMEOUT)
+    scene.assert_all_released()
+    if not polled:
+        [back] = scene.b.stream_poll()
+        assert back.stream_recv_data() == b"unread"
+        with pytest.raises(pyucp.ConnectionReset):
+            back.stream_recv_data()
+    scene.idle()
+    assert scene.b._engine.budget.held == 0
+
+
+def test_endpoints_still_pair_after_links_with_unread_bytes_have_ended(make_context):
+    scene = Scene(make_context, "address")
+    for _ in range(3):
+        endpoint, back = scene.connect(), scene.b.connect(scene.a.address)
+        endpoint.stream_send(b"abcd")
+        assert back.stream_recv(bytearray(2), waitall=True).wait(TIMEOUT) == 2
+        endpoint.close().wait(TIMEOUT)
+        del back
+        scene.assert_all_released()
+
+
 def test_a_receive_on_a_dropped_endpoint_goes_on(scene):
     if scene.route == "listener":
         accept = (listener := scene.b.listen()).accept()
