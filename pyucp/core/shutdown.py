@@ -114,7 +114,9 @@ def _confirm_sends(workers: Sequence[WorkerBase], timeout: float | None, wanted:
         for flush in flushes:
             flush.start()
         grants = _count_grants(links)
-        while not AllEnded(flushes).run(None if timeout is None else max(0.0, started + timeout - now())):
+        # A worker that has sent nothing must make progress too, since it may be the peer of one that has.
+        confirmed = AllEnded(flushes, also=[worker._engine for worker in workers])
+        while not confirmed.run(None if timeout is None else max(0.0, started + timeout - now())):
             # A peer that has granted more credit is slow and not stuck, so the timeout starts again.
             grants, before = _count_grants(links), grants
             if not timeout or grants == before:

@@ -96,10 +96,14 @@ class _All(_Several):
 
 
 class AllEnded(_All):
-    """A goal for the stack's own requests. The caller deals with how they end, so their errors are not reported."""
+    """A goal for the stack's own requests. The caller deals with how they end, so their errors are not reported.
 
-    def __init__(self, requests: Sequence[Request[Any]]) -> None:
+    The workers in `also` make progress beside those of the requests.
+    """
+
+    def __init__(self, requests: Sequence[Request[Any]], also: Sequence[Engine] = ()) -> None:
         super().__init__(requests)
+        self.engines = list(dict.fromkeys([*self.engines, *also]))
         for request in requests:
             request._hand_over()
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 
@@ -266,3 +267,17 @@ def test_a_child_keeps_the_number_of_a_poller_that_it_did_not_inherit():
     """Or the poller's object would one day close a descriptor of someone else's."""
     with Child(fork_without_the_poller) as child:
         assert child.hear() is False
+
+
+TWO_CONTEXTS = """
+import pyucp
+a, b = (pyucp.Context({"TLS": "tcp"}).create_worker() for _ in range(2))
+endpoint = a.connect(b.address)
+pyucp.wait_all([endpoint.tag_send(b"x", 1), b.tag_recv(bytearray(1), 1)])
+endpoint.tag_send(b"y", 1).wait()
+"""
+
+
+def test_a_receiver_in_another_context_of_the_process_confirms_at_exit():
+    ended = subprocess.run([sys.executable, "-c", TWO_CONTEXTS], capture_output=True, text=True, timeout=30)
+    assert (ended.returncode, ended.stderr) == (0, "")
