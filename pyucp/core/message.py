@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from pyucp.base.errors import InvalidParam
 from pyucp.core.worker_base import WorkerBase
 from pyucp.dt.buffers import Buffer, iterate
@@ -37,5 +39,16 @@ class Message:
             worker._driver.settle()
         return receive
 
+    def __del__(self) -> None:
+        """Discard a removed message that was never received. Its sender might otherwise wait for ever."""
+        if self._arrival is not None and self._worker._driver.follows_collector:
+            # The collector may run in the middle of matching, so the work is put off.
+            self._worker._driver.defer(functools.partial(_discard, self._worker, self._arrival))
+
     def __repr__(self) -> str:
         return f"Message(sender_tag={self.sender_tag}, length={self.length})"
+
+
+def _discard(worker: WorkerBase, arrival: Arrival) -> None:
+    if not worker._closed:
+        worker._tags.discard(arrival)

@@ -57,9 +57,7 @@ class Request(Generic[T]):
     __slots__ = ("__weakref__", "_awaited", "_callbacks", "_engine", "_error", "_on_taken", "_taken", "_value", "done")
 
     _internal: ClassVar[bool] = False  # An internal request is a step of some other one, and the user never sees it.
-    _result_is_message: ClassVar[bool] = (
-        True  # A result other than None is a message, which is lost if nobody takes it.
-    )
+    _result_is_message: ClassVar[bool] = True  # A result other than None is lost if nobody takes it.
 
     done: bool
     """Whether the operation has ended, well or badly."""

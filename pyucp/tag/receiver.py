@@ -15,7 +15,7 @@ from pyucp.proto.stash import Stash
 from pyucp.proto.transfer import NO_DATA
 from pyucp.rndv.receiver import Rts
 from pyucp.tag.arrivals import Arrival, Fragmented, GivenBack, HeldBack, Landing, Refused, RtsArrival, SyncAck, Whole
-from pyucp.tag.match import PostedQueue, UnexpectedQueue
+from pyucp.tag.match import TAG_MASK_FULL, PostedQueue, UnexpectedQueue
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_FIRST, EAGER_MIDDLE, EAGER_ONLY, SYNC_FIRST, SYNC_ONLY
 from pyucp.tracing.call_site import call_site
@@ -67,6 +67,15 @@ class TagReceiver:
             if self.engine.trace is not None:
                 self.engine.trace.taken.append(Taken(arrival.tag, arrival.length, None, call_site()))
         return arrival
+
+    def discard(self, arrival: Arrival) -> None:
+        """Throw away a message that a probe has removed, and answer its sender as a receive would.
+
+        It is received into an empty buffer, so that a sync send gets its ack and a rendezvous its ATS.
+        """
+        receive = TagReceive(self, memoryview(bytearray()), arrival.tag, TAG_MASK_FULL)
+        receive._hand_over()  # The truncation is intended, and needs no report.
+        self.post(receive, arrival)
 
     def give_back(
         self, receive: TagReceive, tag: int, copy: Callable[[], Stash], repost: Callable[[], None]
