@@ -416,8 +416,10 @@ class Connection:
         """Close the socket, and tell the users of both directions at once."""
         if not self.closed:
             receiving, channel = self.state in RECEIVING, self.channel
-            self.close()
-            self._report_loss(receiving, channel, error)
+            try:
+                self.close()
+            finally:
+                self._report_loss(receiving, channel, error)
 
     def abandon(self, error: UcpError) -> None:
         """Close at the wish of the layer above, which hears of the loss later so that it is not re-entered."""
@@ -456,6 +458,15 @@ class Connection:
         if self.closed:
             return
         self._move(Event.CLOSE)
+        try:
+            self._release(dispose)
+        except BaseException:
+            # No other guard acts on a closed connection, and a socket that stays watched would make every wait spin.
+            self._release(socket.socket.close)
+            raise
+
+    def _release(self, dispose: Callable[[socket.socket], object]) -> None:
+        """Take the socket away from the driver and the interface. Every step may be repeated."""
         self.channel = None
         self._cancel_paused_check()
         self.writer.stop()
