@@ -122,7 +122,7 @@ class ActiveMessage:
         rts = self._take()
         if self.length > len(destination):
             if rts is not None:
-                rts.acknowledge()
+                rts.decline()
             text = f"the active message has {self.length} bytes, and the buffer holds {len(destination)}"
             receive.end(MessageTruncated(text, None, self.length))
             return
@@ -143,7 +143,7 @@ class ActiveMessage:
         driver = self._receiver.engine.driver
         with driver.lock:
             if (rts := self._take()) is not None:
-                rts.acknowledge(status)
+                rts.decline(status)
             driver.announce_finished()
             driver.settle()
 

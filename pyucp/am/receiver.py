@@ -100,7 +100,7 @@ class AmReceiver:
         self._kept: dict[weakref.ref[ActiveMessage], tuple[Account, int]] = {}  # Each has its account and its charge.
 
     def claim(self, rts: Rts) -> Rts | None:
-        """Give `rts` back to the first caller, who must then fetch its data or acknowledge it, and None to later ones.
+        """Give `rts` back to the first caller, who must then fetch its data or decline it, and None to later ones.
 
         `recv`, `decline` and the dropping of the message all come here, so that an RTS is answered exactly once.
         """
@@ -192,7 +192,7 @@ class AmReceiver:
     def _release_sender(self, rts: Rts) -> None:
         """Let the peer's send complete, because the user has dropped its message without receiving or declining it."""
         if self.claim(rts) is not None:
-            rts.acknowledge()
+            rts.decline()
 
     def _arrived(self, message: ActiveMessage) -> None:
         self._defer(message._dispatch)

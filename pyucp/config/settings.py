@@ -97,7 +97,7 @@ class Settings:
     rndv_thresh: ByLocality[int | None] = _setting(
         "auto",
         syntax.by_locality(syntax.THRESHOLD),
-        "Messages of this size and up go by rendezvous. auto leaves it to the cost model, and inf means never.",
+        "Messages of this size and up go by rendezvous. auto goes by cost, up to a forced size. inf means never.",
     )
     zcopy_thresh: int | None = _setting(
         "auto", syntax.THRESHOLD, "Messages of this size and up are sent from the user's buffer, with no copy."

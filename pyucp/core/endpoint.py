@@ -84,7 +84,8 @@ class Endpoint:
         """Send a tagged message. The request ends when the buffer may be reused, which says nothing of delivery.
 
         With `sync`, as in `MPI_Issend`, the request also waits until a receive has taken the message. The request of a
-        large message always waits for that.
+        large message always waits for that: by default from about 2 MiB over tcp, and from 512 KiB at most over shared
+        memory. `explain` on a pending send gives the exact size.
         """
         if self._close_request is not None or self._driver.thread != this_thread():
             self._check_open()

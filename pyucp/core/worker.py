@@ -46,8 +46,8 @@ _CONNECTS_PER_CHECK: Final = 8  # After so many calls, `connect` looks at how ma
 class Worker(WorkerBase):
     """What peers address, with its own queues of receives and messages. `Context.create_worker` makes one.
 
-    Nothing moves except while the worker makes progress, which it does in `progress` and in any wait on one of its
-    requests.
+    Posting an operation does what it can at once. All else, and every frame that comes in, waits for the worker to make
+    progress, which it does in `progress` and in any wait on one of its unfinished requests.
     """
 
     _endpoint_class: ClassVar[type[Endpoint]] = Endpoint

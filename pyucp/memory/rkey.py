@@ -5,7 +5,8 @@ A packed key holds one transport key for each memory domain that can reach the r
     u64 map of the owner's memory domains, u8 memory type, then for each set bit: u8 length, key
 
 UCP adds no address, length or secret to those keys. If no domain can reach a region of host memory, the packed key is
-nine zero bytes, and each access is emulated with frames that the target's worker serves.
+nine zero bytes. Each put or get of the user's is then emulated with frames that the target's worker serves. A
+rendezvous over tcp sends that key too, and still gets a real put, because tcp needs only an address.
 """
 
 import struct

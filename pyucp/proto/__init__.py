@@ -17,8 +17,8 @@ A send goes like this:
    and goes on when the lane reports room.
 4. The transfer ends when the lanes are done with its buffer and every answer that it expects has come.
 
-On the receiving side, a transport hands each frame to the worker's `Engine`, which calls the handler that some protocol
-has installed for the frame's id. A frame that answers one of ours names a link or a transfer by an id, which is looked
+On the receiving side, each protocol has put handlers in the table of the worker's `Engine`. A transport calls the one
+for each frame's id. A frame that answers one of ours names a link or a transfer by an id, which is looked
 up and never trusted. When a request ends, its callbacks are only queued. The driver runs them once the stack has
 returned, so that user code never runs in the middle of a protocol.
 

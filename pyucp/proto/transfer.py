@@ -20,8 +20,9 @@ class Transfer(Request[Any], Sending):
     """A send, a put, a get or one side of a rendezvous. It is UCX's send request.
 
     A transfer ends once every frame has been sent and every answer has come, and `holds` counts those still due. It
-    starts with one hold, which its protocol releases when it has handed everything to the lanes. The protocol adds one
-    for each frame that a channel has taken and has yet to send, and for each answer that it expects.
+    starts with one hold. A protocol that waits for only one thing, such as its frame's completion or the answer to an
+    RTS, releases that hold when the thing comes. One that waits for several adds a hold for each, and releases the
+    first hold when it has handed everything to the lanes.
     """
 
     __slots__ = (

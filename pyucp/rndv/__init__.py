@@ -12,7 +12,9 @@ protocol table (`proto/select.py`) that gives the cheapest protocol for the mess
 3. After an RTR the SENDER chooses, from its RNDV_SEND table, between a put followed by an ATP (ack to put) and DATA
    frames. It can put only if the RTR has an rkey.
 
-`UCX_RNDV_THRESH` overrides the costs in step 1, and `UCX_RNDV_SCHEME` in steps 2 and 3. By default 4 MiB go like this:
+Cost alone does not decide step 1. To spare the receiver's memory, a rendezvous is forced from 512 KiB, or where eager
+has long frames, from just above those (about 2 MiB over tcp). `UCX_RNDV_THRESH` overrides step 1, and `UCX_RNDV_SCHEME`
+steps 2 and 3. By default 4 MiB go like this:
 
     get_zcopy: shared memory with cma     put_zcopy: tcp, which has no get      am: shared memory without cma
     sender                  receiver      sender                  receiver      sender                  receiver
@@ -30,8 +32,9 @@ protocol table (`proto/select.py`) that gives the cheapest protocol for the mess
 
 No ATS follows a put or DATA frames, so in those two schemes the send may complete before the receiver has the data.
 Frames travel on the link's `am` lane, which is posix or tcp here. The get is `process_vm_readv` on the cma lane, and
-needs no progress by the sender. The put of tcp is a run of bytes that the receiving transport reads from the socket
-straight into the buffer. A receiver that wants no data, because its buffer is too short, answers with an ATS alone.
+needs no progress by the sender. If the system would not let the sender be read, the RTS has no rkey, and `am` is used.
+The put of tcp is a run of bytes that the receiving transport reads from the socket straight into the buffer. It needs
+only an address, so that RTR's rkey is an empty one. A receiver whose buffer is too short answers with an ATS alone.
 
 Reading order:
 

@@ -1,4 +1,4 @@
-"""The scheme for an empty message: there is nothing to rndv, so the receiver only says that it is done."""
+"""The scheme for an empty message: there is nothing to fetch, so the receiver only says that it is done."""
 
 from collections.abc import Iterator
 

@@ -51,7 +51,7 @@ class Rts:
         rndv.answer()
         return rndv
 
-    def acknowledge(self, status: Status = OK) -> None:
+    def decline(self, status: Status = OK) -> None:
         """Send an ATS without fetching the data, which ends the peer's send with `status`."""
         if self.link is not None:
             self.link.send_control(ATS.am_id, ATS.pack(self.send_id, status, self.size))

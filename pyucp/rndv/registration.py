@@ -53,7 +53,9 @@ def is_unchecked(config: LinkConfig, lane: int) -> bool:
 def expected_rkey_config(query: Query) -> RkeyConfig | None:
     """Guess which lanes the rkey in an RTS or an RTR will open, or give None if there will be no rkey.
 
-    Selection needs this to estimate the cost of the peer's step. It assumes that the peer's buffer is like ours.
+    Selection needs this to estimate the cost of the peer's step. It assumes that the peer's buffer is like ours. The
+    guess counts an unchecked lane for an RTR too, although `writable_lanes` leaves that out by default. So an RTR
+    beside a cma lane is costed as a put, and answered with DATA frames.
     """
     if not query.contiguous:
         return None

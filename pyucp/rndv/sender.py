@@ -127,7 +127,7 @@ class SendRts(Protocol[Served], Installs):
                     break
                 threshold = first
         settings = link.engine.settings
-        chooser = ", so the cost model chose" if settings.is_default("rndv_thresh") else ""
+        chooser = ", so pyucp chose the size" if settings.is_default("rndv_thresh") else ""
         return (
             f"a rendezvous, waiting for {self.awaited}. Sends from "
             f"{threshold} bytes up wait like this ({settings.describe('rndv_thresh')}{chooser}); "

@@ -12,7 +12,7 @@ The sender chooses a protocol by the message's size:
   send ends as soon as the buffer may be reused.
 - *Rendezvous* sends only an RTS, which is matched like any message. The data moves after the match, straight into the
   receive's buffer, as `rndv` explains. So the send cannot end before the receive is posted.
-- A *sync* send is eager, but ends only when the receiver acknowledges the match.
+- A *sync* send ends only after the match. A small one is eager, and waits for an ack. A large one is a rendezvous.
 
 An 8-byte message takes this path:
 

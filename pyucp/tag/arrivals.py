@@ -209,7 +209,7 @@ class RtsArrival(Arrival):
         """Start fetching the data into the receive's buffer. If it does not fit, only release the sender, by an ATS."""
         destination = receive.accept(self.tag, self.length)
         if destination is None:
-            self._rts.acknowledge()  # Truncation is an error for the receiver alone.
+            self._rts.decline()  # Truncation is an error for the receiver alone.
         else:
             self._fetch = self._rts.fetch(destination, receive.end)
 

@@ -285,10 +285,10 @@ class Channel(abc.ABC):
 
     @abc.abstractmethod
     def am_send(self, am_id: int, header: bytes, payload: Payload, completion: Completion | None) -> Status:
-        """Send header and payload as one frame, of at most `max_bcopy` bytes, by copy."""
+        """Send header and payload as one frame, by copy. It has at most `max_bcopy` bytes, unless it is a long one."""
 
     def am_zcopy(self, am_id: int, header: bytes, payload: Payload, completion: Completion) -> Status:
-        """Send one frame of at most `max_zcopy` bytes, borrowing the payload until the completion."""
+        """Send one frame of at most `max_zcopy` bytes, or a long one, borrowing the payload until the completion."""
         return self.am_send(am_id, header, payload, completion)
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
