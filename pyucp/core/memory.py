@@ -12,7 +12,7 @@ import mmap
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Final, Self
+from typing import Self
 
 from pyucp.base.errors import InvalidParam, NoMemory, Unsupported
 from pyucp.core.forks import ContextLock
@@ -22,8 +22,6 @@ from pyucp.dt.memory_types import DeviceMemory, MemoryType
 from pyucp.memory.regions import MappedRegion, RegionTable, address_of
 from pyucp.memory.rkey import PackedKey, memory_domains
 from pyucp.transports.base import Allocation, Device, MemoryAccess, Transport
-
-_NO_SYSTEM_DEVICE: Final = b"\xff"  # libucp ends a key that has entries with a byte for the memory's device.
 
 
 class Memory:
@@ -51,28 +49,34 @@ class Memory:
         self._table = table
         self._lock = lock or ContextLock()
         self._view: memoryview | None = None
-        self._keys: dict[int, bytes] = {}  # These are the entries of the remote key, by memory domain.
+        # A reused region also serves an earlier `Memory` of the same buffer, which was dropped and never unmapped.
+        self._reused = False
         domains = memory_domains(device for _, device in devices)
         keyed = [(transport, device) for transport, device in devices if _has_keys(device)]
         if not _is_length(buffer_or_length):
             given = _plain_view(buffer_or_length, access)
             if isinstance(given, memoryview):
                 region = MappedRegion(locate(given), _view_of_new_array(given), access, borrowed=True)
+                if (earlier := table.reuse(region)) is not None:
+                    region, self._reused = earlier, True
             else:
                 region = MappedRegion(given.address, given, access, borrowed=True)
         elif access == "rw" and (shared := _allocate_shared(buffer_or_length, keyed)):
             # A peer that maps shared memory can both read and write it, so any narrower access gets private memory.
             device, allocation = shared
-            self._keys[domains[device]] = allocation.region.key
             region = MappedRegion(allocation.region.address, allocation.view, access, shared=True)
+            region.keys[domains[device]] = allocation.region.key
             region.withdrawals.append(allocation.region.deregister)
         else:
             view = _allocate(buffer_or_length)
             region = MappedRegion(locate(view), view, access)
         self._region, self._address, self._length = region, region.address, len(region.view)
+        if self._reused:
+            self._watch_for_drop()
+            return
         try:
             for transport, device in keyed:
-                if MemoryAccess.REGISTERS in device.memory and domains[device] not in self._keys:
+                if MemoryAccess.REGISTERS in device.memory and domains[device] not in region.keys:
                     self._register(transport, device, domains[device])
             self._watch_for_drop()
             table.add(region)
@@ -105,12 +109,15 @@ class Memory:
         with self._lock.rlock:
             view = self._mapped().view
         memory_type = MemoryType.HOST if isinstance(view, memoryview) else view.memory_type
-        return PackedKey(self._keys, memory_type).pack() + (_NO_SYSTEM_DEVICE if self._keys else b"")
+        return PackedKey(self._region.keys, memory_type, self._region.serial).pack()
 
     def unmap(self) -> None:
         """Close the region to peers. The views that the program holds stay valid."""
         with self._lock.rlock:
-            self._table.remove(self._region)
+            if self._reused:
+                self._view = None
+            else:
+                self._table.remove(self._region)
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +126,7 @@ class Memory:
         self.unmap()
 
     def __repr__(self) -> str:
-        state = f"access={self._region.access!r}" if self._region.mapped else "unmapped"
+        state = f"access={self._region.access!r}" if self._is_mapped() else "unmapped"
         return f"<Memory of {self._length} bytes at {self._address:#x}, {state}>"
 
     def _watch_for_drop(self) -> None:
@@ -133,7 +140,7 @@ class Memory:
             self._view = _view_of_new_array(region.view)
             finalizer = weakref.finalize(self._view.obj, self._table.on_dropped, region)
             finalizer.atexit = False
-            region.withdrawals += functools.partial(_forget_view, weakref.ref(self)), finalizer.detach
+            region.on_release = functools.partial(_forget_view, weakref.ref(self), finalizer.detach)
 
     def _register(self, transport: Transport, device: Device, domain: int) -> None:
         """Register the region with a device, and keep the entry that the device gives for the remote key.
@@ -146,11 +153,14 @@ class Memory:
             with contextlib.suppress(Unsupported, NoMemory):
                 opened = transport.register(device, region.view, region.address, writable="w" in region.access)
                 region.withdrawals.append(opened.deregister)
-                self._keys[domain] = opened.key
+                region.keys[domain] = opened.key
+
+    def _is_mapped(self) -> bool:
+        return self._region.mapped and not (self._reused and self._view is None)
 
     def _mapped(self) -> MappedRegion:
         """Give the region, and raise if it has been unmapped."""
-        if not self._region.mapped:
+        if not self._is_mapped():
             raise InvalidParam("the memory has been unmapped")
         return self._region
 
@@ -162,8 +172,9 @@ def _view_of_new_array(view: memoryview) -> memoryview:
     return np.frombuffer(view, np.uint8).data
 
 
-def _forget_view(reference: "weakref.ref[Memory]") -> None:
+def _forget_view(reference: "weakref.ref[Memory]", stop_watching: Callable[[], object]) -> None:
     """Drop the view of a `Memory` that has been unmapped, so that to keep the object does not keep its buffer."""
+    stop_watching()
     if (memory := reference()) is not None:
         memory._view = None
 

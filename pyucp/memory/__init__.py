@@ -14,6 +14,6 @@ buffer with the lanes' interfaces and does not enter the table.
 A region holds its buffer, so the memory stays valid for as long as peers can reach it. A region that the program does
 not unmap is unmapped once the program can reach neither its `Memory` object nor its bytes.
 
-Read `rkey` for the key's format and for registration, then `regions` for the table. `holders` decides whether the
-program still holds a buffer. The user's `Memory` is in `core`, and the operations are in `rma`.
+Read `rkey` for the key's format and for registration, then `regions` for the table. `kept` and `holders` decide whether
+the program still holds a buffer. The user's `Memory` is in `core`, and the operations are in `rma`.
 """

@@ -9,18 +9,22 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 import attrs
 
 from pyucp.base.errors import Unsupported
 from pyucp.base.ranges import RangeIndex
 from pyucp.dt.memory_types import DeviceMemory
+from pyucp.memory.rkey import LAST_SERIAL
 from pyucp.transports.base import Capability, Interface, MemoryAccess
 
-# Each new mapping rechecks this many regions that were kept because the program held their buffers. The number is above
-# one, so that unused regions are found faster than new ones are added.
-_RECHECKS_PER_MAPPING: Final = 4
+if TYPE_CHECKING:
+    from pyucp.memory.kept import KeptRegions
+
+# Each new mapping, and each partial run of the garbage collector, rechecks this many buffers that the program held. The
+# number is above one, so that unused regions are found faster than new ones are added.
+_RECHECKS: Final = 4
 
 # Each function gives the new value from the old value and the operand.
 _ATOMIC_OPERATIONS: Final[dict[str, Callable[[int, int], int]]] = {
@@ -55,6 +59,10 @@ class MappedRegion:
     # Other processes update a shared region directly, so the table's lock does not make an update atomic.
     shared: bool = False
     borrowed: bool = False  # A borrowed region is the program's own buffer, and was not allocated by `mem_map`.
+    serial: int = 0  # The table gives this number, by which the region's remote key differs from an earlier region's.
+    keys: dict[int, bytes] = attrs.field(factory=dict)  # These are the transports' keys, by memory domain.
+    # This function makes the region's latest `Memory` let go of the buffer.
+    on_release: Callable[[], object] | None = None
     # Each of these functions deregisters the region from one interface.
     withdrawals: list[Callable[[], object]] = attrs.field(factory=list)
 
@@ -75,18 +83,11 @@ class MappedRegion:
             with contextlib.suppress(Unsupported):
                 self.withdrawals.append(interface.register_at(self.view, self.address, writable=True).deregister)
 
-    def is_in_use(self) -> bool:
-        """Say whether the program can still reach the bytes, given that the `Memory` and its views are gone."""
-        if not self.borrowed or not isinstance(view := self.view, memoryview):
-            return self.borrowed
-        # The import is here because that module imports numpy.
-        from pyucp.memory.holders import held_by_program
-
-        return held_by_program(view.obj)
-
     def release(self) -> None:
         """Deregister the region from every interface, and let go of its buffer."""
         self.mapped = False
+        if self.on_release is not None:
+            self.on_release()
         while self.withdrawals:
             self.withdrawals.pop()()
         self.view = memoryview(b"")  # A bytearray cannot be resized while a view of it lives.
@@ -114,13 +115,14 @@ class RegionTable:
     """
 
     def __init__(self) -> None:
-        self._regions: dict[MappedRegion, None] = {}
+        self._regions: dict[int, MappedRegion] = {}  # The key is the serial.
+        self._last_serial = 0
         self._by_address: RangeIndex[MappedRegion] = RangeIndex()
         self._shared: RangeIndex[MappedRegion] = RangeIndex()  # This indexes only the shared regions.
         # A region whose `Memory` has been dropped waits in `_dropped` to be checked. If the program still holds its
         # buffer, the region moves to `_kept` and is checked again later.
         self._dropped: deque[MappedRegion] = deque()
-        self._kept: deque[MappedRegion] = deque()
+        self._kept: KeptRegions | None = None
         self._interfaces: list[Interface] = []
         self._lock = threading.Lock()
 
@@ -135,7 +137,7 @@ class RegionTable:
         if keyless and Capability.PUT_ZCOPY in device.capabilities & ~device.unstated:
             with self._lock:
                 self._interfaces.append(interface)
-                for region in self._regions:
+                for region in self._regions.values():
                     region.open_on(interface)
 
     def detach(self, interface: Interface) -> None:
@@ -147,13 +149,23 @@ class RegionTable:
     def add(self, region: MappedRegion) -> None:
         """Open a region to peers, and take the chance to unmap regions that the program has stopped using."""
         with self._lock:
-            self._regions[region] = None
+            while not region.serial or region.serial in self._regions:
+                region.serial = self._last_serial = self._last_serial % LAST_SERIAL + 1
+            self._regions[region.serial] = region
             self._by_address.add(region, region.address, len(region.view))
             if region.shared:
                 self._shared.add(region, region.address, len(region.view))
             for interface in self._interfaces:
                 region.open_on(interface)
-            self._remove_unused(_RECHECKS_PER_MAPPING)
+            self._remove_unused(_RECHECKS)
+
+    def reuse(self, new: MappedRegion) -> MappedRegion | None:
+        """Return a region that maps the same buffer as `new`, in the same way, and whose `Memory` has gone.
+
+        A program that maps one buffer again and again then does not pile up regions.
+        """
+        with self._lock:
+            return None if self._kept is None else self._kept.reuse(new)
 
     def remove(self, region: MappedRegion) -> None:
         """Unmap a region. Nothing happens if it is unmapped already."""
@@ -175,21 +187,24 @@ class RegionTable:
 
     def clear(self) -> None:
         with self._lock:
-            for region in list(self._regions):
+            for region in list(self._regions.values()):
                 self._remove(region)
+            self._kept = None
 
-    def resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:
+    def resolve(self, address: int, length: int, access: str, serial: int = 0) -> memoryview | DeviceMemory:
         """Return the memory at a range, if one region holds all of it and allows the access.
 
-        Otherwise raise `AccessRefused`.
+        Otherwise raise `AccessRefused`. `serial` is that of the peer's key, or 0 if the peer is libucp and sends none.
         """
         with self._lock:
-            return self._resolve(address, length, access)
+            return self._resolve(address, length, access, serial)
 
-    def update(self, address: int, size: int, access: str, operation: str, value: int, compare: int) -> int:
+    def update(
+        self, address: int, size: int, access: str, operation: str, value: int, compare: int, serial: int = 0
+    ) -> int:
         """Apply an atomic operation to the unsigned integer of `size` bytes at `address`, and return its old value."""
         with self._lock:
-            cell = self._resolve(address, size, access)
+            cell = self._resolve(address, size, access, serial)
             if not isinstance(cell, memoryview):
                 raise AccessRefused("lies in a device's memory, which the host cannot update atomically")
             # Shared memory needs the CPU's own atomics. Every region at this address is considered, because a user may
@@ -200,10 +215,12 @@ class RegionTable:
                 return apply(cell, operation, value, compare)
             return _apply_plainly(cell, operation, value, compare)
 
-    def _resolve(self, address: int, length: int, access: str) -> memoryview | DeviceMemory:
+    def _resolve(self, address: int, length: int, access: str, serial: int) -> memoryview | DeviceMemory:
         reason = "lies in no mapped region"
         for region in self._by_address.near(address):
             if region.address <= address and address + length <= region.end:
+                if serial and serial not in self._regions:
+                    raise AccessRefused("has the key of an earlier region, which is no longer mapped")
                 if access in region.access:
                     return region.part(address, length)
                 reason = f"lies in a region that is mapped with access={region.access!r}"
@@ -214,19 +231,33 @@ class RegionTable:
         return bool(nearby) and any(region.address <= address < region.end for region in nearby)
 
     def _remove(self, region: MappedRegion) -> None:
-        if region in self._regions:
+        if self._regions.get(region.serial) is region:
             self._by_address.discard(region, region.address, len(region.view))
             self._shared.discard(region, region.address, len(region.view))
             region.release()
-            del self._regions[region]
+            del self._regions[region.serial]
+
+    def _on_collection(self, full: bool) -> None:
+        """Recheck kept regions after a run of the garbage collector, unless that has interrupted the lock's holder."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._remove_unused(len(self._regions) if full else _RECHECKS)
+            finally:
+                self._lock.release()
 
     def _remove_unused(self, rechecks: int) -> None:
-        """Unmap the unused regions among those newly dropped, and among the `rechecks` that have been kept longest."""
-        for _ in range(min(rechecks, len(self._kept))):
-            self._dropped.append(self._kept.popleft())
+        """Unmap the unused regions among those newly dropped, and over the `rechecks` buffers checked longest ago."""
+        for region in self._kept.unused(rechecks) if self._kept is not None else ():
+            self._remove(region)
         while self._dropped:
-            region = self._dropped.popleft()
-            if region.mapped and region.is_in_use():
-                self._kept.append(region)
-            else:
+            dropped = self._dropped.popleft()
+            for region in self._keep(dropped) if dropped.mapped and dropped.borrowed else [dropped]:
                 self._remove(region)
+
+    def _keep(self, region: MappedRegion) -> list[MappedRegion]:
+        if self._kept is None:
+            # The import is here because that module imports numpy.
+            from pyucp.memory.kept import KeptRegions
+
+            self._kept = KeptRegions(self._on_collection)
+        return self._kept.keep(region)

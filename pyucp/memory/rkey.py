@@ -7,6 +7,10 @@ A packed key holds one transport key for each memory domain that can reach the r
 UCP adds no address, length or secret to those keys. If no domain can reach a region of host memory, the packed key is
 nine zero bytes. Each put or get of the user's is then emulated with frames that the target's worker serves. A
 rendezvous over tcp sends that key too, and still gets a real put, because tcp needs only an address.
+
+Those frames name only an address, which a later region may have again. So pyucp ends the key of a mapped region with
+the region's serial number. libucp does not read that far. A pyucp initiator repeats the serial in its frames, and the
+target refuses them once that region is unmapped.
 """
 
 import struct
@@ -21,7 +25,14 @@ from pyucp.transports.base import Device, Interface, MemoryAccess, Region
 
 HOST_MEMORY: Final = MemoryType.HOST.value
 
+SERIAL_SIZE: Final = 3
+LAST_SERIAL: Final = 2 ** (8 * SERIAL_SIZE) - 1
+# In a put or get frame the serial takes the upper three bytes of `memory_type`. In an atomic it follows the operands.
+SERIAL_SHIFT: Final = 8
+
 _HEAD: Final = struct.Struct("<QB")
+# libucp follows a key's entries with the system device where the memory is, and 0xff stands for none.
+_BEFORE_SERIAL: Final = b"\xffpyucp"
 
 
 @attrs.frozen
@@ -31,17 +42,20 @@ class PackedKey:
     # The keys are indexed by the owner's number for each memory domain.
     keys: Mapping[int, bytes] = attrs.field(factory=dict)
     memory_type: int = HOST_MEMORY
+    serial: int = 0  # A key of libucp's, or of a rendezvous, has none.
 
     def pack(self) -> bytes:
         domains, entries = 0, b""
         for index, key in sorted(self.keys.items()):
             domains |= 1 << index
             entries += bytes([len(key)]) + key
+        if self.serial:
+            entries += _BEFORE_SERIAL + self.serial.to_bytes(SERIAL_SIZE, "little")
         return _HEAD.pack(domains, self.memory_type) + entries
 
     @classmethod
     def parse(cls, data: bytes | memoryview) -> Self:
-        """Read a peer's packed key. Any bytes after the keys, which locate device memory, are ignored."""
+        """Read a peer's packed key. Any other bytes after the keys, which locate device memory, are ignored."""
         if len(data) < _HEAD.size:
             raise ProtocolError(f"a remote key has {len(data)} bytes, and the least is {_HEAD.size}")
         domains, memory_type = _HEAD.unpack_from(data)
@@ -51,7 +65,9 @@ class PackedKey:
                 if offset >= len(data) or (end := offset + 1 + data[offset]) > len(data):
                     raise ProtocolError(f"a remote key of {len(data)} bytes is cut short in memory domain {index}")
                 keys[index], offset = bytes(data[offset + 1 : end]), end
-        return cls(keys, memory_type)
+        start = offset + len(_BEFORE_SERIAL)
+        serial = data[start : start + SERIAL_SIZE] if data[offset:start] == _BEFORE_SERIAL else b""
+        return cls(keys, memory_type, int.from_bytes(serial, "little"))
 
 
 def memory_domains(devices: Iterable[Device]) -> dict[Device, int]:

@@ -9,6 +9,7 @@ import logging
 from pyucp.base.errors import ProtocolError
 from pyucp.base.status import Status
 from pyucp.memory.regions import AccessRefused, RegionTable
+from pyucp.memory.rkey import SERIAL_SHIFT, SERIAL_SIZE
 from pyucp.proto.engine import Engine
 from pyucp.proto.link import Link
 from pyucp.proto.protocol import Operation
@@ -27,22 +28,25 @@ _NAMES = {opcode: name for name, opcode in wire.OPCODES.items()}
 class GetReply(Transfer):
     """The internal request that sends the data of a get, straight from the mapped memory, in GET_REP frames."""
 
-    __slots__ = ("address", "regions", "request_id")
+    __slots__ = ("address", "regions", "request_id", "serial")
 
     _internal = True
 
-    def __init__(self, link: Link, regions: RegionTable, address: int, length: int, request_id: int) -> None:
-        data = regions.resolve(address, length, "r") if length else NO_DATA
+    def __init__(
+        self, link: Link, regions: RegionTable, address: int, length: int, request_id: int, serial: int
+    ) -> None:
+        data = regions.resolve(address, length, "r", serial) if length else NO_DATA
         super().__init__(link, Operation.GET_REPLY, data)
         self.regions = regions
         self.address = address
         self.request_id = request_id
+        self.serial = serial
 
     def advance(self) -> bool:
         """Check the range again at each turn, since the user may have unmapped the memory while the reply waited."""
         if self.length and not self.done:
             try:
-                self.regions.resolve(self.address, self.length, "r")
+                self.regions.resolve(self.address, self.length, "r", self.serial)
             except AccessRefused as refusal:
                 _refuse(self.link, f"get of {self.length} bytes at {self.address:#x}", refusal)
         return super().advance()
@@ -87,12 +91,12 @@ class Target:
 
     def _on_put(self, frame: memoryview, origin: Origin) -> None:
         """Write the frame's data, and send a CMPL. For an empty frame, check that one byte could be written."""
-        address, link_id, _ = wire.PUT.parse(frame)
+        address, link_id, memory = wire.PUT.parse(frame)
         data = frame[wire.PUT.size :]
         if (link := self._link(link_id, "put", address, len(data))) is None:
             return
         try:
-            destination = self._regions.resolve(address, len(data) or 1, "w")
+            destination = self._regions.resolve(address, len(data) or 1, "w", memory >> SERIAL_SHIFT)
             destination[: len(data)] = data
             if not isinstance(destination, memoryview) and (failure := destination.finish(None)) is not None:
                 raise AccessRefused(f"did not reach the device's memory: {failure}")
@@ -104,11 +108,11 @@ class Target:
 
     def _on_get(self, frame: memoryview, origin: Origin) -> None:
         """Start a `GetReply`, which reads the memory only as it sends each frame."""
-        address, length, link_id, request_id, _ = wire.GET_REQUEST.parse(frame)
+        address, length, link_id, request_id, memory = wire.GET_REQUEST.parse(frame)
         if (link := self._link(link_id, "get", address, length)) is None:
             return
         try:
-            reply = GetReply(link, self._regions, address, length, request_id)
+            reply = GetReply(link, self._regions, address, length, request_id, memory >> SERIAL_SHIFT)
         except AccessRefused as refusal:
             _refuse(link, f"get of {length} bytes at {address:#x}", refusal)
         else:
@@ -119,6 +123,9 @@ class Target:
         address, link_id, request_id, size, opcode = wire.ATOMIC_REQUEST.parse(frame)
         packed = frame[wire.ATOMIC_REQUEST.size :]
         count = 2 if opcode == AtomicOp.CSWAP else 1
+        serial = 0
+        if len(packed) == count * size + SERIAL_SIZE:
+            packed, serial = packed[:-SERIAL_SIZE], int.from_bytes(packed[-SERIAL_SIZE:], "little")
         if opcode not in _NAMES or size not in wire.ATOMIC_SIZES or len(packed) != count * size:
             raise ProtocolError(f"an ATOMIC_REQ has opcode {opcode}, size {size} and {len(packed)} bytes of operands")
         if (link := self._link(link_id, "atomic", address, size)) is None:
@@ -128,7 +135,7 @@ class Target:
             if address % size:
                 raise AccessRefused("is not aligned")
             access = "rw" if request_id else "w"
-            old = self._regions.update(address, size, access, _NAMES[opcode], value, compare)
+            old = self._regions.update(address, size, access, _NAMES[opcode], value, compare, serial)
         except AccessRefused as refusal:
             _refuse(link, f"atomic of {size} bytes at {address:#x}", refusal)
             return

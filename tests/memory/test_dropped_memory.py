@@ -1,6 +1,7 @@
 """Memory that is never unmapped is given back once the program can no longer reach it, and no sooner."""
 
 import array
+import ctypes
 import gc
 import mmap
 import weakref
@@ -78,6 +79,9 @@ def same(buffer):
         (lambda: np.zeros(8, np.uint8), lambda whole: whole[:4], lambda whole: whole[:2]),
         (lambda: np.zeros(2, "M8[s]"), same, lambda whole: whole.view(np.uint8)),
         (lambda: mmap.mmap(-1, 8), same, same),
+        (lambda: mmap.mmap(-1, 8), np.frombuffer, memoryview),
+        (lambda: (ctypes.c_char * 8)(), same, same),
+        (lambda: bytearray(8), (ctypes.c_char * 8).from_buffer, same),
     ],
 )
 def test_a_buffer_stays_mapped_while_the_program_holds_it_in_any_form(ends, make, to_map, to_keep):
@@ -158,3 +162,62 @@ def test_a_dropped_remote_key_gives_back_its_mapping_and_leaves_views_and_other_
     view[0] = 0
     ends.put(kept)
     assert view == b"!"
+
+
+def mapped_file(path):
+    path.write_bytes(bytes(8))
+    return np.memmap(path)
+
+
+KINDS = {
+    "array": lambda path: np.zeros(8, np.uint8),
+    "mmap": lambda path: mmap.mmap(-1, 8),
+    "ctypes": lambda path: (ctypes.c_char * 8)(),
+    "part of ctypes": lambda path: (ctypes.c_char * 8 * 2)()[1],
+    "ctypes over mmap": lambda path: (ctypes.c_char * 8).from_buffer(mmap.mmap(-1, 8)),
+    "memmap": mapped_file,
+    "part of memmap": lambda path: mapped_file(path)[1:],
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_buffer_with_several_dropped_mappings_is_open_until_it_is_dropped_and_then_collected(ends, kind, tmp_path):
+    with ends.context.mem_map(bytearray(1)) as first:
+        ends.put(ends.key_to(first))  # The first frames over shared memory open descriptors of their own.
+    gc.collect()
+    before, buffer = descriptors(), KINDS[kind](tmp_path / "file")
+    keys = [ends.key_to(ends.context.mem_map(each)) for each in (buffer, np.frombuffer(buffer, "u1")[1:], buffer)]
+    gc.collect()
+    for key in keys:
+        ends.put(key)
+    assert bytes(buffer)[:2] == b"!!"
+    freed = weakref.ref(buffer)
+    del buffer
+    gc.collect()
+    assert (freed(), descriptors()) == (None, before)
+
+
+def test_mapping_one_buffer_again_and_again_makes_no_more_regions_and_every_key_stays_good(ends):
+    buffer, keys = bytearray(8), []
+    for _ in range(20):
+        memory = ends.context.mem_map(buffer)
+        keys.append(ends.key_to(memory))
+    assert len(ends.context._regions._regions) == 2
+    del memory
+    with ends.context.mem_map(buffer) as last:
+        pass
+    with pytest.raises(pyucp.InvalidParam, match="unmapped"):
+        last.pack_rkey()
+    for key in keys:
+        ends.put(key)
+    del buffer
+    gc.collect()
+    assert not ends.context._regions._regions
+
+
+def test_dropping_many_mappings_of_one_buffer_is_linear(make_context):
+    def cost(count):
+        context, whole = make_context(TLS="self"), np.zeros(count)
+        return count_steps(lambda: [context.mem_map(whole[index:][:1]).length for index in range(count)])
+
+    assert_linear(cost)

@@ -46,7 +46,7 @@ def test_other_memory_is_served_by_the_targets_worker_and_never_by_cma(make_cont
 def test_a_key_to_shared_memory_also_serves_a_peer_that_comes_over_tcp(make_context):
     ends = connect(make_context, "listener", TLS="posix,tcp")
     memory, rkey = ends.region(8)
-    assert (ends.near.transports, len(memory.pack_rkey()) > 9) == (("tcp",), True)
+    assert (ends.near.transports, any(memory.pack_rkey()[:8])) == (("tcp",), True)
     assert ends.near.atomic("swap", 5, memory.address, rkey).wait(TIMEOUT) == 0
     assert memory.view[0] == 5
 
