@@ -25,4 +25,5 @@ Read in this order:
 3. `protocols.py` lists the protocols. `explain.py` and `tables.py` print what was chosen among them.
 4. `threads.py` adds the lock of `thread_mode="multi"`.
 5. `shutdown.py` closes workers in good order. `exit.py`, `collection.py` and `forks.py` cover the other endings.
+   `watches.py` calls the `on_error` of an endpoint that the program has dropped.
 """

@@ -19,6 +19,7 @@ from pyucp.core.protocols import PROTOCOLS
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_at_end_of_block, close_workers
 from pyucp.core.tables import table_printer
 from pyucp.core.targets import Target as SocketTarget
+from pyucp.core.watches import Watches
 from pyucp.core.worker_base import Devices, WorkerBase
 from pyucp.drivers.driver import Driver
 from pyucp.dt.buffers import Buffer, iterate
@@ -85,6 +86,7 @@ class Worker(WorkerBase):
         self._collection_guard: CollectionGuard | None = None  # The context sets this. A simulated worker has none.
         self._recent: list[weakref.ref[Endpoint]] = []  # These are the latest endpoints that `connect` has made.
         self._connections = Connections(self, devices, self._endpoint_for)
+        self._watches = Watches(lambda link: self._endpoint_class(self, link))
         self._am.endpoint_for = self._endpoint_for
         if trace is not None:
             trace.emit(WorkerOpened, uuid)
@@ -128,11 +130,15 @@ class Worker(WorkerBase):
         self._release_dropped()
         if not isinstance(target, bytes | bytearray | memoryview):
             link = self._connections.connect(target, mode, client_id)
+            key: object = repr(target), client_id
         elif client_id is None:
             link = self._wireup.connect(bytes(target), mode or ErrorMode.NONE)
+            key = bytes(target)
         else:
             raise InvalidParam("client_id is for a connection to a listener, not to a worker address")
-        endpoint = self._endpoint_for(link, on_error)
+        endpoint = self._endpoint_for(link)
+        if on_error is not None:
+            self._watches.add(endpoint, key, on_error)
         self._wireup.release_of(link).when_unused()  # The link can end once the endpoint is closed or dropped.
         if self._driver.follows_collector:
             self._recent.append(weakref.ref(endpoint))

@@ -233,3 +233,17 @@ def test_nothing_is_lost_or_left_however_drops_and_replies_interleave(steps, tra
             return not any(worker._engine.links.values() for worker in workers)
 
         progress_until(all_released, *workers)
+
+
+def test_dropped_endpoints_with_on_error_keep_one_link_between_them_and_every_handler_is_called_once(scene):
+    heard = []
+    for number in range(10):
+        scene.connect(
+            on_error=lambda _, error, number=number: heard.append((number, isinstance(error, pyucp.ConnectionReset)))
+        ).ready().wait(TIMEOUT)
+    scene.idle()
+    progress_until(lambda: len(scene.a._engine.links.values()) == 1, scene.a, scene.b)
+    assert heard == []
+    scene.b.close()
+    progress_until(lambda: heard, scene.a)
+    assert sorted(heard) == [(number, True) for number in range(10)]

@@ -115,7 +115,7 @@ def _may_wrap(op: str, array: Array, size: int) -> bool:
     largest = max(int(array.max(initial=0)), -int(array.min(initial=0)))
     bits = 8 * array.itemsize - 1
     if op == "sum":
-        return largest * size >= 2**bits
+        return largest * size >= 1 << bits
     return largest > 1 and largest.bit_length() * size > bits
 
 
