@@ -136,10 +136,12 @@ class TcpSession(Session):
         The socket stays open, because a peer that has hung up takes our closing it to mean that we have all its data.
         """
         owner, self.owner = self.owner, None
-        if self._socket is not None:
-            self._driver.watch(self._socket.fileno(), None)
-        if owner is not None:
-            owner.on_session_end(error)
+        try:
+            if self._socket is not None:
+                self._driver.watch(self._socket.fileno(), None)
+        finally:
+            if owner is not None:
+                owner.on_session_end(error)
 
 
 class ClientSession(TcpSession):
