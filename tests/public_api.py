@@ -20,7 +20,10 @@ from pyucp.study.lane_choice import Pairing
 from pyucp.study.selection import Contender
 
 LISTING = Path(__file__).with_suffix(".txt")
-PACKAGES = ("pyucp", "pyucp.cluster", "pyucp.study", "pyucp.testing", "pyucp.testing.libucp", "pyucp.transports")
+PACKAGES = (
+    *("pyucp", "pyucp.cluster", "pyucp.protocols", "pyucp.study"),
+    *("pyucp.testing", "pyucp.testing.libucp", "pyucp.transports"),
+)
 PROTOCOLS = {"__enter__", "__aenter__", "__await__", "__iter__", "__len__", "__call__", "_repr_html_"}
 
 # A user is given these, and does not construct them.
@@ -29,6 +32,7 @@ GIVEN = {
     *("TagData", "TagInfo", "Worker", "ReceivedArray", "RecvInfo"),
     *("Exploration", "FaultStruck", "Outcome", "SimulationStep", "Trigger", "Install", "Settings", "Timer"),
     *("LaneChoice", "ProtocolChoice", "Pairing", "Contender"),
+    *("Engine", "Link", "Query", "TagReceiver", "Transfer"),
 }
 
 # Classes that no package exports, by the way in which a user comes to hold one.
@@ -38,6 +42,12 @@ REACHED = {"pyucp.study.LaneChoice.candidates[]": Pairing, "pyucp.study.Protocol
 NOT_PROMISED = re.compile(
     r"""pyucp\.(
         (Request|Promise)\.(send|throw|close)  # what makes a request a coroutine
+      | protocols\.Engine\.(?!(handle|links|name|new_message_id|part|settings|transfers)\b)\w+
+      | protocols\.Link\.(?!(am|engine|has_remote_id|peer|remote_id|send_control)\b)\w+
+      | protocols\.Query\.(?!(contiguous|copy|lanes|operation)\b)\w+
+      | protocols\.TagReceiver\.(?!on_message\b)\w+
+      | protocols\.Transfer\.(?!(abort|data|expose|holds|length|link|offset|release|tag)\b)\w+
+      | protocols\.\w+Fragment\.(expected|inline_size|multi|pays_by_fragment|rails)
       | testing\.SimulatedDevice\.as_device
       | testing\.TagMatchingMachine\.(backend|masks|run|start|tags|teardown)
       | testing\.libucp\.Install\.(example|program)

@@ -9,7 +9,8 @@ from typing import Final
 
 from pyucp.am import send as am
 from pyucp.base.errors import InvalidParam
-from pyucp.proto.protocol import Protocol, SomeProtocol
+from pyucp.proto.plug_in_header import headers_by_code
+from pyucp.proto.protocol import Operation, Protocol, SomeProtocol
 from pyucp.rma import emulation, offload, target
 from pyucp.rndv import am as rndv_am
 from pyucp.rndv import ats, get, get_ppln, put, put_ppln, rkey_ptr, rtr
@@ -80,7 +81,13 @@ def checked_plug_ins(protocols: Iterable[type[SomeProtocol]]) -> tuple[type[Some
         missing = [name for name in ("name", "operations") if not hasattr(protocol, name)]
         if missing := [*missing, *sorted(protocol.__abstractmethods__)]:
             raise TypeError(f"the protocol {protocol.__name__} does not define {', '.join(missing)}")
+        if not isinstance(protocol.name, str) or not protocol.name:
+            raise TypeError(f"the name of {protocol.__name__} must be a str such as 'egr/mine', not {protocol.name!r}")
+        served = protocol.operations
+        if not isinstance(served, tuple) or not served or not all(isinstance(each, Operation) for each in served):
+            raise TypeError(f"operations of {protocol.name} must be a tuple of one Operation or more, not {served!r}")
         if protocol.name in names:
             raise InvalidParam(f"the protocol {protocol.__name__} needs a name of its own; {protocol.name!r} is taken")
         names.add(protocol.name)
+    headers_by_code(plug_ins)  # This refuses headers that collide.
     return plug_ins

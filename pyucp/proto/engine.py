@@ -8,18 +8,17 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from pyucp.base.errors import ProtocolError, UcpError
+from pyucp.base.errors import InvalidParam, ProtocolError, UcpError
 from pyucp.base.header import Header
 from pyucp.config.settings import Settings
 from pyucp.drivers.driver import Driver
 from pyucp.memory.regions import RegionTable
-from pyucp.proto.am_id import AmId
 from pyucp.proto.ids import IdTable
 from pyucp.proto.link import Link
-from pyucp.proto.plug_in_header import PLUG_IN, PlugInHeader
+from pyucp.proto.plug_in_header import PLUG_IN, PlugInHeader, headers_by_code, own_headers
 from pyucp.proto.select import Selector
 from pyucp.proto.worker_state import WorkerState
-from pyucp.tracing.trace import FrameReceived, OriginLost, Tracer
+from pyucp.tracing.trace import FrameReceived, HeaderDefined, OriginLost, Tracer
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, PausableOrigin, Placement
 
 Placer = Callable[[memoryview, int, Origin], Placement | None]
@@ -45,10 +44,17 @@ class Engine(WorkerState):
         super().__init__(name, uuid, settings, driver, selector, trace)
         self.regions = regions or RegionTable()  # Peers may put to and get from this memory.
         self.handlers: list[Handler] = [functools.partial(_refuse, am_id) for am_id in range(AM_ID_COUNT)]
-        self.handlers[AmId.PLUG_IN] = self._on_plug_in_frame
-        self._plug_in_handlers: dict[int, Handler] = {}  # These are found by their header's code.
         self._placers: dict[int, Placer] = {}
         self._parts: dict[object, object] = {}
+        # The frames of all plug-ins share one id, so their headers and handlers are found by the header's code.
+        self.plug_in_headers = headers_by_code(selector.plug_ins)
+        self.plug_in_handlers: dict[int, Handler] = {}
+        self.handle(PLUG_IN, self._on_plug_in_frame)
+        if trace is not None:
+            for protocol in selector.plug_ins:
+                for header in own_headers(protocol):
+                    trace.note_header(header, PLUG_IN.pack(header.code))
+                    trace.emit(HeaderDefined, protocol.name, header.name, header.code, header.layout)
 
     def part(self, kind: Callable[["Engine"], Part]) -> Part:
         """Give the worker's one instance of a class such as `TagReceiver`, and make it if there is none yet.
@@ -63,13 +69,18 @@ class Engine(WorkerState):
         return Link(self, self.links, peer)
 
     def handle(self, header: Header, handler: Handler, placer: Placer | None = None) -> None:
-        """Route the frames that start with `header` to `handler`. A placer may name a destination for a long one."""
+        """Route the frames that start with `header` to `handler`. A placer may name a destination for a long one.
+
+        A frame with a `PlugInHeader` is always handed over whole, so its placer is not asked.
+        """
+        if isinstance(header, PlugInHeader):
+            if header.code not in self.plug_in_headers:
+                raise InvalidParam(f"{header.name} is given a handler, but no protocol has it among its headers")
+            self.plug_in_handlers[header.code] = handler
+            return
         if self.trace is not None:
             self.trace.note_header(header)
             handler = functools.partial(_trace_and_handle, self.trace, header.am_id, handler)
-        if isinstance(header, PlugInHeader):
-            self._plug_in_handlers[header.code] = handler
-            return
         self.handlers[header.am_id] = handler
         if placer is not None:
             self._placers[header.am_id] = placer
@@ -112,9 +123,11 @@ class Engine(WorkerState):
 
     def _on_plug_in_frame(self, frame: memoryview, origin: Origin) -> None:
         (code,) = PLUG_IN.parse(frame)
-        if code not in self._plug_in_handlers:
+        if code not in self.plug_in_headers:
             raise ProtocolError(f"a frame has code {code:#x}, which belongs to no protocol of this worker")
-        self._plug_in_handlers[code](frame, origin)
+        if code not in self.plug_in_handlers:
+            raise ProtocolError(f"{self.plug_in_headers[code].name} came, and its protocol has installed no handler")
+        self.plug_in_handlers[code](frame, origin)
 
     def _forget(self, origin: Origin) -> None:
         self.pauses.forget(origin)

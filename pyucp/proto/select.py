@@ -14,7 +14,7 @@ from pyucp.base.linear import Linear, lower_envelope
 from pyucp.config.settings import Settings
 from pyucp.config.syntax import INF
 from pyucp.proto.cost import Factors, PerfType
-from pyucp.proto.lane import LinkConfig, RkeyConfig
+from pyucp.proto.lane import LinkConfig, PeerKind, RkeyConfig
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, SomeProtocol, Unfit
 
 
@@ -226,7 +226,7 @@ class Selector:
 
     def _offers(self, protocol: type[SomeProtocol], query: Query) -> list[Candidate]:
         if protocol in self.plug_ins and protocol.name not in (query.lanes.plug_ins or ()):
-            raise Unfit("the peer does not have it, or has yet to say so")
+            raise Unfit(_why_not_shared(query.lanes))
         allowed = self._settings.protos.allows(protocol.name)
         if not allowed and not query.operation.answers_peer:
             raise Unfit(f"{self._settings.describe('protos')}, leaves it out")
@@ -234,3 +234,12 @@ class Selector:
         if not offers:
             raise Unfit("it does not suit these lanes or this datatype")
         return offers
+
+
+def _why_not_shared(lanes: LinkConfig) -> str:
+    """Say why a plug-in that this worker has may not be used on a link."""
+    if lanes.peer is not PeerKind.PYUCP:
+        return "the peer is libucp, which has no plug-in protocols"
+    if lanes.plug_ins is None:
+        return "the peer has yet to say whether it has it"
+    return "the peer does not have it, or has a version with other headers"

@@ -142,6 +142,10 @@ class _Builder:
     def worker_closed(self, record: Record) -> None:
         self._row(Kind.NOTE, "worker is closed", detail=True)
 
+    def header_defined(self, record: Record) -> None:
+        self._frames.define(record)
+        self._row(Kind.NOTE, f"has protocol {record['protocol']}, with frame {record['frame']}", detail=True)
+
     def link_opened(self, record: Record) -> None:
         peer = self._link_peer(record)
         self._row(Kind.NOTE, f"new link to {peer.name}", detail=True, peer=peer)
@@ -359,6 +363,7 @@ _REPLAY: Final[dict[str, Callable[[_Builder, Record], None]]] = {
     "WorkerOpened": _Builder.worker_opened,
     "WorkerClosing": _Builder.worker_closing,
     "WorkerClosed": _Builder.worker_closed,
+    "HeaderDefined": _Builder.header_defined,
     "LinkOpened": _Builder.link_opened,
     "LaneOpened": _Builder.lane_opened,
     "RemoteIdLearnt": _Builder.remote_id_learnt,

@@ -7,7 +7,7 @@ from typing import Final
 
 from pyucp.study.timeline import Row
 
-_IN_HEX: Final = ("tag", "mask", "link", "uuid", "address", "flags", "key")
+_IN_HEX: Final = ("tag", "mask", "link", "uuid", "address", "flags", "key", "code")
 # These fields are left out, because the row itself or the decoded header shows them.
 _SHOWN_ELSEWHERE: Final = ("event", "time", "worker", "header", "fields", "name")
 
@@ -24,10 +24,11 @@ def row_fields(row: Row) -> dict[str, str]:
             ] = value
     if row.arrow is not None and not row.arrow.fields:
         fields["header"] = row.record.get("header")
-    return {name: _text(name, value) for name, value in fields.items() if value is not None and value != ""}
+    return {name: field_text(name, value) for name, value in fields.items() if value is not None and value != ""}
 
 
-def _text(name: str, value: object) -> str:
+def field_text(name: str, value: object) -> str:
+    """Return one field's value as it is shown."""
     return hex(value) if type(value) is int and is_shown_in_hex(name) else str(value)
 
 

@@ -3,12 +3,17 @@
 A channel is reliable and ordered, so the n-th frame received on it is the n-th sent. The first frame of a message is
 joined to the oldest send of its kind on that link. A later frame is joined by the ids in its header, just as its
 receiver does it.
+
+The frames of a plug-in protocol are known from the trace's own `HeaderDefined` events, so the plug-in is not needed.
 """
 
 from collections import OrderedDict, defaultdict, deque
 from typing import Final
 
+from pyucp.base.errors import InvalidParam
 from pyucp.proto.am_id import AmId
+from pyucp.proto.plug_in_header import PlugInHeader
+from pyucp.study.fields import field_text
 from pyucp.study.headers import FOOTERS, decode_header, frame_name, header_for
 from pyucp.study.peers import Peers
 from pyucp.study.reading import Record
@@ -24,6 +29,7 @@ _FAMILY_BY_PREFIX: Final = {
     "STREAM": "stream",
     **dict.fromkeys(("WIREUP", "PROTOCOLS"), "wireup"),
     "CREDIT": "flow",
+    "PLUG": "plugin",
 }
 _FAMILY: Final = {am_id.value: _FAMILY_BY_PREFIX.get(am_id.name.partition("_")[0], "other") for am_id in AmId}
 
@@ -63,6 +69,19 @@ class Frames:
         # kind of operation. `_queues` says in which of these queues a request is.
         self._unsent: defaultdict[tuple[Lifeline, int, str], OrderedDict[Message, int]] = defaultdict(OrderedDict)
         self._queues: dict[Request, OrderedDict[Message, int]] = {}
+        # These are the plug-ins' headers, and the names of the protocols that use each. The key is the header's code.
+        self._plug_in_headers: dict[int, PlugInHeader] = {}
+        self._plug_in_users: defaultdict[int, set[str]] = defaultdict(set)
+
+    def define(self, record: Record) -> None:
+        """Learn a plug-in's header from a `HeaderDefined` record. The frames of a damaged one stay PLUG_IN."""
+        fields = (field.partition(":") for field in printable(record["layout"]).split())
+        try:
+            header = PlugInHeader(record["frame"], **{name: code for name, _, code in fields})
+        except InvalidParam:
+            return
+        self._plug_in_headers[record["code"]] = header
+        self._plug_in_users[record["code"]].add(printable(record["protocol"]))
 
     def expect(self, send: Request, link: int) -> None:
         """Note a posted send, whose first frame is yet to come. A link begins its sends in the order of posting."""
@@ -102,6 +121,8 @@ class Frames:
             arrow.about = f"{arrow.length} B"
             return arrow
         arrow.fields = decode_header(am_id, head)
+        if am_id == AmId.PLUG_IN:
+            return self._of_plug_in(arrow, head, record)
         framing = header.size + (FOOTERS[am_id].size if am_id in FOOTERS else 0)
         framing += 0 if am_id == AmId.RNDV_RTS else arrow.fields.get("header_length", 0)
         data_length = max(0, arrow.length - framing)
@@ -115,6 +136,32 @@ class Frames:
             for name in ("receive_id", "address") if am_id == AmId.RNDV_RTR else _IDS:
                 if name in arrow.fields:
                     self._by_id[source, name, arrow.fields[name]] = arrow.message
+        return arrow
+
+    def _of_plug_in(self, arrow: Arrow, head: bytes, record: Record) -> Arrow:
+        """Label a plug-in's frame, and find its message.
+
+        The frame begins the link's oldest unsent message, if the protocol of that message has this header. Otherwise
+        it is joined by its ids, where it calls them as the built-in headers do.
+        """
+        code, link = arrow.fields["code"], self._peers.link_of(record["channel"])
+        header = self._plug_in_headers.get(code)
+        if header is None or len(head) < header.size:
+            # The trace of a capture has the frame's name in the record, if the decoder was given the protocol.
+            arrow.name = printable(record["name"]) if type(record.get("name")) is str else arrow.name
+            arrow.about = f"code {code:#x}, {arrow.length} B"
+            return arrow
+        arrow.name, arrow.fields = header.name, header.decode(head)
+        shown = (f"{name} {field_text(name, value)}" for name, value in arrow.fields.items() if name[-3:] != "_id")
+        arrow.about = ", ".join([*shown, f"{max(0, arrow.length - header.size)} B"])
+        for kind in dict.fromkeys(_OPENERS.values()):
+            unsent = self._unsent[arrow.source, link, kind]
+            if unsent and next(iter(unsent)).protocol in self._plug_in_users[code]:
+                arrow.message, _ = unsent.popitem(last=False)
+                for name in arrow.fields.keys() & _IDS:
+                    self._by_id[arrow.source, name, arrow.fields[name]] = arrow.message
+                return arrow
+        arrow.message = self._follow(AmId.PLUG_IN, arrow)
         return arrow
 
     def _of_transport(self, arrow: Arrow, am_id: int, name: str, head: bytes) -> Arrow:
@@ -169,6 +216,9 @@ def _about(am_id: int, arrow: Arrow, data_length: int) -> str:
     fields = arrow.fields
     if am_id == AmId.WIREUP:
         return str(fields["kind"])
+    if am_id == AmId.PROTOCOLS:
+        count = data_length // 4
+        return f"{'shares' if fields['is_reply'] else 'has'} {count} plug-in{'' if count == 1 else 's'}"
     if am_id == AmId.ATOMIC_REQ:
         return str(fields["opcode"])
     if "status" in fields:

@@ -27,6 +27,7 @@ REQUIRED: Final[dict[str, dict[str, type]]] = {
     "WorkerOpened": {"uuid": int},
     "WorkerClosing": {},
     "WorkerClosed": {},
+    "HeaderDefined": {"protocol": str, "frame": str, "code": int, "layout": str},
     "LinkOpened": {"link": int, "peer": str},
     "LaneOpened": {"link": int, "device": str, "channel": str},
     "LinkMoved": {"link": int, "after": str, "reason": str},

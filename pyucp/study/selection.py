@@ -6,7 +6,7 @@ A setting is named only if running protocol selection again with that setting re
 import itertools
 import operator
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import attrs
@@ -96,7 +96,8 @@ def why_protocol(
     ranges = rows(query, table)
     verdicts = sorted(table.verdicts(size), key=lambda each: (not each.chosen, each.seconds is None, each.seconds))
     winner = next((each for each in verdicts if each.chosen), None)
-    changes = _changes(query, size, {_identity(each.candidate.protocol) for each in verdicts if each.seconds})
+    able = {_identity(each.candidate.protocol) for each in verdicts if each.seconds}
+    changes = _changes(query, size, able, endpoint._link.engine.selector.plug_ins)
     current = next(row for row in ranges if row.first <= size <= row.last)
     return ProtocolChoice(
         operation,
@@ -189,11 +190,13 @@ def _reason(verdict: Verdict, winner: Verdict | None, table: Table, size: int, s
     return f"it costs {cost_text(extra)} more, most of all in {max(gaps, key=gaps.__getitem__).replace('_', ' ')}"
 
 
-def _changes(query: Query, size: int, wanted: set[_Identity]) -> dict[_Identity, Change]:
+def _changes(
+    query: Query, size: int, wanted: set[_Identity], plug_ins: Sequence[type[SomeProtocol]]
+) -> dict[_Identity, Change]:
     """Find, for each `wanted` protocol that can be made to win at `size`, the first trial change that does it."""
     found: dict[_Identity, Change] = {}
     for change in _trials(query, size, wanted):
-        selector = Selector(PROTOCOLS, amended(query.settings, change))
+        selector = Selector(PROTOCOLS, amended(query.settings, change), plug_ins=plug_ins)
         table = selector.table(selector.query(query.operation, query.datatype, query.lanes, query.reach))
         found.setdefault(_identity(table.protocol_for(size)), change)
         if wanted <= found.keys():

@@ -2,11 +2,12 @@
 
 Faults in communication code depend on timing, so they are hard to find and harder to repeat. Each tool here deals with
 that in one of two ways: it takes control of the timing, or it compares the code with something that is known to be
-right. The tools are independent of each other, and are best read in this order:
+right. The tools are best read in this order:
 
     simulator/     runs ordinary workers on a network in memory, where a seed decides every delay and order
     matching/      checks an implementation of tag matching against a model, and shrinks what it finds
     conformance/   checks a transport against the contract in `pyucp/transports/base.py`
+    protocols      tries a plug-in protocol in the simulator, at its size limits and under faults
     libucp/        runs the C library in a subprocess, as a peer and as a second opinion
 
 Three modules serve both those tools and a user's own property tests:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from pyucp.testing.matching.contract import BackendError, MatchingBackend
     from pyucp.testing.matching.machine import TagMatchingMachine
     from pyucp.testing.matching.model import MatchingModel
+    from pyucp.testing.protocols import check_protocol
     from pyucp.testing.simulator.exploration import Exploration, Outcome, explore
     from pyucp.testing.simulator.faults import FaultStruck, Trigger
     from pyucp.testing.simulator.runner import Deadlock
@@ -54,6 +56,7 @@ __all__ = [
     "TagMatchingMachine",
     "Trigger",
     "check_program",
+    "check_protocol",
     "check_transport",
     "explore",
     "steps",
@@ -79,6 +82,7 @@ _HOMES: Final = {
     "TagMatchingMachine": "pyucp.testing.matching.machine",
     "Trigger": "pyucp.testing.simulator.faults",
     "check_program": "pyucp.testing.matching.checker",
+    "check_protocol": "pyucp.testing.protocols",
     "check_transport": "pyucp.testing.conformance",
     "explore": "pyucp.testing.simulator.exploration",
 }

@@ -9,7 +9,7 @@ which means something anywhere in any program. `resolve` turns a draft into the 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 from typing import Any, Final
 
@@ -17,6 +17,7 @@ import attrs
 
 from pyucp.base.errors import InvalidParam
 from pyucp.core.endpoint import Endpoint
+from pyucp.proto.protocol import SomeProtocol
 from pyucp.tag.match import TAG_MASK_FULL
 from pyucp.testing.boundaries import MAX_SIZE, boundary_sizes
 from pyucp.testing.matching.model import MatchingModel
@@ -115,12 +116,18 @@ def _fields(widths: Sequence[int]) -> list[int]:
     return [(1 << width) - 1 << sum(widths[index + 1 :]) for index, width in enumerate(widths)]
 
 
-def sizes(source: Endpoint | Mapping[str, str] | None = None, *, max_size: int = MAX_SIZE) -> st.SearchStrategy[int]:
+def sizes(
+    source: Endpoint | Mapping[str, str] | None = None,
+    *,
+    max_size: int = MAX_SIZE,
+    protocols: Iterable[type[SomeProtocol]] = (),
+) -> st.SearchStrategy[int]:
     """Draw message sizes at, and one either side of, each point where the protocol changes or a fragment fills.
 
     `source` is a connected endpoint, real or simulated; or settings as `Context` takes them, for all their devices.
+    `protocols` goes with settings, and adds the sizes of those plug-ins.
     """
-    return st.sampled_from(boundary_sizes(source, max_size))
+    return st.sampled_from(boundary_sizes(source, max_size, protocols=protocols))
 
 
 def payloads(size: int | st.SearchStrategy[int] | None = None) -> st.SearchStrategy[bytes]:

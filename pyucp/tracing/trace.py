@@ -57,6 +57,19 @@ class WorkerClosed(Event):
 
 
 @attrs.frozen(eq=False, repr=False)
+class HeaderDefined(Event):
+    """A plug-in protocol of this worker has a frame of its own. With this event, a reader needs no plug-in.
+
+    `code` follows the frame id on the wire, and `layout` gives the fields with their `struct` codes: "tag:Q length:I".
+    """
+
+    protocol: str
+    frame: str
+    code: int
+    layout: str
+
+
+@attrs.frozen(eq=False, repr=False)
 class LinkOpened(Event):
     link: int
     peer: str
@@ -230,14 +243,18 @@ class Tracer:
         self._counter = itertools.count(1)
         self._numbers: dict[object, int] = {}
         self.subjects: dict[int, object] = {}  # the unfinished requests and queued messages, by number
-        self._header_sizes: dict[int, int] = {}  # These are found by frame id.
+        # The key is a frame id and a prefix, which is empty unless several kinds of frame share that id.
+        self._header_sizes: dict[tuple[int, bytes], int] = {}
         self._put_off: Callable[[], object] | None = None
         self.taken: deque[Taken] = deque(maxlen=_MATCHES_REMEMBERED)  # to tell a receive who has its message
         self._receives: dict[int, ReceivePosted] = {}
 
-    def note_header(self, header: Header) -> None:
-        """Learn how much of the frames with that id is header, since a trace keeps no payload unless it is asked to."""
-        self._header_sizes[header.am_id] = header.size
+    def note_header(self, header: Header, prefix: bytes = b"") -> None:
+        """Learn how much of the frames with that id is header, since a trace keeps no payload unless it is asked to.
+
+        Where frames share an id, its own header tells them apart, and `prefix` is that header as this kind has it.
+        """
+        self._header_sizes[header.am_id, prefix] = header.size
 
     def put_off(self, emit: Callable[[], object]) -> None:
         """Call `emit` just before the next event, if one comes before `decide`.
@@ -276,7 +293,8 @@ class Tracer:
         """Of a frame that starts with `head` and `rest`, only UCP's header is kept unless the user asked for more."""
         if self._put_off is not None:
             self.decide(True)
-        size = self._header_sizes.get(am_id, len(head))
+        size = self._header_sizes.get((am_id, b""), len(head))
+        size = self._header_sizes.get((am_id, bytes(head[:size])), size)
         wanted = size + self._payload_bytes
         kept = bytes(head[:wanted]) + bytes(rest[: max(0, wanted - len(head))])
         self._listener(kind(self._now(), self._worker, channel, am_id, kept[:size], length, kept[size:]))

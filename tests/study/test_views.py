@@ -47,7 +47,7 @@ def test_each_receive_is_joined_to_the_send_whose_bytes_it_got(seed):
 
 def test_every_known_event_has_a_handler_and_every_built_in_frame_a_family():
     assert builder._REPLAY.keys() == reading.REQUIRED.keys()
-    assert [am_id for am_id in AmId if frames._FAMILY[am_id] == "other"] == [AmId.PLUG_IN]
+    assert [am_id for am_id in AmId if frames._FAMILY[am_id] == "other"] == []
 
 
 def test_credit_frames_are_drawn_as_flow_control(make_context, tmp_path):

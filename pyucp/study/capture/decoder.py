@@ -2,11 +2,13 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 import attrs
 
+from pyucp.proto.plug_in_header import headers_by_code
+from pyucp.proto.protocol import SomeProtocol
 from pyucp.study.capture.files import PacketFile
 from pyucp.study.capture.framing import Connection, Framer, Kind
 from pyucp.study.capture.messages import Message, Side
@@ -38,9 +40,12 @@ class Decoder:
     """An iterable of the messages in a capture. It can be iterated once, after which `summary` is complete.
 
     It keeps state for each connection, but no message once that has been yielded.
+
+    A plug-in's frame carries only a code, so it is shown as PLUG_IN unless its protocol is among `protocols`.
     """
 
-    def __init__(self, file: io.BufferedReader) -> None:
+    def __init__(self, file: io.BufferedReader, protocols: Iterable[type[SomeProtocol]] = ()) -> None:
+        self._plug_in_headers = headers_by_code(protocols)
         self.summary = Summary()
         self.start: float | None = None  # This is the Unix time of the first packet.
         self._packets = PacketFile(file, self.summary.notes.append)
@@ -108,7 +113,7 @@ class Decoder:
     def _open(self, ends: bytes, seen_from_start: bool) -> None:
         """Make the framers for both directions of a connection. `ends` is the direction from the side that dialled."""
         self._opened += 1
-        connection = Connection(self._opened, self._ready.append, self._note, seen_from_start)
+        connection = Connection(self._opened, self._ready.append, self._note, seen_from_start, self._plug_in_headers)
         dialler, acceptor = _source(ends), _source(_reversed(ends))
         first, second = Side(str(dialler), str(dialler)), Side(str(acceptor), str(acceptor))
         self._framers[_reversed(ends)] = Framer(connection, acceptor.ip, second, first, dialler=False)

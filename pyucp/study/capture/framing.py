@@ -8,15 +8,17 @@ missing, decoding resumes at the first segment that consists of whole frames.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Final
 
 import attrs
 
 from pyucp.base.errors import ProtocolError
 from pyucp.base.status import Status
+from pyucp.proto.am_id import AmId
+from pyucp.proto.plug_in_header import PlugInHeader
 from pyucp.study.capture.addresses import address_facts
-from pyucp.study.capture.messages import LAST_ID, Message, Side, is_plausible, read_frame
+from pyucp.study.capture.messages import LAST_ID, Message, Side, is_plausible, read_frame, read_plug_in
 from pyucp.transports.tcp import challenge
 from pyucp.transports.tcp.wire import FRAME, MAGIC, PUT_REQUEST, SESSION_MESSAGE, SocketAddress
 from pyucp.wireup.private_data import PrivateData
@@ -28,6 +30,7 @@ _LONGEST_BRIDGED: Final = 1 << 22
 # These are the bytes that the dialling side (True) and the accepting side (False) send in the key challenge.
 _CHALLENGE_SIZES: Final = {True: 91, False: 73}
 _PUT_REQUEST: Final = PUT_REQUEST.am_id
+_PLUG_IN: Final = AmId.PLUG_IN.value
 _FRAME_SIZE: Final = FRAME.size
 _unpack_frame: Final[Callable[[bytes, int], tuple[int, int]]] = FRAME.unpack_from
 
@@ -49,6 +52,7 @@ class Connection:
     emit: Callable[[Message], object]
     note: Callable[[str], object]
     seen_from_start: bool
+    plug_in_headers: Mapping[int, PlugInHeader]  # These are found by their codes.
     kind: Kind = Kind.UNDECIDED
 
 
@@ -207,10 +211,11 @@ class Framer:
                 return self._wait_for(_FRAME_SIZE + length, offset)
             offset = start + length
             message = Message(self._time, self._source, self._target, connection.number, "", am_id, length)
-            if self._kept is None:
-                read_frame(message, am_id, data[start:offset])
-            else:
-                read_frame(message, am_id, data[start : start + self._kept])
+            body = data[start : offset if self._kept is None else start + self._kept]
+            read_frame(message, am_id, body)
+            if am_id == _PLUG_IN:
+                read_plug_in(message, body, connection.plug_in_headers)
+            if self._kept is not None:
                 message.fields["incomplete"], self._kept = True, None
             if am_id == _PUT_REQUEST and message.fields.get("length"):
                 self._put, self._put_left, self._state = message, message.fields["length"], self._put_data

@@ -1,6 +1,7 @@
 """Decodes one frame into a name and fields, by the stack's own layouts. The user's data is counted, and never shown."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 import attrs
@@ -8,6 +9,7 @@ import attrs
 from pyucp.base.errors import ProtocolError
 from pyucp.base.header import Header
 from pyucp.proto.am_id import AmId
+from pyucp.proto.plug_in_header import PlugInHeader
 from pyucp.rma.wire import AtomicOp
 from pyucp.study.capture.addresses import address_facts, key_facts, parse_address
 from pyucp.study.headers import FOOTERS, HEADERS, decode_header, frame_name, header_for
@@ -95,6 +97,16 @@ def read_frame(message: Message, am_id: int, body: bytes) -> None:
             _give_up(message, len(body) - size, str(error))
 
 
+def read_plug_in(message: Message, body: bytes, headers: Mapping[int, PlugInHeader]) -> None:
+    """Go on with a PLUG_IN frame that `read_frame` has read, if its code is that of one of `headers`."""
+    header = headers.get(message.fields.get("code", -1))
+    if header is not None and len(body) >= header.size:
+        message.name, message.header = header.name, body[: header.size]
+        # The trace of a capture must be able to hold each value, so bytes are given in hex.
+        fields = {name: value.hex() if type(value) is bytes else value for name, value in header.decode(body).items()}
+        message.fields = fields | {"data": message.length - header.size}
+
+
 def _give_up(message: Message, count: int, problem: str) -> None:
     """Record that `count` bytes of a message could not be decoded, and why."""
     message.unknown = count
@@ -151,6 +163,12 @@ def _active_message(message: Message, rest: bytes) -> None:
     message.fields |= (footer.decode(rest[-footer.size :]) if footer else {}) | {"data": data}
 
 
+def _protocols(message: Message, rest: bytes) -> None:
+    if len(rest) % 4:
+        raise ProtocolError("it lists no whole number of codes")
+    message.fields["codes"] = ",".join(f"{code:#x}" for (code,) in struct.iter_unpack("<I", rest)) or "none"
+
+
 def _atomic(message: Message, rest: bytes) -> None:
     operands = 2 if message.fields["opcode"] == AtomicOp.CSWAP.name else 1
     if len(rest) != operands * message.fields["size"]:
@@ -166,6 +184,7 @@ _READ_REST: Final[dict[int, Callable[[Message, bytes], None]]] = {
     AmId.RNDV_RTS: _key,
     AmId.RNDV_RTR: _key,
     AmId.ATOMIC_REQ: _atomic,
+    AmId.PROTOCOLS: _protocols,
     tcp.CONNECTION_EVENT.am_id: _connection_event,
     tcp.KEEPALIVE.am_id: _keepalive,
 }

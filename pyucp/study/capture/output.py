@@ -8,9 +8,10 @@ from typing import Any, Final
 
 import attrs
 
+from pyucp.proto.am_id import AmId
 from pyucp.study.capture.decoder import Decoder, Summary
 from pyucp.study.capture.messages import Message
-from pyucp.study.fields import is_shown_in_hex
+from pyucp.study.fields import field_text, is_shown_in_hex
 from pyucp.tracing.trace_file import as_line, first_line, last_line
 
 FORMAT: Final = "pyucp-decode"
@@ -34,8 +35,12 @@ def text_lines(decoder: Decoder) -> Iterator[str]:
                 f"{time - (decoder.start or 0):11.6f} #{message.connection:<2} {source.name} > {message.target.name}"
             )
         if "worker_address" in fields or "rkey" in fields:
-            fields = _flat(fields)
-        yield _template(*fields) % (start, message.name, *fields.values())
+            fields = _flat(message)
+        if message.am_id == AmId.PLUG_IN:  # A plug-in's "key" or "address" need not be an integer.
+            shown = "".join(f" {name}={field_text(name, value)}" for name, value in message.fields.items())
+            yield f"{start}  {message.name}{shown}\n"
+        else:
+            yield _template(*fields) % (start, message.name, *fields.values())
 
 
 @functools.cache
@@ -44,9 +49,11 @@ def _template(*names: str) -> str:
     return "%s  %s" + "".join(f" {name}={'%#x' if is_shown_in_hex(name) else '%s'}" for name in names) + "\n"
 
 
-def _flat(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields with a worker address or remote key cut down to what fits on a line."""
-    flat = dict(fields)
+def _flat(message: Message) -> dict[str, Any]:
+    """Return a message's fields with a worker address or remote key cut down to what fits on a line."""
+    flat = dict(message.fields)
+    if message.am_id == AmId.PLUG_IN:
+        return flat
     if address := flat.pop("worker_address", None):
         flat |= {name: address[name] for name in ("uuid", "client_id", "release") if name in address}
         interfaces = (f"{each['transport']}:{each.get('port', '')}".rstrip(":") for each in address["interfaces"])
@@ -104,7 +111,7 @@ def _delayed(decoder: Decoder) -> Iterator[Message]:
 
 def _events(message: Message, time: float) -> Iterator[dict[str, Any]]:
     """Yield the send and the arrival of a message as trace events. The key challenge has none."""
-    source, target, fields = message.source.worker, message.target.worker, _flat(message.fields)
+    source, target, fields = message.source.worker, message.target.worker, _flat(message)
     if message.am_id is not None:
         frame = {
             "channel": f"#{message.connection} {source} > {target}",

@@ -41,7 +41,7 @@ _LINGER: Final = 0.03
 
 
 class ConformanceError(AssertionError):
-    """A transport broke its contract. The message names the device, the check and the rule."""
+    """A transport or a protocol broke its contract. The message names the device, the check and the rule."""
 
 
 class NotApplicable(Exception):

@@ -18,6 +18,7 @@ import numpy as np
 
 from pyucp.base.errors import InvalidParam
 from pyucp.drivers.driver import Driver
+from pyucp.proto.protocol import SomeProtocol
 from pyucp.testing.simulator.simulation import Simulation, checked_count
 from pyucp.transports.simulated.choices import Choices, Question, Schedule
 from pyucp.transports.simulated.devices import SimulatedDevice
@@ -71,6 +72,7 @@ def explore(
     max_runs: int = 1000,
     config: Mapping[str, str] | None = None,
     devices: Sequence[SimulatedDevice] = (SimulatedDevice(),),
+    protocols: Sequence[type[SomeProtocol]] = (),
     unkind: bool = False,
     max_steps: int = 100_000,
 ) -> Exploration[T]:
@@ -88,7 +90,9 @@ def explore(
     while branch is not None and runs < max_runs:
         explorer = _Explorer(search, branch)
         schedule = cast(Schedule, explorer)
-        simulation = Simulation(schedule=schedule, config=config, devices=devices, unkind=unkind, max_steps=max_steps)
+        simulation = Simulation(
+            schedule=schedule, config=config, devices=devices, protocols=protocols, unkind=unkind, max_steps=max_steps
+        )
         outcome = _run(program, simulation)
         explorer.check_replayed()
         runs += 1

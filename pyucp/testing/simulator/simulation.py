@@ -20,13 +20,14 @@ from pyucp.base.errors import InvalidParam
 from pyucp.config.reading import read_settings, warn_unknown
 from pyucp.config.settings import Settings
 from pyucp.core.memory import Memory
-from pyucp.core.protocols import PROTOCOLS
+from pyucp.core.protocols import PROTOCOLS, checked_plug_ins
 from pyucp.core.shutdown import CLOSE_TIMEOUT, close_workers
 from pyucp.core.worker import Worker
 from pyucp.drivers.driver import Callback, Timer
 from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.flow.budget import DEFAULT_LIMIT
+from pyucp.proto.protocol import SomeProtocol
 from pyucp.proto.request import check_timeout
 from pyucp.testing.simulator.choices import choices_from
 from pyucp.testing.simulator.device_memory import SimulatedMemory
@@ -71,10 +72,10 @@ class Simulation:
     """A simulation is a network, a virtual clock and any number of workers. Equal choices give equal runs.
 
     The choices come from one of `seed` (0 if none is given), Hypothesis's `data`, or the `schedule` of an earlier run.
-    The empty schedule gives a calm network, on which nothing is late or refused. `config` and `devices` are what a
-    worker gets unless it is given its own. `unkind` makes every tagged send a rendezvous, and lets no send to another
-    worker complete at once. `keep_events=False` turns tracing off, for large runs. A wait that takes more than
-    `max_steps` raises `Deadlock`.
+    The empty schedule gives a calm network, on which nothing is late or refused. `config`, `devices` and `protocols`
+    are what a worker gets unless it is given its own. `unkind` makes every tagged send a rendezvous, and lets no send
+    to another worker complete at once. `keep_events=False` turns tracing off, for large runs. A wait that takes more
+    than `max_steps` raises `Deadlock`.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class Simulation:
         data: "DataObject | None" = None,
         schedule: Schedule | None = None,
         devices: Sequence[SimulatedDevice] = (SimulatedDevice(),),
+        protocols: Iterable[type[SomeProtocol]] = (),
         unkind: bool = False,
         keep_events: bool = True,
         max_steps: int = 10_000_000,
@@ -94,7 +96,8 @@ class Simulation:
         self._network = Network(self._scheduler, unkind=unkind)
         self._runner = Runner(self._scheduler, checked_count("max_steps", max_steps), self.explain, self._how_to_replay)
         self._triggers = Triggers(self._runner)
-        self._settings = self._read_settings(config)
+        self._plug_ins = checked_plug_ins(protocols)
+        self._settings = self._read_settings(self._plug_ins, config)
         self._recorder = Recorder(self._find_request, keep_events, self._settings.trace)
         self._config = dict(config or {})
         self._segment_size = SEGMENT_SIZES[self._choices.choose(Question.SEGMENT, len(SEGMENT_SIZES))]
@@ -154,9 +157,15 @@ class Simulation:
         name: str | None = None,
         config: Mapping[str, str] | None = None,
         devices: Sequence[SimulatedDevice] | None = None,
+        protocols: Iterable[type[SomeProtocol]] | None = None,
     ) -> Worker:
-        """Make a worker on a host of its own. `config` adds to the simulation's, and `devices` replaces them."""
-        settings = self._settings if config is None else self._read_settings(self._config, config)
+        """Make a worker on a host of its own.
+
+        `config` adds to the simulation's, and `devices` and `protocols` replace the simulation's. So `protocols=[]`
+        makes a peer that lacks the plug-ins.
+        """
+        plug_ins = self._plug_ins if protocols is None else checked_plug_ins(protocols)
+        settings = self._settings if config is None else self._read_settings(plug_ins, self._config, config)
         chosen = choose_devices(settings, [SelfTransport(settings), self._transport(settings, devices)])
         driver = self._create_driver(name)
         worker = Worker(
@@ -165,6 +174,7 @@ class Simulation:
             driver=driver,
             devices=chosen,
             regions=self._regions,
+            plug_ins=plug_ins,
             on_event=self._recorder.on_event if self._recorder.listening else None,
             on_close=lambda worker: self._open.pop(worker.name),
         )
@@ -349,7 +359,7 @@ class Simulation:
         source = f"schedule={self.schedule}" if self._seed is None else f"seed={self._seed}"
         return f"replay with Simulation({source}) and the same other arguments"
 
-    def _read_settings(self, *layers: Mapping[str, str] | None) -> Settings:
+    def _read_settings(self, plug_ins: Sequence[type[SomeProtocol]], *layers: Mapping[str, str] | None) -> Settings:
         """Read settings from the simulator's defaults and then from each layer, of which the last wins."""
         # A worker's address carries its name, so that explanations can call a peer by name.
         config = {"ADDRESS_DEBUG_INFO": "y"}
@@ -365,7 +375,7 @@ class Simulation:
                 config[name] = value
         settings = read_settings(config, isolated=True)
         warn_unknown(settings, "tls", [SelfTransport.name, TRANSPORT_NAME])
-        warn_unknown(settings, "protos", [protocol.name for protocol in PROTOCOLS])
+        warn_unknown(settings, "protos", [protocol.name for protocol in (*plug_ins, *PROTOCOLS)])
         return settings
 
     def _transport(self, settings: Settings, devices: Sequence[SimulatedDevice] | None = None) -> Transport:
