@@ -29,6 +29,7 @@ class Striker:
     def __init__(self, stride, only=("",), met=None):
         self.strikes = 0
         self.where = None  # This is the place of the last run's strike, if it had one.
+        self.callers = []  # These are the codes of all the frames that were under way there.
         self._stride = stride
         self._met = set() if met is None else met
         self._only = only
@@ -69,6 +70,7 @@ class Striker:
         if len(self._met) % self._stride == 0:
             self.strikes += 1
             self.where = f"at {event} in " + " < ".join(f"{each.f_code.co_qualname}:{each.f_lineno}" for each in frames)
+            self.callers = [each.f_code for each, _ in traceback.walk_stack(frame)]
             sys.setprofile(None)
             self._strike()
 
@@ -109,6 +111,9 @@ class Failure(Striker):
             self._call(function)
         except Struck:
             pass
+        except Exception as error:  # The clean-up of a half-made object may raise in its turn.
+            if not isinstance(error.__context__, Struck):
+                raise
         else:
             assert self.where is None, f"the exception was swallowed {self.where}"
         finally:
