@@ -148,7 +148,7 @@ class Stage:
         for side in self.a, self.b:
             side.assert_no_wrong_data()
         with contextlib.suppress(Exception):
-            self.host.close(timeout=0)
+            self.abandon() if self.sim else self.host.close(timeout=0)
 
     def abandon(self):
         self.host.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)  # This hardly waits for the peers.
