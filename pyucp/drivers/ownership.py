@@ -77,7 +77,7 @@ class OwnedDriver(Driver):
         """Whether other threads have finished anything since this one last asked. Only a shared driver says yes."""
         return False
 
-    def _join_siblings(self) -> None:
+    def _join_siblings(self: Self) -> None:
         """Let the waits of the siblings find the driver. A subclass calls this once the driver is complete."""
         self.siblings.append(self)
         self._enter_new_thread()
