@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import pkgutil
 import re
 import sys
 from collections import deque
@@ -12,6 +13,8 @@ from collections.abc import Iterator
 
 import click
 
+from pyucp.core.protocols import checked_plug_ins
+from pyucp.proto.protocol import SomeProtocol
 from pyucp.study.capture import output
 from pyucp.study.capture.addresses import Facts, address_facts, fact_lines, key_facts, parse_address
 from pyucp.study.capture.decoder import Decoder
@@ -19,6 +22,8 @@ from pyucp.tracing.trace_file import SUFFIX
 
 # Output is written this many lines at a time.
 _BATCH = 512
+
+_PlugIns = tuple[type[SomeProtocol], ...]
 
 
 def _hex(context: click.Context, option: click.Parameter, text: str | None) -> bytes | None:
@@ -33,6 +38,14 @@ def _hex(context: click.Context, option: click.Parameter, text: str | None) -> b
     return bytes.fromhex(digits)
 
 
+def _protocols(context: click.Context, option: click.Parameter, names: tuple[str, ...]) -> _PlugIns:
+    """Import the plug-in protocols that an option names."""
+    try:
+        return checked_plug_ins([pkgutil.resolve_name(name) for name in names])
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @click.command(no_args_is_help=True)
 @click.argument("capture", required=False, type=click.Path(exists=True, dir_okay=False, allow_dash=True))
 @click.option("--address", callback=_hex, metavar="HEX", help="Decode a worker address, in place of a capture.")
@@ -40,16 +53,32 @@ def _hex(context: click.Context, option: click.Parameter, text: str | None) -> b
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: of a capture, an object on each line.")
 @click.option("--summary", is_flag=True, help="Print only the counts.")
 @click.option("--trace", type=click.Path(dir_okay=False), help="Write a trace for `pyucp trace`, and print the counts.")
+@click.option(
+    "--protocol",
+    "protocols",
+    multiple=True,
+    callback=_protocols,
+    metavar="MODULE:CLASS",
+    help="Import a plug-in protocol, to name its frames.",
+)
 def decode(
-    capture: str | None, address: bytes | None, rkey: bytes | None, as_json: bool, summary: bool, trace: str | None
+    capture: str | None,
+    address: bytes | None,
+    rkey: bytes | None,
+    as_json: bool,
+    summary: bool,
+    trace: str | None,
+    protocols: _PlugIns,
 ) -> None:
     """List the UCP messages in CAPTURE, a pcap or pcapng file of libucp or pyucp traffic. - is standard input."""
     if [capture, address, rkey].count(None) != 2:
         raise click.UsageError("give one of CAPTURE, --address and --rkey")
     if capture is not None:
-        _decode_capture(capture, as_json, summary, trace)
+        _decode_capture(capture, as_json, summary, trace, protocols)
     elif summary or trace is not None:
         raise click.UsageError("--summary and --trace go with a capture")
+    elif protocols:
+        raise click.UsageError("--protocol goes with a capture")
     elif address is not None:
         _show(address_facts(parse_address(address, in_wireup=False)), as_json)
     elif rkey is not None:
@@ -60,12 +89,12 @@ def _show(facts: Facts, as_json: bool) -> None:
     click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(fact_lines(facts)))
 
 
-def _decode_capture(path: str, as_json: bool, only_summary: bool, trace: str | None) -> None:
+def _decode_capture(path: str, as_json: bool, only_summary: bool, trace: str | None, protocols: _PlugIns) -> None:
     """Print a capture's messages, or write them as a trace, and then print the summary."""
     if trace is not None and not trace.endswith(SUFFIX):
         raise click.BadParameter(f"{trace!r} must end in {SUFFIX}", param_hint="--trace")
     with _opened(path) as file:
-        decoder = Decoder(file)
+        decoder = Decoder(file, protocols)
         if trace is not None:
             _write_trace(decoder, trace)
         elif only_summary:

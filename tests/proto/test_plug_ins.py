@@ -361,3 +361,18 @@ def test_a_protocol_with_an_answer_passes_the_checks_and_is_traced_as_one_messag
         (message,) = (timeline := Trace(sim.events)._timeline).messages
         labels = [arrow.label for arrow in timeline.arrows if arrow.message is message]
     assert labels == ["ASKING tag 0x7, 420 B", "RECEIPT 0 B"]
+
+
+def test_triggers_and_steps_tell_the_frames_of_plug_ins_apart():
+    with Simulation(schedule={}, protocols=HAS) as sim:
+        assert not sim.after("deflated", lambda: None).fired
+        with pytest.raises(pyucp.InvalidParam, match=r"no frame is called 'RECEIPT'; there are .*DEFLATED"):
+            sim.before("RECEIPT", lambda: None)
+        a, b = sim.create_worker(protocols=[Receipted]), sim.create_worker(protocols=[Receipted])
+        crash = sim.before("RECEIPT", lambda: sim.crash(b), nth=2)
+        endpoint = a.connect(b.address)
+        sends = [endpoint.tag_send(TEXT, 7) for _ in range(2)]
+        steps = [step.what for step in iter(sim.step, None)]
+        assert crash.fired
+        assert steps.count("ASKING") == 2
+        assert [send.status for send in sends] == [pyucp.Status.OK, pyucp.Status.CONNECTION_RESET]

@@ -19,7 +19,7 @@ from pyucp.study.fields import row_fields
 from pyucp.testing import Simulation
 from pyucp.transports.tcp.wire import frame
 from tests.proto.plug_ins import DEFLATED, TEXT, CompressedEager
-from tests.study.captures import pcap
+from tests.study.captures import decode, pcap
 from tests.study.test_decode import HELLO, conversation
 from tests.support import TIMEOUT
 
@@ -103,3 +103,11 @@ def test_the_decoder_names_the_frames_of_the_protocols_that_it_is_given(tmp_path
     assert json.loads(decoded(output.json_lines, both)[-1])["fields"] == {"key": "0102", "rkey": 3, "data": 0}
     (tmp_path / "capture.jsonl").write_bytes(b"".join(decoded(output.trace_lines, both)))
     assert "DEFLATED" in Trace.read(tmp_path).text()
+
+
+def test_the_decode_command_imports_the_protocols_that_it_is_told_of(tmp_path):
+    path = tmp_path / "capture"
+    path.write_bytes(pcap(conversation([HELLO, frame(DEFLATED.am_id, DEFLATED.pack(7, 420))])))
+    found = decode(path, "--protocol", "tests.proto.plug_ins:CompressedEager")
+    assert "DEFLATED tag=0x7 length=420" in found.output
+    assert "no attribute 'Missing'" in decode(path, "--protocol", "tests.proto.plug_ins:Missing", status=2).output

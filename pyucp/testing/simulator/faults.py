@@ -4,7 +4,7 @@ A fault at a chosen time would hit another step under each seed. A trigger count
 every frame just before and just after the receiver handles it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 import attrs
@@ -12,6 +12,7 @@ import attrs
 from pyucp.base.errors import InvalidParam
 from pyucp.drivers.driver import Callback
 from pyucp.proto.am_id import AmId
+from pyucp.proto.plug_in_header import PLUG_IN, PlugInHeader
 from pyucp.testing.simulator.runner import Runner
 from pyucp.tracing.trace import Event
 from pyucp.transports.base import AM_ID_COUNT
@@ -41,25 +42,39 @@ class FaultStruck(Event):
     peer: str | None = None
 
 
-def frame_name(am_id: int) -> str:
-    """Give the name of a frame id, such as "RNDV_RTS"."""
-    return _NAMES.get(am_id, f"frame {am_id}")
+class FrameNames:
+    """The names of the frames in one simulation: the built-in ones, and those of any of its workers' plug-ins."""
 
+    def __init__(self) -> None:
+        self._of_plug_ins: dict[bytes, str] = {}  # The key is the code that starts the frame.
 
-def frames_named(frame: str) -> frozenset[int]:
-    """Give the ids that a user's name for a frame stands for. The name may be in either case."""
-    if not isinstance(frame, str):
-        raise TypeError(f"a frame is named by a str such as 'RTS', not by {type(frame).__name__}")
-    if frame.upper() not in _FRAMES:
-        raise InvalidParam(f"no frame is called {frame!r}; there are {', '.join(_FRAMES)}")
-    return _FRAMES[frame.upper()]
+    def learn(self, headers: Iterable[PlugInHeader]) -> None:
+        self._of_plug_ins |= {PLUG_IN.pack(header.code): header.name for header in headers}
+
+    def name_of(self, am_id: int, header: bytes) -> str:
+        """Give the name of a frame, such as "RNDV_RTS"."""
+        if am_id == AmId.PLUG_IN:
+            return self._of_plug_ins.get(header[: PLUG_IN.size], PLUG_IN.name)
+        return _NAMES.get(am_id, f"frame {am_id}")
+
+    def test_for(self, frame: str) -> Callable[[int, bytes], bool]:
+        """Give a test of a frame's id and header for a user's name, which may be in either case."""
+        if not isinstance(frame, str):
+            raise TypeError(f"a frame is named by a str such as 'RTS', not by {type(frame).__name__}")
+        name = frame.upper()
+        if name in _FRAMES:
+            return lambda am_id, header: am_id in _FRAMES[name]
+        if name in self._of_plug_ins.values():
+            return lambda am_id, header: self.name_of(am_id, header) == name
+        known = dict.fromkeys([*_FRAMES, *self._of_plug_ins.values()])
+        raise InvalidParam(f"no frame is called {frame!r}; there are {', '.join(known)}")
 
 
 @attrs.define(eq=False)
 class Trigger:
     """A trigger is an action that waits for a frame. `Simulation.before` and `Simulation.after` make one."""
 
-    _am_ids: frozenset[int]
+    _counts: Callable[[int, bytes], bool] = attrs.field(repr=False)  # This tests a frame's id and header.
     _handled: bool  # True waits until the receiver has handled the frame.
     _sender: Host | None  # None stands for any host, here and in `_receiver`.
     _receiver: Host | None
@@ -81,7 +96,7 @@ class Triggers:
         self.firing = False
         self._runner = runner
 
-    def __call__(self, am_id: int, sender: Host, receiver: Host, handled: bool) -> bool:
+    def __call__(self, am_id: int, header: bytes, sender: Host, receiver: Host, handled: bool) -> bool:
         """Count a frame against each trigger that waits for it, and say whether any has fired.
 
         A trigger's action is only queued. The runner calls it after the current step, when no worker is in the middle
@@ -90,7 +105,7 @@ class Triggers:
         fired = False
         for trigger in list(self.armed):
             if (
-                am_id in trigger._am_ids
+                trigger._counts(am_id, header)
                 and handled is trigger._handled
                 and trigger._sender in (None, sender)
                 and trigger._receiver in (None, receiver)

@@ -27,11 +27,12 @@ from pyucp.drivers.driver import Callback, Timer
 from pyucp.dt.buffers import Buffer
 from pyucp.memory.regions import RegionTable
 from pyucp.proto.flow.budget import DEFAULT_LIMIT
+from pyucp.proto.plug_in_header import headers_by_code
 from pyucp.proto.protocol import SomeProtocol
 from pyucp.proto.request import check_timeout
 from pyucp.testing.simulator.choices import choices_from
 from pyucp.testing.simulator.device_memory import SimulatedMemory
-from pyucp.testing.simulator.faults import FaultStruck, Trigger, Triggers, frame_name, frames_named
+from pyucp.testing.simulator.faults import FaultStruck, FrameNames, Trigger, Triggers
 from pyucp.testing.simulator.recorder import Recorder
 from pyucp.testing.simulator.runner import Runner, SimulatedDriver
 from pyucp.tracing.trace import Event
@@ -97,6 +98,8 @@ class Simulation:
         self._runner = Runner(self._scheduler, checked_count("max_steps", max_steps), self.explain, self._how_to_replay)
         self._triggers = Triggers(self._runner)
         self._plug_ins = checked_plug_ins(protocols)
+        self._frame_names = FrameNames()
+        self._frame_names.learn(headers_by_code(self._plug_ins).values())
         self._settings = self._read_settings(self._plug_ins, config)
         self._recorder = Recorder(self._find_request, keep_events, self._settings.trace)
         self._config = dict(config or {})
@@ -178,6 +181,7 @@ class Simulation:
             on_event=self._recorder.on_event if self._recorder.listening else None,
             on_close=lambda worker: self._open.pop(worker.name),
         )
+        self._frame_names.learn(worker._engine.plug_in_headers.values())
         self._hosts[worker] = self._network.hosts[driver]
         self._open[worker.name] = worker
         return worker
@@ -214,7 +218,7 @@ class Simulation:
             return None
         driver, label = stepped
         worker = None if driver is None else self._network.hosts[driver].name
-        what = label if isinstance(label, str) else frame_name(label)
+        what = label if isinstance(label, str) else self._frame_names.name_of(*label)
         return SimulationStep(self.now, worker, what, tuple(self.events[before:]))
 
     def call_later(self, delay: float, action: Callback) -> Timer:
@@ -298,8 +302,8 @@ class Simulation:
     ) -> Trigger:
         """Call `action()` when the `nth` such frame from now is about to arrive.
 
-        `frame` is a name such as "EAGER_ONLY", "RTS" or "RNDV_DATA", or "FRAGMENT" for any piece of a long
-        message, or "ANY".
+        `frame` is a name such as "EAGER_ONLY", "RTS", "RNDV_DATA" or that of a plug-in's header; or "FRAGMENT" for
+        any piece of a long message under a built-in protocol; or "ANY".
         """
         return self._add_trigger(frame, action, False, nth, sender, receiver)
 
@@ -443,7 +447,8 @@ class Simulation:
     ) -> Trigger:
         """Make a trigger, and have the network show its frames to the triggers from now on."""
         source, target = (None if worker is None else self._host(worker) for worker in (sender, receiver))
-        trigger = Trigger(frames_named(frame), handled, source, target, checked_count("nth", nth), _callable(action))
+        counts = self._frame_names.test_for(frame)
+        trigger = Trigger(counts, handled, source, target, checked_count("nth", nth), _callable(action))
         self._triggers.armed.append(trigger)
         self._network.watcher = self._triggers
         return trigger

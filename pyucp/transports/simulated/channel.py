@@ -109,7 +109,7 @@ class SimulatedChannel(Channel):
             return NO_RESOURCE
         frame = Transfer(am_id, bytes(header), payload, done)
         frame.tag = tag
-        self._connection.send(size, am_id, self._connection.on_frame, frame)
+        self._connection.send(size, (am_id, frame.header), self._connection.on_frame, frame)
         return self._complete_by_choice(frame)
 
     def put(self, payload: Payload, address: int, key: bytes, completion: Completion) -> Status:
@@ -232,7 +232,7 @@ class SimulatedChannel(Channel):
             connection = self._connection
             if farewell is not None:
                 am_id, frame = farewell
-                connection.send(len(frame), am_id, connection.on_frame, Transfer(am_id, bytes(frame), b"", None))
+                connection.send(len(frame), farewell, connection.on_frame, Transfer(am_id, bytes(frame), b"", None))
             connection.hang_up(PeerClosed, f"{self.interface.host.name} closed the connection")
 
     def detach(self) -> None:

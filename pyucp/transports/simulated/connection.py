@@ -141,8 +141,10 @@ class Connection:
         watcher = self.network.watcher
         if watcher is not None and not frame.shown:
             frame.shown = True
-            if watcher(frame.am_id, self.source.host, self.target.host, False):
-                return self.forward.put_back(frame.am_id, self._after_reports(self.on_frame, frame), frame)
+            if watcher(frame.am_id, frame.header, self.source.host, self.target.host, False):
+                return self.forward.put_back(
+                    (frame.am_id, frame.header), self._after_reports(self.on_frame, frame), frame
+                )
         if frame.tag is None or self.target.tag_list is None:
             self.hand_up(frame)
         else:
@@ -201,7 +203,7 @@ class Connection:
         if frame.awaits_ack:
             self.answer(0, "completion", self.channel.on_completed, frame)
         if self.network.watcher is not None:
-            self.network.watcher(frame.am_id, self.source.host, self.target.host, True)
+            self.network.watcher(frame.am_id, frame.header, self.source.host, self.target.host, True)
 
     def on_put(self, put: Transfer) -> None:
         """Write a put's payload to the target's region. The target's receiver is not involved."""

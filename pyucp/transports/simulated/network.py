@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from pyucp.transports.simulated.interface import SimulatedInterface
     from pyucp.transports.simulated.manager import SimulatedManager
 
-Watcher = Callable[[int, "Host", "Host", bool], bool]
-"""A watcher is shown each frame's id, sender and receiver, before and after it is handled, as the last argument says.
+Watcher = Callable[[int, bytes, "Host", "Host", bool], bool]
+"""A watcher is shown each frame's id, header, sender and receiver, before and after the frame is handled.
 
-It answers True to hold an unhandled frame back for one step. Fault triggers are built on this.
+The last argument says which. It answers True to hold an unhandled frame back for one step. Fault triggers are
+built on this.
 """
 
 

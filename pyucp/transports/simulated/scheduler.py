@@ -15,8 +15,8 @@ from typing import Any, Final, NamedTuple
 from pyucp.drivers.driver import Callback, Driver, Timer
 from pyucp.transports.simulated.choices import Choices
 
-Label = str | int
-"""A label says what an entry is, in words. For a frame it is the id, whose name only the layers above know."""
+Label = str | tuple[int, bytes]
+"""A label says what an entry is, in words. A frame's is its id and header, which only the layers above can name."""
 
 Entry = tuple[float, Label, Callable[[Any], object], Any]  # The due time and label precede a function and its argument.
 Head = tuple[float, int, "Track"]  # A track competes by the due time of its first entry, and then by a serial.
