@@ -70,8 +70,7 @@ class _Agreement(LinkPart):
         if self._question is not None and not self._question.done and not self.link.sends.unconfirmed:
             self._question.abort(error)
             # The link would drop it only once wireup's own frames have left, and those may need the peer too.
-            self.link.pending.remove(self._question)
-            self.link.on_room()
+            self.link.withdraw(self._question)
 
     def why_blocked(self) -> str | None:
         if self._question is None or self._question.done or not self.link.am.connected:

@@ -22,7 +22,7 @@ from pyucp.tracing.trace import FrameReceived, HeaderDefined, OriginLost, Tracer
 from pyucp.transports.base import AM_ID_COUNT, Handler, Origin, PausableOrigin, Placement
 
 Placer = Callable[[memoryview, int, Origin], Placement | None]
-"""Is shown the start of a long frame and its length, and may say where the rest of it should land."""
+"""A placer is shown the start and the length of a frame that is partly read, and may say where the rest should land."""
 
 Part = TypeVar("Part")
 
@@ -69,7 +69,7 @@ class Engine(WorkerState):
         return Link(self, self.links, peer)
 
     def handle(self, header: Header, handler: Handler, placer: Placer | None = None) -> None:
-        """Route the frames that start with `header` to `handler`. A placer may name a destination for a long one.
+        """Route the frames that start with `header` to `handler`. A placer may place one that is partly read.
 
         A frame with a `PlugInHeader` is always handed over whole, so its placer is not asked.
         """
@@ -86,7 +86,7 @@ class Engine(WorkerState):
             self._placers[header.am_id] = placer
 
     def place(self, am_id: int, head: memoryview, length: int, origin: Origin) -> Placement | None:
-        """Tell a transport where the rest of a long frame should land, if a receive is ready for it."""
+        """Tell a transport where the rest of a partly read frame should land, if a receive is ready for it."""
         if am_id not in self._placers:
             return None
         trace = self.trace

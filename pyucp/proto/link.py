@@ -287,6 +287,11 @@ class Link:
             self.pending.append(operation)
         self._review_pauses()
 
+    def withdraw(self, operation: Queued) -> None:
+        """Take an operation that has ended out of `pending`, so that those behind it need not wait for its turn."""
+        self.pending.remove(operation)
+        self.on_room()
+
     def answer(self, operation: Queued) -> None:
         """Start or go on with an operation that has no place in the order of our sends."""
         if self.error is not None:

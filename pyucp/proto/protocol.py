@@ -1,4 +1,8 @@
-"""What a protocol is: something that says what it would cost, and sends the next piece."""
+"""What a protocol is: a class that says what it would cost for an operation, and then sends that operation's data.
+
+Selection puts a `Query` to every protocol that serves an `Operation`. Each answers with `Candidate`s, or raises
+`Unfit`.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +31,13 @@ SCHEME_PRIORITY: Final = 80
 
 
 class Operation(enum.StrEnum):
+    """What a protocol may be asked to do (`ucp_operation_id_t`). Each has its own protocol tables."""
+
     TAG_SEND = "tag_send"
     TAG_SEND_SYNC = "tag_send_sync"
     AM_SEND = "am_send"
     AM_SEND_REPLY = "am_send_reply"
-    AM_SEND_EAGER = "am_send_eager"  # these three: the sender has chosen the kind of protocol
+    AM_SEND_EAGER = "am_send_eager"  # In this one and the next two, the user has chosen eager or rendezvous.
     AM_SEND_EAGER_REPLY = "am_send_eager_reply"
     AM_SEND_RNDV = "am_send_rndv"
     STREAM_SEND = "stream_send"
@@ -39,35 +45,36 @@ class Operation(enum.StrEnum):
     GET = "get"
     AMO_POST = "amo_post"
     AMO_FETCH = "amo_fetch"
-    GET_REPLY = "get_reply"
-    RNDV_RECV = "rndv_recv"
-    RNDV_SEND = "rndv_send"
+    GET_REPLY = "get_reply"  # The target of an emulated get sends the data.
+    RNDV_RECV = "rndv_recv"  # The receiver of a rendezvous answers an RTS.
+    RNDV_SEND = "rndv_send"  # The sender of a rendezvous answers an RTR.
 
     @property
     def answers_peer(self) -> bool:
-        """The peer has begun this one, so it must be served whatever the settings prefer."""
+        """Whether the peer begins this operation, so that it must be served whatever the settings prefer."""
         return self in (Operation.GET_REPLY, Operation.RNDV_RECV, Operation.RNDV_SEND)
 
     @property
     def names_memory(self) -> bool:
-        """The user gives it a key to the peer's memory."""
+        """Whether the user gives this operation a key to the peer's memory."""
         return self in (Operation.PUT, Operation.GET, Operation.AMO_POST, Operation.AMO_FETCH)
 
     @property
     def forced(self) -> bool:
-        """Another operation, with fewer protocols to choose from."""
+        """Whether this is an active message for which the user has chosen eager or rendezvous, by `protocol=`."""
         return self in (Operation.AM_SEND_EAGER, Operation.AM_SEND_EAGER_REPLY, Operation.AM_SEND_RNDV)
 
 
 class Unfit(Exception):
-    """Raised by a probe, to say why its protocol cannot serve."""
+    """A probe raises this to say why its protocol cannot serve. `why_protocol` shows the reason."""
 
 
 @attrs.frozen
 class Query:
-    """The question put to every protocol: this operation, on this datatype, over these lanes.
+    """The question that is put to every protocol: what would this operation cost, on this datatype, over these lanes?
 
-    `reach` describes the peer's memory that the operation names; None if it has no key to any.
+    `reach` describes the peer's memory that the operation names, and is None if there is no key to any. `ask` gives the
+    candidates for another query, so that a protocol can include the cost of a later step.
     """
 
     operation: Operation
@@ -84,6 +91,7 @@ class Query:
 
     @property
     def contiguous(self) -> bool:
+        """Whether the buffer is one run of host memory."""
         return self.datatype is memoryview
 
     @property
@@ -94,7 +102,7 @@ class Query:
         return Linear(0.0, 1 / self.settings.bcopy_bw)
 
     def reaching(self, types: LaneType, capability: Capability | None = None) -> list[int]:
-        """The numbers of the lanes of those types that can do that to the peer's memory. Raises `Unfit` for none."""
+        """Give the lanes of those types that can do that to the peer's memory, or raise `Unfit` if there is none."""
         lanes, what = self.lanes.lanes, str(types.name).lower()
         able = [lane for lane in self.lanes.of_type(types) if capability is None or lanes[lane].can(capability)]
         if not able:
@@ -106,27 +114,30 @@ class Query:
         return opened
 
     def nested(self, operation: Operation, reach: RkeyConfig | None = None) -> Sequence[Candidate]:
-        """The candidates for a later step of this operation, taking the peer to be set up as we are."""
+        """Give the candidates for a later step of this operation, assuming that the peer is set up as we are."""
         perf_type = PerfType.LATENCY if self.perf_type is PerfType.FAST_COMPLETION else self.perf_type
         return self.ask(attrs.evolve(self, operation=operation, reach=reach, perf_type=perf_type))
 
 
 @attrs.frozen
 class Candidate:
-    """A protocol's offer. `threshold` is None to compete on cost; else the size from which it is forced.
+    """A protocol's offer to serve an operation, with its cost at each size.
 
-    One that competes on cost is forced all the same from `ceiling`, if it has one.
+    With no `threshold` it competes on cost. With one, it is barred below that size and *forced* from there on, which
+    means that it shuts out every candidate of a lower `priority`. One that competes on cost is still forced from
+    `forced_size`, if it has one.
     """
 
     protocol: SomeProtocol
     cost: Cost
     threshold: int | None = None
     priority: int = 0
-    ceiling: int | None = None
+    forced_size: int | None = None
 
     @property
     def forced_from(self) -> int | None:
-        start = self.ceiling if self.threshold is None else self.threshold
+        """The size from which the candidate is forced, by either field, or None if it never is."""
+        start = self.forced_size if self.threshold is None else self.threshold
         return None if start == INF else start
 
 
@@ -142,7 +153,9 @@ class Protocol(abc.ABC, Generic[Served]):
 
     name: ClassVar[str]  # `UCX_PROTOS` matches this name, which for a built-in protocol is libucp's.
     operations: ClassVar[tuple[Operation, ...]]
-    headers: ClassVar[tuple[Header, ...]] = ()  # These are of the frames that it sends or is answered by.
+    headers: ClassVar[
+        tuple[Header, ...]
+    ] = ()  # These are the headers of the frames that it sends, and of their answers.
     eager: ClassVar[bool] = True  # It sends a message's data unasked, where a rendezvous only announces it.
     description: str  # `UCX_PROTO_INFO` and `explain` print this.
     carrier: str | None = None  # This names the lanes that move the data, or is None for the `am` lane.

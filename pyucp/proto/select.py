@@ -47,33 +47,38 @@ class Verdict:
     """How one candidate fares at one size."""
 
     candidate: Candidate
-    factors: Factors | None  # the terms of its cost; None if it cannot send that size
+    factors: Factors | None  # These are the terms of its cost, or None if it cannot send that size.
     seconds: float | None
-    barred: str | None  # why it does not compete, if it does not
+    barred: str | None  # This says why it does not compete, if it does not.
     chosen: bool
 
 
 @attrs.frozen
 class Table:
-    """`protocols[i]` serves the sizes above `ends[i - 1]`, up to and including `ends[i]`."""
+    """The outcome of selection for one query: a protocol for every size.
+
+    `protocols[i]` serves the sizes above `ends[i - 1]`, up to and including `ends[i]`. The other fields are kept to
+    explain the choice.
+    """
 
     ends: list[int]
     protocols: list[SomeProtocol]
     candidates: Sequence[Candidate] = ()
-    unfit: Mapping[str, str] = attrs.field(factory=dict)  # by name, each protocol that made no offer, and why
+    unfit: Mapping[str, str] = attrs.field(factory=dict)  # This says why each protocol that made no offer did not.
     perf_type: PerfType = PerfType.LATENCY
 
     def protocol_for(self, length: int) -> SomeProtocol:
         return self.protocols[bisect_left(self.ends, length)]
 
     def ranges(self) -> Iterator[tuple[int, int, SomeProtocol]]:
+        """Give each run of sizes as its first size, its last size and its protocol."""
         first = 0
         for last, protocol in zip(self.ends, self.protocols, strict=True):
             yield first, last, protocol
             first = last + 1
 
     def verdicts(self, size: int) -> list[Verdict]:
-        """Why that size gets its protocol: one entry for each candidate."""
+        """Explain why that size gets its protocol, with one entry for each candidate."""
         lines = _lines_at(size, [list(candidate.cost.lines(self.perf_type)) for candidate in self.candidates])
         bars = _bars({index: self.candidates[index] for index in lines}, size)
         verdicts = []
@@ -93,6 +98,11 @@ _Pieces = Sequence[tuple[int, int, Linear]]
 def build_table(
     candidates: Sequence[Candidate], unfit: Mapping[str, str] | None = None, perf_type: PerfType = PerfType.LATENCY
 ) -> Table:
+    """Find the cheapest candidate at every size.
+
+    The sizes are cut into runs within which each cost is one straight line and no threshold is passed. In each run the
+    winners form the lower envelope of the lines.
+    """
     table, first = Table([], [], candidates, unfit or {}, perf_type), 0
     costs = [list(candidate.cost.lines(perf_type)) for candidate in candidates]
     while first <= INF:
@@ -109,18 +119,19 @@ def build_table(
 
 
 def _lines_at(size: int, costs: Sequence[_Pieces]) -> dict[int, Linear]:
+    """Give the cost line of each candidate that can send that size, by the candidate's index."""
     return {index: line for index, cost in enumerate(costs) for first, last, line in cost if first <= size <= last}
 
 
 def _last_size_alike(candidates: Sequence[Candidate], costs: Sequence[_Pieces], first: int) -> int:
-    """How far from `first` no candidate changes its line or passes its threshold."""
+    """Give the last size, from `first` on, at which no candidate has yet changed its line or passed its threshold."""
     edges = [INF, *(edge for cost in costs for start, end, _ in cost for edge in (start - 1, end))]
     edges += (each.forced_from - 1 for each in candidates if each.forced_from is not None)
     return min(edge for edge in edges if edge >= first)
 
 
 def _bars(candidates: Mapping[int, Candidate], size: int) -> dict[int, str]:
-    """Those that the thresholds keep from competing, and why. If that would be all of them, none is kept."""
+    """Give the candidates that thresholds bar at this size, and why. If that would be all of them, none is barred."""
     bars = {
         index: "it is a last resort, or a setting has turned it off"
         if candidate.threshold == INF
@@ -137,6 +148,7 @@ def _bars(candidates: Mapping[int, Candidate], size: int) -> dict[int, str]:
 
 
 def _sizes_of(candidate: Candidate) -> str:
+    """Say which sizes a candidate serves, as the reason why it does not serve some other."""
     segments = candidate.cost.segments
     if not segments:
         return "its header leaves no room in a frame"
@@ -145,6 +157,7 @@ def _sizes_of(candidate: Candidate) -> str:
 
 
 def _extend(table: Table, end: int, protocol: SomeProtocol) -> None:
+    """Let `protocol` serve the sizes from the table's present end up to `end`."""
     if table.protocols and table.protocols[-1] is protocol:
         table.ends[-1] = end
     else:
@@ -192,7 +205,7 @@ class Selector:
         self._tables: dict[LinkConfig | None, Tables] = {}
 
     def tables(self, lanes: LinkConfig | None) -> Tables:
-        """With no lanes, every table gives the protocol that waits for some."""
+        """Give the tables of a link configuration. With no lanes, each gives `RECONFIG`, which waits for some."""
         if lanes not in self._tables:
             self._tables[lanes] = Tables(self, lanes)
         return self._tables[lanes]
@@ -214,6 +227,7 @@ class Selector:
         return self._probe(query)[0]
 
     def _probe(self, query: Query) -> tuple[list[Candidate], dict[str, str]]:
+        """Ask each protocol that serves the operation, and give the offers and the reasons for making none."""
         found: list[Candidate] = []
         unfit: dict[str, str] = {}
         for protocol in self.protocols:
@@ -225,6 +239,7 @@ class Selector:
         return found, unfit
 
     def _offers(self, protocol: type[SomeProtocol], query: Query) -> list[Candidate]:
+        """Give one protocol's offers. One that `UCX_PROTOS` leaves out is still a last resort for answering a peer."""
         if protocol in self.plug_ins and protocol.name not in (query.lanes.plug_ins or ()):
             raise Unfit(_why_not_shared(query.lanes))
         allowed = self._settings.protos.allows(protocol.name)

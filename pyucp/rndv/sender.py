@@ -74,16 +74,16 @@ class SendRts(Protocol[Served], Installs):
         threshold = settings.rndv_thresh.intra if query.lanes.intra_node else settings.rndv_thresh.inter
         if threshold is None and query.perf_type is PerfType.FAST_COMPLETION:
             threshold = settings.rndv_send_nbr_thresh
-        overhead, ceiling, lanes = query.profile.rts, cls.ceiling(query), readable_lanes(query)
+        overhead, forced_size, lanes = query.profile.rts, cls.forced_size(query), readable_lanes(query)
         rts = control_cost(query.lanes.am.device, overhead + registration_time(query), overhead)
         for scheme in query.nested(Operation.RNDV_RECV, expected_rkey_config(query)):
             # `UCX_RNDV_PERF_DIFF` decides near-ties for rendezvous, which never makes the receiver hold data.
             cost = (rts + scheme.cost.mirrored()) * (1 - settings.rndv_perf_diff / 100)
             own_threshold = INF if scheme.threshold == INF else threshold
-            yield Candidate(cls(scheme.protocol, lanes), cost, own_threshold, RENDEZVOUS_PRIORITY, ceiling)
+            yield Candidate(cls(scheme.protocol, lanes), cost, own_threshold, RENDEZVOUS_PRIORITY, forced_size)
 
     @classmethod
-    def ceiling(cls, query: Query) -> int | None:
+    def forced_size(cls, query: Query) -> int | None:
         """Give the size from which a message goes by rendezvous even if eager would cost less, or None."""
         return query.profile.always_rendezvous
 

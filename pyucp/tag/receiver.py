@@ -121,9 +121,9 @@ class TagReceiver:
 
     # The frames come here. A frame is only lent to its handler, so whatever must wait is copied.
 
-    def on_message(self, tag: int, payload: bytes, origin: Origin) -> None:
+    def on_message(self, tag: int, payload: bytes | memoryview, origin: Origin) -> None:
         """Match or queue a whole message. A plug-in protocol's handler calls this, once it has decoded its frame."""
-        self._arrive(Whole(tag, payload, origin))
+        self._arrive(Whole(tag, bytes(payload), origin))  # A view of the frame would not outlast the handler.
 
     def on_only(self, frame: memoryview, origin: Origin) -> None:
         """Handle EAGER_ONLY. If a receive is posted, the payload goes straight from the frame to its buffer."""

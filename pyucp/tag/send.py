@@ -192,15 +192,15 @@ class TagRendezvous(SendRts[MessageSend]):
         engine.part(RtsReceiver).route(Opcode.TAG_HELD_BACK, tags.on_held_back)
 
     @classmethod
-    def ceiling(cls, query: Query) -> int | None:
+    def forced_size(cls, query: Query) -> int | None:
         """Give the size from which a rendezvous is forced, raised above the longest message of a long frame.
 
         Up to that size, the handshake would add about half to the time that the long frame takes.
         """
-        ceiling = super().ceiling(query)
-        if ceiling is None or query.operation is Operation.TAG_SEND_SYNC:
-            return ceiling
-        return max(ceiling, _longest_message(query) + 1)
+        forced_size = super().forced_size(query)
+        if forced_size is None or query.operation is Operation.TAG_SEND_SYNC:
+            return forced_size
+        return max(forced_size, _longest_message(query) + 1)
 
 
 def _on_sync_ack(engine: Engine, frame: memoryview, origin: Origin) -> None:

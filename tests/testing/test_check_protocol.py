@@ -35,7 +35,6 @@ WRONG = {
     "refuses its smallest size": ([("if not SMALLEST <= length", "if not SMALLEST < length")], "claims 200 bytes"),
     "loses a byte": ([("    return message\n", "    return message[:-1]\n")], "of 200 bytes arrived with 199"),
     "keeps half of the tag": ([("return transfer.tag", "return transfer.tag % 2**32")], "never arrived"),
-    "keeps a view of the frame": ([("return bytes(data)", "return data")], "wrong data from byte 0.*a view of a frame"),
     "ignores a full lane": ([(SEND, f"{SEND[7:]}\n        return pyucp.Status.OK")], "never arrived.*under seed"),
     "drops the completion": ([("data, completion)", "data, lambda: None)")], "its send never ended"),
     "delivers late": (
