@@ -19,7 +19,7 @@ from pyucp.config.syntax import INF, ByLocality, Syntax
 
 T = TypeVar("T")
 
-_SEGMENT_SIZE = syntax.SIZE.within("256", "1g")
+_SEGMENT_SIZE = syntax.SIZE.buffer_size("256", "1g")
 _SIZE_OR_NEVER = syntax.SIZE.or_word("inf", INF).or_word("auto", INF)
 _MOST_RAILS = 16
 _RAILS = syntax.COUNT._replace(parse=lambda text: min(syntax.COUNT.parse(text), _MOST_RAILS)).or_word(
@@ -127,7 +127,7 @@ class Settings:
     )
     rndv_frag_size: int = _setting(
         "host:512k",
-        syntax.for_host_memory(syntax.SIZE.within("1", "1g"), "512k"),
+        syntax.for_host_memory(syntax.SIZE.buffer_size("1", "1g"), "512k"),
         "The size of the fragments of host memory through which a device's memory is staged.",
     )
     tm_thresh: int = _setting(

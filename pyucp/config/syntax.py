@@ -69,6 +69,11 @@ class Syntax(NamedTuple, Generic[T]):
         bounded = self.where(condition or f"from {least} to {most}", lambda value: low <= value <= high)
         return bounded._replace(mend=mend)
 
+    def buffer_size(self: "Syntax[Any]", least: str, most: str) -> "Syntax[T]":
+        """As `within`, but mend too large a value to the default, since pyucp allocates as much as this one says."""
+        bounded: Syntax[T] = self.within(least, most)
+        return bounded._replace(mend=lambda text: None if (mended := bounded.mend(text)) == most else mended)
+
     def or_default(self) -> "Syntax[T]":
         """Mend to the default whatever cannot be mended otherwise, for a setting that libucp does not check."""
 
