@@ -45,7 +45,11 @@ def close_at_end_of_block(workers: Sequence[WorkerBase], exception: BaseExceptio
     An exception on its way out is not held up for long, and a timeout is only logged so as not to hide it.
     """
     if exception is None or (isinstance(exception, SystemExit) and not exception.code):
-        close_workers(workers, CLOSE_TIMEOUT)
+        try:
+            close_workers(workers, CLOSE_TIMEOUT)
+        except KeyboardInterrupt as interrupt:  # The workers are still open, and the program cannot close them again.
+            close_at_end_of_block(workers, interrupt)
+            raise
     elif timeout_text := _close(
         workers, _CTRL_C_TIMEOUT if isinstance(exception, KeyboardInterrupt) else _FAILURE_TIMEOUT
     ):
@@ -72,7 +76,7 @@ def _close(
 ) -> str | None:
     """Confirm what was sent, report, and release the workers. Give the text of the timeout, if there was one.
 
-    Once the wait has begun the workers are released however it ends, by Ctrl-C too.
+    Ctrl-C in the wait leaves the workers open, so that it costs no message. Any other exception releases them.
     """
     if timeout is not None:
         check_timeout(timeout)
@@ -90,6 +94,10 @@ def _close(
                 _report_losses(worker)
             if list_leftovers and not unconfirmed:
                 _report_leftovers(worker, [message for message in messages if message in worker._tags.unexpected.tags])
+    except KeyboardInterrupt:
+        if not at_exit:
+            workers = []
+        raise
     finally:
         for worker in workers:
             worker._driver.in_callback |= at_exit  # This keeps `settle` from running the program's callbacks.

@@ -97,6 +97,8 @@ def wait_through_ctrl_c(size, connect_waits):
         wait_twice(endpoint.close())
         worker.connect(address).tag_send(b"", 5)
         interrupted(lambda: worker.close(timeout=None))
+        worker.close(TIMEOUT)
+        say("done")
 
 
 def report_signal_handlers():

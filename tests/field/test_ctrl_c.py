@@ -109,6 +109,17 @@ def test_a_callback_is_allowed_to_finish(ends):
     assert seen == [b"kept"]
 
 
+@pytest.mark.usefixtures("long_grace")
+def test_a_close_that_is_interrupted_in_its_wait_loses_nothing(make_context):
+    sender, receiver = make_context().create_worker(), make_context().create_worker()
+    data = bytes(range(256)) * 40_000
+    send = sender.connect(receiver.address).tag_send(data, 1)
+    with pytest.raises(KeyboardInterrupt), pressed_soon():
+        sender.close()
+    received, _ = pyucp.wait_all([receiver.tag_recv_alloc(1), send], TIMEOUT)
+    assert received.data == data
+
+
 def spin(worker):
     while True:
         pass

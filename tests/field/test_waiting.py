@@ -41,7 +41,8 @@ def test_field_case_7_ctrl_c_ends_any_wait_and_the_program_can_wait_again(make_c
             release()
             assert child.hear(worker) == "done", name
             child.say()
-        interrupt()  # the worker's close
+        interrupt()  # This is in the worker's close.
+        assert child.hear(worker) == "done"
         child.finish()
     run_idle(worker)
     assert echo == pattern(size)

@@ -13,6 +13,7 @@ from random import Random
 from typing import Final
 
 from pyucp.base.errors import InvalidParam, Unsupported
+from pyucp.drivers import interrupts
 from pyucp.drivers.driver import Callback, Driver, Goal, Timer
 from pyucp.proto.wait import AllEnded
 from pyucp.transports.simulated.scheduler import Label, Scheduler, Track
@@ -133,6 +134,8 @@ class Runner:
         scheduler.epoch += 1
         try:
             for steps in range(self._max_steps + 1):
+                if interrupts.held:
+                    interrupts.checkpoint()
                 if goal is not None and goal.done:
                     return steps
                 if self._step(deadline) is None:
