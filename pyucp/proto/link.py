@@ -283,7 +283,7 @@ class Link:
             operation.abort(self.error)
             return
         self.operations[operation] = None
-        if self.pending or not self._advance(operation):
+        if self.pending or not self._guarded(operation.advance):
             self.pending.append(operation)
         self._review_pauses()
 
@@ -298,34 +298,41 @@ class Link:
             operation.abort(self.error)
             return
         self.operations[operation] = None
-        if not self._advance(operation):
+        if not self._guarded(operation.advance):
             self.answers.append(operation)
             self._limit_answers()
         self._review_pauses()
 
     def send_control(self, am_id: int, frame: bytes) -> None:
         """Send a small frame ahead of every queued operation. Nothing waits for it to complete."""
-        if self.error is None and (self.control or self.am.am_send(am_id, frame, b"", None) is NO_RESOURCE):
+        if self.error is None:
             self.control.append((am_id, frame))
-            self._limit_answers()
+            if len(self.control) > 1 or not self._guarded(self._send_first_control):
+                self._limit_answers()
+
+    def _send_first_control(self) -> bool:
+        """Send the oldest control frame, and say whether the lane had room for it."""
+        if self.am.am_send(*self.control[0], b"", None) is NO_RESOURCE:
+            return False
+        del self.control[:1]
+        return True
 
     def on_room(self) -> None:
         """Serve the queues, because something that blocked them has changed."""
         while self.control:
-            if self.am.am_send(*self.control[0], b"", None) is NO_RESOURCE:
+            if not self._guarded(self._send_first_control):
                 return
-            del self.control[0]
         for queue in self.answers, self.pending:
             while queue:
-                if not self._advance(queue[0]):
+                if not self._guarded(queue[0].advance):
                     return
                 if queue:  # The operation may have ended the link, which empties the queues.
                     del queue[0]
 
-    def _advance(self, operation: Queued) -> bool:
-        """Run an operation's protocol. If that raises, nobody can tell how much the peer has got, so the link fails."""
+    def _guarded(self, send: Callable[[], bool]) -> bool:
+        """Run a step that sends. If it raises, nobody can tell how much the peer has got, so the link fails."""
         try:
-            return operation.advance()
+            return send()
         except BaseException as exception:
             self.fail(interruption(exception))
             raise

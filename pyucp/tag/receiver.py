@@ -147,10 +147,9 @@ class TagReceiver:
         With no receive posted the answer is None. The transport then reads the whole frame, and `on_only` gets it.
         """
         (tag,) = EAGER_ONLY.parse(head)
-        receive = self.posted.take(tag)
-        if receive is None:
-            return None
         landing = Landing(self.engine, tag, length - EAGER_ONLY.size, origin)
+        if (receive := self.posted.take(tag)) is None:
+            return None
         self._deliver(landing, receive)
         return landing.placement
 

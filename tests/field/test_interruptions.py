@@ -47,7 +47,7 @@ _PLAYS_PER_STAGE = 40
 _LARGE_SIZES = {"tags": [MULTI, RENDEZVOUS], "long frames": [LONG]}
 
 FAMILY_PACKAGES = {"tag", "am", "stream", "rma", "rndv"}
-UNGUARDED = ("ActiveMessage._dispatch", "SelfChannel.am_send", "OffloadedQueue.", "TagReceiver.place_only")
+UNGUARDED = ("ActiveMessage._dispatch", "SelfChannel.am_send", "OffloadedQueue.")
 
 SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]
 
