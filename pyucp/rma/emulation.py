@@ -16,6 +16,7 @@ import attrs
 from pyucp.base.errors import ProtocolError
 from pyucp.base.status import NO_RESOURCE, Status
 from pyucp.config.syntax import INF
+from pyucp.memory.rkey import SERIAL_SHIFT, SERIAL_SIZE, PackedKey
 from pyucp.proto.engine import Engine
 from pyucp.proto.inbound import handle_data_frames
 from pyucp.proto.link import Link
@@ -61,7 +62,7 @@ class PutByFrames(_Emulated[Put], MultiFragment[Put]):
     header_size = wire.PUT.size
 
     def header(self, put: Put) -> tuple[int, bytes]:
-        return wire.PUT.am_id, wire.PUT.pack(put.address + put.offset, put.link.remote_id, put.key.memory_type)
+        return wire.PUT.am_id, wire.PUT.pack(put.address + put.offset, put.link.remote_id, _memory_field(put.key))
 
     def progress(self, put: Put) -> bool:
         before, fragment = put.offset, self.frame_size - self.header_size
@@ -81,11 +82,16 @@ def _send_last_byte_check(put: Put) -> bool:
     """
     link = put.link
     if link.has_remote_id():
-        frame = wire.PUT.pack(put.address + put.length - 1, link.remote_id, put.key.memory_type)
+        frame = wire.PUT.pack(put.address + put.length - 1, link.remote_id, _memory_field(put.key))
         if link.am.am_send(wire.PUT.am_id, frame, b"", None) is not NO_RESOURCE:
             put.last_byte_check_sent = True
             _expect_completion(link)
     return put.last_byte_check_sent
+
+
+def _memory_field(key: PackedKey) -> int:
+    """Return the `memory_type` field of a put or get, which also carries the key's serial."""
+    return key.memory_type | key.serial << SERIAL_SHIFT
 
 
 def _expect_completion(link: Link) -> None:
@@ -105,7 +111,9 @@ class GetByFrames(_Emulated[Get]):
         link = get.link
         if not link.has_remote_id():
             return False
-        frame = wire.GET_REQUEST.pack(get.address, get.length, link.remote_id, get.expect_frames(), get.key.memory_type)
+        frame = wire.GET_REQUEST.pack(
+            get.address, get.length, link.remote_id, get.expect_frames(), _memory_field(get.key)
+        )
         if link.am.am_send(wire.GET_REQUEST.am_id, frame, b"", None) is NO_RESOURCE:
             return False
         get.ticket = link.part(Ordering).out_of_order.add()
@@ -128,6 +136,8 @@ class _AtomicByFrame(_Emulated[Atomic], SingleFragment[Atomic, Atomic]):
 
     def payload(self, atomic: Atomic) -> bytes:
         value = atomic.value.to_bytes(atomic.size, "little")
+        if atomic.key.serial:
+            value += atomic.key.serial.to_bytes(SERIAL_SIZE, "little")
         return atomic.compare.to_bytes(atomic.size, "little") + value if atomic.op == "cswap" else value
 
 

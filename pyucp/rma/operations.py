@@ -48,7 +48,7 @@ class RemoteKey:
             key = PackedKey.parse(bytes(packed))
         except ProtocolError as error:
             raise InvalidParam(f"{error}. Pass what the peer's `pack_rkey()` gave, unchanged") from None
-        self._key: PackedKey = _KeyInUse(key.keys, key.memory_type, link=link) if key.keys else key
+        self._key: PackedKey = _KeyInUse(key.keys, key.memory_type, key.serial, link=link) if key.keys else key
         self._link = link
         self._own_regions = own_regions
         self._direct_paths: dict[Operation, tuple[Table, Channel, bytes] | None] = {}  # `direct.py` fills this.
@@ -73,7 +73,7 @@ class RemoteKey:
             raise Unreachable(f"the endpoint to {link.peer} has no lanes yet; wait for its ready()")
         if config.locality is Locality.SELF:
             try:
-                own = self._own_regions.resolve(address, length, "rw")
+                own = self._own_regions.resolve(address, length, "rw", key.serial)
             except AccessRefused as refusal:
                 raise InvalidParam(f"the range of {length} bytes at {address:#x} {refusal}") from None
             if isinstance(own, memoryview):

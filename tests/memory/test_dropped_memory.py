@@ -221,3 +221,24 @@ def test_dropping_many_mappings_of_one_buffer_is_linear(make_context):
         return count_steps(lambda: [context.mem_map(whole[index:][:1]).length for index in range(count)])
 
     assert_linear(cost)
+
+
+STALE_ACCESSES = {
+    "put": lambda endpoint, key: endpoint.put(b"stale", *key),
+    "long put": lambda endpoint, key: endpoint.put(b"!" * 2**20, *key),
+    "get": lambda endpoint, key: endpoint.get(bytearray(8), *key),
+    "atomic": lambda endpoint, key: endpoint.atomic("add", 1, *key, fetch=False),
+    "cswap": lambda endpoint, key: endpoint.atomic("cswap", 1, *key, compare=0),
+}
+
+
+@pytest.mark.parametrize("access", STALE_ACCESSES)
+@pytest.mark.parametrize("own_worker", [False, True])
+def test_the_key_of_an_unmapped_region_does_not_open_a_later_one_at_its_address(ends, access, own_worker):
+    buffer = np.zeros(2**20, np.uint8)
+    endpoint = ends.owner.connect(ends.owner.address) if own_worker else ends.endpoint
+    with ends.context.mem_map(buffer) as earlier:
+        key = earlier.address, endpoint.unpack_rkey(earlier.pack_rkey())
+    with ends.context.mem_map(buffer), pytest.raises(pyucp.UcpError):
+        pyucp.wait_all([STALE_ACCESSES[access](endpoint, key), endpoint.flush()], TIMEOUT)
+    assert not buffer.any()
