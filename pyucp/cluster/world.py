@@ -232,7 +232,7 @@ class World:
         def explain() -> str:
             return f"closing the World needs every rank: {next(iter(sequence.active), step).explain()}"
 
-        departure: pyucp.Promise[None] = pyucp.Promise(self._worker, explain)
+        departure: pyucp.Promise[None] = pyucp.Promise(self._worker, explain, name=f"rank {self._rank}'s leave")
 
         def on_flushed(flush: pyucp.Request[None]) -> None:
             # Ranks that were waiting for this one have been answered meanwhile. Those answers must arrive too, or

@@ -16,13 +16,20 @@ class Promise(Request[T]):
     It can be waited for and awaited like any request. `explain()` gives the text for timeouts. `on_cancel()` tries to
     give the operation up, and says whether it did. Only the first ending counts. If the worker closes before any, the
     promise ends with `Canceled`.
+    `name` is what a report calls the operation, if it fails and nobody takes its error.
     """
 
-    __slots__ = ("_explain", "_followed", "_on_cancel")
+    __slots__ = ("_explain", "_followed", "_name", "_on_cancel")
 
     def __init__(
-        self, worker: WorkerBase, explain: Callable[[], str] | None = None, on_cancel: Callable[[], bool] | None = None
+        self,
+        worker: WorkerBase,
+        explain: Callable[[], str] | None = None,
+        on_cancel: Callable[[], bool] | None = None,
+        *,
+        name: str = "an operation",
     ) -> None:
+        self._name = name
         self._explain = explain
         self._on_cancel = on_cancel
         # This is the receive and the callback that `follow` was given.
@@ -55,6 +62,9 @@ class Promise(Request[T]):
                 # The layer above may have taken this error from another request, but the program has yet to see it.
                 vars(error).pop("_known", None)
             self._end(None, error)
+
+    def _describe(self) -> str:
+        return self._name
 
     def _cancel(self) -> bool:
         if self.done or self._on_cancel is None or not self._on_cancel():

@@ -219,3 +219,15 @@ def test_a_result_is_freed_as_soon_as_the_program_drops_it():
         assert [result() is None for result in results] == [True, True]
     finally:
         gc.enable()
+
+
+def test_the_report_of_an_error_that_nobody_took_names_the_collective(make_context):
+    context, reports = make_context(), []
+    worlds = World.from_workers([context.create_worker(on_exception=reports.append) for _ in range(2)])
+    worlds[0].allreduce(1)
+    with pytest.raises(pyucp.InvalidParam):
+        worlds[1].barrier().wait(60)
+    pyucp.wait_all([world.barrier() for world in worlds], 60)
+    gc.collect()
+    worlds[0].worker.progress()
+    assert "the error of rank 0's allreduce" in str(reports[0])

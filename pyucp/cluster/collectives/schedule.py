@@ -54,7 +54,9 @@ class Collective:
         self.name, self.number = name, number
         self.stage = ""  # An algorithm may set this text, which ends the request's explanation.
         # This is the request that the program holds, until the collective ends.
-        self.outcome: pyucp.Promise[Any] | None = pyucp.Promise(peers.worker, self.explain)
+        self.outcome: pyucp.Promise[Any] | None = pyucp.Promise(
+            peers.worker, self.explain, name=f"rank {self.rank}'s {name}"
+        )
         # These are the current round's requests that are not done.
         self._pending: dict[pyucp.Request[Any], _Posted] = {}
         # The generator is kept here only while it is suspended. A post can run callbacks, which must not resume a

@@ -137,7 +137,10 @@ class Receives:
     ) -> pyucp.Request[T]:
         """Wrap a UCP receive in the request that the program gets, whose result is made by `convert`."""
         received: pyucp.Promise[T] = pyucp.Promise(
-            self._worker, lambda: f"rank {self._peers.rank} is receiving {_wanted(source, tag)}", posted.cancel
+            self._worker,
+            lambda: f"rank {self._peers.rank} is receiving {_wanted(source, tag)}",
+            posted.cancel,
+            name="a World's receive",
         )
         waiting = self._waiting[source]
 
