@@ -20,6 +20,7 @@ from pyucp.proto.flow.budget import ENTRY_SIZE
 from pyucp.proto.flow.window import Credit
 from pyucp.proto.lane import LaneConfig, LaneType
 from pyucp.proto.link import Link
+from pyucp.proto.plug_in_header import own_headers
 from pyucp.proto.protocol import BCOPY_PRIORITY, ZCOPY_PRIORITY, Candidate, Operation, Protocol, Query, Unfit
 from pyucp.proto.rails import Rails
 from pyucp.proto.transfer import Transfer
@@ -137,8 +138,9 @@ class Sender(Protocol[Served], Installs):
         lanes, count = query.lanes, 1
         if not cls._frame_size(lanes.am):
             raise Unfit(f"{lanes.am.device} has no am_{cls.copying.value}")
-        # A generic buffer stays on one lane, because the user's `unpack` may count on being called in order.
-        if cls.multi and query.datatype is not Generic:
+        # A generic buffer stays on one lane, because the user's `unpack` may count on being called in order. So do a
+        # plug-in's own frames: it delivers a message at the last fragment, which a later message must not overtake.
+        if cls.multi and query.datatype is not Generic and not own_headers(cls):
             if query.operation in _SPREAD:
                 count = query.settings.max_eager_rails
             elif query.operation is Operation.RNDV_SEND:

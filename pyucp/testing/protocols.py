@@ -64,7 +64,15 @@ def check_protocol(
         raise Unsupported(f"check_protocol tries {', '.join(_OPERATIONS)}, and {protocol.name} serves none of those")
     for operation in operations:
         cases = [
-            _Case(protocol, headers, operation, dict(config or {}), network, [None, *range(seeds)], max_size)
+            _Case(
+                protocol,
+                headers,
+                operation,
+                {"MAX_EAGER_RAILS": "2", **(config or {})},
+                network,
+                [None, *range(seeds)],
+                max_size,
+            )
             for network in (_NETWORKS if devices is None else [devices])
         ]
         # The caller's own mistakes in `config` or `devices` are raised here, so that the protocol is not blamed.

@@ -5,7 +5,7 @@ import pytest
 
 import pyucp
 from pyucp.am import send as am
-from pyucp.protocols import Operation
+from pyucp.protocols import ZCOPY_PRIORITY, Candidate, Copying, MultiFragment, Operation, PlugInHeader, TagReceiver
 from pyucp.stream.send import StreamBcopy
 from pyucp.tag.send import EagerMultiZcopy, EagerSync
 from pyucp.testing import ConformanceError, SimulatedDevice, check_protocol
@@ -91,3 +91,45 @@ def test_a_mistake_in_the_call_is_not_blamed_on_the_protocol():
         check_protocol(CompressedEager, {"RNDV_THRESH": "soon"})
     with pytest.raises(pyucp.Unsupported, match="serves none of those"):
         check_protocol(type("Put", (CompressedEager,), {"operations": (Operation.PUT,)}))
+
+
+CHUNK = PlugInHeader("CHUNK", tag="Q", length="I", offset="I")
+
+
+class Chunks(MultiFragment):
+    """Sends a message in fragments of its own, and delivers it at the last."""
+
+    name = description = "egr/chunks"
+    operations = (Operation.TAG_SEND,)
+    headers = (CHUNK,)
+    header_size = CHUNK.size
+    copying = Copying.BCOPY
+
+    @classmethod
+    def probe(cls, query):
+        for offer in super().probe(query):
+            yield Candidate(offer.protocol, offer.cost.within(100, 30000), threshold=100, priority=ZCOPY_PRIORITY + 1)
+
+    def header(self, transfer):
+        return CHUNK.am_id, CHUNK.pack(transfer.tag, transfer.length, transfer.offset)
+
+    @classmethod
+    def install(cls, engine):
+        tags, unfinished = engine.part(TagReceiver), {}
+
+        def on_chunk(frame, origin):
+            tag, length, offset = CHUNK.parse(frame)
+            data = unfinished.pop(origin, b"")
+            if offset != len(data) or length > 30000:
+                raise pyucp.ProtocolError("a CHUNK is out of place")
+            data += frame[CHUNK.size :]
+            if len(data) < length:
+                unfinished[origin] = data
+            else:
+                tags.on_message(tag, data, origin)
+
+        engine.handle(CHUNK, on_chunk)
+
+
+def test_a_plug_ins_fragments_keep_to_one_lane_and_so_to_their_order():
+    check_protocol(Chunks, devices=[SimulatedDevice(name, segment_size=8192) for name in ("rail0", "rail1")], seeds=2)
