@@ -43,7 +43,7 @@ _PYTHON_HANDLER: Final = signal.default_int_handler
 _PACKAGES: Final = (
     "core tag am stream rma wireup rndv proto memory transports dt drivers tracing"
     # These keep a World's protocol state. A collective that is counted and never started would hang the other ranks.
-    " cluster.collectives.schedule cluster.messages.peers cluster.messages.receives cluster.messages.shared_worker"
+    " cluster.world cluster.collectives cluster.messages"
 )
 # The standard library's weak references run our finalizers, and would swallow an exception as those would.
 _PROTECTED_MODULES: Final = (*(f"pyucp.{name}." for name in _PACKAGES.split()), "weakref.", "_weakrefset.")
@@ -51,6 +51,7 @@ _PROTECTED_MODULES: Final = (*(f"pyucp.{name}." for name in _PACKAGES.split()), 
 held: _HeldInterrupt | None = None
 """The interrupt that has yet to be raised. A busy loop tests this before it spends a call on `checkpoint`."""
 
+_profiler: Any = None  # This is the program's own profile function, for which ours stands in while one is held.
 _signal_is_ours = False  # The next SIGINT is a repeat that this module has sent, and not a new Ctrl-C.
 
 
@@ -62,13 +63,23 @@ def install() -> None:
         signal.signal(_SIGINT, _on_sigint)
     except ValueError:  # An embedded interpreter may have no signals.
         return
-    # `asyncio.run` and trio install their handlers only if they find `signal.default_int_handler`, and they put it
-    # back afterwards. Under that name our handler neither keeps them out nor is lost when they leave.
-    signal.default_int_handler = _on_sigint  # type: ignore[assignment]
+    if vars(signal).pop("default_int_handler", None) is not None:
+        vars(signal)["__getattr__"] = _signal_attribute
     # A Jupyter kernel puts Python's own handler back before each cell, and a cell may post without ever waiting.
     ipython = sys.modules.get("IPython")
     if (shell := getattr(ipython, "get_ipython", lambda: None)()) is not None:
         shell.events.register("pre_execute", install)  # IPython ignores a function that it has already.
+
+
+def _signal_attribute(name: str) -> object:
+    """Give `signal.default_int_handler`, which is our handler unless the program has put Python's own back in place.
+
+    `asyncio.run` and trio install their handlers only if the present one is `signal.default_int_handler`, and they put
+    that back afterwards. Under that name our handler neither keeps them out nor is lost when they leave.
+    """
+    if name != "default_int_handler":
+        raise AttributeError(f"module 'signal' has no attribute {name!r}")
+    return _PYTHON_HANDLER if getsignal(_SIGINT) is _PYTHON_HANDLER else _on_sigint
 
 
 def checkpoint() -> None:
@@ -89,6 +100,7 @@ class _HeldInterrupt:
     """One Ctrl-C, from its arrival inside the stack until it is raised."""
 
     def __init__(self) -> None:
+        global _profiler
         self.overdue = False  # The interrupt has been held for `GRACE` seconds.
         self.edge: FrameType | None = None  # The signal is sent again when this frame returns.
         # This is the id of the frame of other code that the stack is calling, until that returns. A reference to
@@ -96,7 +108,7 @@ class _HeldInterrupt:
         self.callee: int | None = None
         self._callee_is_stuck = False  # The callee has had its `GRACE` seconds.
         self._time_is_up = False  # Another `GRACE` seconds have passed since the handler last looked.
-        self._profiler: Any = sys.getprofile()  # This is the program's own profile function, which must be put back.
+        _profiler = sys.getprofile()
 
     def find_edge(self, frames: Sequence[FrameType]) -> bool:
         """Choose the frame whose return to wait for, among `frames`, outermost first. False if there is none."""
@@ -118,9 +130,9 @@ class _HeldInterrupt:
     def restore_profiler(self) -> None:
         """Stop watching for the return of the edge."""
         self.edge = None
-        sys.setprofile(self._profiler if callable(self._profiler) else None)
-        if hasattr(self._profiler, "enable"):  # Before Python 3.12, cProfile's is an object and not a function.
-            self._profiler.enable()
+        sys.setprofile(_profiler if callable(_profiler) else None)
+        if hasattr(_profiler, "enable"):  # Before Python 3.12, cProfile's is an object and not a function.
+            _profiler.enable()
 
     def keep_time(self) -> None:
         """Run in a thread, and have the handler look again every `GRACE` seconds. A real signal ends a system call."""
@@ -144,6 +156,8 @@ def _on_profile_event(frame: FrameType, event: str, argument: object) -> object:
     This must not be a bound method. CPython 3.11 can crash if a profile function is freed during a garbage collection.
     """
     global _signal_is_ours
+    if callable(_profiler):  # A profiler that had missed a call would be confused by its return.
+        _profiler(frame, event, argument)
     if (interrupt := held) is None or event != "return":
         return None
     if id(frame) == interrupt.callee:

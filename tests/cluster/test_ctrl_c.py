@@ -35,6 +35,7 @@ def is_interrupted(call, line):
     sys.settrace(trace)
     try:
         call()
+        sys.gettrace()  # Python runs a pending handler after a call of a built-in.
     except KeyboardInterrupt:
         return True
     finally:
@@ -44,16 +45,28 @@ def is_interrupted(call, line):
 
 @pytest.mark.usefixtures("pyucps_handler")
 @pytest.mark.parametrize("length", [1, 3000])
-def test_an_interrupted_call_is_refused_or_goes_on_and_the_next_collective_works(length):
-    outcomes = set()
+def test_an_interrupted_call_goes_on_and_the_next_collective_works(length):
     for line in itertools.count():
         _, (first, second) = simulate(2)
         if not is_interrupted(lambda first=first: first.allreduce(np.ones(length)), line):
             break
         theirs = second.allreduce(np.ones(length))
         assert pyucp.wait_all([first.allreduce(1), second.allreduce(2)], timeout=60) == [3, 3]
-        try:
-            outcomes.add(set(theirs.wait(60)) == {2})
-        except pyucp.InvalidParam as error:
-            outcomes.add(str(error).partition("because ")[2].strip())
-    assert outcomes == {True, "rank 0's call was refused with KeyboardInterrupt:"}
+        assert set(theirs.wait(60)) == {2}
+    assert line > 20
+
+
+@pytest.mark.usefixtures("pyucps_handler")
+def test_an_interrupted_recv_still_gives_its_request():
+    for line in itertools.count():
+        _, (first, second) = simulate(2)
+        buffer, receives = bytearray(1), []
+
+        def post(first=first, buffer=buffer, receives=receives):
+            receives += (first.recv(buffer, 1),)
+
+        if not is_interrupted(post, line):
+            break
+        pyucp.wait_all([second.send(b"x", 0), receives[0]], timeout=60)
+        assert buffer == b"x"
+    assert line > 3

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import cProfile
 import os
+import profile
 import signal
 import sys
 import threading
@@ -198,6 +199,25 @@ def test_asyncio_run_still_cancels_its_main_task_and_leaves_us_the_handler(ends)
 
     assert asyncio.run(main()) == "cancelled"
     assert_ctrl_c_in_a_send_costs_nothing(endpoint, peer)
+
+
+def test_asyncio_run_cancels_its_main_task_after_the_program_has_put_pythons_handler_back(ends):
+    async def main():
+        press()
+        try:
+            await asyncio.sleep(TIMEOUT)
+        except asyncio.CancelledError:
+            return "cancelled"
+
+    with handled_by(interrupts._PYTHON_HANDLER):
+        assert asyncio.run(main()) == "cancelled"
+
+
+def test_a_profiler_written_in_python_is_not_confused(ends):
+    endpoint, peer = ends
+    with pytest.raises(KeyboardInterrupt):
+        profile.Profile().runcall(lambda: endpoint.tag_send(PressedInPack(b"whole"), 5).wait(TIMEOUT))
+    assert peer.tag_recv_alloc(5).wait(TIMEOUT).data == b"whole"
 
 
 @pytest.mark.parametrize("ignored", [False, True])
