@@ -51,7 +51,6 @@ _PROTECTED_MODULES: Final = (*(f"pyucp.{name}." for name in _PACKAGES.split()), 
 held: _HeldInterrupt | None = None
 """The interrupt that has yet to be raised. A busy loop tests this before it spends a call on `checkpoint`."""
 
-_profiler: Any = None  # This is the program's own profile function, for which ours stands in while one is held.
 _signal_is_ours = False  # The next SIGINT is a repeat that this module has sent, and not a new Ctrl-C.
 
 
@@ -100,7 +99,6 @@ class _HeldInterrupt:
     """One Ctrl-C, from its arrival inside the stack until it is raised."""
 
     def __init__(self) -> None:
-        global _profiler
         self.overdue = False  # The interrupt has been held for `GRACE` seconds.
         self.edge: FrameType | None = None  # The signal is sent again when this frame returns.
         # This is the id of the frame of other code that the stack is calling, until that returns. A reference to
@@ -108,7 +106,7 @@ class _HeldInterrupt:
         self.callee: int | None = None
         self._callee_is_stuck = False  # The callee has had its `GRACE` seconds.
         self._time_is_up = False  # Another `GRACE` seconds have passed since the handler last looked.
-        _profiler = sys.getprofile()
+        self._profiler: Any = sys.getprofile()  # This is the program's own profile function, which must be put back.
 
     def find_edge(self, frames: Sequence[FrameType]) -> bool:
         """Choose the frame whose return to wait for, among `frames`, outermost first. False if there is none."""
@@ -130,9 +128,9 @@ class _HeldInterrupt:
     def restore_profiler(self) -> None:
         """Stop watching for the return of the edge."""
         self.edge = None
-        sys.setprofile(_profiler if callable(_profiler) else None)
-        if hasattr(_profiler, "enable"):  # Before Python 3.12, cProfile's is an object and not a function.
-            _profiler.enable()
+        sys.setprofile(self._profiler if callable(self._profiler) else None)
+        if hasattr(self._profiler, "enable"):  # Before Python 3.12, cProfile's is an object and not a function.
+            self._profiler.enable()
 
     def keep_time(self) -> None:
         """Run in a thread, and have the handler look again every `GRACE` seconds. A real signal ends a system call."""
@@ -156,8 +154,6 @@ def _on_profile_event(frame: FrameType, event: str, argument: object) -> object:
     This must not be a bound method. CPython 3.11 can crash if a profile function is freed during a garbage collection.
     """
     global _signal_is_ours
-    if callable(_profiler):  # A profiler that had missed a call would be confused by its return.
-        _profiler(frame, event, argument)
     if (interrupt := held) is None or event != "return":
         return None
     if id(frame) == interrupt.callee:

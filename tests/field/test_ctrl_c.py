@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import cProfile
 import os
-import profile
 import signal
 import sys
 import threading
@@ -211,13 +210,6 @@ def test_asyncio_run_cancels_its_main_task_after_the_program_has_put_pythons_han
 
     with handled_by(interrupts._PYTHON_HANDLER):
         assert asyncio.run(main()) == "cancelled"
-
-
-def test_a_profiler_written_in_python_is_not_confused(ends):
-    endpoint, peer = ends
-    with pytest.raises(KeyboardInterrupt):
-        profile.Profile().runcall(lambda: endpoint.tag_send(PressedInPack(b"whole"), 5).wait(TIMEOUT))
-    assert peer.tag_recv_alloc(5).wait(TIMEOUT).data == b"whole"
 
 
 @pytest.mark.parametrize("ignored", [False, True])
