@@ -66,9 +66,8 @@ def iterate(buffer: Buffer, writing: bool) -> DataIterator:
             f"cannot receive into a read-only {type(buffer).__name__}; use a bytearray or a writable array"
         )
     exporter: Any = view.obj
-    if type(exporter) in _PLAIN_BYTES or (
-        type(exporter) is _ndarray and (not exporter.dtype.flags or _is_all_data(exporter.dtype))
-    ):
+    kind = type(exporter)
+    if (not exporter.dtype.flags or _is_all_data(exporter.dtype)) if kind is _ndarray else kind in _PLAIN_BYTES:
         try:
             return view.cast("B")
         # The cast fails for a view that is empty or not contiguous, which the general path handles.
