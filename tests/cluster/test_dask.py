@@ -250,6 +250,14 @@ async def test_a_slow_reader_holds_little_and_gets_everything(monkeypatch, lengt
     await assert_closed(b)
 
 
+@on_a_loop
+@pytest.mark.parametrize(("setting", "limit"), [(None, 64 * 2**20), ("1G", 2**30)])
+async def test_the_budget_is_small_unless_it_is_set(monkeypatch, setting, limit):
+    if setting:
+        monkeypatch.setenv("PYUCP_MAX_UNEXPECTED", setting)
+    assert LoopWorker.current().worker._engine.budget.limit == limit
+
+
 @contextlib.contextmanager
 def echo_in_a_thread(may_serve):
     """Gives the address of a listener whose event loop is held up until `may_serve` is set."""

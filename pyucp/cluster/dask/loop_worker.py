@@ -9,10 +9,13 @@ from collections.abc import Callable
 from typing import ClassVar, Final, Protocol
 
 import pyucp
+from pyucp.config.reading import read_settings
 
 AM_ID: Final = 0
 
 _CONFIG: Final = {"TLS": "tcp"}  # An endpoint that is made by socket address uses no transport but tcp.
+# Dask counts what a worker keeps against its own memory limit, and the pipes read ahead too. So the budget is smaller.
+_DEFAULT_BUDGET: Final = {"MAX_UNEXPECTED": "64M"}
 
 
 class User(Protocol):
@@ -40,7 +43,8 @@ class LoopWorker:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._context = pyucp.Context(_CONFIG)
+        budget = _DEFAULT_BUDGET if read_settings(_CONFIG).is_default("max_unexpected") else {}
+        self._context = pyucp.Context(_CONFIG | budget)
         self.worker = self._context.create_worker(name="dask")
         # Each pipe's handler is kept under its endpoint.
         self.receivers: dict[pyucp.Endpoint, Callable[[pyucp.ActiveMessage], object]] = {}
