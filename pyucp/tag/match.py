@@ -65,11 +65,15 @@ class PostedQueue(Generic[T]):
         """Remove and give the earliest receive that a message with this tag matches, if there is one."""
         if self._masked and (mask := self._earliest_mask(tag)) is not None:
             return self._remove_masked(next(iter(self._masked[mask][tag & mask])), tag & mask, mask)
-        if (first := self._first.pop(tag, None)) is None:
+        first = self._first
+        if tag not in first:
             return None
+        receive = first[tag][0]
         if self._later and tag in self._later:
             self._promote(tag)
-        return first[0]
+        else:
+            del first[tag]
+        return receive
 
     def remove(self, receive: T, tag: int, mask: int) -> bool:
         """Remove a receive that is being cancelled, and say whether it was there."""
