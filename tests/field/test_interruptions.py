@@ -12,6 +12,7 @@ import random
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -229,13 +230,18 @@ def test_the_scenes_reach_each_way_of_a_large_tagged_message(route):
     assert [way for way in ("long frame", "multi-frag", "rendezvous") if way not in str(ways)] == []
 
 
+@functools.cache
+def _package_of(file):
+    return Path(file).parent.name
+
+
 def is_in_a_protocol(callers):
     """Whether a strike came while a family's code was sending or handling a frame, where a guard fails the link.
 
     Nothing guards a deferred callback, a teardown or the setting up of a connection against every such strike.
     """
     names = [code.co_qualname for code in callers]
-    in_family = any(Path(code.co_filename).parent.name in FAMILY_PACKAGES for code in callers)
+    in_family = any(_package_of(code.co_filename) in FAMILY_PACKAGES for code in callers)
     before_its_guard = names[0] == "TagReceiver._deliver"
     return in_family and not before_its_guard and not any(name.startswith(UNGUARDED) for name in names)
 
@@ -282,8 +288,17 @@ def sweep_with(striker, scene, make_stage=Stage):
         sweep(scene, strike, make_stage, lossless=False, is_guarded=lambda: is_in_a_protocol(striker.callers))
 
 
-@pytest.mark.parametrize("stride", [61, pytest.param(1, marks=SLOW)])
-@pytest.mark.parametrize("kind", [CtrlC, Failure])
+class FailureInAProtocol(Failure):
+    """Strikes only under a guard. Any other strike costs a new stage, which is too slow to do at every place."""
+
+    def _may_strike(self, frame):
+        return super()._may_strike(frame) and is_in_a_protocol([each.f_code for each, _ in traceback.walk_stack(frame)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "stride"),
+    [(CtrlC, 61), (Failure, 61), pytest.param(CtrlC, 1, marks=SLOW), pytest.param(FailureInAProtocol, 1, marks=SLOW)],
+)
 def test_a_strike_at_any_place(kind, stride):
     """A place that many scenes share is struck in the first of them."""
     met = set()

@@ -39,7 +39,7 @@ class Event(enum.Enum):
     CLOSE = enum.auto()  # The socket is closed, whether in good order or after a failure.
 
 
-TRANSITIONS: Final = Transitions(
+TRANSITIONS: Final = Transitions[State, Event](
     "a tcp connection",
     {
         # Our direction opens and closes.
