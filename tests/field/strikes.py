@@ -67,12 +67,16 @@ class Striker:
         if visit in self._met:
             return
         self._met.add(visit)
-        if len(self._met) % self._stride == 0:
+        if len(self._met) % self._stride == 0 and self._wants(frame):
             self.strikes += 1
             self.where = f"at {event} in " + " < ".join(f"{each.f_code.co_qualname}:{each.f_lineno}" for each in frames)
             self.callers = [each.f_code for each, _ in traceback.walk_stack(frame)]
             sys.setprofile(None)
             self._strike()
+
+    def _wants(self, frame):
+        """A test that is too slow for every event goes here, since this is asked only at a new place."""
+        return True
 
     def _may_strike(self, frame):
         # `view` is a method of a tag entry, which the simulated device calls.
@@ -123,9 +127,9 @@ class Failure(Striker):
     def _strike(self):
         raise Struck
 
-    def _may_strike(self, frame):
+    def _wants(self, frame):
         """Python itself swallows what a finalizer raises, or a generator that is being collected."""
-        if not super()._may_strike(frame) or frame.f_code.co_flags & inspect.CO_GENERATOR:
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
             return False
         return not any(each.f_code.co_name in ("__del__", "_on_dropped") for each, _ in traceback.walk_stack(frame))
 

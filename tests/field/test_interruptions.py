@@ -48,7 +48,7 @@ _PLAYS_PER_STAGE = 40
 _LARGE_SIZES = {"tags": [MULTI, RENDEZVOUS], "long frames": [LONG]}
 
 FAMILY_PACKAGES = {"tag", "am", "stream", "rma", "rndv"}
-UNGUARDED = ("ActiveMessage._dispatch", "SelfChannel.am_send", "OffloadedQueue.")
+UNGUARDED = ("ActiveMessage._dispatch", "SelfChannel.am_send", "OffloadedQueue.", "_Entry.on_matched")
 
 SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -291,8 +291,8 @@ def sweep_with(striker, scene, make_stage=Stage):
 class FailureInAProtocol(Failure):
     """Strikes only under a guard. Any other strike costs a new stage, which is too slow to do at every place."""
 
-    def _may_strike(self, frame):
-        return super()._may_strike(frame) and is_in_a_protocol([each.f_code for each, _ in traceback.walk_stack(frame)])
+    def _wants(self, frame):
+        return super()._wants(frame) and is_in_a_protocol([each.f_code for each, _ in traceback.walk_stack(frame)])
 
 
 @pytest.mark.parametrize(

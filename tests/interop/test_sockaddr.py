@@ -203,7 +203,8 @@ def test_its_keepalives_do_no_harm(start_worker, start_peer, role):
 
 
 def test_our_keepalive_finds_that_libucp_has_dropped_an_endpoint_to_a_worker_address(start_worker, start_peer):
-    pair = Pair(start_worker(KEEPALIVE_INTERVAL="20ms"), start_peer())
+    # libucp dials to answer each keepalive, and the last may still be unanswered when our worker closes.
+    pair = Pair(start_worker(KEEPALIVE_INTERVAL="20ms"), start_peer(tolerate=["Connection refused"]))
     ours, theirs = pair.connect_ours("peer"), pair.connect_theirs("peer")
     pair.exchange(ours, theirs)
     pair.run_for(0.1)
