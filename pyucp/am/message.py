@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from sys import getrefcount
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from pyucp.base.errors import InvalidParam, MessageTruncated, UcpError
 from pyucp.base.status import OK, Status
@@ -21,6 +21,8 @@ from pyucp.transports.base import Origin
 
 if TYPE_CHECKING:
     from pyucp.am.receiver import AmReceiver
+
+_MOST_UNCHARGED: Final = 1024  # A worker may have one kept message of up to this many bytes that is not charged.
 
 
 class ActiveMessage:
@@ -89,10 +91,22 @@ class ActiveMessage:
             if not returned and self._data is None:
                 self.decline()
         # Most handlers keep nothing, and the count of references shows that for far less than a weak reference.
-        if getrefcount(self) > references and not self._read:
-            self._release = receiver.keep(self, self._origin)
-            if self._read:  # Another thread has read it meanwhile.
-                self._stop_charging()
+        if getrefcount(self) <= references or self._read:
+            return
+        if self._data is None or self.length > _MOST_UNCHARGED or self._reply_link is not None:
+            self._charge()
+            return
+        # To charge a small message costs as much as to receive it, and a program that keeps up reads it before the next
+        # one comes. So the newest is charged only if it is still unread then.
+        earlier, receiver.uncharged = receiver.uncharged, self
+        if earlier is not None and not earlier._read:
+            earlier._charge()
+
+    def _charge(self) -> None:
+        """Count this kept message against its sender, until it is read or dropped."""
+        self._release = self._receiver.keep(self, self._origin)
+        if self._read:  # Another thread has read it meanwhile.
+            self._stop_charging()
 
     @property
     def reply_ep(self) -> Any:

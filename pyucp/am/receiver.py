@@ -97,6 +97,7 @@ class AmReceiver:
         self._unanswered: dict[Rts, weakref.ref[ActiveMessage]] = {}  # The senders of these are still waiting.
         self._warned: set[int] = set()  # These ids have been reported as having no handler.
         self._accounts = engine.budget.accounts[Family.AM]
+        self.uncharged: ActiveMessage | None = None  # This is the newest small message that a handler has kept.
         self._kept: dict[weakref.ref[ActiveMessage], tuple[Account, int]] = {}  # Each has its account and its charge.
 
     def claim(self, rts: Rts) -> Rts | None:
