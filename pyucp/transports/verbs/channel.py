@@ -335,8 +335,6 @@ class VerbsChannel(Channel):
             driver.call_at(driver.now() + _DRAIN_TIMEOUT, self._halt)
             self._fail(interruption(exception), Notice.REJECTED)
 
-        self._interface.driver.call_soon(partial(self.on_interrupted, exception))
-
     def _on_notice(self, notice: int) -> None:
         """Act on a pyucp peer's notice. Messages are handled in order, so a FLUSH can be answered at once."""
         if notice == Notice.FLUSH:

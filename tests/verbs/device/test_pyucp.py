@@ -185,6 +185,13 @@ def test_a_forced_close_takes_its_buffer_back_and_the_peer_hears(start_context):
             waiting.wait(TIMEOUT)
 
 
+def assert_both_fail_and_fall_idle(ends, far, near):
+    for receive in far, near:
+        with pytest.raises(pyucp.ConnectionReset):
+            receive.wait(TIMEOUT)
+    assert any(ends.a.progress() + ends.b.progress() == 0 for _ in range(200)), "a worker has work for ever"
+
+
 def test_an_exception_as_a_frame_is_handled_fails_both_ends(start_context):
     def strike(frame, event, argument):
         if event == "call" and frame.f_code.co_name == "on_message":
@@ -199,9 +206,7 @@ def test_an_exception_as_a_frame_is_handled_fails_both_ends(start_context):
             far.wait(TIMEOUT)
     finally:
         sys.setprofile(None)
-    for receive in far, near:
-        with pytest.raises(pyucp.ConnectionReset):
-            receive.wait(TIMEOUT)
+    assert_both_fail_and_fall_idle(ends, far, near)
 
 
 def test_a_peer_that_vanishes_with_no_word_is_found_by_the_probe(start_context):
@@ -260,9 +265,7 @@ def test_an_exception_as_a_frame_is_posted_fails_both_ends(start_context):
             ends.ab.stream_send(b"!")
     finally:
         sys.setprofile(None)
-    for receive in far, near:
-        with pytest.raises(pyucp.ConnectionReset):
-            receive.wait(TIMEOUT)
+    assert_both_fail_and_fall_idle(ends, far, near)
 
 
 def test_a_wrong_device_port_or_gid_lists_the_valid_ones(start_context):
