@@ -51,6 +51,10 @@ def connected(make_context, transport="tcp", **config):
     return sender, receiver, sender.connect(receiver.address)
 
 
+async def awaiting(request):
+    return await request
+
+
 def progress_until(condition, *workers):
     """Gives the first true value of `condition()`."""
     deadline = time.monotonic() + TIMEOUT

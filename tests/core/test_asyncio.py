@@ -15,7 +15,7 @@ import pytest
 
 import pyucp
 from pyucp.testing import Deadlock, Simulation
-from tests.support import CONFIG, SIZES, TIMEOUT, TRANSPORTS, connected, pattern
+from tests.support import CONFIG, SIZES, TIMEOUT, TRANSPORTS, awaiting, connected, pattern
 
 
 def uvloop_factory():
@@ -47,10 +47,6 @@ def lonely(make_context):
     reported = []
     worker = make_context(TLS="self").create_worker(on_exception=reported.append)
     return worker, worker.connect(worker.address), reported
-
-
-async def awaiting(request):
-    return await request
 
 
 async def until(condition):

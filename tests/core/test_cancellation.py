@@ -8,15 +8,11 @@ import pytest
 
 import pyucp
 from tests.am.routes import needs_posix
-from tests.support import TIMEOUT, pattern, progress_until
+from tests.support import TIMEOUT, awaiting, pattern, progress_until
 
 pytestmark = pytest.mark.parametrize("as_task", [True, False], ids=["as-task", "awaited"])
 
 LARGE = 12 * 2**20  # This is more than the kernel's buffers take while the receiver does not read.
-
-
-async def awaiting(request):
-    return await request
 
 
 class Scene:

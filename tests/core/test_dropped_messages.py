@@ -5,16 +5,14 @@ import gc
 import pytest
 
 import pyucp
-from tests.support import CONFIG, SIZES, TIMEOUT, TRANSPORTS, pattern, progress_until
+from tests.support import SIZES, TIMEOUT, TRANSPORTS, connected, pattern, progress_until
 
 
 @pytest.fixture(params=TRANSPORTS)
 def route(request, make_context):
     """A receiver, an endpoint to it, and a function that waits until it has so many unexpected messages."""
-    context = make_context(**CONFIG, TLS=request.param)
-    a = context.create_worker()
-    b = a if request.param == "self" else context.create_worker()
-    return b, a.connect(b.address), lambda count: progress_until(lambda: len(b.unexpected_messages()) == count, a, b)
+    a, b, endpoint = connected(make_context, request.param)
+    return b, endpoint, lambda count: progress_until(lambda: len(b.unexpected_messages()) == count, a, b)
 
 
 @pytest.mark.parametrize("sync", [False, True])

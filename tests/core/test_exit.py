@@ -13,7 +13,7 @@ import pytest
 import pyucp
 from pyucp.core import collection, forks, shutdown
 from tests.am.routes import needs_posix
-from tests.support import TIMEOUT, Child, descriptors, pattern, progress_until, say
+from tests.support import TIMEOUT, Child, awaiting, descriptors, pattern, progress_until, say
 
 COUNT, SIZE = 90, 8000  # more than a TCP receiver's window, so that the rest is still with the sender's system
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -57,9 +57,6 @@ def sender(transport, address, ending):
         threading.Thread(target=run, daemon=True).start()
         sent.wait(TIMEOUT)
 
-    async def await_(request):
-        await request
-
     async def send_in_a_loop():
         send()
         async with kept[-1].running():
@@ -81,7 +78,7 @@ def sender(transport, address, ending):
         case "shared daemon":
             send_and_wait(lambda request: request.wait(), thread_mode="multi")
         case "daemon loop":
-            send_and_wait(lambda request: asyncio.run(await_(request)))
+            send_and_wait(lambda request: asyncio.run(awaiting(request)))
         case "fork child" | "fork child's thread":
             target = send if ending == "fork child" else send_after_the_main_thread
             (process := multiprocessing.get_context("fork").Process(target=target)).start()

@@ -11,7 +11,7 @@ import pytest
 import pyucp
 from pyucp import Status
 from pyucp.testing import Simulation
-from tests.support import RENDEZVOUS, ROOT, TIMEOUT, progress_until, run_idle
+from tests.support import RENDEZVOUS, ROOT, TIMEOUT, awaiting, progress_until, run_idle
 
 
 class Scene:
@@ -102,14 +102,10 @@ def test_a_simulation_logs_an_untaken_error_and_runs_on(caplog):
     assert caplog.text.count("nobody took the error of tag_recv") == 1
 
 
-async def awaited(request):
-    await request
-
-
 WAYS_TO_TAKE = {
     "result": lambda request: request.result(),
     "wait": lambda request: request.wait(),
-    "await": lambda request: asyncio.run(awaited(request)),
+    "await": lambda request: asyncio.run(awaiting(request)),
     "status": lambda request: request.status,
     "callback": lambda request: request.add_done_callback(lambda _: None),
     "wait_all": lambda request: pyucp.wait_all([request]),

@@ -3,11 +3,12 @@
 import sys
 
 
-def count_steps(function):
+def count_steps(function, opcodes=False):
     steps = 0
 
     def trace(frame, event, argument):
         nonlocal steps
+        frame.f_trace_opcodes = opcodes
         steps += 1
         return trace
 

@@ -1,12 +1,11 @@
 """The two queues, against two plain lists, and the cost of a look-up counted in bytecodes."""
 
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pyucp.tag.match import MAX_INDEXED_MASKS, TAG_MASK_FULL, PostedQueue, UnexpectedQueue
+from tests.limits.steps import count_steps
 
 tags = st.integers(0, 63)
 masks = st.sampled_from([TAG_MASK_FULL, 0]) | st.integers(0, 63)
@@ -14,21 +13,7 @@ each_mask = pytest.mark.parametrize("mask", [TAG_MASK_FULL, 0xFFFF_FFFF], ids=["
 
 
 def bytecodes(action):
-    count = 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        frame.f_trace_opcodes = True
-        count += 1
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        action()
-    finally:
-        sys.settrace(before)
-    return count
+    return count_steps(action, opcodes=True)
 
 
 def unexpected_queue(depth):
