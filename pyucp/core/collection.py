@@ -22,6 +22,7 @@ from typing import Final
 
 from pyucp.core.shutdown import CLOSE_TIMEOUT, undelivered_in
 from pyucp.drivers.descriptors import Descriptors
+from pyucp.drivers.poller import one_use_selector
 from pyucp.proto.engine import Engine
 from pyucp.transports.base import SentData
 
@@ -99,7 +100,7 @@ def _linger(name: str, peers: list[str], copies: list[socket.socket]) -> None:
     """
     deadline, lost = time.monotonic() + CLOSE_TIMEOUT, False
     with contextlib.ExitStack() as stack:
-        selector = stack.enter_context(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+        selector = stack.enter_context(one_use_selector())
         for copy in copies:
             stack.enter_context(copy).setblocking(False)
             selector.register(copy, selectors.EVENT_READ, copy)

@@ -18,8 +18,8 @@ from pyucp.base.errors import InvalidParam, NoMemory, Unsupported
 from pyucp.core.forks import ContextLock
 from pyucp.core.worker_base import Devices
 from pyucp.dt.buffers import Buffer, iterate
-from pyucp.dt.memory_types import DeviceMemory, MemoryType
-from pyucp.memory.regions import MappedRegion, RegionTable, address_of
+from pyucp.dt.memory_types import DeviceMemory, MemoryType, address_of
+from pyucp.memory.regions import MappedRegion, RegionTable
 from pyucp.memory.rkey import PackedKey, memory_domains
 from pyucp.transports.base import Allocation, Device, MemoryAccess, Transport
 

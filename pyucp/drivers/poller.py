@@ -75,10 +75,14 @@ def open_poller() -> tuple[Poller, int | None]:
     return SelectorPoller(selector), fileno() if fileno else None
 
 
+def one_use_selector() -> selectors.BaseSelector:
+    """Make a selector that needs no descriptor of its own, and so is cheap to make for one wait."""
+    return getattr(selectors, "PollSelector", selectors.SelectSelector)()
+
+
 def sleep_on(watches: Iterable[tuple[int, int]], timeout: float) -> bool:
     """Block until one of (descriptor, events) is ready, or for `timeout` seconds. Says whether one is."""
-    # These two selectors need no descriptor of their own, so they are cheap to make for one use.
-    poller = SelectorPoller(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+    poller = SelectorPoller(one_use_selector())
     for fd, events in dict(watches).items():  # A number comes twice if another thread closed and reused it.
         poller.register(fd, events)
     ready = poller.poll(timeout, 1)

@@ -75,3 +75,14 @@ class DeviceMemory(FallibleIterator, abc.ABC):
         part = copy.copy(self)
         part.address, part._length = self.address + start, stop - start
         return part
+
+
+def address_of(view: memoryview) -> int:
+    """Return the address of a view's first byte.
+
+    This uses numpy, unlike `transports/pointers.py`, because mapped memory must work in a Python that has no ctypes.
+    """
+    import numpy as np
+
+    address: int = np.frombuffer(view, np.uint8).__array_interface__["data"][0]
+    return address

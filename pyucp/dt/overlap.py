@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pyucp.base.errors import InvalidParam
 from pyucp.dt.iov import Iov
 from pyucp.dt.iterator import DataIterator
+from pyucp.dt.memory_types import address_of
 from pyucp.dt.strided import Strided
 
 # numpy may try this many candidates in its search for a shared byte. Ordinary slices need only a few.
@@ -36,7 +37,7 @@ def overlaps_itself(array: NDArray[Any]) -> bool:
 def check_entries_apart(iov: Iov) -> None:
     """Refuse a list to receive into if its entries overlap, as those of `[bytearray(8)] * 3` do."""
     parts = list(_host_memory(iov))
-    spans = sorted((_address(part), len(part)) for part in parts if isinstance(part, memoryview))
+    spans = sorted((address_of(part), len(part)) for part in parts if isinstance(part, memoryview))
     overlap = any(start + length > following for (start, length), (following, _) in itertools.pairwise(spans))
     if not overlap and len(spans) < len(parts):
         overlap = any(map(_any_share_memory, _interleaved([np.asarray(part) for part in parts])))
@@ -95,10 +96,6 @@ def _host_memory(data: DataIterator) -> Iterator[memoryview | NDArray[Any]]:
     elif isinstance(data, Iov):
         for part in data.parts:
             yield from _host_memory(part)
-
-
-def _address(view: memoryview) -> int:
-    return int(np.frombuffer(view, np.uint8).__array_interface__["data"][0])
 
 
 def _share_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:

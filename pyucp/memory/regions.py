@@ -97,17 +97,6 @@ class AccessRefused(Exception):
     """A peer's access is not allowed. The message says why, and reveals nothing of regions that it did not touch."""
 
 
-def address_of(view: memoryview) -> int:
-    """Return the address of a view's first byte.
-
-    This uses numpy, unlike `transports/pointers.py`, because mapped memory must work in a Python that has no ctypes.
-    """
-    import numpy as np
-
-    address: int = np.frombuffer(view, np.uint8).__array_interface__["data"][0]
-    return address
-
-
 class RegionTable:
     """All the mapped regions of one context, indexed by address. Regions may overlap.
 

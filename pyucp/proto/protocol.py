@@ -153,9 +153,8 @@ class Protocol(abc.ABC, Generic[Served]):
 
     name: ClassVar[str]  # `UCX_PROTOS` matches this name, which for a built-in protocol is libucp's.
     operations: ClassVar[tuple[Operation, ...]]
-    headers: ClassVar[
-        tuple[Header, ...]
-    ] = ()  # These are the headers of the frames that it sends, and of their answers.
+    # These are the headers of the frames that it sends, and of their answers.
+    headers: ClassVar[tuple[Header, ...]] = ()
     eager: ClassVar[bool] = True  # It sends a message's data unasked, where a rendezvous only announces it.
     description: str  # `UCX_PROTO_INFO` and `explain` print this.
     carrier: str | None = None  # This names the lanes that move the data, or is None for the `am` lane.

@@ -4,17 +4,15 @@ Only a message's first fragment says what the message is. The later ones carry j
 which this table finds the message's `Assembly`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Final
 
 from pyucp.base.errors import ProtocolError, UcpError
 from pyucp.proto.assembly import Assembly
 from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, Account, OverLimit
+from pyucp.proto.request import OnEnd
 from pyucp.transports.base import Origin, Payload, Placement
-
-OnEnd = Callable[[UcpError | None], object]
-"""Called when the message is whole or lost."""
 
 _PARTIAL_SIZE: Final = 4 * ENTRY_SIZE
 _LEAST_LIMIT: Final = 32 * 2**20  # One lane can get this far ahead of another in the kernel's buffers alone.

@@ -25,6 +25,9 @@ from pyucp.tracing.trace import RequestCompleted, Tracer
 
 T = TypeVar("T")
 
+OnEnd = Callable[[UcpError | None], object]
+"""Is called with None when a message's data is all here, and with the error if it is lost."""
+
 Reclaim = Callable[[bool], bool]
 """Gives a request the message that it gave back, if nothing else has taken that, and says whether it did.
 
@@ -219,9 +222,8 @@ class Request(Generic[T]):
                 if self._callbacks is None:
                     self._callbacks = []
                 self._callbacks.append(suspension)
-                suspension.future._asyncio_future_blocking = (
-                    True  # asyncio expects this of a future that is yielded to it.
-                )
+                # asyncio expects this of a future that is yielded to it.
+                suspension.future._asyncio_future_blocking = True
             return suspension
 
     def _stop_awaiting(self, exception: BaseException) -> None:

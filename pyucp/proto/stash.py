@@ -4,13 +4,11 @@ There are two such cases. A receive may be cancelled in the middle of its messag
 And flow control may fetch a held-back message before its receive is posted.
 """
 
-from collections.abc import Callable
 from typing import Final
 
 from pyucp.base.errors import UcpError
 from pyucp.dt.iterator import DataIterator
-
-OnEnd = Callable[[UcpError | None], object]
+from pyucp.proto.request import OnEnd
 
 _SMALL: Final = 65536
 

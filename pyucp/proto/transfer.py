@@ -1,6 +1,5 @@
 """The transfer: a request whose data moves over one link, under the protocol that selection gives it."""
 
-from bisect import bisect_left
 from typing import Any, Final, cast
 
 from pyucp.base.errors import UcpError, Unsupported
@@ -78,7 +77,7 @@ class Transfer(Request[Any], Sending):
             table = link.tables[self.operation, type(self.data)]
         else:
             table = link.tables[self.operation, type(self.data), link.config.reach(self.key)]
-        self.use(table.protocols[bisect_left(table.ends, self.footprint)])
+        self.use(table.protocol_for(self.footprint))
 
     def use(self, protocol: SomeProtocol) -> None:
         """Go on under `protocol`, which must serve this transfer's operation."""

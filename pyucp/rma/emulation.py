@@ -96,7 +96,8 @@ def _memory_field(key: PackedKey) -> int:
 
 def _expect_completion(link: Link) -> None:
     """Note that one more CMPL is due, so that a flush or a fence can wait for it."""
-    link.part(Ordering).completions_due.append(link.part(Ordering).in_order.add())
+    ordering = link.part(Ordering)
+    ordering.completions_due.append(ordering.in_order.add())
 
 
 class GetByFrames(_Emulated[Get]):
@@ -175,9 +176,10 @@ def _handle_answers(engine: Engine) -> None:
         """Close the ticket of the oldest put frame or atomic that is waiting for a CMPL."""
         (link_id,) = wire.COMPLETION.parse(frame)
         if (link := engine.links.find(link_id)) is not None:
-            if not link.part(Ordering).completions_due:
+            ordering = link.part(Ordering)
+            if not ordering.completions_due:
                 raise ProtocolError("a CMPL came, but no put or atomic is waiting for one")
-            link.part(Ordering).in_order.retire(link.part(Ordering).completions_due.popleft())
+            ordering.in_order.retire(ordering.completions_due.popleft())
 
     def on_atomic_reply(frame: memoryview, origin: Origin) -> None:
         """Complete a fetching atomic with its old value, and close its ticket."""

@@ -6,7 +6,7 @@ memory in use does not grow with the message. In this module `whole` is the requ
 """
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import ClassVar, Final, Generic, TypeVar
 
 import attrs
@@ -19,14 +19,13 @@ from pyucp.dt.memory_types import DeviceMemory
 from pyucp.proto.cost import Cost, Factors, Segment
 from pyucp.proto.lane import PeerKind
 from pyucp.proto.protocol import Candidate, Operation, Protocol, Query, SomeProtocol, Unfit
+from pyucp.proto.request import OnEnd
 from pyucp.proto.transfer import Transfer
 from pyucp.rndv.receiver import RndvRecv
 from pyucp.rndv.schemes import scheme_candidate
 
 WINDOW: Final = 4
 """At most this many fragments of one message are in flight at once."""
-
-OnEnd = Callable[[UcpError | None], object]
 
 
 Whole = TypeVar("Whole", bound=Transfer)

@@ -10,9 +10,10 @@ for. Where no lane can put, DATA frames take the place of the put and the ATP.
 
 from pyucp.base.errors import UcpError
 from pyucp.proto.protocol import Operation
+from pyucp.proto.request import OnEnd
 from pyucp.proto.transfer import Transfer
 from pyucp.rndv.am import SendDataBcopy, SendDataZcopy
-from pyucp.rndv.pipeline import OnEnd, Staged, StagedReceive
+from pyucp.rndv.pipeline import Staged, StagedReceive
 from pyucp.rndv.put import PutData
 from pyucp.rndv.rtr import SendRtr
 from pyucp.rndv.sender import RndvSend

@@ -42,12 +42,11 @@ class AllocatingReceive(TagReceive):
 
     def accept(self, tag: int, length: int) -> DataIterator | None:
         """Make a buffer for the message. If that is refused the buffer stays empty, and `_limit` says why."""
-        if self._max_length is not None and length > self._max_length:
+        if not self.fits(length):
             self._limit = f"max_length={self._max_length}"
         else:
             try:
-                if length > self.receiver.engine.budget.longest_allowed:
-                    self.receiver.engine.budget.check_length(length)
+                self.receiver.engine.budget.check_length(length)
                 self.data = self._view = allocate(length)
             except OverLimit as limit:
                 self._limit = f"can be allocated: {limit}"

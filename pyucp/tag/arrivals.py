@@ -19,7 +19,8 @@ from pyucp.proto.assembly import Assembly
 from pyucp.proto.engine import Engine
 from pyucp.proto.flow.budget import ENTRY_SIZE, RTS_SIZE, Account
 from pyucp.proto.link import Link
-from pyucp.proto.stash import OnEnd, Stash, allocate
+from pyucp.proto.request import OnEnd
+from pyucp.proto.stash import Stash, allocate
 from pyucp.rndv.receiver import Rts
 from pyucp.tag.receive import TagReceive
 from pyucp.tag.wire import EAGER_ONLY, SYNC_ACK

@@ -149,9 +149,8 @@ class UnexpectedQueue(Generic[T]):
     """
 
     def __init__(self, has_room: Callable[[int], bool] = lambda size: True) -> None:
-        self.tags: OrderedDict[T, int] = (
-            OrderedDict()
-        )  # This has each message's tag, oldest first. Others only read it.
+        # This has each message's tag, oldest first. Others only read it.
+        self.tags: OrderedDict[T, int] = OrderedDict()
         self._indexes: dict[int, _MessageIndex[T]] = {}
         self._has_room = has_room
 

@@ -355,7 +355,6 @@ class Channel(abc.ABC):
         """The address that the peer passes to `connect_to`, for a channel from `Interface.create_channel`."""
         raise Unsupported(f"channel {self.name} has no address of its own")
 
-    # This tells a peer how to reach the device, as an IP address does.
     def connect_to(self, device_address: bytes, channel_address: bytes) -> None:
         """Pair with the peer's channel. A malformed address raises `ProtocolError`."""
         raise Unsupported(f"channel {self.name} does not connect to another channel")
@@ -365,7 +364,7 @@ class Interface(abc.ABC):
     """One device, opened for one worker (`uct_iface`). It receives frames, and makes channels."""
 
     device: Device
-    device_address: bytes
+    device_address: bytes  # This tells a peer how to reach the device, as an IP address does.
     address: bytes  # This tells a peer which interface on the device is ours, as a port does.
     tag_list: "TagList | None" = None  # Only a device that matches tags has a list.
 

@@ -16,7 +16,7 @@ class Tick(Protocol):
 class Pattern(abc.ABC):
     """The loop of each role in a test. Each loop runs `count` iterations, and reports them to `tick`."""
 
-    test_type: ClassVar[int]  # its `ucx_perf_test_type_t`  # This is the pattern's `ucx_perf_test_type_t`.
+    test_type: ClassVar[int]  # This is the pattern's `ucx_perf_test_type_t`.
     legs: ClassVar[int]  # An iteration has this many messages.
     heading: ClassVar[str]  # The report gives the time for each message this name.
 

@@ -61,7 +61,7 @@ class _Message(NamedTuple):
     """This is an incoming message, which can be read once no frame is missing."""
 
     frames: list[Any]  # A large frame that has yet to come is represented by its length.
-    missing: dict[int, None]  # These are the indices of the frames that have yet to come.
+    missing: dict[int, int]  # This has the length of each frame that has yet to come, by its index.
     size: int  # The message counts for this many bytes against `_READ_AHEAD`.
 
 
@@ -216,7 +216,7 @@ class Pipe:
         data, self._parts = self._parts, bytearray()
         frames = unpack_frames(memoryview(data))
         missing = {place: frame for place, frame in enumerate(frames) if isinstance(frame, int)}
-        return _Message(frames, dict.fromkeys(missing), _MESSAGE_SIZE + len(data) + sum(missing.values()))
+        return _Message(frames, missing, _MESSAGE_SIZE + len(data) + sum(missing.values()))
 
     def _post_receives(self) -> None:
         while self._unposted and len(self._receiving) < _MOST_RECEIVES and not self._released.is_set():

@@ -129,7 +129,7 @@ def place_in_job() -> RankAssignment | Placement | None:
     ancestor = environment.get(RANK_PID, pid)  # This is the process that `pyucp run` started, or else this one.
     found: RankAssignment | Placement | None = RankAssignment.from_environment(environment) if ancestor == pid else None
     if found is None:
-        claims = {each: launchers.claimant(each, environment) for each in launchers.LAUNCHERS}
+        claims = {each: launchers.claimant(each, environment) for each in LAUNCHERS}
         ours = [each for each in claims if claims[each] == pid]
         if _repeats_an_ancestors_rank(claims, ancestor):
             ours = [each for each in ours if each is not TORCHRUN]
@@ -137,7 +137,7 @@ def place_in_job() -> RankAssignment | Placement | None:
             # Such a child finds a rank unclaimed if its parent has not yet imported pyucp. But torch starts real ranks
             # with multiprocessing too, from a parent that is no rank.
             below_a_rank = ancestor != pid or environment.get(_JOINED, pid) != pid
-            ours = [each for each in ours if each is launchers.TORCHRUN and not below_a_rank]
+            ours = [each for each in ours if each is TORCHRUN and not below_a_rank]
         # A job that a rank of `pyucp run` starts must not use the outer job's coordinator.
         visible = {
             name: value for name, value in environment.items() if ancestor == pid or name != rank_assignment.COORDINATOR
@@ -177,7 +177,7 @@ def _started_by_multiprocessing() -> bool:
     return process.parent_process() is not None or getattr(process.current_process(), "_inheriting", False)
 
 
-def _claimant_of_a_job(claims: dict[launchers.Launcher, str | None]) -> str | None:
+def _claimant_of_a_job(claims: dict[Launcher, str | None]) -> str | None:
     """Return the id of the ancestor that has claimed a rank in a job of several, if there is one."""
     several = (each for each in claims if os.environ.get(each.size, "1") != "1")
     return next((claims[each] for each in several if claims[each] not in (None, str(os.getpid()))), None)

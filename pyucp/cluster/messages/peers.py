@@ -98,6 +98,11 @@ class Peers:
         """Give the World's tags back. That is safe only once every rank has left, when no more messages can come."""
         self._shared.remove(self._world_id)
 
+    @property
+    def others_gone(self) -> bool:
+        """Whether every rank but this one has left or been lost."""
+        return len(self.gone) - (self.rank in self.gone) == self.size - 1
+
     def abandon(self) -> None:
         """Tell every other rank that this one has left, and close once each of them has gone too."""
         self.announce_leaving()
@@ -106,7 +111,7 @@ class Peers:
             self._answer(rank)
 
         def close_if_last(_: int) -> None:
-            if len(self.gone) - (self.rank in self.gone) == len(others) and close_if_last in self.on_gone:
+            if self.others_gone and close_if_last in self.on_gone:
                 self.on_gone.remove(close_if_last)
                 self.close()
                 self._discard_messages()

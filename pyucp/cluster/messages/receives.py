@@ -191,7 +191,7 @@ class Receives:
             return pyucp.ConnectionReset("every rank has closed its World")
         if source != ANY:
             return None
-        if peers.size == 1 or len(peers.gone) - (peers.rank in peers.gone) < peers.size - 1:
+        if peers.size == 1 or not peers.others_gone:
             return None
         return pyucp.ConnectionReset(f"every other rank has gone; {next(iter((peers.lost or peers.gone).values()))}")
 

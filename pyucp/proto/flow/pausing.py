@@ -66,11 +66,14 @@ class Pauses:
         if account.held <= 0 or budget.free >= -budget.limit // 4:
             return False
         # Over shared memory the pause stops every sender, and so perhaps the one that a posted receive waits for.
-        return not budget.has_posted_receives() or budget.held >= budget.ceiling * 3 // 4
+        return not budget.has_posted_receives() or self._is_near_ceiling()
 
     def _must_read_on(self, origin: PausableOrigin) -> bool:
         """Say whether the connection must be read in spite of the budget, because an answer to us may be on it.
 
         Reading stops short of the ceiling, since a paused sender can still be saved and a dropped one cannot.
         """
-        return self._budget.held < self._budget.ceiling * 3 // 4 and self._awaits_answer(origin)
+        return not self._is_near_ceiling() and self._awaits_answer(origin)
+
+    def _is_near_ceiling(self) -> bool:
+        return self._budget.held >= self._budget.ceiling * 3 // 4

@@ -15,6 +15,7 @@ from typing import Any, Final
 from pyucp.base.errors import Busy, UcpError, Unreachable
 from pyucp.config.settings import Settings
 from pyucp.config.syntax import INF
+from pyucp.drivers.poller import one_use_selector
 from pyucp.transports.cm import HostPort
 from pyucp.transports.tcp.wire import SocketAddress
 
@@ -86,7 +87,7 @@ def dial(address: SocketAddress, settings: Settings) -> socket.socket:
 
 def connects_promptly(sock: socket.socket) -> bool:
     """Wait a moment for a dial to succeed, so that its first bytes need not wait for the program's next progress."""
-    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+    with one_use_selector() as selector:
         selector.register(sock, selectors.EVENT_WRITE)
         selector.select(_PROMPTLY)
     return is_connected(sock)
